@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+
+namespace reloom {
+
+// Choices are spelled as on the command line. An unknown one is an error that lists the others.
+
+/// Resources and callbacks for a long call. Callbacks run on the calling thread only.
+struct RunOptions {
+  int threads = 0;              ///< 0: every core that the process may use.
+  std::int64_t max_memory = 0;  ///< Bytes of working buffers. 0: 192 MiB.
+  std::function<void(std::int64_t done, std::int64_t total)> on_progress{};
+  std::function<bool()> should_stop{};  ///< Polled many times a second.
+};
+
+struct OpenOptions {
+  /// A Hugging Face folder, hub id or JSON file that supplies what the checkpoint lacks.
+  std::optional<std::filesystem::path> config{};
+  /// Which side wins where a config and the checkpoint's own settings disagree: "config" or
+  /// "checkpoint". Empty makes a disagreement an error.
+  std::string prefer{};
+  /// Fetches a hub repository and returns its folder; `weights` is false where only the config and
+  /// tokenizer are needed. Unset, hub ids are looked up in the local hub cache.
+  std::function<std::filesystem::path(const std::string& repository, const std::string& revision,
+                                      bool weights)>
+      download{};
+};
+
+/// The form that weights take on the way out.
+struct Target {
+  std::string layout{};        ///< "hf", "openai", "megatron", "slime" or "megatron-bridge".
+  std::string dtype = "keep";  ///< "keep", "bf16", "f16" or "f32".
+  std::string quant{};         ///< "keep" or "none". Empty: "keep", unless a dtype is given.
+  std::string layer_keys{};    ///< Megatron: "stacked" or "per-layer". Empty: the layout's own.
+};
+
+struct SaveOptions {
+  std::int64_t max_shard_size = 5'000'000'000;
+  bool dry_run = false;
+  bool overwrite = false;
+  bool fsync = true;
+};
+
+struct SampleOptions {
+  std::string model{};        ///< A preset's name, or a config as for `OpenOptions::config`.
+  std::optional<int> layers{};  ///< Replaces the model's number of layers.
+  std::uint64_t seed = 0;
+};
+
+}  // namespace reloom

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "reloom/error.h"
+#include "reloom/options.h"
+
+namespace reloom {
+
+/// "major.minor.patch".
+std::string version();
+
+struct TensorInfo {
+  std::string name;
+  std::string dtype;  ///< "bf16", "f16", "f32", "u8", ...
+  std::vector<std::int64_t> shape;
+};
+
+/// A row-major tensor that owns its memory, which is aligned to 64 bytes.
+struct Tensor {
+  TensorInfo info;
+  std::shared_ptr<std::byte> data;
+};
+
+/// The tensors of one layout, each read when it is asked for.
+class TensorStream {
+ public:
+  /// Empty after the last tensor.
+  std::optional<Tensor> next(const RunOptions& run = {});
+
+ private:
+  friend class Weights;
+  struct State;
+  explicit TensorStream(std::shared_ptr<State> state);
+  std::shared_ptr<State> state_;
+};
+
+/// What a call wrote, or would write in a dry run.
+struct SaveReport {
+  std::filesystem::path path;
+  std::int64_t files = 0;
+  std::int64_t tensors = 0;
+  std::int64_t bytes = 0;
+  std::vector<std::string> notes;          ///< Choices made on the way, and warnings.
+  std::vector<std::string> megatron_args;  ///< For Megatron layouts: the launch flags that match.
+};
+
+struct Finding {
+  std::string parameter;  ///< Such as "layers.3.experts.down", or a setting's name for "config".
+  std::string cause;      ///< Such as "changed", "missing" or "config".
+  std::string detail;
+};
+
+struct Verdict {
+  bool same = false;
+  std::vector<Finding> findings;
+};
+
+/// An open checkpoint. Copies are cheap and share it; const calls may run on many threads.
+class Weights {
+ public:
+  /// Recognises the layout and checks that the checkpoint is complete. Reads headers only.
+  static Weights open(const std::filesystem::path& path, const OpenOptions& options = {});
+
+  /// The JSON object that `reloom inspect --json` prints.
+  [[nodiscard]] std::string describe() const;
+  /// The model's Hugging Face config.json.
+  [[nodiscard]] std::string config() const;
+  /// Choices made while opening, such as which iteration was taken, and warnings.
+  [[nodiscard]] std::vector<std::string> notes() const;
+  /// The checkpoint's own tensors, by name.
+  [[nodiscard]] std::vector<TensorInfo> stored_tensors() const;
+  /// The flags that make Megatron-LM build this model.
+  [[nodiscard]] std::vector<std::string> megatron_args() const;
+
+  [[nodiscard]] TensorStream tensors(const Target& target) const;
+  /// The folder appears whole or not at all.
+  SaveReport save(const std::filesystem::path& destination, const Target& target,
+                  const SaveOptions& options = {}, const RunOptions& run = {}) const;
+
+ private:
+  friend struct WeightsAccess;
+  struct State;
+  explicit Weights(std::shared_ptr<const State> state);
+  std::shared_ptr<const State> state_;
+};
+
+/// Compares the models' settings and every value, whatever the two layouts are.
+Verdict verify(const Weights& a, const Weights& b, const RunOptions& run = {});
+
+/// Writes a Hugging Face checkpoint of seeded random weights.
+SaveReport sample(const std::filesystem::path& destination, const SampleOptions& sample,
+                  const SaveOptions& options = {}, const RunOptions& run = {});
+
+}  // namespace reloom

@@ -1,0 +1,189 @@
+#include "base/file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+#include <utility>
+
+#include "base/error.h"
+#include "base/text.h"
+
+namespace reloom {
+namespace {
+
+int open_descriptor(const fs::path& path, int flags) {
+  int descriptor = -1;
+  do {
+    descriptor = ::open(path.c_str(), flags | O_CLOEXEC, 0666);
+  } while (descriptor < 0 && errno == EINTR);
+  return descriptor;
+}
+
+struct stat status_of(int descriptor, const fs::path& path) {
+  struct stat status {};
+  if (::fstat(descriptor, &status) != 0) fail_system("examine", path);
+  return status;
+}
+
+}  // namespace
+
+void fail_system(std::string_view action, const fs::path& path) {
+  const int code = errno;
+  const bool full = code == ENOSPC || code == EDQUOT;
+  fail("cannot {} {}: {}{}", action, path.string(), std::generic_category().message(code),
+       full ? "; free some space or choose another destination" : "");
+}
+
+File::File(int descriptor, fs::path path) : descriptor_(descriptor), path_(std::move(path)) {}
+
+File::File(File&& other) noexcept
+    : descriptor_(std::exchange(other.descriptor_, -1)), path_(std::move(other.path_)) {}
+
+File& File::operator=(File&& other) noexcept {
+  std::swap(descriptor_, other.descriptor_);
+  std::swap(path_, other.path_);
+  return *this;
+}
+
+File::~File() {
+  if (descriptor_ >= 0) ::close(descriptor_);
+}
+
+File File::open(const fs::path& path) {
+  // Without O_NONBLOCK, opening a named pipe waits for a writer.
+  const int descriptor = open_descriptor(path, O_RDONLY | O_NONBLOCK);
+  if (descriptor < 0) fail_system("open", path);
+  File file(descriptor, path);
+  if (!S_ISREG(status_of(descriptor, path).st_mode)) fail("{} is not a file", path.string());
+  return file;
+}
+
+File File::create(const fs::path& path) {
+  const int descriptor = open_descriptor(path, O_WRONLY | O_CREAT | O_EXCL);
+  if (descriptor < 0) fail_system("create", path);
+  return {descriptor, path};
+}
+
+std::optional<File> File::open_direct(const fs::path& path) {
+  const int descriptor = open_descriptor(path, O_WRONLY | O_DIRECT);
+  if (descriptor < 0) return std::nullopt;
+  return File(descriptor, path);
+}
+
+File::Identity File::identity() const {
+  const struct stat status = status_of(descriptor_, path_);
+  const auto modified =
+      static_cast<std::uint64_t>(status.st_mtim.tv_sec) * 1'000'000'000 +
+      static_cast<std::uint64_t>(status.st_mtim.tv_nsec);
+  return {status.st_ino, status.st_size, static_cast<std::int64_t>(modified)};
+}
+
+void File::read(std::int64_t offset, std::span<std::byte> out) const {
+  while (!out.empty()) {
+    const ssize_t count = ::pread(descriptor_, out.data(), out.size(), offset);
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) fail_system("read", path_);
+    if (count == 0) fail("{} is truncated: it ends before byte {}", path_.string(), offset + 1);
+    offset += count;
+    out = out.subspan(static_cast<size_t>(count));
+  }
+}
+
+bool File::try_write(std::int64_t offset, std::span<const std::byte> bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t count = ::pwrite(descriptor_, bytes.data(), bytes.size(), offset);
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0 && errno == EINVAL) return false;
+    if (count == 0) errno = ENOSPC;
+    if (count <= 0) fail_system("write", path_);
+    offset += count;
+    bytes = bytes.subspan(static_cast<size_t>(count));
+  }
+  return true;
+}
+
+void File::write(std::int64_t offset, std::span<const std::byte> bytes) const {
+  if (!try_write(offset, bytes)) fail_system("write", path_);
+}
+
+void File::reserve(std::int64_t size) const {
+  if (size == 0 || ::fallocate(descriptor_, 0, 0, size) == 0) return;
+  if (errno == ENOSPC || errno == EDQUOT || ::ftruncate(descriptor_, size) != 0) {
+    fail_system("write", path_);
+  }
+}
+
+void File::start_flush(std::int64_t offset, std::int64_t length) const {
+  // Only a hint: flush() reports what went wrong.
+  ::sync_file_range(descriptor_, offset, length, SYNC_FILE_RANGE_WRITE);
+}
+
+void File::flush() const {
+  if (::fsync(descriptor_) != 0) fail_system("flush", path_);
+}
+
+void File::close() {
+  if (::close(std::exchange(descriptor_, -1)) != 0 && errno != EINTR) fail_system("write", path_);
+}
+
+std::string read_file(const fs::path& path, std::int64_t max_size) {
+  const File file = File::open(path);
+  const std::int64_t size = file.identity().size;
+  if (size > max_size) {
+    fail("{} is {}, over the limit of {}", path.string(), format_size(size), format_size(max_size));
+  }
+  std::string content(static_cast<size_t>(size), '\0');
+  file.read(0, std::as_writable_bytes(std::span(content)));
+  return content;
+}
+
+void write_file(const fs::path& path, std::string_view content, bool flush) {
+  File file = File::create(path);
+  file.write(0, std::as_bytes(std::span(content)));
+  if (flush) file.flush();
+  file.close();
+}
+
+void flush_folder(const fs::path& path) {
+  const int descriptor = open_descriptor(path, O_RDONLY | O_DIRECTORY);
+  // A folder that we may write but not list cannot be flushed.
+  if (descriptor < 0 && errno == EACCES) return;
+  if (descriptor < 0) fail_system("open", path);
+  const int code = ::fsync(descriptor) == 0 ? 0 : errno;
+  ::close(descriptor);
+  errno = code;
+  // Some network and FUSE file systems do not flush folders.
+  if (code != 0 && code != EINVAL && code != ENOTSUP) fail_system("flush", path);
+}
+
+bool is_file(const fs::path& path) {
+  std::error_code ignored;
+  return fs::is_regular_file(path, ignored);
+}
+
+bool is_folder(const fs::path& path) {
+  std::error_code ignored;
+  return fs::is_directory(path, ignored);
+}
+
+fs::path path_inside(const fs::path& folder, std::string_view name) {
+  const fs::path relative(name);
+  if (name.empty() || name.find('\0') != std::string_view::npos || relative.is_absolute() ||
+      std::ranges::any_of(relative, [](const fs::path& part) { return part == ".."; })) {
+    fail("the path '{}' leads out of {}", name, folder.string());
+  }
+  return folder / relative;
+}
+
+void refuse_lfs_pointer(std::string_view start, std::string_view file_name) {
+  if (start.starts_with("version https://git-lfs")) {
+    fail("{} is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository",
+         file_name);
+  }
+}
+
+}  // namespace reloom

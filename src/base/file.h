@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace reloom {
+
+namespace fs = std::filesystem;
+
+// An open file. Transfers are whole or throw, and errors name the file.
+class File {
+ public:
+  // Tells whether a path still holds the file that it held before.
+  struct Identity {
+    std::uint64_t inode = 0;
+    std::int64_t size = 0;
+    std::int64_t modified_ns = 0;
+    bool operator==(const Identity&) const = default;
+  };
+
+  // Regular files only: a pipe or a device would block or never end.
+  static File open(const fs::path& path);
+  // The file must not exist.
+  static File create(const fs::path& path);
+  // For writes that bypass the page cache. Empty where the file system has no such thing.
+  static std::optional<File> open_direct(const fs::path& path);
+
+  File(File&& other) noexcept;
+  File& operator=(File&& other) noexcept;
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+  ~File();
+
+  [[nodiscard]] Identity identity() const;
+  [[nodiscard]] int descriptor() const { return descriptor_; }
+
+  void read(std::int64_t offset, std::span<std::byte> out) const;
+  void write(std::int64_t offset, std::span<const std::byte> bytes) const;
+  // False if the file system rejects the alignment of a direct write.
+  [[nodiscard]] bool try_write(std::int64_t offset, std::span<const std::byte> bytes) const;
+  // Sets the size, and claims the blocks where the file system can.
+  void reserve(std::int64_t size) const;
+  // Asks the kernel to begin writing a range out, without waiting for it.
+  void start_flush(std::int64_t offset, std::int64_t length) const;
+  void flush() const;
+  // Network file systems report failed writes here.
+  void close();
+
+ private:
+  File(int descriptor, fs::path path);
+  int descriptor_;
+  fs::path path_;
+};
+
+// Reports errno, as in "cannot `action` `path`: reason".
+[[noreturn]] void fail_system(std::string_view action, const fs::path& path);
+
+std::string read_file(const fs::path& path, std::int64_t max_size);
+void write_file(const fs::path& path, std::string_view content, bool flush);
+void flush_folder(const fs::path& path);
+
+// Both follow links and never throw.
+bool is_file(const fs::path& path);
+bool is_folder(const fs::path& path);
+
+// `folder / name`, for a name that an index gave: it may not be absolute or climb out.
+fs::path path_inside(const fs::path& folder, std::string_view name);
+
+// Throws if `start`, a file's first bytes, is what Git leaves in place of a file not fetched.
+void refuse_lfs_pointer(std::string_view start, std::string_view file_name);
+
+}  // namespace reloom

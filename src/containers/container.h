@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/blob.h"
+#include "tensor/box.h"
+#include "tensor/dtype.h"
+
+namespace reloom {
+
+// A box of a tensor, and the bytes that hold it.
+struct Chunk {
+  enum class Framing : std::uint8_t {
+    kNone,      // The bytes are the elements.
+    kTorchZip,  // The bytes are a torch.save archive of one tensor.
+  };
+
+  Box box;
+  BlobPtr blob;
+  int64_t offset = 0;
+  int64_t length = 0;
+  Framing framing = Framing::kNone;
+  Dims strides{};  // Unframed only, in elements. Empty: row-major.
+};
+
+// Its chunks lie inside its shape and inside their blobs, but may leave holes or overlap.
+struct ContainerTensor {
+  DType dtype = DType::kBF16;
+  Dims shape;
+  std::vector<Chunk> chunks;
+};
+
+// The tensors of a checkpoint, by name. It knows nothing of models.
+using Container = std::map<std::string, ContainerTensor, std::less<>>;
+
+// A range of a blob, with the CRC-32 that its writer recorded.
+struct Checksum {
+  int64_t offset = 0;
+  int64_t length = 0;
+  std::uint32_t crc = 0;
+};
+
+// Where a chunk's elements are in its blob. All of them lie inside it, and inside the checksum's
+// range if there is one.
+struct Payload {
+  int64_t offset = 0;  // Of the first element.
+  Dims strides;        // In elements, and not negative.
+  std::optional<Checksum> checksum;
+};
+
+// Reads the chunk's framing, if it has any, and checks it against `dtype` and the chunk's shape.
+Payload locate_payload(const Chunk& chunk, DType dtype);
+
+// The bytes that a writer puts around a row-major payload.
+struct Frame {
+  std::string head;
+  std::string tail;
+  std::vector<size_t> crc_positions;  // Where in `tail` the payload's CRC-32 goes, little-endian.
+};
+
+}  // namespace reloom

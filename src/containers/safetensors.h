@@ -1,0 +1,46 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "containers/container.h"
+
+namespace reloom {
+
+struct SafetensorsFile {
+  Container tensors;  // One chunk each.
+  std::map<std::string, std::string> metadata;
+};
+
+// Reads the header, and checks that the tensors fill the rest of the file exactly.
+SafetensorsFile read_safetensors(const BlobPtr& blob);
+
+// Joins whole files. A tensor that is in two of them is an error.
+Container read_safetensors_files(std::span<const std::filesystem::path> paths);
+
+// Reads the files that a model.safetensors.index.json names. They must hold exactly the tensors
+// that it lists for them.
+Container read_sharded_safetensors(const std::filesystem::path& index_path);
+
+struct SafetensorsEntry {
+  std::string name;
+  DType dtype = DType::kBF16;
+  Dims shape;
+};
+
+// All that precedes the data, for tensors laid back to back in the order given. Its length is a
+// multiple of 4096, so that the data starts on a page.
+std::string safetensors_header(std::span<const SafetensorsEntry> entries);
+
+struct SafetensorsShard {
+  std::string file;
+  std::vector<SafetensorsEntry> entries;
+};
+
+// The text of model.safetensors.index.json.
+std::string safetensors_index(std::span<const SafetensorsShard> shards);
+
+}  // namespace reloom

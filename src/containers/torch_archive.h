@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+
+#include "base/json_fwd.h"
+#include "containers/container.h"
+
+namespace reloom {
+
+// Archives as torch.save writes them: an uncompressed zip of one pickle and its storages.
+
+// The object in the archive at this range of the blob, after checking the pickle's CRC. Nothing is
+// run. Dicts become objects, and lists, tuples and sets arrays. An instance becomes an object of
+// its attributes, plus "__class__" ("module.Name") and "__args__" if it was built from any; a bare
+// global such as torch.bfloat16 becomes {"__global__": "torch.bfloat16"}.
+Json read_torch_object(const Blob& blob, int64_t offset, int64_t length);
+
+// An archive of `value`, spelled as read_torch_object gives it.
+std::string torch_object_archive(const Json& value);
+
+// Around a row-major payload, this makes an archive of one tensor. The head's length and that of
+// the whole archive are multiples of 64, so that payloads stay aligned in a file of archives.
+Frame torch_tensor_frame(DType dtype, const Dims& shape);
+
+}  // namespace reloom

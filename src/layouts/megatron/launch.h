@@ -1,0 +1,43 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/json_fwd.h"
+#include "layouts/megatron/options.h"
+#include "models/architecture.h"
+#include "tensor/dtype.h"
+
+namespace reloom {
+
+// How a model is described to Megatron's trainers.
+
+struct MegatronLaunch {
+  MegatronFlavor flavor = MegatronFlavor::kMegatron;
+  LayerKeys layer_keys = LayerKeys::kStacked;
+  DType dtype = DType::kBF16;
+};
+
+// The key scheme that the flavor's own scripts load.
+LayerKeys default_layer_keys(const Architecture& architecture, MegatronFlavor flavor);
+
+// Throws, naming the setting, if Megatron would compute other logits than the model's, or could
+// not be made to load these layer keys.
+void check_megatron_can_run(const Architecture& architecture, const MegatronLaunch& launch);
+
+// The words of a command line that builds this model and loads these layer keys.
+std::vector<std::string> megatron_flags(const Architecture& architecture,
+                                        const MegatronLaunch& launch);
+
+// What the user must know besides the flags, such as a setting that has none.
+std::vector<std::string> megatron_launch_notes(const Architecture& architecture,
+                                               const MegatronLaunch& launch);
+
+// The dict in common.pt, spelled as torch_object_archive takes it.
+Json megatron_common_state(const Architecture& architecture, const MegatronLaunch& launch);
+
+// The text of Megatron-Bridge's run_config.yaml. `config` is the model's Hugging Face config.
+std::string bridge_run_config(const Architecture& architecture, const Json& config,
+                              const MegatronLaunch& launch);
+
+}  // namespace reloom

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/json.h"
+#include "models/architecture.h"
+
+namespace reloom {
+
+// Works out the model from what a Megatron checkpoint says about itself and from a config.
+
+// Settings in one vocabulary, with a name for messages.
+struct StatedSettings {
+  std::string origin;  // Such as "ckpt/iter_0000007/run_config.yaml".
+  Json values;
+};
+
+// Megatron-LM's `args`, as read_torch_object gives them.
+StatedSettings settings_from_args(const Json& args, std::string origin);
+StatedSettings settings_from_run_config(std::string_view yaml, std::string origin);
+
+enum class Prefer : std::uint8_t { kNeither, kConfig, kCheckpoint };
+
+struct MegatronModel {
+  Architecture architecture;
+  Json config;  // For Hugging Face.
+  std::vector<std::string> notes;
+};
+
+// `trainer` comes from the two functions above and may be empty. `config` is a Hugging Face config;
+// one without a model_type only supplies the settings that it names. Nothing that changes the
+// logits is guessed: a setting that nobody states, one on which the sources disagree, and one that
+// Reloom cannot honour are errors that name it.
+MegatronModel resolve_megatron_model(const std::vector<StatedSettings>& trainer,
+                                     const std::optional<StatedSettings>& config, Prefer prefer);
+
+}  // namespace reloom
