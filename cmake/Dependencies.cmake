@@ -1,0 +1,8 @@
+find_package(Threads REQUIRED)
+find_package(fmt REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(hwy REQUIRED)
+find_package(yaml-cpp REQUIRED)
+find_library(DEFLATE_LIBRARY deflate REQUIRED)
+add_library(reloom_dependencies INTERFACE)
+target_link_libraries(reloom_dependencies INTERFACE Threads::Threads fmt::fmt nlohmann_json::nlohmann_json hwy::hwy yaml-cpp ${DEFLATE_LIBRARY})
