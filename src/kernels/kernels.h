@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <string_view>
 
 #include "tensor/dtype.h"
 #include "tensor/encoding.h"
@@ -42,5 +43,8 @@ struct SourceLines {
 
 // Value c of line r becomes value r of out.line(c).
 [[nodiscard]] bool transpose_lines(const SourceLines& in, DType to, const Lines<std::byte>& out);
+
+// The instruction set that the kernels run on, such as "AVX2".
+std::string_view simd_target();
 
 }  // namespace reloom
