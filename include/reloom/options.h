@@ -47,7 +47,7 @@ struct SaveOptions {
 };
 
 struct SampleOptions {
-  std::string model{};        ///< A preset's name, or a config as for `OpenOptions::config`.
+  std::string model{};          ///< A preset's name, or a config as for `OpenOptions::config`.
   std::optional<int> layers{};  ///< Replaces the model's number of layers.
   std::uint64_t seed = 0;
 };

@@ -94,6 +94,8 @@ class Weights {
 /// Compares the models' settings and every value, whatever the two layouts are.
 Verdict verify(const Weights& a, const Weights& b, const RunOptions& run = {});
 
+std::vector<std::string> sample_presets();
+
 /// Writes a Hugging Face checkpoint of seeded random weights.
 SaveReport sample(const std::filesystem::path& destination, const SampleOptions& sample,
                   const SaveOptions& options = {}, const RunOptions& run = {});

@@ -76,9 +76,8 @@ std::optional<File> File::open_direct(const fs::path& path) {
 
 File::Identity File::identity() const {
   const struct stat status = status_of(descriptor_, path_);
-  const auto modified =
-      static_cast<std::uint64_t>(status.st_mtim.tv_sec) * 1'000'000'000 +
-      static_cast<std::uint64_t>(status.st_mtim.tv_nsec);
+  const auto modified = static_cast<std::uint64_t>(status.st_mtim.tv_sec) * 1'000'000'000 +
+                        static_cast<std::uint64_t>(status.st_mtim.tv_nsec);
   return {status.st_ino, status.st_size, static_cast<std::int64_t>(modified)};
 }
 

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+namespace reloom {
+
+// Uninitialised memory, aligned to 64 bytes. Large blocks lie on page boundaries and on huge pages,
+// and go straight back to the system.
+std::shared_ptr<std::byte> allocate(std::int64_t size);
+
+// Memory that is reused from task to task.
+class Buffer {
+ public:
+  // At least `size` bytes. Growing drops the contents.
+  std::byte* reserve(std::int64_t size) {
+    if (size > capacity_) {
+      data_.reset();
+      capacity_ = 0;
+      data_ = allocate(size);
+      capacity_ = size;
+    }
+    return data_.get();
+  }
+
+ private:
+  std::shared_ptr<std::byte> data_;
+  std::int64_t capacity_ = 0;
+};
+
+}  // namespace reloom
