@@ -13,13 +13,14 @@ namespace reloom {
 
 // Works out the model from what a Megatron checkpoint says about itself and from a config.
 
-// Settings in one vocabulary, with a name for messages.
+// A config, or a trainer's settings as facts (see facts.h), with a name for messages.
 struct StatedSettings {
   std::string origin;  // Such as "ckpt/iter_0000007/run_config.yaml".
   Json values;
 };
 
-// Megatron-LM's `args`, as read_torch_object gives them.
+// Megatron-LM's `args`, as read_torch_object gives them. Both functions refuse, by name, a setting
+// that Reloom cannot honour.
 StatedSettings settings_from_args(const Json& args, std::string origin);
 StatedSettings settings_from_run_config(std::string_view yaml, std::string origin);
 
@@ -33,8 +34,8 @@ struct MegatronModel {
 
 // `trainer` comes from the two functions above and may be empty. `config` is a Hugging Face config;
 // one without a model_type only supplies the settings that it names. Nothing that changes the
-// logits is guessed: a setting that nobody states, one on which the sources disagree, and one that
-// Reloom cannot honour are errors that name it.
+// logits is guessed: a setting that nobody states and one on which the sources disagree are errors
+// that name it. Under a preference, earlier entries of `trainer` outrank later ones.
 MegatronModel resolve_megatron_model(const std::vector<StatedSettings>& trainer,
                                      const std::optional<StatedSettings>& config, Prefer prefer);
 

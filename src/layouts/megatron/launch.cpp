@@ -1,0 +1,225 @@
+#include "layouts/megatron/launch.h"
+
+#include <cmath>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "layouts/megatron/model_fields.h"
+
+namespace reloom {
+namespace {
+
+using Scaling = Rope::Scaling;
+
+bool layers_differ(const Architecture& model) {
+  return model.any_layer(&LayerRole::moe) && !model.every_layer(&LayerRole::moe);
+}
+
+void check_biases(const Architecture& model) {
+  const bool all = model.output_bias;
+  if (model.mlp_bias != all || (all && !model.qkv_bias) ||
+      (model.any_layer(&LayerRole::moe) && model.router_bias != all)) {
+    fail(
+        "Megatron cannot hold this model's biases: it has them on q, k and v alone, or on every "
+        "linear layer, but attention_bias is {} and mlp_bias is {}",
+        model.output_bias, model.mlp_bias);
+  }
+}
+
+void check_whole(std::string_view setting, double value, std::string_view flag) {
+  constexpr double kLargestExact = 0x1p53;
+  if (value != std::floor(value) || std::abs(value) > kLargestExact) {
+    fail("{} is {}, but Megatron-LM's {} takes only integers; --to megatron-bridge can hold it",
+         setting, value, flag);
+  }
+}
+
+void check_rope(const Rope& rope, MegatronFlavor flavor) {
+  if (rope.scaling == Scaling::kLlama3 &&
+      (rope.low_freq_factor != 1 || rope.high_freq_factor != 4 ||
+       rope.original_positions != 8192)) {
+    fail(
+        "Megatron's Llama 3 rope_scaling is fixed at low_freq_factor 1, high_freq_factor 4 and "
+        "original_max_position_embeddings 8192, but this model has {}, {} and {}",
+        rope.low_freq_factor, rope.high_freq_factor, rope.original_positions);
+  }
+  if (rope.scaling == Scaling::kYarn && rope.factor <= 1 && rope.magnitude() != 1) {
+    fail("Megatron cannot apply a rope_scaling.attention_factor of {} when the factor is {}",
+         rope.magnitude(), rope.factor);
+  }
+  if (flavor == MegatronFlavor::kBridge) return;
+  check_whole("rope_theta", rope.theta, "--rotary-base");
+  if (rope.scaling == Scaling::kLinear) {
+    check_whole("rope_scaling.factor", rope.factor, "--rotary-seq-len-interpolation-factor");
+  }
+}
+
+// Writes the fields of a model config as Megatron-LM's flags.
+class Flags {
+ public:
+  explicit Flags(Json fields) : fields_(std::move(fields)) {}
+
+  void add(std::string word) { words_.push_back(std::move(word)); }
+
+  // The flag with the field's value, if the model has that field.
+  void value(const char* flag, const char* field) {
+    const Json* found = find_value(fields_, field);
+    if (found == nullptr) return;
+    add(flag);
+    if (found->is_string()) {
+      add(found->get<std::string>());
+    } else if (found->is_number_float()) {
+      add(fmt::format("{}", found->get<double>()));  // Whole numbers have no point.
+    } else {
+      add(found->dump());
+    }
+  }
+
+  // The bare flag, if the field has this value.
+  void when(const char* flag, const char* field, const Json& wanted) {
+    const Json* found = find_value(fields_, field);
+    if (found != nullptr && *found == wanted) add(flag);
+  }
+
+  std::vector<std::string> take() { return std::move(words_); }
+
+ private:
+  Json fields_;
+  std::vector<std::string> words_;
+};
+
+void add_rope_flags(Flags& flags) {
+  flags.value("--position-embedding-type", "position_embedding_type");
+  flags.value("--rotary-base", "rotary_base");
+  flags.value("--rotary-seq-len-interpolation-factor", "seq_len_interpolation_factor");
+  flags.when("--use-rope-scaling", "rope_scaling", true);
+  flags.value("--rope-scaling-factor", "rope_scaling_factor");
+  flags.value("--rotary-scaling-factor", "yarn_rotary_scaling_factor");
+  flags.value("--yarn-original-max-position-embeddings", "yarn_original_max_position_embeddings");
+  flags.value("--yarn-beta-fast", "yarn_beta_fast");
+  flags.value("--yarn-beta-slow", "yarn_beta_slow");
+  flags.when("--yarn-correction-range-round-to-int", "yarn_correction_range_round_to_int", true);
+  flags.when("--no-yarn-correction-range-round-to-int", "yarn_correction_range_round_to_int",
+             false);
+  flags.value("--mscale", "yarn_mscale");
+  flags.value("--mscale-all-dim", "yarn_mscale_all_dim");
+}
+
+void add_slime_notes(const Architecture& model, const MegatronLaunch& launch,
+                     std::vector<std::string>& notes) {
+  if (model.any_layer(&LayerRole::moe)) {
+    notes.push_back(fmt::format(
+        "slime must be launched {} a list for --moe-layer-freq: otherwise it finds none of these "
+        "layers and, with no error, trains on random ones",
+        launch.layer_keys == LayerKeys::kPerLayer ? "with" : "without"));
+  }
+  const Rope& rope = model.rope;
+  if (rope.scaling == Scaling::kLinear || (rope.scaling == Scaling::kLlama3 && rope.factor != 8)) {
+    notes.push_back(fmt::format(
+        "slime's model provider does not pass the rope_scaling factor on, so it will use {} in "
+        "place of {} unless --custom-model-provider-path supplies one that does",
+        rope.scaling == Scaling::kLinear ? 1 : 8, rope.factor));
+  }
+}
+
+}  // namespace
+
+LayerKeys default_layer_keys(const Architecture& architecture, MegatronFlavor flavor) {
+  const bool listed = flavor == MegatronFlavor::kSlime && architecture.any_layer(&LayerRole::moe);
+  return listed || layers_differ(architecture) ? LayerKeys::kPerLayer : LayerKeys::kStacked;
+}
+
+void check_megatron_can_run(const Architecture& architecture, const MegatronLaunch& launch) {
+  check_biases(architecture);
+  check_rope(architecture.rope, launch.flavor);
+  if (launch.layer_keys == LayerKeys::kSingleton) fail("singleton keys can only be read");
+  if (launch.layer_keys == LayerKeys::kStacked && layers_differ(architecture)) {
+    fail("dense and MoE layers cannot be stacked in one tensor; use --layer-keys per-layer");
+  }
+}
+
+std::vector<std::string> megatron_flags(const Architecture& architecture,
+                                        const MegatronLaunch& launch) {
+  check_megatron_can_run(architecture, launch);
+  Flags flags(megatron_model_fields(architecture, launch));
+  flags.value("--num-layers", "num_layers");
+  flags.value("--hidden-size", "hidden_size");
+  flags.value("--ffn-hidden-size", "ffn_hidden_size");
+  flags.value("--num-attention-heads", "num_attention_heads");
+  flags.add("--group-query-attention");
+  flags.value("--num-query-groups", "num_query_groups");
+  flags.value("--kv-channels", "kv_channels");
+  flags.value("--max-position-embeddings", "seq_length");
+  flags.value("--vocab-size", "vocab_size");
+  // Megatron-LM would size the embedding by the tokenizer, which is often smaller, and crop it.
+  // slime pads --vocab-size itself.
+  if (launch.flavor != MegatronFlavor::kSlime) flags.value("--padded-vocab-size", "vocab_size");
+  flags.when("--untie-embeddings-and-output-weights", "share_embeddings_and_output_weights", false);
+  flags.value("--normalization", "normalization");
+  flags.value("--norm-epsilon", "layernorm_epsilon");
+  flags.when("--disable-bias-linear", "add_bias_linear", false);
+  flags.when("--add-qkv-bias", "add_qkv_bias", true);
+  flags.when("--qk-layernorm", "qk_layernorm", true);
+  flags.value("--softmax-type", "softmax_type");
+  if (architecture.any_layer(&LayerRole::sliding)) {
+    flags.add("--window-size");
+    flags.add(fmt::format("{},0", architecture.window - 1));
+  }
+  flags.value("--window-attn-skip-freq", "window_attn_skip_freq");
+  add_rope_flags(flags);
+  if (architecture.activation == Activation::kClampedSwiGlu) {
+    flags.add("--quick-geglu");
+    flags.value("--glu-linear-offset", "glu_linear_offset");
+    flags.value("--activation-func-clamp-value", "activation_func_clamp_value");
+  } else {
+    flags.add("--swiglu");
+  }
+  flags.value("--num-experts", "num_moe_experts");
+  flags.value("--moe-ffn-hidden-size", "moe_ffn_hidden_size");
+  flags.value("--moe-router-topk", "moe_router_topk");
+  flags.when("--moe-router-pre-softmax", "moe_router_pre_softmax", true);
+  flags.value("--moe-layer-freq", "moe_layer_freq");
+  flags.when("--no-bias-dropout-fusion", "bias_dropout_fusion", false);
+  flags.value("--hidden-dropout", "hidden_dropout");
+  flags.value("--attention-dropout", "attention_dropout");
+  flags.when("--bf16", "bf16", true);
+  flags.when("--fp16", "fp16", true);
+  return flags.take();
+}
+
+std::vector<std::string> megatron_launch_notes(const Architecture& architecture,
+                                               const MegatronLaunch& launch) {
+  std::vector<std::string> notes;
+  if (launch.flavor == MegatronFlavor::kSlime) {
+    add_slime_notes(architecture, launch, notes);
+  } else if (architecture.vocab % 8 != 0) {
+    notes.push_back(fmt::format(
+        "the vocabulary of {} is not padded: under a tensor parallel size that does not divide "
+        "it, {}; Megatron fills the new rows with zeros",
+        architecture.vocab,
+        launch.flavor == MegatronFlavor::kBridge ? "set should_pad_vocab"
+                                                 : "round --padded-vocab-size up"));
+  }
+  if (launch.flavor == MegatronFlavor::kBridge) {
+    if (layers_differ(architecture)) {
+      notes.emplace_back(
+          "Megatron-Bridge can train this mix of dense and MoE layers, but its own export has no "
+          "names for the dense ones");
+    }
+  } else if (architecture.rope.scaling == Scaling::kYarn) {
+    notes.emplace_back(
+        "YaRN needs a Megatron-LM that has the --yarn-* flags; with an older one, set the yarn_* "
+        "attributes of the TransformerConfig in the model provider");
+  }
+  return notes;
+}
+
+// There are no `args`: no loader needs them, and Megatron-LM would hold a run to their values.
+Json megatron_common_state(const Architecture& /*architecture*/, const MegatronLaunch& /*launch*/) {
+  return {{"checkpoint_version", 3.0},
+          {"iteration", 0},
+          {"content_metadata",
+           {{"singleton_local_shards", false}, {"chained_optim_avoid_prefix", true}}}};
+}
+
+}  // namespace reloom

@@ -1,0 +1,108 @@
+#include "layouts/megatron/model_fields.h"
+
+#include <cmath>
+
+#include "base/json.h"
+#include "layouts/megatron/facts.h"
+
+namespace reloom {
+namespace {
+
+void add_yarn(const Rope& rope, Json& fields) {
+  fields["position_embedding_type"] = "yarn";
+  fields["yarn_rotary_scaling_factor"] = rope.factor;
+  fields["yarn_original_max_position_embeddings"] = rope.original_positions;
+  fields["yarn_beta_fast"] = rope.beta_fast;
+  fields["yarn_beta_slow"] = rope.beta_slow;
+  fields["yarn_correction_range_round_to_int"] = rope.truncate;
+  const auto gives_magnitude = [&](std::optional<double> mscale, std::optional<double> all_dim) {
+    return same_fact(rope.magnitude(), megatron_yarn_magnitude(rope.factor, mscale, all_dim));
+  };
+  if (rope.mscale && rope.mscale_all_dim && gives_magnitude(rope.mscale, rope.mscale_all_dim)) {
+    fields["yarn_mscale"] = *rope.mscale;
+    fields["yarn_mscale_all_dim"] = *rope.mscale_all_dim;
+  } else if (!gives_magnitude({}, {})) {
+    // Megatron has no attention_factor, so solve for the mscale that gives it.
+    fields["yarn_mscale"] = (rope.magnitude() - 1) / (0.1 * std::log(rope.factor));
+    fields["yarn_mscale_all_dim"] = 0.0;
+  }
+}
+
+void add_rope(const Rope& rope, Json& fields) {
+  fields["position_embedding_type"] = "rope";
+  fields["rotary_base"] = rope.theta;
+  fields["rope_scaling"] = rope.scaling == Rope::Scaling::kLlama3;
+  switch (rope.scaling) {
+    case Rope::Scaling::kNone:
+      break;
+    case Rope::Scaling::kLinear:
+      fields["seq_len_interpolation_factor"] = rope.factor;
+      break;
+    case Rope::Scaling::kLlama3:
+      fields["rope_scaling_factor"] = rope.factor;
+      break;
+    case Rope::Scaling::kYarn:
+      add_yarn(rope, fields);
+      break;
+  }
+}
+
+void add_window(const Architecture& model, Json& fields) {
+  // transformers counts the token itself in the window; Megatron does not.
+  fields["window_size"] = {model.window - 1, 0};
+  const std::vector<int> pattern = layer_pattern(model, &LayerRole::sliding);
+  bool alternates = true;
+  for (size_t i = 0; i < pattern.size(); ++i) alternates &= (pattern[i] == 1) == (i % 2 == 0);
+  if (alternates) {
+    fields["window_attn_skip_freq"] = 2;
+  } else if (!model.every_layer(&LayerRole::sliding)) {
+    fields["window_attn_skip_freq"] = pattern;
+  }
+}
+
+}  // namespace
+
+Json megatron_model_fields(const Architecture& architecture, const MegatronLaunch& launch) {
+  const Architecture& model = architecture;
+  Json fields = {{"num_layers", model.layers.size()},
+                 {"hidden_size", model.hidden},
+                 {"ffn_hidden_size", model.dense_width},
+                 {"num_attention_heads", model.heads},
+                 {"num_query_groups", model.kv_heads},
+                 {"kv_channels", model.head_dim},
+                 {"vocab_size", model.vocab},
+                 {"seq_length", model.max_positions},
+                 {"share_embeddings_and_output_weights", model.tied_embeddings},
+                 {"normalization", "RMSNorm"},
+                 {"layernorm_epsilon", model.norm_eps},
+                 {"gated_linear_unit", true},
+                 {"add_bias_linear", model.output_bias},
+                 {"add_qkv_bias", model.qkv_bias},
+                 {"qk_layernorm", model.qk_norm},
+                 {"hidden_dropout", 0.0},
+                 {"attention_dropout", 0.0},
+                 {"bf16", launch.dtype == DType::kBF16},
+                 {"fp16", launch.dtype == DType::kF16}};
+  add_rope(model.rope, fields);
+  if (model.sinks) fields["softmax_type"] = "learnable";
+  if (model.any_layer(&LayerRole::sliding)) add_window(model, fields);
+  if (model.activation == Activation::kClampedSwiGlu) {
+    fields["glu_linear_offset"] = 1.0;
+    fields["activation_func_clamp_value"] = model.swiglu_limit;
+  }
+  if (model.any_layer(&LayerRole::moe)) {
+    fields["num_moe_experts"] = model.experts;
+    fields["moe_ffn_hidden_size"] = model.expert_width;
+    fields["moe_router_topk"] = model.experts_per_token;
+    fields["moe_router_pre_softmax"] = !model.normalize_top_k;
+    // Experts add their own bias, which leaves none for the fused kernel.
+    if (model.mlp_bias) fields["bias_dropout_fusion"] = false;
+  }
+  // Any list makes Megatron look for per-layer keys, even in a dense model.
+  if (launch.layer_keys == LayerKeys::kPerLayer) {
+    fields["moe_layer_freq"] = layer_pattern(model, &LayerRole::moe);
+  }
+  return fields;
+}
+
+}  // namespace reloom

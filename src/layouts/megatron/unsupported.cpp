@@ -1,0 +1,118 @@
+#include "layouts/megatron/unsupported.h"
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "base/text.h"
+
+namespace reloom {
+namespace {
+
+struct Feature {
+  const char* description;
+  std::vector<const char*> switches;   // In every spelling, old ones included.
+  std::vector<Json> off = {false, 0};  // Besides None.
+};
+
+// Only switches are listed. Trainers also store the sizes of features that are off, such as
+// kv_lora_rank, and those say nothing.
+const std::vector<Feature>& model_features() {
+  static const std::vector<Feature> features = {
+      {"a norm other than RMSNorm", {"normalization"}, {"RMSNorm"}},
+      {"norm weights centred on zero", {"layernorm_zero_centered_gamma", "apply_layernorm_1p"}},
+      {"a residual taken after the norm", {"apply_residual_connection_post_layernorm"}},
+      {"norms after attention or the MLP", {"post_self_attn_layernorm", "post_mlp_layernorm"}},
+      {"several residual streams",
+       {"enable_mhc_connections", "enable_hyper_connections", "wide_residual"}},
+      {"interleaved rotary pairs", {"rotary_interleaved"}},
+      {"rotation of part of each head", {"rotary_percent"}, {1}},
+      {"layers without rotation", {"no_rope_freq"}},
+      {"an L2 norm of q and k", {"qk_l2_norm"}},
+      {"a gate on attention's output", {"attention_output_gate", "use_gated_attention"}},
+      {"capped logits", {"attn_logit_softcapping", "final_logit_softcapping"}},
+      {"another softmax", {"softmax_type"}, {"vanilla", "learnable"}},
+      {"multi-latent attention", {"multi_latent_attention"}},
+      {"linear or sparse attention", {"experimental_attention_variant", "linear_attention_type"}},
+      {"a hybrid model", {"is_hybrid_model", "hybrid_layer_pattern", "hybrid_override_pattern"}},
+      {"layers of different sizes",
+       {"heterogeneous_block_specs", "heterogeneous_layers_config_path",
+        "heterogeneous_layers_config_encoded_json"}},
+      {"multi-token prediction", {"mtp_num_layers"}},
+      {"muP scaling", {"use_mup"}},
+      {"muP scaling", {"mup_embedding_mult", "mup_output_mult"}, {1}},
+      {"another activation",
+       {"squared_relu", "openai_gelu", "situ_glu", "activation_func_tanh_clamp_scale",
+        "activation_func_tanh_clamp_scale_linear"}},
+      {"a custom layer spec", {"spec"}, {Json::array({"local"})}},
+      {"a model described in another file", {"yaml_cfg"}},
+      {"adapters, which must be merged first", {"peft", "lora_rank"}},
+  };
+  return features;
+}
+
+// These do nothing in a model without experts.
+const std::vector<Feature>& expert_features() {
+  static const std::vector<Feature> features = {
+      {"router scores other than a softmax", {"moe_router_score_function"}, {"softmax"}},
+      {"scaled router weights", {"moe_router_topk_scaling_factor"}, {0, 1}},
+      {"routing within groups", {"moe_router_group_topk", "moe_router_topk_limited_devices"}},
+      {"a routing correction bias", {"moe_router_enable_expert_bias"}},
+      {"balancing that changes the routing",
+       {"moe_router_load_balancing_type"},
+       {"none", "aux_loss", "seq_aux_loss", "global_aux_loss"}},
+      {"routing that ignores the router",
+       {"moe_num_hash_layers", "moe_router_force_load_balancing", "moe_router_force_biased"}},
+      {"router weights applied to the experts' input", {"moe_apply_probs_on_input"}},
+      {"shared experts", {"moe_shared_expert_intermediate_size"}},
+      {"experts in a latent space", {"moe_latent_size"}},
+      {"shortcut-connected experts", {"moe_shortcut_connection"}},
+      {"gate and up rows in alternating blocks, which only some versions of Megatron-LM undo when "
+       "they save, leaving no mark",
+       {"moe_mlp_glu_interleave_size"}},
+  };
+  return features;
+}
+
+bool is_off(const Feature& feature, const Json& value) {
+  if (std::ranges::find(feature.off, value) != feature.off.end()) return true;
+  return value.is_array() && std::all_of(value.begin(), value.end(),
+                                         [&](const Json& item) { return is_off(feature, item); });
+}
+
+std::string describe(std::string_view name, const Json& value, std::string_view feature) {
+  return fmt::format("{} is {} ({})", name, json_brief(value), feature);
+}
+
+[[noreturn]] void refuse(const std::vector<std::string>& found) {
+  fail("{}. Reloom cannot honour this: the converted model would compute something else",
+       join(found, "; "));
+}
+
+}  // namespace
+
+void refuse_unsupported_settings(const Json& settings) {
+  std::vector<std::string> found;
+  const auto search = [&](const std::vector<Feature>& features) {
+    for (const Feature& feature : features) {
+      for (const char* name : feature.switches) {
+        const Json* value = find_value(settings, name);
+        if (value == nullptr || is_off(feature, *value)) continue;
+        found.push_back(describe(name, *value, feature.description));
+      }
+    }
+  };
+  search(model_features());
+  if (optional_value<std::int64_t>(settings, "num_moe_experts").value_or(0) != 0) {
+    search(expert_features());
+  }
+  if (!found.empty()) refuse(found);
+}
+
+void refuse_setting(std::string_view name, const Json& value, std::string_view feature) {
+  refuse({describe(name, value, feature)});
+}
+
+}  // namespace reloom
