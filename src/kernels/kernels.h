@@ -41,7 +41,8 @@ struct SourceLines {
 // Value c of line r becomes value c of out.line(r).
 [[nodiscard]] bool convert_lines(const SourceLines& in, DType to, const Lines<std::byte>& out);
 
-// Value c of line r becomes value r of out.line(c).
+// Value c of line r becomes value r of out.line(c). Each call visits every output line, so pass
+// 256 lines or more at once: 32 run at half the speed.
 [[nodiscard]] bool transpose_lines(const SourceLines& in, DType to, const Lines<std::byte>& out);
 
 // The instruction set that the kernels run on, such as "AVX2".

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <cstring>
 
 #include "base/checked.h"
@@ -69,6 +70,37 @@ SourceLines tile_of(const SourceLines& in, int64_t row, int64_t rows, int64_t co
   tile.length = std::min(kTileColumns, in.length - column);
   return tile;
 }
+
+// Prefetches a strip's source, which is read in more streams than the hardware follows. The
+// requests are spread between the writes, so that the two overlap.
+class Lookahead {
+ public:
+  Lookahead(const SourceLines& in, int64_t row, int64_t rows)
+      : lines_(lines_from(in.values, row, 0)),
+        rows_(rows),
+        line_size_(value_bytes(in.encoding, in.length)),
+        step_(value_bytes(in.encoding, rows)) {}
+
+  // Call once for each column that is done.
+  HWY_INLINE void advance() {
+    for (due_ += step_; due_ >= kCacheLine && offset_ < line_size_; due_ -= kCacheLine) {
+      __builtin_prefetch(lines_.line(row_) + offset_, /*write=*/0, /*locality=*/2);
+      if (++row_ == rows_) {
+        row_ = 0;
+        offset_ += kCacheLine;
+      }
+    }
+  }
+
+ private:
+  Lines<const std::byte> lines_;
+  int64_t rows_;
+  int64_t line_size_;
+  int64_t step_;     // Source bytes in a column.
+  int64_t due_ = 0;  // Bytes that have been used and not made up for.
+  int64_t row_ = 0;
+  int64_t offset_ = 2 * kCacheLine;
+};
 
 // Fills a vector with 16 bytes from each of several places, `kStep` bytes apart.
 template <int64_t kStep, typename D>
@@ -144,19 +176,17 @@ bool transpose_strip(const SourceLines& in, int64_t row, int64_t rows, DType to,
   const Lines<std::byte> buffer_lines{{reinterpret_cast<std::byte*>(buffer.data())},
                                       kTileColumns * kSize};
   const int64_t run_size = rows * kSize;
+  Lookahead lookahead(in, row, rows);
   bool fits = true;
   for (int64_t column = 0; column < in.length; column += kTileColumns) {
     const SourceLines tile = tile_of(in, row, rows, column);
     fits &= convert_lines(tile, to, buffer_lines);
-    const int64_t ahead = value_bytes(in.encoding, column) + 2 * kCacheLine;
-    if (ahead % kCacheLine == 0 && ahead < value_bytes(in.encoding, in.length)) {
-      for (int64_t i = 0; i < rows; ++i) __builtin_prefetch(in.values.line(row + i) + ahead, 0, 2);
-    }
     for (int64_t first = 0; first < tile.length; first += kSide) {
       turn_columns<T>(buffer.data() + first * kSize, rows, runs.data());
       for (int64_t i = 0; i < std::min(kSide, tile.length - first); ++i) {
         const int64_t line = column + first + i;
         const uint8_t* run = runs.data() + i * kRunBytes;
+        lookahead.advance();
         if (streaming) {
           if (line + kTileColumns < in.length) {
             prefetch_ends(out.line(line + kTileColumns) + row * kSize, run_size);
