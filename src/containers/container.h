@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/blob.h"
@@ -53,6 +54,7 @@ struct Payload {
 };
 
 // Reads the chunk's framing, if it has any, and checks it against `dtype` and the chunk's shape.
+// Errors name the file; the caller adds the tensor.
 Payload locate_payload(const Chunk& chunk, DType dtype);
 
 // The bytes that a writer puts around a row-major payload.
@@ -61,5 +63,11 @@ struct Frame {
   std::string tail;
   std::vector<size_t> crc_positions;  // Where in `tail` the payload's CRC-32 goes, little-endian.
 };
+
+// The frame with the payload inside it, and the CRC filled in.
+std::string framed(Frame frame, std::string_view payload);
+
+// The bytes from a tensor's first element to the end of its last. Strides may not be negative.
+int64_t byte_extent(DType dtype, const Dims& shape, const Dims& strides);
 
 }  // namespace reloom

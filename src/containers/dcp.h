@@ -13,7 +13,7 @@ namespace reloom {
 
 // PyTorch's distributed checkpoint: a pickled index, `.metadata`, over files of torch.save records.
 
-// A record that holds a Python object and not a tensor.
+// A record that holds a Python object and not a tensor. Megatron wraps each object in a list.
 struct DcpObject {
   BlobPtr blob;
   int64_t offset = 0;
@@ -26,8 +26,8 @@ struct DcpCheckpoint {
   std::vector<std::string> unwanted;  // The keys that `wanted` turned down, sorted.
 };
 
-// Reads the index and checks that each wanted record lies inside its file. Reads no record, and
-// opens no file that holds only unwanted keys.
+// Reads the index and checks that each file ends where its last record does. Reads no record, and
+// opens no file that holds only unwanted keys. Chunks without elements are left out.
 DcpCheckpoint read_dcp(const std::filesystem::path& folder,
                        const std::function<bool(std::string_view key)>& wanted);
 

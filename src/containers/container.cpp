@@ -1,0 +1,47 @@
+#include "containers/container.h"
+
+#include "containers/bytes.h"
+#include "containers/torch_archive.h"
+
+namespace reloom {
+
+int64_t byte_extent(DType dtype, const Dims& shape, const Dims& strides) {
+  if (strides.size() != shape.size() ||
+      std::ranges::any_of(strides, [](int64_t stride) { return stride < 0; })) {
+    fail("the strides {} do not suit the shape {}", to_string(strides), to_string(shape));
+  }
+  if (volume(shape) == 0) return 0;
+  int64_t count = 1;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    count = checked_add(count, checked_mul(shape[axis] - 1, strides[axis]));
+  }
+  return checked_mul(count, size_of(dtype));
+}
+
+Payload locate_payload(const Chunk& chunk, DType dtype) {
+  const Dims& shape = chunk.box.shape;
+  if (chunk.framing == Chunk::Framing::kTorchZip) {
+    return locate_torch_tensor(*chunk.blob, chunk.offset, chunk.length, dtype, shape);
+  }
+  chunk.blob->check_range(chunk.offset, chunk.length);
+  return in_context(chunk.blob->name(), [&] {
+    const Dims strides = chunk.strides.empty() ? row_major_strides(shape) : chunk.strides;
+    const int64_t extent = byte_extent(dtype, shape, strides);
+    if (extent > chunk.length) {
+      fail("{} {} needs {} bytes, but has {}", name_of(dtype), to_string(shape), extent,
+           chunk.length);
+    }
+    return Payload{chunk.offset, strides, std::nullopt};
+  });
+}
+
+std::string framed(Frame frame, std::string_view payload) {
+  std::string crc;
+  append_little_endian(crc, crc32_of(payload), 4);
+  for (const size_t position : frame.crc_positions) frame.tail.replace(position, crc.size(), crc);
+  frame.head += payload;
+  frame.head += frame.tail;
+  return std::move(frame.head);
+}
+
+}  // namespace reloom

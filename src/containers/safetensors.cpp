@@ -1,0 +1,226 @@
+#include "containers/safetensors.h"
+
+#include <algorithm>
+#include <set>
+#include <tuple>
+
+#include "base/file.h"
+#include "base/json.h"
+#include "containers/bytes.h"
+
+namespace reloom {
+namespace {
+
+constexpr int64_t kLengthSize = 8;
+constexpr int64_t kMaxHeaderSize = 100'000'000;  // The format's own limit.
+constexpr int64_t kPageSize = 4 * kKiB;
+constexpr std::string_view kMetadataKey = "__metadata__";
+
+int64_t byte_size(DType dtype, const Dims& shape) {
+  return checked_mul(volume(shape), size_of(dtype));
+}
+
+Dims numbers_at(const Json& entry, std::string_view key) {
+  const Json* list = find_value(entry, key);
+  if (list == nullptr) fail_missing_key(key);
+  if (!list->is_array()) fail("'{}' should be a list, but is {}", key, json_brief(*list));
+  Dims numbers;
+  for (const Json& item : *list) numbers.push_back(json_as<int64_t>(item, key));
+  return numbers;
+}
+
+ContainerTensor parse_tensor(const Json& entry, const BlobPtr& blob, int64_t data_start) {
+  const auto type = required_value<std::string>(entry, "dtype");
+  const std::optional<DType> dtype = find_dtype(&DTypeInfo::safetensors, type);
+  if (!dtype) fail("the dtype '{}' is not supported", type);
+  const Dims shape = numbers_at(entry, "shape");
+  const Dims range = numbers_at(entry, "data_offsets");
+  if (range.size() != 2 || range[0] < 0 || range[1] < range[0]) {
+    fail("its data_offsets {} are not a range", to_string(range));
+  }
+  const int64_t size = byte_size(*dtype, shape);
+  if (range[1] - range[0] != size) {
+    fail("{} {} needs {} bytes, but its data_offsets span {}", name_of(*dtype), to_string(shape),
+         size, range[1] - range[0]);
+  }
+  return {*dtype, shape, {Chunk{Box::whole(shape), blob, checked_add(data_start, range[0]), size}}};
+}
+
+void check_filled(const Container& tensors, int64_t data_start, int64_t file_size) {
+  std::vector<std::tuple<int64_t, int64_t, std::string_view>> ranges;
+  for (const auto& [name, tensor] : tensors) {
+    ranges.emplace_back(tensor.chunks[0].offset, tensor.chunks[0].length, name);
+  }
+  std::ranges::sort(ranges);
+  int64_t end = data_start;
+  std::string_view previous;
+  for (const auto& [offset, length, name] : ranges) {
+    if (offset < end) fail("the data of '{}' overlaps that of '{}'", name, previous);
+    if (offset > end)
+      fail("there is a gap of {} bytes before the data of '{}'", offset - end, name);
+    end = checked_add(offset, length);
+    if (end > file_size) {
+      fail("the file is truncated: it has {} bytes, but '{}' ends at {}; copy or download it again",
+           file_size, name, end);
+    }
+    previous = name;
+  }
+  if (end < file_size) {
+    fail(
+        "the file is too long: it has {} bytes, but its tensors end at {}; copy or download it "
+        "again",
+        file_size, end);
+  }
+}
+
+std::string read_header(const Blob& blob) {
+  if (blob.size() < kLengthSize) fail("the file is truncated: it has {} bytes", blob.size());
+  const std::uint64_t size = little_endian(blob.read_string(0, kLengthSize));
+  if (size > kMaxHeaderSize) {
+    fail("not a safetensors file: its header would have {} bytes, over the limit of {}", size,
+         kMaxHeaderSize);
+  }
+  if (static_cast<int64_t>(size) > blob.size() - kLengthSize) {
+    fail("the file is truncated: it has {} bytes, but its header alone needs {}", blob.size(),
+         size);
+  }
+  return blob.read_string(kLengthSize, static_cast<int64_t>(size));
+}
+
+std::map<std::string, std::string> parse_metadata(const Json& table) {
+  std::map<std::string, std::string> metadata;
+  if (table.is_null()) return metadata;
+  if (!table.is_object()) fail("expected an object, found {}", json_brief(table));
+  for (const auto& item : table.items()) {
+    metadata.emplace(item.key(), json_as<std::string>(item.value(), item.key()));
+  }
+  return metadata;
+}
+
+void join_into(Container& all, Container more) {
+  all.merge(more);
+  if (more.empty()) return;
+  const auto& [name, tensor] = *more.begin();
+  fail("the tensor '{}' is in both {} and {}; remove the file that does not belong", name,
+       all.at(name).chunks[0].blob->name(), tensor.chunks[0].blob->name());
+}
+
+// The names of the tensors in each file.
+std::map<fs::path, std::set<std::string>> parse_index(const Json& index, const fs::path& folder) {
+  const Json* table = find_value(index, "weight_map");
+  if (table == nullptr || !table->is_object() || table->empty()) {
+    fail("its 'weight_map' is missing or lists no tensors");
+  }
+  std::map<std::string, std::set<std::string>> by_name;
+  for (const auto& item : table->items()) {
+    by_name[json_as<std::string>(item.value(), item.key())].insert(item.key());
+  }
+  std::map<fs::path, std::set<std::string>> by_path;
+  for (auto& [name, tensors] : by_name) {
+    // Checked first, and so that "./a" and "a" are one file.
+    path_inside(folder, name);
+    by_path[folder / fs::path(name).lexically_normal()].merge(tensors);
+  }
+  return by_path;
+}
+
+const std::string& checked_name(const std::string& name) {
+  if (!is_utf8(name) || name == kMetadataKey) fail("safetensors cannot hold the name '{}'", name);
+  return name;
+}
+
+}  // namespace
+
+SafetensorsFile read_safetensors(const BlobPtr& blob) {
+  return in_context(blob->name(), [&] {
+    const std::string text = read_header(*blob);
+    const Json header = parse_json(text);
+    if (!header.is_object()) fail("not a safetensors file: its header is not a JSON object");
+    const int64_t data_start = kLengthSize + std::ssize(text);
+    SafetensorsFile file;
+    for (const auto& item : header.items()) {
+      in_context(item.key(), [&] {
+        if (item.key() == kMetadataKey) {
+          file.metadata = parse_metadata(item.value());
+        } else {
+          file.tensors.emplace(item.key(), parse_tensor(item.value(), blob, data_start));
+        }
+      });
+    }
+    check_filled(file.tensors, data_start, blob->size());
+    return file;
+  });
+}
+
+Container read_safetensors_files(std::span<const fs::path> paths) {
+  Container all;
+  for (const fs::path& path : paths) join_into(all, read_safetensors(open_blob(path)).tensors);
+  return all;
+}
+
+Container read_sharded_safetensors(const fs::path& index_path) {
+  const Json index = read_json_object(index_path);
+  const auto files =
+      in_context(index_path.string(), [&] { return parse_index(index, index_path.parent_path()); });
+  Container all;
+  for (const auto& [path, listed] : files) {
+    if (!is_file(path)) {
+      fail("{} is missing, but {} lists '{}' in it; copy or download it", path.string(),
+           index_path.string(), *listed.begin());
+    }
+    Container found = read_safetensors(open_blob(path)).tensors;
+    for (const std::string& name : listed) {
+      if (!found.contains(name)) {
+        fail("{} lacks the tensor '{}', which {} lists in it", path.string(), name,
+             index_path.string());
+      }
+    }
+    for (const auto& [name, tensor] : found) {
+      if (!listed.contains(name)) {
+        fail("{} holds the tensor '{}', which {} does not list in it", path.string(), name,
+             index_path.string());
+      }
+    }
+    all.merge(found);
+  }
+  return all;
+}
+
+std::string safetensors_header(std::span<const SafetensorsEntry> entries) {
+  std::string text = fmt::format(R"({{"{}":{{"format":"pt"}})", kMetadataKey);
+  std::set<std::string_view> names;
+  int64_t offset = 0;
+  for (const auto& [name, dtype, shape] : entries) {
+    if (!names.insert(name).second) fail("the tensor '{}' would be written twice", name);
+    const int64_t end = checked_add(offset, byte_size(dtype, shape));
+    text += fmt::format(R"(,{}:{{"dtype":"{}","shape":{},"data_offsets":[{},{}]}})",
+                        Json(checked_name(name)).dump(), info(dtype).safetensors, to_string(shape),
+                        offset, end);
+    offset = end;
+  }
+  text += '}';
+  const int64_t size = round_up(kLengthSize + std::ssize(text), kPageSize) - kLengthSize;
+  if (size > kMaxHeaderSize) {
+    fail("{} tensors are too many for one safetensors file; use smaller shards", entries.size());
+  }
+  text.resize(static_cast<size_t>(size), ' ');
+  std::string length;
+  append_little_endian(length, text.size(), kLengthSize);
+  return length + text;
+}
+
+std::string safetensors_index(std::span<const SafetensorsShard> shards) {
+  Json table = Json::object();
+  int64_t total = 0;
+  for (const auto& [file, entries] : shards) {
+    for (const auto& [name, dtype, shape] : entries) {
+      if (!table.emplace(checked_name(name), checked_name(file)).second) {
+        fail("the tensor '{}' would be written twice", name);
+      }
+      total = checked_add(total, byte_size(dtype, shape));
+    }
+  }
+  return json_text({{"metadata", {{"total_size", total}}}, {"weight_map", std::move(table)}});
+}
+
+}  // namespace reloom

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "containers/pickle_value.h"
+#include "tensor/dtype.h"
+
+namespace reloom {
+
+// From a global such as torch.bfloat16 or, by the other spelling, torch.BFloat16Storage.
+inline DType torch_dtype(const pickle::Value& global,
+                         std::string_view DTypeInfo::*spelling = &DTypeInfo::torch) {
+  const std::optional<DType> dtype = find_dtype(spelling, global.name());
+  if (!dtype || global.module_name() != "torch") {
+    fail("the element type {} is not supported", global.describe());
+  }
+  return *dtype;
+}
+
+}  // namespace reloom
