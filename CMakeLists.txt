@@ -31,8 +31,11 @@ include(cmake/Dependencies.cmake)
 add_library(reloom_private INTERFACE)
 target_include_directories(reloom_private INTERFACE include src)
 target_link_libraries(reloom_private INTERFACE reloom_dependencies)
-target_compile_options(reloom_private INTERFACE -ffp-contract=off -Wall -Wextra -Wshadow
-                       $<$<BOOL:${RELOOM_WERROR}>:-Werror>)
+target_compile_options(reloom_private INTERFACE -ffp-contract=off -Wall -Wextra -Wshadow)
+if(RELOOM_WERROR)
+  # g++ 12 sees overlapping copies in plain std::string code.
+  target_compile_options(reloom_private INTERFACE -Werror $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
+endif()
 
 # One object library for each folder of src/, lowest first.
 set(RELOOM_LAYERS base tensor kernels containers models layouts plan checkpoint verify api cli)

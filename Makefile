@@ -1,0 +1,99 @@
+# Each target installs what it needs. See docs/development.md.
+
+export RELOOM_CACHE ?= $(HOME)/.cache/reloom
+JOBS ?= $(shell nproc)
+PEERS ?= $(filter-out __pycache__,$(notdir $(patsubst %/,%,$(wildcard tests/peers/*/))))
+SANITIZE ?= address,undefined
+
+BUILD_PACKAGES := g++ cmake ninja-build ccache libhwy-dev nlohmann-json3-dev libcli11-dev \
+                  libfmt-dev libdeflate-dev libyaml-cpp-dev
+TEST_PACKAGES := libgtest-dev libgmock-dev git ca-certificates
+
+# With paths made relative, ccache serves a checkout in any folder.
+export CMAKE_CXX_COMPILER_LAUNCHER := ccache
+export CCACHE_BASEDIR := $(CURDIR)
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+export RELOOM_COMMAND := $(CURDIR)/build/reloom
+
+env_bin = $(RELOOM_CACHE)/envs/$(1)/bin
+python = PYTHONPATH="$(CURDIR)/build/python:$(CURDIR)/tests/python" "$(call env_bin,$(1))/python"
+configure = cmake -S . -B $(1) -G Ninja --log-level=WARNING
+everything = -DRELOOM_WERROR=ON -DRELOOM_TESTS=ON -DRELOOM_BENCH=ON -DRELOOM_PYTHON=ON \
+             -DPython_EXECUTABLE="$(call env_bin,$(1))/python"
+run_ctest = ctest --test-dir $(1) --output-on-failure --no-tests=error -j $(JOBS)
+CXX_FILES = $(shell find include src tests bench cmake -name '*.h' -o -name '*.cpp')
+
+.NOTPARALLEL:
+.PHONY: command demo package test test-cpp test-python test-install test-peers test-sanitized \
+        bench lint format stub clean build-packages test-packages configured
+
+command: build-packages
+	$(call configure,build)
+	cmake --build build --target reloom_command
+
+demo: command
+	@scripts/demo.sh build/reloom
+
+package: configured
+	cmake --build build --target reloom_command reloom_python
+
+test: test-cpp test-python test-install
+
+test-cpp: configured
+	cmake --build build
+	$(call run_ctest,build)
+
+test-python: package
+	$(call python,test) -m pytest tests/python $(PYTEST_ARGS)
+
+test-install: package
+	"$(call env_bin,test)/python" -m pytest tests/install $(PYTEST_ARGS)
+
+test-peers: $(PEERS:%=test-peer-%)
+
+test-peer-%: package
+	@scripts/python-env.sh $*
+	$(call python,$*) -m pytest tests/peers/$* $(PYTEST_ARGS)
+
+test-sanitized: test-packages
+	$(call configure,build-sanitized) -DRELOOM_TESTS=ON -DRELOOM_SANITIZE=$(SANITIZE)
+	cmake --build build-sanitized
+	$(call run_ctest,build-sanitized)
+
+bench: package
+	cmake --build build --target kernels_bench
+	RELOOM_KERNELS_BENCH="$(CURDIR)/build/kernels_bench" $(call python,test) bench/run.py $(BENCH_ARGS)
+
+lint: test-packages
+	@scripts/install-packages.sh clang-format clang-tidy
+	@scripts/python-env.sh lint
+	@echo clang-format --dry-run --Werror
+	@clang-format --dry-run --Werror $(CXX_FILES)
+	"$(call env_bin,lint)/ruff" format --check .
+	"$(call env_bin,lint)/ruff" check .
+	"$(call env_bin,lint)/mypy"
+	$(call configure,build-lint) $(call everything,lint)
+	$(call python,lint) scripts/tidy.py build-lint $(TIDY) --cache "$(RELOOM_CACHE)/tidy" --jobs $(JOBS)
+
+format:
+	@scripts/install-packages.sh clang-format
+	@scripts/python-env.sh lint
+	@clang-format -i $(CXX_FILES)
+	"$(call env_bin,lint)/ruff" check --select I --fix .
+	"$(call env_bin,lint)/ruff" format .
+
+stub: package
+	$(call python,test) -m nanobind.stubgen --quiet -m reloom._core -o python/reloom/_core.pyi
+
+clean:
+	rm -rf build build-lint build-sanitized
+
+build-packages:
+	@scripts/install-packages.sh $(BUILD_PACKAGES)
+
+test-packages:
+	@scripts/install-packages.sh $(BUILD_PACKAGES) $(TEST_PACKAGES)
+
+configured: test-packages
+	@scripts/python-env.sh test
+	$(call configure,build) $(call everything,test)

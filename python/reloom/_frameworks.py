@@ -1,0 +1,35 @@
+"""Gives raw bytes a type and a shape in torch or NumPy, without copying them."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+from reloom._core import Error
+
+Wrapper = Callable[[object, str, list[int]], Any]
+
+_DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "u8": "uint8"}
+
+
+def wrapper(framework: str) -> Wrapper:
+    """Returns a function from a DLPack array of bytes, a dtype and a shape to a tensor."""
+    if framework not in ("torch", "numpy"):
+        raise Error(f"unknown framework {framework!r}; choose torch or numpy")
+    module = _require(framework, f"framework={framework!r} needs {framework}; install it")
+
+    def wrap(data: object, dtype: str, shape: list[int]) -> Any:
+        owner = module
+        if framework == "numpy" and dtype == "bf16":
+            owner = _require(
+                "ml_dtypes", "NumPy has no bf16; pass dtype='f32', or pip install ml_dtypes"
+            )
+        return module.from_dlpack(data).view(getattr(owner, _DTYPES[dtype])).reshape(shape)
+
+    return wrap
+
+
+def _require(name: str, message: str) -> Any:
+    try:
+        return import_module(name)
+    except ModuleNotFoundError as error:
+        raise Error(message) from error

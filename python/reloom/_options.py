@@ -1,0 +1,30 @@
+"""Turns Python arguments into the extension's."""
+
+import os
+
+from reloom import _core, _hub
+
+StrPath = str | os.PathLike[str]
+Size = int | str
+
+
+def open_core(
+    path: StrPath, config: StrPath | None, prefer: str | None, *, to_compare: bool = False
+) -> _core.Weights:
+    return _core.open(path, config, prefer or "", _hub.download, to_compare)
+
+
+def target(
+    layout: str, dtype: str | None, quant: str | None, layer_keys: str | None
+) -> _core.Target:
+    return _core.Target(layout, dtype or "keep", quant or "", layer_keys or "")
+
+
+def size(value: Size) -> int:
+    return _core.parse_size(str(value))
+
+
+def resources(threads: int | None, max_memory: Size | None) -> _core.Resources:
+    if threads is not None and threads < 1:
+        raise _core.Error(f"threads is {threads}; it must be 1 or more, or None for every core")
+    return _core.Resources(threads or 0, 0 if max_memory is None else size(max_memory))

@@ -1,0 +1,134 @@
+"""Opening, reading and writing checkpoints."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from reloom import _core, _frameworks, _options
+from reloom._options import Size, StrPath
+
+
+@dataclass(frozen=True)
+class SaveReport:
+    """What a call wrote, or would write in a dry run."""
+
+    path: Path
+    files: int
+    tensors: int
+    bytes: int
+    notes: list[str]
+    """Choices made on the way, and warnings."""
+    megatron_args: list[str]
+    """For Megatron layouts: the launch flags that match."""
+
+
+class Weights:
+    """An open checkpoint, from `reloom.open`. Threads may share it."""
+
+    def __init__(self, core: _core.Weights) -> None:
+        self._core = core
+
+    def __repr__(self) -> str:
+        facts = self.describe()
+        return f"<reloom.Weights: {facts['family']} as {facts['layout']} at {facts['path']!r}>"
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The model's Hugging Face config.json."""
+        return dict(json.loads(self._core.config()))
+
+    @property
+    def notes(self) -> list[str]:
+        """Choices made while opening, such as which iteration was taken, and warnings."""
+        return self._core.notes()
+
+    def describe(self) -> dict[str, Any]:
+        """What `reloom inspect --json` prints."""
+        return dict(json.loads(self._core.describe()))
+
+    def megatron_args(self) -> list[str]:
+        """The flags that make Megatron-LM build this model."""
+        return self._core.megatron_args()
+
+    def tensors(
+        self,
+        layout: str = "hf",
+        *,
+        framework: Literal["torch", "numpy"] = "torch",
+        dtype: str | None = None,
+        quant: str | None = None,
+        layer_keys: str | None = None,
+        threads: int | None = None,
+        max_memory: Size | None = None,
+    ) -> Iterator[tuple[str, Any]]:
+        """Yields each name and tensor of a layout. A tensor is read when its turn comes, into
+        memory of its own."""
+        wrap = _frameworks.wrapper(framework)
+        resources = _options.resources(threads, max_memory)
+        stream = self._core.tensors(_options.target(layout, dtype, quant, layer_keys))
+        return _read(stream, resources, wrap)
+
+    def save(
+        self,
+        dst: StrPath,
+        to: str,
+        *,
+        dtype: str | None = None,
+        quant: str | None = None,
+        layer_keys: str | None = None,
+        max_shard_size: Size = "5GB",
+        dry_run: bool = False,
+        overwrite: bool = False,
+        fsync: bool = True,
+        threads: int | None = None,
+        max_memory: Size | None = None,
+    ) -> SaveReport:
+        """Writes the folder `dst` in the layout `to`. It appears whole or not at all."""
+        report = self._core.save(
+            dst,
+            _options.target(to, dtype, quant, layer_keys),
+            _core.SaveOptions(_options.size(max_shard_size), dry_run, overwrite, fsync),
+            _options.resources(threads, max_memory),
+        )
+        return SaveReport(
+            report.path,
+            report.files,
+            report.tensors,
+            report.bytes,
+            self.notes + report.notes,
+            report.megatron_args,
+        )
+
+
+def _read(
+    stream: _core.TensorStream, resources: _core.Resources, wrap: _frameworks.Wrapper
+) -> Iterator[tuple[str, Any]]:
+    while (parts := stream.next(resources)) is not None:
+        name, dtype, shape, data = parts
+        yield name, wrap(data, dtype, shape)
+        # Or this tensor would stay in memory while the next is read.
+        del parts, data
+
+
+def open(path: StrPath, config: StrPath | None = None, *, prefer: str | None = None) -> Weights:
+    """Recognises a checkpoint or hub id, and checks that it is complete. Reads headers only.
+
+    `config` is a Hugging Face folder, hub id or JSON file that supplies what the checkpoint lacks.
+    Where the two disagree, `prefer` must say which wins: "config" or "checkpoint".
+    """
+    return Weights(_options.open_core(path, config, prefer))
+
+
+def convert(
+    src: StrPath,
+    dst: StrPath,
+    to: str,
+    *,
+    config: StrPath | None = None,
+    prefer: str | None = None,
+    **options: Any,
+) -> SaveReport:
+    """Opens `src` and saves it. Takes the keywords of `open` and `Weights.save`."""
+    return open(src, config, prefer=prefer).save(dst, to, **options)

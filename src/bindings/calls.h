@@ -1,0 +1,34 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <string>
+
+#include "cli/command.h"
+#include "reloom/options.h"
+
+namespace reloom::python {
+
+namespace nb = nanobind;
+
+struct Resources {
+  int threads = 0;
+  std::int64_t max_memory = 0;
+};
+
+// Defines reloom.Error.
+void bind_error(nb::module_& module);
+
+// Runs `call` without the GIL. If a signal's handler raises, as Ctrl-C's does, the call is stopped
+// and that exception goes on to the caller.
+void run_released(const Resources& resources, const std::function<void(const RunOptions&)>& call);
+
+using Downloader = nb::typed<nb::callable, std::filesystem::path(std::string, std::string, bool)>;
+
+// The result borrows `download`, and may be copied and called without the GIL.
+cli::Download wrap(const Downloader& download);
+
+}  // namespace reloom::python

@@ -1,0 +1,44 @@
+#include <memory>
+
+#include "cli/saving.h"
+#include "cli/subcommand.h"
+
+namespace reloom::cli {
+namespace {
+
+struct Request {
+  std::string source;
+  std::string destination;
+  Target target;
+  Saving saving;
+};
+
+int convert(const Request& request, const Common& common) {
+  const Weights weights = Weights::open(request.source, common.open);
+  common.print_notes(weights.notes());
+  request.saving.run(common, [&](const SaveOptions& options, const RunOptions& run) {
+    return weights.save(request.destination, request.target, options, run);
+  });
+  return kDone;
+}
+
+}  // namespace
+
+Action declare_convert(const Arguments& arguments) {
+  const auto request = std::make_shared<Request>();
+  Target& target = request->target;
+  arguments.required("SRC", "PATH", request->source, "A checkpoint or a hub id");
+  arguments.required("DST", "PATH", request->destination, "The folder to write");
+  arguments.required("--to", "LAYOUT", target.layout,
+                     "hf, openai, megatron, slime or megatron-bridge");
+  arguments.option("--dtype", "TYPE", store_text(target.dtype),
+                   "keep, bf16, f16 or f32. Default: keep");
+  arguments.option("--quant", "FORM", store_text(target.quant),
+                   "keep or none. Default: keep, unless --dtype is given");
+  arguments.option("--layer-keys", "KEYS", store_text(target.layer_keys),
+                   "stacked or per-layer, for Megatron. Default: the layout's own");
+  request->saving.declare(arguments);
+  return [request](const Common& common) { return convert(*request, common); };
+}
+
+}  // namespace reloom::cli

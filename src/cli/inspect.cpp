@@ -1,0 +1,107 @@
+#include <algorithm>
+#include <memory>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "base/text.h"
+#include "cli/output.h"
+#include "cli/subcommand.h"
+
+namespace reloom::cli {
+namespace {
+
+struct Request {
+  std::string path;
+  bool tensors = false;
+  bool megatron_args = false;
+  bool json = false;
+};
+
+void print_row(std::string_view label, std::string_view value) {
+  if (!value.empty()) print_line(fmt::format("{:<15} {}", label, value));
+}
+
+// {"bf16": 1000, "mxfp4": 2000} gives "bf16 (1,000), mxfp4 (2,000)".
+std::string list_counts(const Json& counts) {
+  std::vector<std::string> parts;
+  for (const auto& item : counts.items()) {
+    parts.push_back(fmt::format("{} ({})", item.key(), with_commas(item.value())));
+  }
+  return join(parts, ", ");
+}
+
+void print_summary(const Json& facts) {
+  const auto count = [&](const char* key) { return facts.at(key).get<std::int64_t>(); };
+  for (const char* key : {"path", "layout", "family"}) {
+    print_row(key, facts.at(key).get<std::string>());
+  }
+  if (count("moe_layers") > 0) {
+    print_row("layers", fmt::format("{} ({} with experts)", count("layers"), count("moe_layers")));
+    print_row("experts",
+              fmt::format("{} ({} per token)", count("experts"), count("experts_per_token")));
+  } else {
+    print_row("layers", with_commas(count("layers")));
+  }
+  print_row("hidden size", with_commas(count("hidden_size")));
+  print_row("vocabulary", with_commas(count("vocab_size")));
+  print_row("parameters", with_commas(count("parameters")));
+  print_row("encodings", list_counts(facts.at("encodings")));
+  print_row("stored", count_of(count("tensors"), "tensor") + ", " + format_size(count("bytes")));
+  print_row("set aside", list_counts(facts.at("set_aside")));
+  for (const auto& item : facts.at("details").items()) {
+    print_row(item.key(), item.value().get<std::string>());
+  }
+  print_row("companions", join(facts.at("companions").get<std::vector<std::string>>(), ", "));
+}
+
+void print_tensors(const std::vector<TensorInfo>& tensors) {
+  size_t width = 1;
+  for (const TensorInfo& tensor : tensors) width = std::max(width, tensor.name.size());
+  for (const TensorInfo& tensor : tensors) {
+    std::vector<std::string> extents;
+    extents.reserve(tensor.shape.size());
+    for (const std::int64_t extent : tensor.shape) extents.push_back(std::to_string(extent));
+    print_line(
+        fmt::format("{:<{}}  {:<4}  [{}]", tensor.name, width, tensor.dtype, join(extents, ", ")));
+  }
+}
+
+void print_json(const Request& request, const Weights& weights) {
+  Json facts = parse_json(weights.describe());
+  if (request.tensors) {
+    Json& list = facts["stored_tensors"] = Json::array();
+    for (const TensorInfo& tensor : weights.stored_tensors()) {
+      list.push_back({{"name", tensor.name}, {"dtype", tensor.dtype}, {"shape", tensor.shape}});
+    }
+  }
+  if (request.megatron_args) facts["megatron_args"] = weights.megatron_args();
+  print_verbatim(json_text(facts));
+}
+
+int inspect(const Request& request, const Common& common) {
+  const Weights weights = Weights::open(request.path, common.open);
+  common.print_notes(weights.notes());
+  if (request.json) {
+    print_json(request, weights);
+    return kDone;
+  }
+  // A list comes alone, so that a script can use it as it is.
+  if (!request.tensors && !request.megatron_args) print_summary(parse_json(weights.describe()));
+  if (request.tensors) print_tensors(weights.stored_tensors());
+  if (request.megatron_args) print_line(shell_words(weights.megatron_args()));
+  return kDone;
+}
+
+}  // namespace
+
+Action declare_inspect(const Arguments& arguments) {
+  const auto request = std::make_shared<Request>();
+  arguments.required("PATH", "", request->path, "A checkpoint or a hub id");
+  arguments.flag("--tensors", request->tensors, "List the stored tensors");
+  arguments.flag("--megatron-args", request->megatron_args,
+                 "Print the flags that make Megatron-LM build this model");
+  arguments.flag("--json", request->json, "Print one JSON object");
+  return [request](const Common& common) { return inspect(*request, common); };
+}
+
+}  // namespace reloom::cli

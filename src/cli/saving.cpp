@@ -1,0 +1,41 @@
+#include "cli/saving.h"
+
+#include <fmt/core.h>
+
+#include <chrono>
+
+#include "base/text.h"
+#include "cli/output.h"
+
+namespace reloom::cli {
+
+void Saving::declare(const Arguments& arguments) {
+  arguments.option("--max-shard-size", "SIZE", store_size(options_.max_shard_size),
+                   "Size of each file. Default: 5GB");
+  arguments.flag("--dry-run", options_.dry_run, "Check and plan, but write nothing");
+  arguments.flag("--overwrite", options_.overwrite,
+                 "Replace a checkpoint at DST, once the new one is complete");
+  arguments.flag("--no-fsync", no_fsync_, "Do not wait for the output to reach the disk");
+}
+
+void Saving::run(const Common& common, const Write& write) const {
+  SaveOptions options = options_;
+  options.fsync = !no_fsync_;
+  SaveReport report;
+  const auto start = std::chrono::steady_clock::now();
+  common.run([&](const RunOptions& run) { report = write(options, run); });
+  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+
+  common.print_notes(report.notes);
+  const std::string summary =
+      fmt::format("{}: {}, {}, {}", report.path.string(), count_of(report.tensors, "tensor"),
+                  count_of(report.files, "file"), format_size(report.bytes));
+  print_line(options.dry_run ? "Would write " + summary
+                             : fmt::format("Wrote {} in {:.1f} s", summary, elapsed.count()));
+  if (!report.megatron_args.empty()) {
+    print_line("Launch flags that match:");
+    print_line("  " + shell_words(report.megatron_args));
+  }
+}
+
+}  // namespace reloom::cli

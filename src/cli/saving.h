@@ -1,0 +1,23 @@
+#pragma once
+
+#include <functional>
+
+#include "cli/subcommand.h"
+
+namespace reloom::cli {
+
+// What the subcommands that write a checkpoint share.
+class Saving {
+ public:
+  using Write = std::function<SaveReport(const SaveOptions&, const RunOptions&)>;
+
+  void declare(const Arguments& arguments);
+  // Calls `write`, and prints what it reports.
+  void run(const Common& common, const Write& write) const;
+
+ private:
+  SaveOptions options_;
+  bool no_fsync_ = false;
+};
+
+}  // namespace reloom::cli
