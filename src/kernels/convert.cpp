@@ -28,7 +28,6 @@ bool convert(const SourceLines& in, DType to, const Lines<std::byte>& out) {
 #else
 
 namespace hn = hwy::HWY_NAMESPACE;
-using namespace float_bits;
 using std::int32_t;
 using std::int64_t;
 using std::uint16_t;
@@ -158,6 +157,7 @@ HWY_INLINE void decode_block(const std::byte* codes, const Mxfp4Values& values, 
   }();
 
   const auto packed = hn::LoadDup128(kBytes, reinterpret_cast<const uint8_t*>(codes));
+  HWY_UNROLL(2)
   for (size_t first = 0; first < kMxfp4Block; first += kLanes) {
     const auto pairs =
         hn::BitCast(kPairs, hn::TableLookupBytesOr0(packed, hn::Load(kBytes, &kSpread[first])));

@@ -3,7 +3,7 @@
 #include <cstdint>
 
 // Bit patterns and field widths that the scalar and SIMD casts share.
-namespace reloom::float_bits {
+namespace reloom {
 
 constexpr int kF32Fraction = 23;
 constexpr std::int32_t kF32Magnitude = 0x7FFFFFFF;
@@ -30,4 +30,4 @@ constexpr std::int32_t kF16UnitShift = 127 + kF32Fraction - kF16UnitExponent;
 // From this shift on, any significand rounds to zero.
 constexpr std::int32_t kF16ZeroShift = 25;
 
-}  // namespace reloom::float_bits
+}  // namespace reloom

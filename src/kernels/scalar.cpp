@@ -10,7 +10,6 @@
 namespace reloom::scalar {
 namespace {
 
-using namespace float_bits;
 using std::int32_t;
 using std::int64_t;
 using std::uint16_t;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstdlib>
 #include <cstring>
 
@@ -126,20 +127,24 @@ HWY_INLINE void turn_columns(const uint8_t* from, int64_t rows, uint8_t* runs) {
   // Each 128-bit lane holds a square of its own, with the rows that follow the last lane's.
   using Square = std::array<hn::Vec<decltype(kValues)>, kSide>;
   for (int64_t row = 0; row < rows; row += hn::MaxLanes(kValues)) {
-    Square square;
+    Square square;  // Unrolling keeps it in registers.
+    HWY_UNROLL(8)
     for (int64_t i = 0; i < kSide; ++i) {
       square[i] =
           hn::BitCast(kValues, load_lanes<kSide * kPitch>(kBytes, from + (row + i) * kPitch));
     }
     // A perfect shuffle rotates the bits of (row, column) by one, so log2(side) of them swap the
     // two.
-    for (int64_t done = 1; done < kSide; done *= 2) {
+    HWY_UNROLL(8)
+    for (int round = 0; round < std::countr_zero(size_t{kSide}); ++round) {
       const Square last = square;
+      HWY_UNROLL(8)
       for (int64_t i = 0; i < kSide / 2; ++i) {
         square[2 * i] = hn::InterleaveLower(kValues, last[i], last[i + kSide / 2]);
         square[2 * i + 1] = hn::InterleaveUpper(kValues, last[i], last[i + kSide / 2]);
       }
     }
+    HWY_UNROLL(8)
     for (int64_t i = 0; i < kSide; ++i) {
       hn::Store(hn::BitCast(kBytes, square[i]), kBytes, runs + i * kRunBytes + row * kSize);
     }

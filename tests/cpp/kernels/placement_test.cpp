@@ -4,8 +4,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
+#include <cstring>
 #include <random>
 #include <span>
 #include <tuple>
@@ -22,7 +22,7 @@ namespace {
 constexpr std::array kEncodings = {Encoding::kBF16, Encoding::kF16, Encoding::kF32,
                                    Encoding::kMxfp4};
 constexpr std::array kDTypes = {DType::kBF16, DType::kF16, DType::kF32};
-constexpr std::byte kGuard{0xA5};
+constexpr int kGuard = 0xA5;
 
 struct Spacing {
   int ways = 1;
@@ -43,7 +43,7 @@ class Matrix {
     if (start == MAP_FAILED) fail("cannot map {} bytes", mapped_);
     bytes = {static_cast<std::byte*>(start), static_cast<size_t>(size)};
     if (::mprotect(bytes.data() + size, page, PROT_NONE) != 0) fail("cannot protect a page");
-    std::ranges::fill(bytes, kGuard);
+    std::memset(bytes.data(), kGuard, bytes.size());
     std::byte* first = bytes.data() + size - span;
     lines = {{first, spacing.ways == 2 ? first + ceil_div(count, 2) * stride : nullptr},
              stride,
@@ -54,7 +54,10 @@ class Matrix {
   ~Matrix() { ::munmap(bytes.data(), mapped_); }
 
   Lines<const std::byte> randomized(std::mt19937& random) {
-    for (std::byte& byte : bytes) byte = static_cast<std::byte>(random());
+    for (size_t i = 0; i < bytes.size(); i += sizeof(std::uint32_t)) {
+      const auto word = static_cast<std::uint32_t>(random());
+      std::memcpy(&bytes[i], &word, sizeof(word));
+    }
     return {{lines.base[0], lines.base[1]}, lines.stride, lines.ways};
   }
 
@@ -102,7 +105,7 @@ void expect_placed(const Case& test, bool transposed, std::mt19937& random) {
 
   const Matrix found(out_count, out_size, test.target);
   EXPECT_EQ((transposed ? transpose_lines : convert_lines)(in, test.to, found.lines), fits);
-  EXPECT_TRUE(std::ranges::equal(found.bytes, expected.bytes));
+  EXPECT_EQ(std::memcmp(found.bytes.data(), expected.bytes.data(), found.bytes.size()), 0);
 }
 
 using Placement = EveryTarget;
