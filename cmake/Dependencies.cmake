@@ -33,7 +33,7 @@ function(reloom_build_from_source name url sha256)
   set(CMAKE_POLICY_DEFAULT_CMP0077 NEW)
   set(CMAKE_POLICY_VERSION_MINIMUM 3.5)
   foreach(feature IN LISTS ARGN)
-    set(${feature} OFF)
+    set(${feature} OFF CACHE BOOL "" FORCE)
   endforeach()
   add_subdirectory(${source} ${binary} EXCLUDE_FROM_ALL)
 endfunction()
@@ -85,7 +85,8 @@ function(reloom_dependency name)
       list(APPEND RELOOM_BUNDLED_OBJECTS $<TARGET_OBJECTS:${arg_BUILT}>)
     endif()
   endif()
-  return(PROPAGATE RELOOM_BUNDLED_OBJECTS RELOOM_NEEDED_PACKAGES RELOOM_NEEDED_LIBRARIES)
+  return(PROPAGATE ${name}_VERSION RELOOM_BUNDLED_OBJECTS RELOOM_NEEDED_PACKAGES
+                   RELOOM_NEEDED_LIBRARIES)
 endfunction()
 
 find_package(Threads REQUIRED)
@@ -98,6 +99,10 @@ reloom_dependency(fmt MINIMUM 9.1 TARGETS fmt::fmt BUILT fmt
   URL https://github.com/fmtlib/fmt/archive/12.2.0.tar.gz
   SHA256 8b852bb5aa6e7d8564f9e81394055395dd1d1936d38dfd3a17792a02bebd7af0
   DISABLE FMT_INSTALL FMT_MODULE)
+if(TARGET fmt OR fmt_VERSION VERSION_GREATER_EQUAL 12)
+  # Without this, fmt/core.h of 12.2 lacks fmt::format; fmt/format.h of 9.1 is slow to compile.
+  target_compile_definitions(reloom_dependencies INTERFACE FMT_DEPRECATED_HEAVY_CORE)
+endif()
 
 reloom_dependency(nlohmann_json MINIMUM 3.11 HEADER_ONLY
   TARGETS nlohmann_json::nlohmann_json BUILT nlohmann_json

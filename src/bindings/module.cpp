@@ -18,7 +18,7 @@ namespace reloom::python {
 namespace {
 
 namespace fs = std::filesystem;
-using nb::literals::operator""_a;
+using namespace nb::literals;
 using Release = nb::call_guard<nb::gil_scoped_release>;
 using Strings = std::vector<std::string>;
 

@@ -1,5 +1,9 @@
+import json
 import os
+import shutil
+import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -33,3 +37,39 @@ def run(command):
         return result
 
     return run
+
+
+@pytest.fixture(scope="session")
+def slow_source(run, fixtures, tmp_path_factory):
+    """A checkpoint whose conversion on one thread lasts long enough to be interrupted.
+
+    It holds 230 MB of MXFP4 experts, which are 1.6 GB in f32.
+    """
+    folder = tmp_path_factory.mktemp("slow")
+    config = json.loads((fixtures / "hf/gpt-oss-mxfp4/config.json").read_text())
+    config.update(hidden_size=1024, intermediate_size=1024, num_local_experts=64)
+    (folder / "config.json").write_text(json.dumps(config))
+    run("sample", folder / "model", "--model", folder / "config.json", "--layers", 2, "--no-fsync")
+    yield folder / "model"
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def interrupt():
+    """Starts a process, signals it once it writes in `folder`, and returns (status, stderr)."""
+
+    def interrupt(args, folder, number):
+        with subprocess.Popen(
+            args,
+            stderr=subprocess.PIPE,
+            text=True,
+            # A test run in the background would hand down SIG_IGN.
+            preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
+        ) as process:
+            while process.poll() is None and not any(folder.iterdir()):
+                time.sleep(0.001)
+            process.send_signal(number)
+            errors = process.communicate(timeout=120)[1]
+        return process.returncode, errors
+
+    return interrupt
