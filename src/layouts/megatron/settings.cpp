@@ -1,7 +1,6 @@
 #include "layouts/megatron/settings.h"
 
 #include <algorithm>
-#include <array>
 #include <map>
 #include <utility>
 
@@ -9,12 +8,10 @@
 #include "base/text.h"
 #include "layouts/megatron/facts.h"
 #include "models/config.h"
+#include "models/family.h"
 
 namespace reloom {
 namespace {
-
-// Tried in this order for a checkpoint that names no family.
-constexpr std::array kFamilies{"llama", "qwen2", "qwen3", "qwen3_moe", "gpt_oss"};
 
 // The facts of several sources, the first to state one winning.
 struct Merged {
@@ -118,7 +115,8 @@ MegatronModel in_family(const Json& facts, Architecture model, const Json& base)
 MegatronModel in_first_family(const Json& facts, const Json& base) {
   Architecture model = architecture_of(facts);
   std::vector<std::string> reasons;
-  for (const char* family : kFamilies) {
+  for (const Family* candidate : families()) {
+    const std::string_view family = candidate->model_type;
     model.family = family;
     try {
       MegatronModel found = in_family(facts, model, base);

@@ -272,20 +272,33 @@ Json fields_of_args(const Json& args) {
 
 // Other classes and specs have maths of their own, which no field need show.
 void refuse_foreign_code(const Json& fields, const char* field) {
-  constexpr std::array kKnown{"megatron.bridge.models.gpt_provider.",
-                              "megatron.bridge.models.gpt.",
-                              "megatron.bridge.models.gpt_oss.",
-                              "megatron.bridge.models.llama.llama_provider.",
-                              "megatron.bridge.models.qwen.qwen_provider.",
-                              "megatron.core.models.gpt.gpt_layer_specs.",
-                              "megatron.core.transformer.spec_utils.ModuleSpec",
-                              "megatron.training.models.gpt."};
+  constexpr std::array kKnown{
+      "megatron.bridge.models.gpt_provider.",
+      "megatron.bridge.models.gpt.",
+      "megatron.bridge.models.gpt_oss.",
+      "megatron.bridge.models.llama.llama_provider.",
+      "megatron.bridge.models.qwen.qwen_provider.",
+      "megatron.core.models.gpt.gpt_layer_specs.",
+      "megatron.core.transformer.spec_utils.ModuleSpec",
+      "megatron.core.transformer.transformer_block.TransformerBlockSubmodules",
+      "megatron.training.models.gpt."};
   const Json* value = find_value(fields, field);
   if (value == nullptr) return;
   const std::string name = target_name(*value, field);
   if (std::ranges::none_of(kKnown, [&](const char* known) { return name.starts_with(known); })) {
     refuse_setting(field, name, "code that Reloom does not know");
   }
+}
+
+int64_t padded_vocab(const Json& fields) {
+  const auto size = [&](const char* field, int64_t otherwise) {
+    const int64_t value = optional_value<int64_t>(fields, field).value_or(otherwise);
+    if (value < 1) fail("{} should be positive, not {}", field, value);
+    return value;
+  };
+  const int64_t multiple =
+      checked_mul(size("make_vocab_size_divisible_by", 128), size("tensor_model_parallel_size", 1));
+  return checked_mul(ceil_div(size("vocab_size", 0), multiple), multiple);
 }
 
 Json fields_of_run_config(const Json& run) {
@@ -303,7 +316,11 @@ Json fields_of_run_config(const Json& run) {
   const std::string writer = optional_value<std::string>(run, "_target_").value_or("");
   if (writer.starts_with("megatron.bridge.")) {
     fields.erase("moe_mlp_glu_interleave_size");  // Bridge saves all gate rows first regardless.
-  } else if (writer.starts_with("megatron.training.") && !is_on(fields, "should_pad_vocab")) {
+  }
+  if (is_on(fields, "should_pad_vocab")) {
+    if (find_value(fields, "vocab_size") != nullptr)
+      fields["padded_vocab_size"] = padded_vocab(fields);
+  } else if (writer.starts_with("megatron.training.")) {
     // Megatron-LM records the padded size here.
     fill_from(fields, "padded_vocab_size", find_value(fields, "vocab_size"));
     fields.erase("vocab_size");
