@@ -19,11 +19,13 @@ install_uv() {
 
 # Prints an interpreter's path, or else a version for uv to download.
 find_python() {
-  local candidate
+  local candidate probe='import os, sys, sysconfig
+os.stat(sysconfig.get_path("include") + "/Python.h")
+print(sys.executable)'
   for candidate in "python$python_version" \
     "${PYENV_ROOT:-$HOME/.pyenv}/versions/$python_version".*/bin/python "$cache/python/bin/python"; do
-    # A pyenv shim is on PATH even when its version is not selected, so each must be run.
-    "$candidate" -c 'import sys; print(sys.executable)' 2>/dev/null && return
+    # A pyenv shim is on PATH even when its version is not selected, and the module needs headers.
+    "$candidate" -c "$probe" 2>/dev/null && return
   done
   if command -v micromamba >/dev/null && micromamba create --quiet --yes --prefix "$cache/python" \
     --override-channels --channel conda-forge "python=$python_version" >&2; then
