@@ -105,19 +105,18 @@ void add_rope_flags(Flags& flags) {
   flags.value("--mscale-all-dim", "yarn_mscale_all_dim");
 }
 
-void add_slime_notes(const Architecture& model, const MegatronLaunch& launch,
-                     std::vector<std::string>& notes) {
-  if (model.any_layer(&LayerRole::moe)) {
-    notes.push_back(fmt::format(
-        "slime must be launched {} a list for --moe-layer-freq: otherwise it finds none of these "
-        "layers and, with no error, trains on random ones",
-        launch.layer_keys == LayerKeys::kPerLayer ? "with" : "without"));
+void add_rope_notes(const Rope& rope, MegatronFlavor flavor, std::vector<std::string>& notes) {
+  if (rope.scaling == Scaling::kYarn) {
+    notes.emplace_back(
+        "YaRN needs a Megatron-LM that has the --yarn-* flags; with an older one, set "
+        "position_embedding_type and the yarn_* attributes on the TransformerConfig in the model "
+        "provider");
   }
-  const Rope& rope = model.rope;
   if (rope.scaling == Scaling::kLinear || (rope.scaling == Scaling::kLlama3 && rope.factor != 8)) {
     notes.push_back(fmt::format(
-        "slime's model provider does not pass the rope_scaling factor on, so it will use {} in "
-        "place of {} unless --custom-model-provider-path supplies one that does",
+        "the model provider of {} ignores the flag for the rope_scaling factor and uses {} in "
+        "place of {}; see that yours passes it to GPTModel",
+        flavor == MegatronFlavor::kSlime ? "slime" : "older Megatron-LM, such as 0.15,",
         rope.scaling == Scaling::kLinear ? 1 : 8, rope.factor));
   }
 }
@@ -190,27 +189,27 @@ std::vector<std::string> megatron_flags(const Architecture& architecture,
 std::vector<std::string> megatron_launch_notes(const Architecture& architecture,
                                                const MegatronLaunch& launch) {
   std::vector<std::string> notes;
-  if (launch.flavor == MegatronFlavor::kSlime) {
-    add_slime_notes(architecture, launch, notes);
-  } else if (architecture.vocab % 8 != 0) {
+  const bool slime = launch.flavor == MegatronFlavor::kSlime;
+  const bool bridge = launch.flavor == MegatronFlavor::kBridge;
+  if (slime &&
+      (architecture.any_layer(&LayerRole::moe) || launch.layer_keys == LayerKeys::kPerLayer)) {
+    notes.push_back(fmt::format(
+        "slime must be launched {} a list for --moe-layer-freq: otherwise it finds none of these "
+        "layers and, with no error, trains on random ones",
+        launch.layer_keys == LayerKeys::kPerLayer ? "with" : "without"));
+  }
+  if (!slime && architecture.vocab % 8 != 0) {
     notes.push_back(fmt::format(
         "the vocabulary of {} is not padded: under a tensor parallel size that does not divide "
         "it, {}; Megatron fills the new rows with zeros",
-        architecture.vocab,
-        launch.flavor == MegatronFlavor::kBridge ? "set should_pad_vocab"
-                                                 : "round --padded-vocab-size up"));
+        architecture.vocab, bridge ? "set should_pad_vocab" : "round --padded-vocab-size up"));
   }
-  if (launch.flavor == MegatronFlavor::kBridge) {
-    if (layers_differ(architecture)) {
-      notes.emplace_back(
-          "Megatron-Bridge can train this mix of dense and MoE layers, but its own export has no "
-          "names for the dense ones");
-    }
-  } else if (architecture.rope.scaling == Scaling::kYarn) {
+  if (bridge && layers_differ(architecture)) {
     notes.emplace_back(
-        "YaRN needs a Megatron-LM that has the --yarn-* flags; with an older one, set the yarn_* "
-        "attributes of the TransformerConfig in the model provider");
+        "Megatron-Bridge can load this mix of dense and MoE layers, but its own export has no "
+        "names for the dense ones");
   }
+  if (!bridge) add_rope_notes(architecture.rope, launch.flavor, notes);
   return notes;
 }
 

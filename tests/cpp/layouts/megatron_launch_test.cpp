@@ -82,7 +82,8 @@ TEST(MegatronLaunch, NotesSayWhatFlagsCannot) {
   const Architecture llama = small("llama", R"({"rope_scaling": {"rope_type": "llama3",
     "factor": 32, "low_freq_factor": 1, "high_freq_factor": 4,
     "original_max_position_embeddings": 8192}})");
-  EXPECT_THAT(megatron_launch_notes(llama, {}), IsEmpty());
+  EXPECT_THAT(megatron_launch_notes(llama, kBridgeLaunch), IsEmpty());
+  EXPECT_THAT(megatron_launch_notes(llama, {}), Contains(HasSubstr("older Megatron-LM")));
   EXPECT_THAT(megatron_launch_notes(llama, kSlimeLaunch), Contains(HasSubstr("8 in place of 32")));
   EXPECT_THAT(megatron_launch_notes(small("qwen3_moe"), kSlimeLaunch),
               Contains(HasSubstr("with a list for --moe-layer-freq")));
