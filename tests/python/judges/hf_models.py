@@ -182,7 +182,7 @@ def reference_of(folder, seed=0):
 
 
 def make_reference(folder, name, seed=0, fused=False, **settings):
-    """Has transformers save MODELS[name], with `settings` changed. `fused` stacks Qwen's experts."""
+    """Saves MODELS[name] with `settings` changed. `fused` stacks Qwen's experts."""
     options = {"save_original_format": False} if fused else {}
     random_model(MODELS[name] | settings, seed).save_pretrained(folder, **options)
     return reference_of(folder, seed)

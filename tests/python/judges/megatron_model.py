@@ -1,0 +1,150 @@
+"""Builds and runs a rank's part of a real GPTModel, in fp32. For a rank's process only."""
+
+import math
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.fusions.fused_bias_geglu import quick_gelu
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.transformer import TransformerConfig
+
+
+def _family_settings(hf):
+    family = hf["model_type"]
+    if family == "gpt_oss":
+        return {
+            "activation_func": quick_gelu,
+            "activation_func_clamp_value": 7.0,
+            "glu_linear_offset": 1.0,
+            "add_bias_linear": True,
+            "softmax_type": "learnable",
+            "window_size": (hf["sliding_window"] - 1, 0),  # Megatron counts earlier tokens only.
+            "window_attn_skip_freq": [int(t == "sliding_attention") for t in hf["layer_types"]],
+        }
+    assert family in ("llama", "qwen2", "qwen3", "qwen3_moe"), family
+    return {
+        "activation_func": torch.nn.functional.silu,
+        "add_bias_linear": hf.get("mlp_bias", False),
+        "add_qkv_bias": family == "qwen2",
+        "qk_layernorm": family.startswith("qwen3"),
+        "moe_router_pre_softmax": family == "qwen3_moe" and not hf["norm_topk_prob"],
+    }
+
+
+def _expert_settings(spec):
+    hf = spec.config
+    if not spec.experts:
+        return {}
+    sparse = [
+        int(
+            n not in hf.get("mlp_only_layers", [])
+            and (n + 1) % hf.get("decoder_sparse_step", 1) == 0
+        )
+        for n in range(hf["num_hidden_layers"])
+    ]
+    assert spec.per_layer_keys or all(sparse), "layers that differ cannot be stacked"
+    return {
+        "num_moe_experts": spec.experts,
+        "moe_router_topk": hf["num_experts_per_tok"],
+        "moe_ffn_hidden_size": hf.get("moe_intermediate_size", hf["intermediate_size"]),
+        # Any list, even of ones as in slime's scripts, makes Megatron ask for per-layer keys.
+        "moe_layer_freq": sparse if spec.per_layer_keys else 1,
+        "moe_token_dispatcher_type": "allgather",  # The only one that needs no CUDA stream.
+    }
+
+
+def _transformer_config(spec, parallel):
+    hf = spec.config
+    return TransformerConfig(
+        num_layers=hf["num_hidden_layers"],
+        hidden_size=hf["hidden_size"],
+        ffn_hidden_size=hf["intermediate_size"],
+        num_attention_heads=hf["num_attention_heads"],
+        num_query_groups=hf["num_key_value_heads"],
+        kv_channels=hf.get("head_dim") or hf["hidden_size"] // hf["num_attention_heads"],
+        normalization="RMSNorm",
+        layernorm_epsilon=hf["rms_norm_eps"],
+        gated_linear_unit=True,
+        tensor_model_parallel_size=parallel.tp,
+        pipeline_model_parallel_size=parallel.pp,
+        virtual_pipeline_model_parallel_size=parallel.vpp if parallel.vpp > 1 else None,
+        num_layers_in_first_pipeline_stage=parallel.first_stage_layers,
+        expert_model_parallel_size=parallel.ep,
+        expert_tensor_parallel_size=parallel.etp,
+        pipeline_dtype=torch.float32,
+        transformer_impl="local",
+        use_cpu_initialization=True,
+        perform_initialization=False,
+        **_family_settings(hf),
+        **_expert_settings(spec),
+    )
+
+
+def _set_up_rope(hf, config):
+    """Returns GPTModel's rotary arguments. It takes YaRN's from `config` instead."""
+    rope = {"rope_theta": hf.get("rope_theta"), "rope_type": "default"}
+    rope |= hf.get("rope_scaling") or hf.get("rope_parameters") or {}
+    arguments = {"position_embedding_type": "rope", "rotary_base": rope["rope_theta"]}
+    if rope["rope_type"] == "llama3":
+        return arguments | {"rope_scaling": True, "rope_scaling_factor": rope["factor"]}
+    if rope["rope_type"] == "yarn":
+        vars(config).update(
+            yarn_rotary_scaling_factor=rope["factor"],
+            yarn_original_max_position_embeddings=rope["original_max_position_embeddings"],
+            yarn_beta_fast=rope.get("beta_fast", 32.0),
+            yarn_beta_slow=rope.get("beta_slow", 1.0),
+            yarn_correction_range_round_to_int=rope.get("truncate", True),
+            yarn_mscale=1.0,
+            yarn_mscale_all_dim=0.0,
+        )
+        return arguments | {"position_embedding_type": "yarn"}
+    assert rope["rope_type"] == "default", rope
+    return arguments
+
+
+def build(spec, parallel):
+    """This rank's chunks, one for each virtual stage, with every parameter NaN."""
+    hf, config = spec.config, _transformer_config(spec, parallel)
+    multiple = spec.vocab_multiple * parallel.tp
+    stage = parallel_state.get_pipeline_model_parallel_rank()
+    chunks = []
+    for index in range(parallel.vpp):
+        virtual = index if parallel.vpp > 1 else None
+        place = index * parallel.pp + stage
+        chunk = GPTModel(
+            config,
+            get_gpt_decoder_block_spec(config, False, normalization="RMSNorm", vp_stage=virtual),
+            vocab_size=math.ceil(hf["vocab_size"] / multiple) * multiple,
+            max_sequence_length=hf["max_position_embeddings"],
+            pre_process=place == 0,
+            post_process=place == parallel.vpp * parallel.pp - 1,
+            parallel_output=False,
+            share_embeddings_and_output_weights=hf["tie_word_embeddings"],
+            vp_stage=virtual,
+            **_set_up_rope(hf, config),
+        )
+        for layer in chunk.decoder.layers:
+            if spec.te_norm_keys and hasattr(layer.mlp, "router"):
+                layer.submodules_config.sharded_state_dict_keys_map.pop("pre_mlp_layernorm.", None)
+        for parameter in chunk.parameters():
+            parameter.data.fill_(math.nan)
+        chunks.append(chunk.eval())
+    return chunks
+
+
+def forward(chunks, input_ids, vocab_size):
+    """Passes the prompt down the pipeline. Ranks of the last stage return logits, others None."""
+    batch, length = input_ids.shape
+    for chunk in chunks:
+        if not chunk.pre_process:
+            hidden = torch.empty(length, batch, chunk.config.hidden_size)
+            torch.distributed.recv(hidden, parallel_state.get_pipeline_model_parallel_prev_rank())
+            chunk.set_input_tensor(hidden)
+        output = chunk(input_ids, torch.arange(length).repeat(batch, 1), attention_mask=None)
+        if chunk.post_process:
+            return output[..., :vocab_size]
+        torch.distributed.send(
+            output.contiguous(), parallel_state.get_pipeline_model_parallel_next_rank()
+        )
+    return None
