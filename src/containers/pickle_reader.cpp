@@ -324,7 +324,7 @@ class Machine {
   void remember(size_t index) {
     if (index > memo_size_) damaged("a memo entry is out of order");
     memo_size_ = std::max(memo_size_, index + 1);
-    if (memo_.size() * kMemoPage < memo_size_) memo_.push_back(arena_.make<Value>(kMemoPage));
+    if (memo_.size() * kMemoPage < memo_size_) memo_.push_back(memo_pages_.make<Value>(kMemoPage));
     memo_[index / kMemoPage][index % kMemoPage] = top(1)[0];
   }
 
@@ -339,6 +339,7 @@ class Machine {
   Shortcut shortcut_;
   std::vector<Value> stack_;
   std::vector<size_t> marks_;
+  Arena memo_pages_;  // Apart from the values, so that it is freed as soon as parsing ends.
   std::vector<Value*> memo_;
   size_t memo_size_ = 0;
 };

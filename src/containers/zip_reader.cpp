@@ -55,7 +55,7 @@ Reader::Reader(const Blob& blob, int64_t offset, int64_t length)
     : blob_(&blob), offset_(offset), length_(length) {
   blob.check_range(offset, length);
   head_ = blob.read_string(offset, length <= 2 * kWindow ? length : kWindow);
-  if (little_endian(std::string_view(head_).substr(0, 4)) != kLocalSignature) {
+  if (little_endian(head_.substr(0, 4)) != kLocalSignature) {
     fail("not a zip archive, as torch.save has written since PyTorch 1.6");
   }
   if (std::ssize(head_) < length) tail_ = blob.read_string(offset + length - kWindow, kWindow);
