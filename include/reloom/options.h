@@ -18,17 +18,18 @@ struct RunOptions {
   std::function<bool()> should_stop{};  ///< Polled many times a second.
 };
 
+/// Fetches a hub repository and returns its folder; `weights` is false where only the config and
+/// tokenizer are needed. Without one, hub ids are looked up in the local hub cache.
+using Download = std::function<std::filesystem::path(const std::string& repository,
+                                                     const std::string& revision, bool weights)>;
+
 struct OpenOptions {
   /// A Hugging Face folder, hub id or JSON file that supplies what the checkpoint lacks.
   std::optional<std::filesystem::path> config{};
   /// Which side wins where a config and the checkpoint's own settings disagree: "config" or
   /// "checkpoint". Empty makes a disagreement an error.
   std::string prefer{};
-  /// Fetches a hub repository and returns its folder; `weights` is false where only the config and
-  /// tokenizer are needed. Unset, hub ids are looked up in the local hub cache.
-  std::function<std::filesystem::path(const std::string& repository, const std::string& revision,
-                                      bool weights)>
-      download{};
+  Download download{};
 };
 
 /// The form that weights take on the way out.
@@ -50,6 +51,7 @@ struct SampleOptions {
   std::string model{};          ///< A preset's name, or a config as for `OpenOptions::config`.
   std::optional<int> layers{};  ///< Replaces the model's number of layers.
   std::uint64_t seed = 0;
+  Download download{};
 };
 
 }  // namespace reloom

@@ -13,6 +13,13 @@ std::shared_ptr<std::byte> allocate(std::int64_t size);
 // Memory that is reused from task to task.
 class Buffer {
  public:
+  Buffer() = default;
+  Buffer(Buffer&&) = default;
+  Buffer& operator=(Buffer&&) = default;
+  Buffer(const Buffer&) = delete;
+  Buffer& operator=(const Buffer&) = delete;
+  ~Buffer() = default;
+
   // At least `size` bytes. Growing drops the contents.
   std::byte* reserve(std::int64_t size) {
     if (size > capacity_) {

@@ -1,0 +1,46 @@
+#include "api/state.h"
+#include "base/json.h"
+#include "layouts/megatron/layout.h"
+
+namespace reloom {
+
+std::string Weights::describe() const {
+  const Checkpoint& checkpoint = state_->checkpoint;
+  const Source& source = *checkpoint.source;
+  const Architecture& architecture = source.model().architecture();
+  int64_t values = 0;
+  std::map<std::string, int64_t> encodings;
+  for (size_t index = 0; const Parameter& parameter : source.model().parameters()) {
+    values += parameter.values();
+    encodings[std::string(name_of(source.storage(index++).encoding))] += parameter.values();
+  }
+  int64_t bytes = 0;
+  for (const SourceChunk& chunk : source.chunks()) {
+    bytes += volume(chunk.box().shape) * size_of(chunk.dtype());
+  }
+  std::vector<std::string> companions;
+  for (const auto& [name, path] : checkpoint.companions) companions.push_back(name);
+  auto details = checkpoint.details;
+  if (checkpoint.layer_keys) details["layer keys"] = name_of(*checkpoint.layer_keys);
+  return json_text({
+      {"path", checkpoint.path.string()},
+      {"layout", checkpoint.layout},
+      {"family", architecture.family},
+      {"layers", architecture.layers.size()},
+      {"moe_layers", std::ranges::count_if(architecture.layers, &LayerRole::moe)},
+      {"hidden_size", architecture.hidden},
+      {"experts", architecture.experts},
+      {"experts_per_token", architecture.experts_per_token},
+      {"vocab_size", architecture.vocab},
+      {"parameters", values},
+      {"tensors", source.container().size()},
+      {"bytes", bytes},
+      {"encodings", encodings},
+      {"set_aside", checkpoint.set_aside},
+      {"details", details},
+      {"companions", companions},
+      {"notes", checkpoint.notes},
+  });
+}
+
+}  // namespace reloom

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <new>
+#include <system_error>
+
+#include "base/error.h"
+#include "checkpoint/checkpoint.h"
+#include "reloom/reloom.h"
+
+namespace reloom {
+
+struct Weights::State {
+  Checkpoint checkpoint;
+};
+
+struct WeightsAccess {
+  static const Checkpoint& checkpoint(const Weights& weights) { return weights.state_->checkpoint; }
+};
+
+// Runs a public call, so that the system's refusals reach the caller as Error too. What a caller's
+// own callback throws passes through.
+template <typename Action>
+decltype(auto) public_call(Action&& action) {
+  try {
+    return std::forward<Action>(action)();
+  } catch (const std::system_error& error) {
+    throw_error(error.what());
+  } catch (const std::bad_alloc&) {
+    throw_error("out of memory");
+  }
+}
+
+}  // namespace reloom

@@ -1,0 +1,66 @@
+#include "api/state.h"
+#include "base/json.h"
+#include "checkpoint/arrangement.h"
+#include "checkpoint/sample.h"
+#include "checkpoint/save.h"
+#include "models/presets.h"
+#include "verify/verify.h"
+
+namespace reloom {
+
+std::string version() { return RELOOM_VERSION; }
+
+Weights::Weights(std::shared_ptr<const State> state) : state_(std::move(state)) {}
+
+Weights Weights::open(const fs::path& path, const OpenOptions& options) {
+  return public_call(
+      [&] { return Weights(std::make_shared<State>(State{open_checkpoint(path, options)})); });
+}
+
+std::string Weights::config() const { return json_text(*state_->checkpoint.config); }
+
+std::vector<std::string> Weights::notes() const { return state_->checkpoint.notes; }
+
+std::vector<TensorInfo> Weights::stored_tensors() const {
+  std::vector<TensorInfo> tensors;
+  for (const auto& [name, tensor] : state_->checkpoint.source->container()) {
+    tensors.push_back(
+        {name, std::string(name_of(tensor.dtype)), {tensor.shape.begin(), tensor.shape.end()}});
+  }
+  return tensors;
+}
+
+std::vector<std::string> Weights::megatron_args() const {
+  const Checkpoint& checkpoint = state_->checkpoint;
+  const Architecture& architecture = checkpoint.model().architecture();
+  MegatronLaunch launch;
+  launch.layer_keys =
+      checkpoint.layer_keys.value_or(default_layer_keys(architecture, launch.flavor));
+  launch.dtype = main_dtype(*checkpoint.source);
+  check_megatron_can_run(architecture, launch);
+  return megatron_flags(architecture, launch);
+}
+
+SaveReport Weights::save(const fs::path& destination, const Target& target,
+                         const SaveOptions& options, const RunOptions& run) const {
+  return public_call(
+      [&] { return save_checkpoint(state_->checkpoint, destination, target, options, run); });
+}
+
+Verdict verify(const Weights& a, const Weights& b, const RunOptions& run) {
+  return public_call([&] {
+    return verify_sources(*WeightsAccess::checkpoint(a).source,
+                          *WeightsAccess::checkpoint(b).source, run);
+  });
+}
+
+std::vector<std::string> sample_presets() { return preset_names(); }
+
+SaveReport sample(const fs::path& destination, const SampleOptions& sample,
+                  const SaveOptions& options, const RunOptions& run) {
+  return public_call([&] {
+    return save_checkpoint(sample_checkpoint(sample), destination, {.layout = "hf"}, options, run);
+  });
+}
+
+}  // namespace reloom

@@ -1,0 +1,115 @@
+#include "checkpoint/arrangement.h"
+
+#include <set>
+
+#include "base/choice.h"
+#include "base/json.h"
+#include "layouts/hf.h"
+#include "layouts/megatron/layout.h"
+#include "layouts/openai.h"
+
+namespace reloom {
+namespace {
+
+using Form = Arrangement::Form;
+
+std::pair<Form, MegatronFlavor> parse_layout(const std::string& name) {
+  return choose<std::pair<Form, MegatronFlavor>>(
+      "layout", name,
+      {{"hf", {Form::kHf, {}}},
+       {"openai", {Form::kOpenAi, {}}},
+       {"megatron", {Form::kMegatron, MegatronFlavor::kMegatron}},
+       {"slime", {Form::kMegatron, MegatronFlavor::kSlime}},
+       {"megatron-bridge", {Form::kMegatron, MegatronFlavor::kBridge}}});
+}
+
+std::optional<DType> parse_dtype(const std::string& name) {
+  return choose<std::optional<DType>>(
+      "dtype", name,
+      {{"keep", std::nullopt}, {"bf16", DType::kBF16}, {"f16", DType::kF16}, {"f32", DType::kF32}});
+}
+
+bool experts_are_mxfp4(const Source& source) {
+  bool any = false;
+  for (size_t index = 0; const Parameter& parameter : source.model().parameters()) {
+    const bool packed = source.storage(index++).encoding == Encoding::kMxfp4;
+    if (parameter.role.per_expert() && parameter.role.is_matrix() && !packed) return false;
+    any |= packed;
+  }
+  return any;
+}
+
+}  // namespace
+
+DType main_dtype(const Source& source) {
+  std::map<DType, int64_t> values;
+  for (size_t index = 0; const Parameter& parameter : source.model().parameters()) {
+    const Encoding encoding = source.storage(index++).encoding;
+    if (!is_quantized(encoding)) values[exact_dtype(encoding)] += parameter.values();
+  }
+  return std::ranges::max_element(values, {}, [](const auto& entry) { return entry.second; })
+      ->first;
+}
+
+Arrangement::Arrangement(const Checkpoint& checkpoint, const Target& target)
+    : form_(parse_layout(target.layout).first) {
+  const Source& source = *checkpoint.source;
+  const std::optional<DType> dtype = parse_dtype(target.dtype);
+  const bool keep_quantized =
+      choose<bool>("quantization", target.quant, {{"", !dtype}, {"keep", true}, {"none", false}});
+  packed_ = keep_quantized && form_ != Form::kMegatron && experts_are_mxfp4(source);
+  launch_.flavor = parse_layout(target.layout).second;
+  launch_.dtype = dtype.value_or(reloom::main_dtype(source));
+  choose_layout(source.model(), target);
+  tensors_ = output_tensors(source, layout_, dtype);
+  note_losses(source);
+}
+
+void Arrangement::choose_layout(const Model& model, const Target& target) {
+  const Architecture& architecture = model.architecture();
+  if (form_ == Form::kMegatron) {
+    launch_.layer_keys = choose<LayerKeys>("key scheme", target.layer_keys,
+                                           {{"", default_layer_keys(architecture, launch_.flavor)},
+                                            {"stacked", LayerKeys::kStacked},
+                                            {"per-layer", LayerKeys::kPerLayer}});
+    check_megatron_can_run(architecture, launch_);
+    layout_ = megatron_layout(model, {.layer_keys = launch_.layer_keys});
+    return;
+  }
+  if (!target.layer_keys.empty()) {
+    fail("layer keys are a choice of the Megatron layouts, not of {}", target.layout);
+  }
+  if (form_ == Form::kHf) {
+    HfOptions options;
+    if (packed_) options.expert_forms.assign(architecture.layers.size(), ExpertForm::kMxfp4);
+    layout_ = hf_layout(model, options);
+    return;
+  }
+  openai_config(architecture);  // Refuses another family, or a setting that it cannot state.
+  if (!packed_) {
+    fail(
+        "OpenAI's code loads MXFP4 experts only, so the openai layout needs a source that has "
+        "them, and --quant keep");
+  }
+  layout_ = openai_layout(model);
+}
+
+void Arrangement::note_losses(const Source& source) {
+  std::set<std::string> notes;
+  std::set<std::pair<Encoding, DType>> seen;
+  for (const OutputTensor& tensor : tensors_) {
+    const Encoding from = source.storage(tensor.stored->pieces.front().parameter).encoding;
+    if (tensor.plane != Plane::kValues || !seen.emplace(from, tensor.dtype).second) continue;
+    const bool exact = tensor.dtype == DType::kF32 || tensor.dtype == exact_dtype(from);
+    if (is_quantized(from)) {
+      notes.insert(fmt::format("MXFP4 experts are decoded to {}{}", name_of(tensor.dtype),
+                               exact ? ", which holds them exactly" : ""));
+    } else if (!exact) {
+      notes.insert(
+          fmt::format("{} values are rounded to {}", name_of(from), name_of(tensor.dtype)));
+    }
+  }
+  notes_.assign(notes.begin(), notes.end());
+}
+
+}  // namespace reloom

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/checkpoint.h"
+#include "layouts/megatron/launch.h"
+#include "plan/output_tensor.h"
+
+namespace reloom {
+
+// A checkpoint's weights as a Target asks for them: which tensors, holding what, in which dtype.
+class Arrangement {
+ public:
+  enum class Form : std::uint8_t { kHf, kOpenAi, kMegatron };
+
+  Arrangement(const Checkpoint& checkpoint, const Target& target);
+  Arrangement(const Arrangement&) = delete;
+  Arrangement& operator=(const Arrangement&) = delete;
+  ~Arrangement() = default;
+
+  [[nodiscard]] Form form() const { return form_; }
+  [[nodiscard]] const Layout& layout() const { return layout_; }
+  // In the layout's order, and one for each of its tensors unless some are packed.
+  [[nodiscard]] const std::vector<OutputTensor>& tensors() const { return tensors_; }
+  // The dtype of most of the unquantized values.
+  [[nodiscard]] DType main_dtype() const { return launch_.dtype; }
+  [[nodiscard]] bool packed() const { return packed_; }
+  // For Megatron's forms.
+  [[nodiscard]] const MegatronLaunch& launch() const { return launch_; }
+  [[nodiscard]] const std::vector<std::string>& notes() const { return notes_; }
+
+ private:
+  void choose_layout(const Model& model, const Target& target);
+  void note_losses(const Source& source);
+
+  Form form_;
+  bool packed_ = false;
+  MegatronLaunch launch_;
+  Layout layout_;
+  std::vector<OutputTensor> tensors_;
+  std::vector<std::string> notes_;
+};
+
+// The dtype that most of a source's values have, or decode to.
+DType main_dtype(const Source& source);
+
+}  // namespace reloom

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/file.h"
+#include "base/json_fwd.h"
+#include "layouts/megatron/options.h"
+#include "plan/source.h"
+#include "reloom/options.h"
+
+namespace reloom {
+
+// The tokenizer, chat template and generation settings: each file's name, and where it is.
+using Companions = std::map<std::string, fs::path>;
+
+// An open checkpoint, of whatever layout.
+struct Checkpoint {
+  fs::path path;
+  std::string layout;                   // "hf", "openai" or "megatron".
+  std::optional<LayerKeys> layer_keys;  // Megatron only.
+  std::shared_ptr<const Source> source;
+  std::shared_ptr<const Json> config;  // For Hugging Face, in the spellings that Reloom writes.
+  Companions companions;
+  std::vector<fs::path> inputs;  // Every file that it may be read from. Output must not touch them.
+
+  std::map<std::string, int64_t> set_aside;  // Entries left out, counted by rule.
+  std::map<std::string, std::string> details;
+  std::vector<std::string> notes;
+
+  [[nodiscard]] const Model& model() const { return source->model(); }
+};
+
+// Recognises the folder, reads its headers and checks that it holds one whole model.
+Checkpoint open_checkpoint(const fs::path& path, const OpenOptions& options);
+
+}  // namespace reloom

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/file.h"
+
+namespace reloom {
+
+// A folder that output may go to.
+class Destination {
+ public:
+  // Throws if `path` is taken, unless it is an empty folder, or `overwrite` is set and it holds one
+  // checkpoint, nothing else, and none of `inputs`. Changes nothing on disk.
+  Destination(const fs::path& path, bool overwrite, std::span<const fs::path> inputs);
+
+  [[nodiscard]] const fs::path& path() const { return path_; }
+  // Whether the folder itself must stay, so that output is built inside it: a mount point, the
+  // working directory, or a folder whose parent we may not write.
+  [[nodiscard]] bool in_place() const { return in_place_; }
+
+  // The names in it that output would replace, checked anew as in the constructor.
+  [[nodiscard]] std::vector<std::string> checkpoint_entries() const;
+  void check_space(std::int64_t bytes) const;
+
+ private:
+  fs::path path_;  // Canonical.
+  bool overwrite_;
+  bool in_place_ = false;
+};
+
+// Folders that Reloom builds output in start with this.
+constexpr std::string_view kStagingPrefix = ".reloom-partial-";
+
+}  // namespace reloom

@@ -1,0 +1,30 @@
+#include "checkpoint/folder_plan.h"
+
+#include "base/json.h"
+#include "checkpoint/folder.h"
+
+namespace reloom {
+
+Json output_config(const Checkpoint& checkpoint, const Arrangement& arrangement) {
+  Json config = *checkpoint.config;
+  // transformers 4 reads the first, and 5 prefers the second.
+  config["torch_dtype"] = config["dtype"] = info(arrangement.main_dtype()).torch;
+  config.erase("quantization_config");
+  if (arrangement.packed()) {
+    config["quantization_config"] = {{"quant_method", "mxfp4"},
+                                     {"modules_to_not_convert",
+                                      {"model.layers.*.self_attn", "model.layers.*.mlp.router",
+                                       "model.embed_tokens", "lm_head"}}};
+  }
+  return config;
+}
+
+void add_hf_files(const Checkpoint& checkpoint, const Arrangement& arrangement,
+                  const std::string& prefix, FolderPlan& plan) {
+  plan.small_files[prefix + std::string(kConfigFile)] =
+      json_text(output_config(checkpoint, arrangement));
+  for (const auto& [name, path] : checkpoint.companions)
+    plan.copies[prefix + name] = open_blob(path);
+}
+
+}  // namespace reloom

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "base/file.h"
+#include "reloom/options.h"
+
+namespace reloom {
+
+// `path` if it exists. Otherwise it must be a hub id, `owner/name` or `owner/name@revision`, and
+// the result is its downloaded or cached folder.
+fs::path resolve_path_or_hub_id(const fs::path& path, const OpenOptions& options, bool weights);
+
+}  // namespace reloom

@@ -1,0 +1,127 @@
+#include "checkpoint/companions.h"
+#include "checkpoint/folder.h"
+#include "checkpoint/megatron_run.h"
+#include "checkpoint/opening.h"
+#include "containers/dcp.h"
+#include "containers/torch_archive.h"
+#include "layouts/megatron/layout.h"
+
+namespace reloom {
+namespace {
+
+constexpr std::string_view kCommonStateKey = "common_state/shard_0_1";
+
+void check_format(const fs::path& folder) {
+  if (!is_present(folder / kDcpIndexFile)) {
+    const auto names = list_folder(folder);
+    if (std::ranges::any_of(names, [](const auto& name) { return name.starts_with("mp_rank_"); })) {
+      fail("{} is in Megatron's legacy per-rank format; only torch_dist is supported",
+           folder.string());
+    }
+    fail(
+        "{} lacks {}, the index of its records. The save did not finish, or a copy left out "
+        "hidden files",
+        folder.string(), kDcpIndexFile);
+  }
+  const fs::path marker = folder / kMegatronMarkerFile;
+  if (!is_present(marker)) {
+    fail(
+        "{} lacks {}, which Megatron writes last. The save did not finish, or this is not a "
+        "torch_dist checkpoint",
+        folder.string(), kMegatronMarkerFile);
+  }
+  const Json format = read_json_object(marker);
+  in_context(marker.string(), [&] {
+    const auto backend = required_value<std::string>(format, "sharded_backend");
+    const auto version = optional_value<int64_t>(format, "sharded_backend_version").value_or(1);
+    if (backend != "torch_dist" || version != 1) {
+      fail("the format is {} version {}; only torch_dist version 1 is supported", backend, version);
+    }
+  });
+}
+
+std::vector<StatedSettings> trainer_settings(const fs::path& folder, const DcpCheckpoint& dcp) {
+  std::vector<StatedSettings> settings;
+  if (const fs::path file = folder / kRunConfigFile; is_present(file)) {
+    settings.push_back(settings_from_run_config(read_file(file, 16 * kMiB), file.string()));
+  }
+  DcpObject common;
+  if (const fs::path file = folder / kCommonStateFile; is_present(file)) {
+    common.blob = open_blob(file);
+    common.length = common.blob->size();
+  } else if (const auto object = dcp.objects.find(kCommonStateKey); object != dcp.objects.end()) {
+    common = object->second;
+  } else {
+    return settings;
+  }
+  const Json state = read_torch_object(*common.blob, common.offset, common.length);
+  if (const Json* args =
+          find_value(state.is_array() && state.size() == 1 ? state[0] : state, "args")) {
+    settings.push_back(settings_from_args(*args, "the args saved in " + folder.string()));
+  }
+  return settings;
+}
+
+void note_padding(const MegatronOptions& options, int64_t vocab, Checkpoint& checkpoint) {
+  const int64_t rows = std::max(options.embedding_rows, options.head_rows);
+  if (rows <= vocab) return;
+  checkpoint.details["padded vocabulary"] = std::to_string(rows);
+  checkpoint.notes.push_back(
+      fmt::format("the vocabulary has {} tokens; the {} further rows are padding, and are left out",
+                  vocab, rows - vocab));
+}
+
+}  // namespace
+
+std::optional<Checkpoint> open_megatron(const fs::path& path, const Supplied& supplied) {
+  const std::optional<MegatronIteration> iteration = find_megatron_iteration(path);
+  if (!iteration) return std::nullopt;
+  const fs::path& folder = iteration->folder;
+  check_format(folder);
+  Checkpoint checkpoint;
+  checkpoint.path = folder;
+  checkpoint.layout = "megatron";
+  checkpoint.details["iteration"] = fs::canonical(folder).filename().string();
+  if (!iteration->reason.empty()) {
+    checkpoint.notes.push_back(fmt::format("using {} ({})", folder.string(), iteration->reason));
+  }
+
+  DcpCheckpoint dcp =
+      read_dcp(folder, [](std::string_view key) { return megatron_set_aside_rule(key).empty(); });
+  for (const std::string& key : dcp.unwanted) {
+    ++checkpoint.set_aside[std::string(megatron_set_aside_rule(key))];
+  }
+  if (!dcp.objects.empty()) checkpoint.set_aside["trainer state"] += std::ssize(dcp.objects);
+
+  const auto carried = std::ranges::find_if(iteration->config_folders, [](const fs::path& place) {
+    return is_present(place / kConfigFile);
+  });
+  const fs::path carried_folder = carried == iteration->config_folders.end() ? "" : *carried;
+  const auto config =
+      merge_configs(carried_folder.empty() ? std::nullopt : read_config_in(carried_folder),
+                    supplied, checkpoint.notes);
+  const std::vector<StatedSettings> trainer = trainer_settings(folder, dcp);
+  const MegatronModel resolved = in_context(
+      folder.string(), [&] { return resolve_megatron_model(trainer, config, supplied.prefer); });
+  checkpoint.notes.insert(checkpoint.notes.end(), resolved.notes.begin(), resolved.notes.end());
+  const auto model = std::make_shared<const Model>(resolved.architecture);
+
+  const MegatronOptions options = detect_megatron_options(*model, [&](std::string_view key) {
+    const auto found = dcp.tensors.find(key);
+    return found == dcp.tensors.end() ? nullptr : &found->second.shape;
+  });
+  checkpoint.layer_keys = options.layer_keys;
+  note_padding(options, model->architecture().vocab, checkpoint);
+
+  for (const fs::path& place : iteration->tokenizer_folders) {
+    add_companions(place, checkpoint.companions);
+  }
+  add_companions(supplied.folder, checkpoint.companions);
+  add_companions(carried_folder, checkpoint.companions);
+  const Layout layout =
+      in_context(folder.string(), [&] { return megatron_layout(*model, options); });
+  bind_checkpoint(checkpoint, model, resolved.config, layout, std::move(dcp.tensors));
+  return checkpoint;
+}
+
+}  // namespace reloom

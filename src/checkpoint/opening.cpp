@@ -1,0 +1,128 @@
+#include "checkpoint/opening.h"
+
+#include <set>
+
+#include "base/choice.h"
+#include "checkpoint/folder.h"
+#include "checkpoint/hub.h"
+#include "models/config.h"
+
+namespace reloom {
+namespace {
+
+Architecture architecture_of(const StatedSettings& config) {
+  return in_context(config.origin, [&] { return read_architecture(config.values); });
+}
+
+// `own` with the settings that a partial config names.
+StatedSettings overlay(const StatedSettings& own, const StatedSettings& partial) {
+  Json values = write_config(architecture_of(own), own.values);
+  if (partial.values.contains("rope_parameters")) values.erase("rope_scaling");
+  if (partial.values.contains("num_local_experts")) values.erase("num_experts");
+  if (partial.values.contains("num_experts")) values.erase("num_local_experts");
+  values.update(partial.values, true);
+  return {partial.origin, values};
+}
+
+[[noreturn]] void fail_unrecognised(const fs::path& folder) {
+  const std::vector<std::string> names = list_folder(folder);
+  const auto any = [&](std::string_view prefix, std::string_view suffix) {
+    return std::ranges::any_of(names, [&](const std::string& name) {
+      return name.starts_with(prefix) && name.ends_with(suffix);
+    });
+  };
+  if (any("pytorch_model", ".bin")) {
+    fail("{} holds pytorch_model.bin, which is not supported; save the model as safetensors",
+         folder.string());
+  }
+  if (any("adapter_config.json", "")) fail("{} holds an adapter, not a model", folder.string());
+  if (any("", ".distcp")) {
+    fail(
+        "{} lacks {}, the index of its records. The save did not finish, or a copy left out "
+        "hidden files",
+        folder.string(), kDcpIndexFile);
+  }
+  fail("{} holds no checkpoint that Reloom knows: expected {}, {} or Megatron's {}",
+       folder.string(), kSingleWeightsFile, kIndexFile, kTrackerFile);
+}
+
+}  // namespace
+
+Supplied read_supplied(const OpenOptions& options) {
+  Supplied supplied;
+  supplied.prefer = choose<Prefer>(
+      "preference", options.prefer,
+      {{"", Prefer::kNeither}, {"config", Prefer::kConfig}, {"checkpoint", Prefer::kCheckpoint}});
+  if (!options.config) return supplied;
+  fs::path file = resolve_path_or_hub_id(*options.config, options, false);
+  if (is_folder(file)) file /= kConfigFile;
+  if (file.filename() == kConfigFile)
+    supplied.folder = file.has_parent_path() ? file.parent_path() : ".";
+  supplied.config = {file.string(), read_json_object(file)};
+  return supplied;
+}
+
+std::optional<StatedSettings> read_config_in(const fs::path& folder) {
+  const fs::path file = folder / kConfigFile;
+  if (!is_present(file)) return std::nullopt;
+  return StatedSettings{file.string(), read_json_object(file)};
+}
+
+std::optional<StatedSettings> merge_configs(const std::optional<StatedSettings>& own,
+                                            const Supplied& supplied,
+                                            std::vector<std::string>& notes) {
+  if (!own || !supplied.config) return own ? own : supplied.config;
+  const bool complete = supplied.config->values.contains("model_type");
+  if (complete && supplied.prefer == Prefer::kConfig) {
+    notes.push_back(fmt::format("used {} in place of {}", supplied.config->origin, own->origin));
+    return supplied.config;
+  }
+  const StatedSettings other = complete ? *supplied.config : overlay(*own, *supplied.config);
+  std::vector<std::string> differences;
+  for (const auto& [setting, first, second] :
+       compare_settings(architecture_of(*own), architecture_of(other))) {
+    differences.push_back(fmt::format("'{}' is {} in {} but {} in {}", setting, first, own->origin,
+                                      second, other.origin));
+  }
+  if (differences.empty()) return other;
+  if (supplied.prefer == Prefer::kNeither) {
+    fail("{}. Choose with --prefer config or --prefer checkpoint", join(differences, "; "));
+  }
+  const StatedSettings& chosen = supplied.prefer == Prefer::kConfig ? other : *own;
+  notes.push_back(fmt::format("{}; used {}", join(differences, "; "), chosen.origin));
+  return chosen;
+}
+
+void bind_checkpoint(Checkpoint& checkpoint, std::shared_ptr<const Model> model, const Json& config,
+                     const Layout& layout, Container container) {
+  checkpoint.config = std::make_shared<Json>(write_config(model->architecture(), config));
+  checkpoint.source = in_context(checkpoint.path.string(), [&] {
+    return std::make_shared<Source>(std::move(model), layout, std::move(container));
+  });
+  std::set<const Blob*> blobs;
+  for (const SourceChunk& chunk : checkpoint.source->chunks()) blobs.insert(&chunk.blob());
+  for (const Blob* blob : blobs) checkpoint.inputs.push_back(fs::absolute(blob->name()));
+  for (auto& [name, path] : checkpoint.companions) {
+    checkpoint.inputs.push_back(path = fs::absolute(path));
+  }
+}
+
+Checkpoint open_checkpoint(const fs::path& path, const OpenOptions& options) {
+  const Supplied supplied = read_supplied(options);
+  fs::path folder = resolve_path_or_hub_id(path, options, true);
+  if (!is_folder(folder)) {
+    const fs::path name = folder.filename();
+    if (name != kConfigFile && name != kSingleWeightsFile && name != kIndexFile) {
+      fail("{} is a file; give the checkpoint's folder", folder.string());
+    }
+    folder = folder.has_parent_path() ? folder.parent_path() : ".";
+  }
+  std::optional<Checkpoint> checkpoint = is_safetensors_folder(folder)
+                                             ? open_safetensors_folder(folder, supplied)
+                                             : open_megatron(folder, supplied);
+  if (!checkpoint) fail_unrecognised(folder);
+  if (supplied.config) checkpoint->inputs.push_back(fs::absolute(supplied.config->origin));
+  return std::move(*checkpoint);
+}
+
+}  // namespace reloom

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <optional>
+
+#include "checkpoint/checkpoint.h"
+#include "layouts/megatron/settings.h"
+
+namespace reloom {
+
+// What the openers of each layout share.
+
+// What the user supplied beside the checkpoint.
+struct Supplied {
+  std::optional<StatedSettings> config;
+  fs::path folder;  // Where the config's tokenizer may be. Empty if a lone file was given.
+  Prefer prefer = Prefer::kNeither;
+};
+
+Supplied read_supplied(const OpenOptions& options);
+
+// Empty if the folder has no config.json.
+std::optional<StatedSettings> read_config_in(const fs::path& folder);
+
+// One Hugging Face config from the checkpoint's own and the supplied one, which may be partial.
+// They must agree on whatever changes the logits, unless the user preferred one.
+std::optional<StatedSettings> merge_configs(const std::optional<StatedSettings>& own,
+                                            const Supplied& supplied,
+                                            std::vector<std::string>& notes);
+
+// Sets the checkpoint's source, config and inputs. Its companions must be set already.
+void bind_checkpoint(Checkpoint& checkpoint, std::shared_ptr<const Model> model, const Json& config,
+                     const Layout& layout, Container container);
+
+// Hugging Face and OpenAI folders.
+bool is_safetensors_folder(const fs::path& folder);
+Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& supplied);
+
+// Empty if `path` is neither a Megatron iteration nor a root above one.
+std::optional<Checkpoint> open_megatron(const fs::path& path, const Supplied& supplied);
+
+}  // namespace reloom

@@ -1,0 +1,63 @@
+#include "base/json.h"
+#include "checkpoint/folder.h"
+#include "checkpoint/folder_plan.h"
+#include "containers/safetensors.h"
+#include "layouts/openai.h"
+
+namespace reloom {
+namespace {
+
+using Shard = std::vector<const OutputTensor*>;
+
+std::vector<Shard> split_into_shards(const std::vector<OutputTensor>& tensors, int64_t max_size) {
+  std::vector<Shard> shards;
+  int64_t filled = 0;
+  for (const OutputTensor& tensor : tensors) {
+    const int64_t size = tensor.bytes(tensor.stored->shape);
+    if (shards.empty() || size > max_size - filled) {
+      shards.emplace_back();
+      filled = 0;
+    }
+    shards.back().push_back(&tensor);
+    filled += size;
+  }
+  // Wider elements first, so that every tensor is aligned for a reader that maps the file.
+  for (Shard& shard : shards) {
+    std::ranges::stable_sort(shard, std::greater(),
+                             [](const OutputTensor* tensor) { return size_of(tensor->dtype); });
+  }
+  return shards;
+}
+
+}  // namespace
+
+FolderPlan plan_safetensors_folder(const Checkpoint& checkpoint, const Arrangement& arrangement,
+                                   int64_t max_shard_size) {
+  const bool openai = arrangement.form() == Arrangement::Form::kOpenAi;
+  const std::vector<Shard> shards = split_into_shards(
+      arrangement.tensors(), openai ? std::numeric_limits<int64_t>::max() : max_shard_size);
+  FolderPlan plan;
+  std::vector<SafetensorsShard> index;
+  for (const Shard& shard : shards) {
+    auto& [file, entries] = index.emplace_back();
+    file = shards.size() == 1
+               ? std::string(kSingleWeightsFile)
+               : fmt::format("model-{:05}-of-{:05}.safetensors", index.size(), shards.size());
+    for (const OutputTensor* tensor : shard) {
+      entries.push_back({tensor->name(), tensor->dtype, tensor->shape()});
+    }
+    plan.weights.push_back({file, safetensors_header(entries)});
+    for (const OutputTensor* tensor : shard) {
+      plan.weights.back().append({tensor, Box::whole(tensor->stored->shape)});
+    }
+  }
+  if (shards.size() > 1) plan.small_files[std::string(kIndexFile)] = safetensors_index(index);
+  if (openai) {
+    plan.small_files[std::string(kConfigFile)] =
+        json_text(openai_config(checkpoint.model().architecture()));
+  }
+  add_hf_files(checkpoint, arrangement, openai ? fmt::format("{}/", kCarriedFolder) : "", plan);
+  return plan;
+}
+
+}  // namespace reloom

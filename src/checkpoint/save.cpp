@@ -1,0 +1,87 @@
+#include "checkpoint/save.h"
+
+#include "checkpoint/companions.h"
+#include "checkpoint/folder_plan.h"
+#include "checkpoint/staging.h"
+#include "plan/executor.h"
+#include "plan/replicas.h"
+
+namespace reloom {
+namespace {
+
+SaveReport describe(const Checkpoint& checkpoint, const Arrangement& arrangement,
+                    const FolderPlan& plan) {
+  SaveReport report;
+  report.files = std::ssize(plan.weights) + std::ssize(plan.small_files) + std::ssize(plan.copies);
+  report.tensors = std::ssize(arrangement.tensors());
+  for (const PlannedFile& file : plan.weights) report.bytes += file.size();
+  for (const auto& [name, content] : plan.small_files) report.bytes += std::ssize(content);
+  for (const auto& [name, blob] : plan.copies) report.bytes += blob->size();
+
+  report.notes = arrangement.notes();
+  if (!checkpoint.path.empty() && !has_tokenizer(checkpoint.companions)) {
+    report.notes.emplace_back(
+        "warning: the source has no tokenizer, so the output has none; to add it, give the "
+        "model's Hugging Face folder with --config");
+  }
+  if (arrangement.form() == Arrangement::Form::kMegatron) {
+    const Architecture& architecture = checkpoint.model().architecture();
+    report.megatron_args = megatron_flags(architecture, arrangement.launch());
+    for (std::string& note : megatron_launch_notes(architecture, arrangement.launch())) {
+      report.notes.push_back(std::move(note));
+    }
+  }
+  return report;
+}
+
+void copy_blob(const Blob& blob, const fs::path& path, bool flush) {
+  File file = File::create(path);
+  for (int64_t offset = 0; offset < blob.size(); offset += kMiB) {
+    const std::string bytes = blob.read_string(offset, std::min(kMiB, blob.size() - offset));
+    file.write(offset, std::as_bytes(std::span(bytes)));
+  }
+  if (flush) file.flush();
+  file.close();
+}
+
+}  // namespace
+
+SaveReport save_checkpoint(const Checkpoint& checkpoint, const fs::path& path, const Target& target,
+                           const SaveOptions& options, const RunOptions& run) {
+  Runner runner(run);
+  if (options.max_shard_size < 1) fail("the largest shard size must be above 0");
+  const Arrangement arrangement(checkpoint, target);
+  const Destination destination(path, options.overwrite, checkpoint.inputs);
+  const bool megatron = arrangement.form() == Arrangement::Form::kMegatron;
+  const FolderPlan plan = (megatron ? plan_megatron_folder : plan_safetensors_folder)(
+      checkpoint, arrangement, options.max_shard_size);
+  SaveReport report = describe(checkpoint, arrangement, plan);
+  report.path = path;
+  try {
+    destination.check_space(report.bytes);
+  } catch (const Error& error) {
+    if (!options.dry_run) throw;
+    report.notes.push_back(fmt::format("warning: {}", error.what()));
+  }
+  const std::vector<Task> tasks = plan_tasks(plan.weights, BandLimits(runner.memory()));
+  if (options.dry_run) return report;
+
+  CheckedReader reader(*checkpoint.source);
+  check_replicas(reader, runner);
+  Staging staging(destination, options.fsync);
+  for (const PlannedFile& file : plan.weights) staging.make_folders_for(file.path);
+  write_planned_files(reader, plan.weights, tasks, staging.path(), options.fsync, runner);
+  for (const auto& [name, blob] : plan.copies) {
+    staging.make_folders_for(name);
+    copy_blob(*blob, staging.path() / name, options.fsync);
+  }
+  for (const auto& [name, content] : plan.small_files) {
+    staging.make_folders_for(name);
+    write_file(staging.path() / name, content, options.fsync);
+  }
+  runner.poll();
+  staging.publish();
+  return report;
+}
+
+}  // namespace reloom

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <functional>
+#include <string_view>
+#include <vector>
+
+#include "layouts/layout.h"
+#include "models/family.h"
+
+namespace reloom {
+
+struct HfOptions {
+  // One for each layer. Empty: the family's own, unquantized.
+  std::vector<ExpertForm> expert_forms{};
+  // With tied embeddings, a file may hold either name or both.
+  bool embedding_stored = true;
+  bool tied_head_stored = false;
+};
+
+Layout hf_layout(const Model& model, const HfOptions& options = {});
+
+// The options that a checkpoint's tensor names dictate.
+HfOptions detect_hf_options(const Model& model, const std::function<bool(std::string_view)>& has);
+
+// The rule under which a tensor that is no weight is left out, or nothing.
+std::string_view hf_set_aside_rule(std::string_view name);
+
+}  // namespace reloom

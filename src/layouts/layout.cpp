@@ -1,0 +1,122 @@
+#include "layouts/layout.h"
+
+#include "tensor/tiling.h"
+
+namespace reloom {
+namespace {
+
+Lattice stored_lattice(const Piece& piece) {
+  Lattice lattice{piece.origin, piece.origin, piece.origin};
+  for (size_t stored = 0; stored < piece.origin.size(); ++stored) {
+    lattice.count[stored] = lattice.step[stored] = 1;
+  }
+  for (const Axis axis : kAxes) {
+    if (piece.along[axis].axis == Along::kNowhere) continue;
+    const auto stored = static_cast<size_t>(piece.along[axis].axis);
+    lattice.count[stored] = piece.region[axis].size;
+    lattice.step[stored] = piece.along[axis].step;
+  }
+  return lattice;
+}
+
+void check_tiling(std::string_view name, const Dims& shape, std::span<const Lattice> lattices) {
+  for (const Lattice& lattice : lattices) {
+    Box bounds{lattice.origin, lattice.count};
+    for (size_t axis = 0; axis < bounds.shape.size(); ++axis) {
+      bounds.shape[axis] = (lattice.count[axis] - 1) * lattice.step[axis] + 1;
+    }
+    if (!bounds.lies_in(shape)) fail("internal error: the layout reaches outside {}", name);
+  }
+  if (const auto fault = find_tiling_fault(shape, lattices)) {
+    fail("internal error: the layout places {}{} {} times", name, to_string(fault->position),
+         fault->times);
+  }
+}
+
+}  // namespace
+
+std::vector<Piece> StoredTensor::pieces_in(const Box& box) const {
+  std::span<const Piece> candidates = pieces;
+  if (stacked) {
+    const auto from_layer = [&](int64_t layer) {
+      return std::ranges::lower_bound(pieces, layer, {},
+                                      [](const Piece& p) { return p.origin[0]; });
+    };
+    candidates = {from_layer(box.origin[0]), from_layer(box.origin[0] + box.shape[0])};
+  }
+  std::vector<Piece> parts;
+  for (const Piece& piece : candidates) {
+    if (const auto part = piece.clip(box)) parts.push_back(*part);
+  }
+  return parts;
+}
+
+void check_layout(const Model& model, const Layout& layout) {
+  std::vector<std::vector<Lattice>> regions(model.parameters().size());
+  std::vector<Lattice> places;
+  for (const StoredTensor& tensor : layout) {
+    places.clear();
+    for (const Piece& piece : tensor.pieces) {
+      places.push_back(stored_lattice(piece));
+      if (piece.parameter == Piece::kPadding || tensor.replica) continue;
+      const auto& [experts, rows, columns] = piece.region;
+      regions[piece.parameter].push_back({{experts.begin, rows.begin, columns.begin},
+                                          {experts.size, rows.size, columns.size},
+                                          {1, 1, 1}});
+    }
+    check_tiling(tensor.name, tensor.shape, places);
+  }
+  for (size_t index = 0; index < regions.size(); ++index) {
+    check_tiling(model[index].role.name(), Dims(model[index].size), regions[index]);
+  }
+}
+
+Rows concatenated(const Model& model, std::initializer_list<Role> roles) {
+  Rows rows;
+  int64_t position = 0;
+  for (const Role& role : roles) {
+    const size_t index = model.index(role);
+    rows.push_back({index, model[index].whole()[kRow], position});
+    position += model[index].size[kRow];
+  }
+  return rows;
+}
+
+Rows alternating(const Model& model, const Role& even, const Role& odd) {
+  Rows rows = concatenated(model, {even, odd});
+  rows[0].step = rows[1].step = 2;
+  rows[1].position = 1;
+  return rows;
+}
+
+StoredTensor join_rows(const Model& model, std::string name, const Rows& rows,
+                       const TensorForm& form) {
+  const Parameter& first = model[rows.front().parameter];
+  std::array<int64_t, 3> size = first.size;
+  size[kRow] = 0;
+  for (const RowRun& run : rows) size[kRow] += run.rows.size;
+
+  StoredTensor tensor{.name = std::move(name), .shape = {}, .pieces = {}};
+  Piece piece{.region = first.whole(), .origin = {}, .along = {}};
+  const auto add_axis = [&](Axis axis) {
+    piece.along[axis].axis = static_cast<int>(tensor.shape.size());
+    piece.origin.push_back(0);
+    tensor.shape.push_back(size[axis]);
+  };
+  if (form.expert) piece.region[kExpert] = {*form.expert, 1};
+  if (first.role.per_expert() && !form.expert) add_axis(kExpert);
+  if (first.role.is_matrix() && form.transposed) add_axis(kColumn);
+  add_axis(kRow);
+  if (first.role.is_matrix() && !form.transposed) add_axis(kColumn);
+
+  for (const RowRun& run : rows) {
+    piece.parameter = run.parameter;
+    piece.region[kRow] = run.rows;
+    piece.origin[static_cast<size_t>(piece.along[kRow].axis)] = run.position;
+    piece.along[kRow].step = run.step;
+    tensor.pieces.push_back(piece);
+  }
+  return tensor;
+}
+
+}  // namespace reloom

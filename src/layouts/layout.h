@@ -1,0 +1,62 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "models/model.h"
+#include "tensor/piece.h"
+
+namespace reloom {
+
+struct StoredTensor {
+  std::string name;
+  Dims shape;  // In values, whatever the encoding.
+  std::vector<Piece> pieces;
+  // If set, the tensor is MXFP4 along its last axis: `name` holds the codes and this the scales.
+  std::string scales_name{};
+  // It repeats values that another tensor holds, and must equal them.
+  bool replica = false;
+  // Its first axis counts layers, and its pieces are in that order.
+  bool stacked = false;
+
+  [[nodiscard]] bool packed() const { return !scales_name.empty(); }
+  // The parts of its pieces that lie in `box`, with origins counted from the box's.
+  [[nodiscard]] std::vector<Piece> pieces_in(const Box& box) const;
+};
+
+// Where a model's parameters lie in named tensors. One layout serves reading and writing.
+using Layout = std::vector<StoredTensor>;
+
+// Throws unless each element of each tensor comes from exactly one piece, and each element of each
+// parameter lies in exactly one tensor that is no replica.
+void check_layout(const Model& model, const Layout& layout);
+
+// The rest builds layouts. Most stored tensors are rows of a few parameters, joined in some order.
+
+// These rows of a parameter go to `position`, and on from there by `step`.
+struct RowRun {
+  size_t parameter = 0;
+  Range rows;
+  int64_t position = 0;
+  int64_t step = 1;
+};
+using Rows = std::vector<RowRun>;
+
+// All of each, one after another.
+Rows concatenated(const Model& model, std::initializer_list<Role> roles);
+Rows alternating(const Model& model, const Role& even, const Role& odd);
+
+struct TensorForm {
+  std::optional<int64_t> expert{};  // Just this one, with no axis for experts.
+  bool transposed = false;          // [in, out].
+};
+
+// Shaped [expert, row, column], less the axes that its parameters lack.
+StoredTensor join_rows(const Model& model, std::string name, const Rows& rows,
+                       const TensorForm& form = {});
+
+inline const char* weight_or_bias(const Role& role) { return role.bias ? "bias" : "weight"; }
+
+}  // namespace reloom

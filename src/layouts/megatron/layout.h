@@ -1,0 +1,40 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "layouts/layout.h"
+#include "layouts/megatron/options.h"
+
+namespace reloom {
+
+// The global tensors of a torch_dist checkpoint. They do not depend on TP, PP or EP.
+
+struct MegatronOptions {
+  LayerKeys layer_keys = LayerKeys::kStacked;
+  std::string prefix{};
+  // Rows of the embedding and the head, padding included. 0: the vocabulary.
+  int64_t embedding_rows = 0;
+  int64_t head_rows = 0;
+  // The norm before the experts has one key under Transformer Engine and another in the local
+  // spec. With both, either kind of model loads the checkpoint.
+  bool engine_norm_key = true;
+  bool local_norm_key = true;
+  bool tied_head_stored = false;
+};
+
+Layout megatron_layout(const Model& model, const MegatronOptions& options);
+
+// The options that a checkpoint's index dictates. `shape_of` is null for a key that it lacks.
+MegatronOptions detect_megatron_options(
+    const Model& model, const std::function<const Dims*(std::string_view)>& shape_of);
+
+// The rule under which an entry that is no weight is left out, or nothing.
+std::string_view megatron_set_aside_rule(std::string_view key);
+
+std::string_view name_of(LayerKeys keys);
+
+}  // namespace reloom

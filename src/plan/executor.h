@@ -1,0 +1,22 @@
+#pragma once
+
+#include <filesystem>
+#include <span>
+
+#include "base/runner.h"
+#include "plan/checked_reader.h"
+#include "plan/plan.h"
+
+namespace reloom {
+
+// Both return only when all that they read has passed its CRC.
+
+// Creates the files in `folder`, whose subfolders must exist.
+void write_planned_files(CheckedReader& reader, std::span<const PlannedFile> files,
+                         std::span<const Task> tasks, const std::filesystem::path& folder,
+                         bool flush, Runner& runner);
+
+// Fills `out` with the whole tensor.
+void read_tensor(CheckedReader& reader, const OutputTensor& tensor, std::byte* out, Runner& runner);
+
+}  // namespace reloom

@@ -1,0 +1,84 @@
+#include "plan/output_tensor.h"
+
+namespace reloom {
+
+void OutputTensor::request(const Box& box, std::byte* out, std::vector<Request>& requests) const {
+  const int64_t share = values_per_element(plane);
+  Dims elements = box.shape;
+  elements.back() /= share;
+  const Dims strides = row_major_strides(elements);
+  for (Piece& piece : stored->pieces_in(box)) {
+    piece.origin.back() /= share;
+    Request& request = requests.emplace_back();
+    request.parameter = piece.parameter;
+    request.region = piece.region;
+    request.to = out + piece.offset(strides) * size_of(dtype);
+    for (const Axis axis : kAxes) request.strides[axis] = piece.stride(axis, strides);
+    request.dtype = dtype;
+    request.plane = plane;
+  }
+}
+
+std::vector<OutputTensor> output_tensors(const Source& source, const Layout& layout,
+                                         std::optional<DType> dtype) {
+  check_layout(source.model(), layout);
+  std::vector<OutputTensor> tensors;
+  for (const StoredTensor& stored : layout) {
+    if (stored.packed()) {
+      tensors.push_back({&stored, Plane::kCodes, DType::kU8});
+      tensors.push_back({&stored, Plane::kScales, DType::kU8});
+      continue;
+    }
+    std::optional<Encoding> encoding;
+    bool transposes = false;
+    for (const Piece& piece : stored.pieces) {
+      if (piece.parameter == Piece::kPadding) continue;
+      const Storage& storage = source.storage(piece.parameter);
+      encoding = common_encoding(encoding.value_or(storage.encoding), storage.encoding);
+      transposes |= piece.transposed() != storage.transposed;
+    }
+    const DType exact = exact_dtype(encoding.value_or(Encoding::kBF16));
+    tensors.push_back({&stored, Plane::kValues, dtype.value_or(exact), transposes});
+  }
+  return tensors;
+}
+
+BandLimits::BandLimits(int64_t memory)
+    : plain(std::min(8 * kMiB, memory / 8)), transposed(std::min(128 * kMiB, memory * 2 / 5)) {}
+
+int64_t BandLimits::for_box(const OutputTensor& tensor, const Box& box) const {
+  if (!tensor.transposes) return plain;
+  const size_t rank = box.shape.size();
+  return std::clamp(tensor.bytes({box.shape[rank - 2], box.shape[rank - 1]}), plain, transposed);
+}
+
+std::vector<Box> cut_into_bands(const OutputTensor& tensor, const Box& box, int64_t limit) {
+  if (tensor.bytes(box.shape) <= limit) return {box};
+  // The outermost axis on which one index is within the limit.
+  Box band = box;
+  size_t axis = 0;
+  for (;; ++axis) {
+    band.shape[axis] = 1;
+    if (axis + 1 == band.shape.size() || tensor.bytes(band.shape) <= limit) break;
+  }
+  const bool last = axis + 1 == band.shape.size();
+  int64_t step = last ? limit / size_of(tensor.dtype) : limit / tensor.bytes(band.shape);
+  // Keeps MXFP4 blocks, gate and up pairs and cache lines whole.
+  constexpr int64_t kWhole = 2 * kMxfp4Block;
+  if (step > kWhole || last) step = std::max(step - step % kWhole, kWhole);
+
+  std::vector<Box> bands;
+  const auto end_of = [&](size_t a) { return box.origin[a] + box.shape[a]; };
+  while (band.origin[0] < end_of(0)) {
+    band.shape[axis] = std::min(step, end_of(axis) - band.origin[axis]);
+    bands.push_back(band);
+    band.origin[axis] += band.shape[axis];
+    for (size_t a = axis; a > 0 && band.origin[a] == end_of(a); --a) {
+      band.origin[a] = box.origin[a];
+      ++band.origin[a - 1];
+    }
+  }
+  return bands;
+}
+
+}  // namespace reloom

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "plan/move.h"
+
+namespace reloom {
+
+// A tensor as a container will hold it: a stored tensor's values, or one plane of its blocks.
+// Boxes of it are always given in values.
+struct OutputTensor {
+  const StoredTensor* stored = nullptr;
+  Plane plane = Plane::kValues;
+  DType dtype = DType::kBF16;
+  bool transposes = false;  // Its rows are the source's columns.
+
+  [[nodiscard]] const std::string& name() const {
+    return plane == Plane::kScales ? stored->scales_name : stored->name;
+  }
+  [[nodiscard]] Dims shape() const { return plane_shape(stored->shape, plane); }
+  [[nodiscard]] int64_t bytes(const Dims& values) const {
+    return volume(values) / values_per_element(plane) * size_of(dtype);
+  }
+
+  // Adds the requests that fill `out` with this box, row-major.
+  void request(const Box& box, std::byte* out, std::vector<Request>& requests) const;
+};
+
+// Without a `dtype`, each tensor takes the narrowest one that holds its values exactly. The result
+// points into `layout`, which is checked here.
+std::vector<OutputTensor> output_tensors(const Source& source, const Layout& layout,
+                                         std::optional<DType> dtype);
+
+// How much of the output one task holds in memory.
+struct BandLimits {
+  explicit BandLimits(int64_t memory);
+
+  // A transposed band takes a little of every source row. So that the source is read once and in
+  // order, it is a whole matrix if that fits in `transposed`.
+  [[nodiscard]] int64_t for_box(const OutputTensor& tensor, const Box& box) const;
+
+  int64_t plain;
+  int64_t transposed;
+};
+
+// Cuts a box into boxes of at most `limit` bytes, which follow each other in row-major order.
+std::vector<Box> cut_into_bands(const OutputTensor& tensor, const Box& box, int64_t limit);
+
+}  // namespace reloom

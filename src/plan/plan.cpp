@@ -1,0 +1,76 @@
+#include "plan/plan.h"
+
+namespace reloom {
+namespace {
+
+// Whether both are parts of one matrix, such as an expert's gate and up.
+bool share_a_matrix(const Segment& a, const Segment& b) {
+  return a.tensor == b.tensor && a.box.origin.size() >= 2 &&
+         std::equal(a.box.origin.begin(), a.box.origin.end() - 2, b.box.origin.begin());
+}
+
+class TaskList {
+ public:
+  explicit TaskList(const BandLimits& limits) : limits_(limits) {}
+
+  void add_file(size_t file, std::span<const Segment> segments) {
+    while (!segments.empty()) {
+      // Transposed parts of a matrix read the same source lines, so they go in one task.
+      size_t count = 1;
+      int64_t size = segments[0].size();
+      while (segments[0].tensor->transposes && count < segments.size() &&
+             share_a_matrix(segments[0], segments[count])) {
+        size += segments[count++].size();
+      }
+      if (count > 1 && size <= limits_.transposed) {
+        make_room(file, size);
+        for (const Segment& segment : segments.first(count)) add_band(segment, segment.box);
+      } else {
+        for (const Segment& segment : segments.first(count)) add_in_bands(file, segment);
+      }
+      segments = segments.subspan(count);
+    }
+  }
+
+  std::vector<Task> take() { return std::move(tasks_); }
+
+ private:
+  void add_in_bands(size_t file, const Segment& segment) {
+    const OutputTensor& tensor = *segment.tensor;
+    for (const Box& box :
+         cut_into_bands(tensor, segment.box, limits_.for_box(tensor, segment.box))) {
+      make_room(file, tensor.bytes(box.shape));
+      add_band(segment, box);
+    }
+  }
+
+  void make_room(size_t file, int64_t size) {
+    // The bound on bands keeps a task's list of moves small where tensors are tiny.
+    constexpr size_t kMostBands = 1024;
+    if (tasks_.empty() || tasks_.back().file != file || tasks_.back().bands.size() >= kMostBands ||
+        tasks_.back().end() - tasks_.back().begin() + size > limits_.plain) {
+      tasks_.push_back({file, {}});
+    }
+  }
+
+  void add_band(const Segment& segment, const Box& box) {
+    if (box.origin == segment.box.origin) next_offset_ = segment.offset + segment.head_size();
+    const int64_t size = segment.tensor->bytes(box.shape);
+    tasks_.back().bands.push_back({&segment, box, next_offset_, size});
+    next_offset_ += size;
+  }
+
+  BandLimits limits_;
+  std::vector<Task> tasks_;
+  int64_t next_offset_ = 0;
+};
+
+}  // namespace
+
+std::vector<Task> plan_tasks(std::span<const PlannedFile> files, const BandLimits& limits) {
+  TaskList tasks(limits);
+  for (size_t file = 0; file < files.size(); ++file) tasks.add_file(file, files[file].segments);
+  return tasks.take();
+}
+
+}  // namespace reloom

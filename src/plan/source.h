@@ -1,0 +1,111 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "containers/container.h"
+#include "layouts/layout.h"
+#include "models/model.h"
+#include "tensor/encoding.h"
+
+namespace reloom {
+
+// A chunk that holds weights.
+class SourceChunk {
+ public:
+  SourceChunk(const Container::value_type& tensor, const Chunk& chunk, size_t index)
+      : tensor_(&tensor), chunk_(&chunk), index_(index) {}
+
+  [[nodiscard]] const std::string& tensor_name() const { return tensor_->first; }
+  [[nodiscard]] DType dtype() const { return tensor_->second.dtype; }
+  [[nodiscard]] const Blob& blob() const { return *chunk_->blob; }
+  [[nodiscard]] const Box& box() const { return chunk_->box; }
+  // Its number among its source's chunks.
+  [[nodiscard]] size_t index() const { return index_; }
+  // Found at first use, since that takes reads which planning has no need of.
+  [[nodiscard]] const Payload& payload() const;
+
+ private:
+  const Container::value_type* tensor_;
+  const Chunk* chunk_;
+  size_t index_;
+  mutable std::mutex mutex_;
+  mutable std::unique_ptr<const Payload> payload_;
+};
+
+// A rectangle of one expert's share of a parameter, and where it is stored.
+struct Fragment {
+  Piece piece;  // Its origin counts from the chunk's.
+  const SourceChunk* values = nullptr;
+  const SourceChunk* scales = nullptr;  // MXFP4 only.
+
+  [[nodiscard]] Encoding encoding() const {
+    return scales == nullptr ? plain_encoding(values->dtype()) : Encoding::kMxfp4;
+  }
+};
+
+// How a parameter is stored, over all its fragments.
+struct Storage {
+  Encoding encoding = Encoding::kBF16;  // One that holds the values of them all.
+  bool transposed = false;
+  bool interleaved = false;
+};
+
+// A model's weights, wherever and however they are stored. Any region of any parameter can be read
+// from it with a Gatherer.
+class Source {
+ public:
+  // Throws unless the container's tensors are exactly the layout's, with its shapes, and their
+  // chunks hold every element of every parameter.
+  Source(std::shared_ptr<const Model> model, const Layout& layout, Container container);
+  Source(const Source&) = delete;
+  Source& operator=(const Source&) = delete;
+  ~Source() = default;
+
+  [[nodiscard]] const Model& model() const { return *model_; }
+  [[nodiscard]] const Container& container() const { return container_; }
+  [[nodiscard]] const std::deque<SourceChunk>& chunks() const { return chunks_; }
+  [[nodiscard]] const Storage& storage(size_t parameter) const { return storage_[parameter]; }
+  // They tile the expert's matrix.
+  [[nodiscard]] std::span<const Fragment> fragments(size_t parameter, int64_t expert) const {
+    return fragments_[parameter][static_cast<size_t>(expert)];
+  }
+  // Second copies of values, which must equal the first.
+  [[nodiscard]] std::span<const Fragment> replicas() const { return replicas_; }
+
+ private:
+  void bind_plain(const StoredTensor& tensor);
+  void bind_packed(const StoredTensor& tensor);
+  void add_fragments(const StoredTensor& tensor, const Box& box, const SourceChunk* values,
+                     const SourceChunk* scales);
+  void check_coverage(const Layout& layout, size_t parameter, int64_t expert);
+  [[nodiscard]] Storage summarise(size_t parameter) const;
+
+  std::shared_ptr<const Model> model_;
+  Container container_;
+  std::deque<SourceChunk> chunks_;
+  std::vector<std::vector<std::vector<Fragment>>> fragments_;  // By parameter, then expert.
+  std::vector<Fragment> replicas_;
+  std::vector<Storage> storage_;
+};
+
+// The narrowest encoding that holds the values of both.
+Encoding common_encoding(Encoding a, Encoding b);
+
+// What a stored tensor becomes in a container: its values, or the two halves of a block encoding.
+enum class Plane : std::uint8_t { kValues, kCodes, kScales };
+
+// The shape in the container of that plane of a tensor with `shape` values.
+Dims plane_shape(const Dims& shape, Plane plane);
+
+// How many values along the last axis share one element of the plane.
+constexpr int64_t values_per_element(Plane plane) {
+  if (plane == Plane::kValues) return 1;
+  return plane == Plane::kCodes ? kMxfp4Block / kMxfp4BlockBytes : kMxfp4Block;
+}
+
+}  // namespace reloom
