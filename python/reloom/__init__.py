@@ -1,13 +1,9 @@
 """Moves the weights of language models between stacks, at disk speed and in constant memory."""
 
 from reloom import _core
-from reloom._core import Error
+from reloom._error import Error
 from reloom._verify import Finding, Verdict, verify
 from reloom._weights import SaveReport, Weights, convert, open
 
 __all__ = ["Error", "Finding", "SaveReport", "Verdict", "Weights", "convert", "open", "verify"]
 __version__: str = _core.version()
-
-# Tracebacks and pickles use the public name.
-Error.__module__ = __name__
-Error.__doc__ = "Bad input or a failed operation. The message names the cause."

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from reloom._core import Error
+from reloom._error import Error
 
 Wrapper = Callable[[object, str, list[int]], Any]
 

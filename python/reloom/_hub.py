@@ -4,7 +4,7 @@ import glob
 import json
 from pathlib import Path
 
-from reloom._core import Error
+from reloom._error import Error
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
@@ -14,6 +14,7 @@ _COMPANIONS = [
     "generation_config.json",
     "tokenizer.json",
     "tokenizer.model",
+    "tiktoken.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -22,6 +23,9 @@ _COMPANIONS = [
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
+    "configuration_*.py",
+    "modeling_*.py",
+    "tokenization_*.py",
 ]
 
 
@@ -29,11 +33,11 @@ def download(repository: str, revision: str, weights: bool) -> Path:
     """Brings what is needed of a repository into the hub's cache, and returns its folder."""
     try:
         wanted = [*_COMPANIONS, _INDEX] if weights else _COMPANIONS
-        folder = _fetch(repository, revision or None, wanted)
+        folder = _fetch(repository, revision, wanted)
         # The folder is named after the commit, which holds even if the branch has moved since.
         return _fetch(repository, folder.name, _weight_patterns(folder)) if weights else folder
     except Exception as error:  # The client lets out those of its HTTP library too.
-        name = f"{repository}@{revision}" if revision else repository
+        name = repository if revision == "main" else f"{repository}@{revision}"
         reason = " ".join(str(error).split())
         raise Error(
             f"{name} does not exist here, and cannot be downloaded from the Hugging Face hub: "
@@ -41,7 +45,7 @@ def download(repository: str, revision: str, weights: bool) -> Path:
         ) from error
 
 
-def _fetch(repository: str, revision: str | None, patterns: list[str]) -> Path:
+def _fetch(repository: str, revision: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))

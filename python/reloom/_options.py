@@ -3,6 +3,7 @@
 import os
 
 from reloom import _core, _hub
+from reloom._error import Error
 
 StrPath = str | os.PathLike[str]
 Size = int | str
@@ -26,5 +27,5 @@ def size(value: Size) -> int:
 
 def resources(threads: int | None, max_memory: Size | None) -> _core.Resources:
     if threads is not None and threads < 1:
-        raise _core.Error(f"threads is {threads}; it must be 1 or more, or None for every core")
+        raise Error(f"threads is {threads}; it must be 1 or more, or None for every core")
     return _core.Resources(threads or 0, 0 if max_memory is None else size(max_memory))

@@ -11,13 +11,18 @@
 namespace reloom::python {
 namespace {
 
-// Borrowed from the module.
-nb::handle error_type;
+nb::object error_type() { return nb::module_::import_("reloom._error").attr("Error"); }
 
 }  // namespace
 
-void bind_error(nb::module_& module) {
-  error_type = nb::exception<Error>(module, "Error", PyExc_RuntimeError);
+void translate_errors() {
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void* /*payload*/) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const Error& error) {
+      PyErr_SetString(error_type().ptr(), error.what());
+    }
+  });
 }
 
 void run_released(const Resources& resources, const std::function<void(const RunOptions&)>& call) {
@@ -45,13 +50,13 @@ void run_released(const Resources& resources, const std::function<void(const Run
   if (raised) std::rethrow_exception(raised);
 }
 
-cli::Download wrap(const Downloader& download) {
+Download wrap(const Downloader& download) {
   return [&download](const std::string& repository, const std::string& revision, bool weights) {
     const nb::gil_scoped_acquire acquired;
     try {
       return nb::cast<std::filesystem::path>(download(repository, revision, weights));
     } catch (const nb::python_error& error) {
-      if (!error.matches(error_type)) throw;
+      if (!error.matches(error_type())) throw;
       throw_error(nb::str(error.value()).c_str());
     }
   };

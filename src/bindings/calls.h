@@ -7,7 +7,6 @@
 #include <functional>
 #include <string>
 
-#include "cli/command.h"
 #include "reloom/options.h"
 
 namespace reloom::python {
@@ -19,8 +18,8 @@ struct Resources {
   std::int64_t max_memory = 0;
 };
 
-// Defines reloom.Error.
-void bind_error(nb::module_& module);
+// Makes Error arrive in Python as reloom.Error.
+void translate_errors();
 
 // Runs `call` without the GIL. If a signal's handler raises, as Ctrl-C's does, the call is stopped
 // and that exception goes on to the caller.
@@ -29,6 +28,6 @@ void run_released(const Resources& resources, const std::function<void(const Run
 using Downloader = nb::typed<nb::callable, std::filesystem::path(std::string, std::string, bool)>;
 
 // The result borrows `download`, and may be copied and called without the GIL.
-cli::Download wrap(const Downloader& download);
+Download wrap(const Downloader& download);
 
 }  // namespace reloom::python

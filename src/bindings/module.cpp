@@ -113,7 +113,7 @@ void bind_weights(nb::module_& module) {
 }
 
 void bind(nb::module_& module) {
-  bind_error(module);
+  translate_errors();
   bind_options(module);
   bind_weights(module);
   module.def("version", version);

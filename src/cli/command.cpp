@@ -55,7 +55,7 @@ int run_command(const std::vector<std::string>& args, const Download& download) 
   } catch (const std::bad_alloc&) {
     write_stderr("error: out of memory; try a smaller --max-memory or fewer --threads\n");
   } catch (const std::exception& error) {
-    print_message("error", error.what());
+    print_message("error: ", error.what());
   }
   return kFailed;
 }

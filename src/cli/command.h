@@ -7,8 +7,6 @@
 
 namespace reloom::cli {
 
-using Download = decltype(OpenOptions::download);
-
 // The whole command, for the binary and for the Python script. `args` omits the program's name.
 // Prints results and errors, and returns the exit status.
 int run_command(const std::vector<std::string>& args, const Download& download = {});

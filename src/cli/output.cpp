@@ -43,7 +43,7 @@ void print_line(std::string_view text) { print_verbatim(printable(text) + "\n");
 void write_stderr(std::string_view text) { write_all(STDERR_FILENO, text); }
 
 void print_message(std::string_view label, std::string_view text) {
-  write_stderr(fmt::format("{}: {}\n", label, printable(text)));
+  write_stderr(fmt::format("{}{}\n", label, printable(text)));
 }
 
 std::string shell_words(std::span<const std::string> words) {

@@ -18,7 +18,7 @@ void print_line(std::string_view text);
 
 // To stderr, whose failures have nowhere to be reported.
 void write_stderr(std::string_view text);
-// "`label`: `text`" to stderr, escaped.
+// One line to stderr, with `text` escaped.
 void print_message(std::string_view label, std::string_view text);
 
 // Words that a POSIX shell reads back as they are.

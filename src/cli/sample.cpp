@@ -26,8 +26,10 @@ int write_sample(const Request& request, const Common& common) {
         "sample reads no checkpoint, so --config and --prefer do not apply; give a config to "
         "--model");
   }
+  SampleOptions what = request.sample;
+  what.download = common.open.download;
   request.saving.run(common, [&](const SaveOptions& options, const RunOptions& run) {
-    return sample(request.destination, request.sample, options, run);
+    return sample(request.destination, what, options, run);
   });
   return kDone;
 }

@@ -23,7 +23,9 @@ void Common::declare(const Arguments& arguments) {
 
 void Common::print_notes(std::span<const std::string> notes) const {
   if (quiet) return;
-  for (const std::string& note : notes) print_message("note", note);
+  for (const std::string& note : notes) {
+    print_message(note.starts_with("warning: ") ? "" : "note: ", note);
+  }
 }
 
 void Common::run(const std::function<void(const RunOptions&)>& call) const {

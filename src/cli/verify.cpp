@@ -33,7 +33,7 @@ void print_text(const Verdict& verdict) {
 Weights open_side(const std::string& path, const Common& common) {
   Weights weights = open_to_compare(path, common.open);
   std::vector<std::string> notes = weights.notes();
-  for (std::string& note : notes) note = fmt::format("{}: {}", path, note);
+  for (std::string& note : notes) note = fmt::format("{} (in {})", note, path);
   common.print_notes(notes);
   return weights;
 }

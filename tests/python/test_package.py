@@ -1,0 +1,218 @@
+"""The Python package's own behaviour."""
+
+import ast
+import gc
+import json
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import huggingface_hub
+import numpy as np
+import pytest
+import torch
+from huggingface_hub.utils import filter_repo_objects
+from safetensors.torch import load_file
+
+import reloom
+
+
+@pytest.fixture
+def source(fixtures):
+    return fixtures / "hf/gpt-oss-mxfp4"
+
+
+def load(folder):
+    return {k: v for path in folder.glob("model*.safetensors") for k, v in load_file(path).items()}
+
+
+def assert_equal(found, expected):
+    assert expected
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def python(*args):
+    return subprocess.run([sys.executable, *args], capture_output=True, text=True)
+
+
+def test_weights_say_what_the_command_says(run, source):
+    weights = reloom.open(source)
+    facts = json.loads(run("inspect", source, "--json", "--megatron-args").stdout)
+    assert weights.megatron_args() == facts.pop("megatron_args")
+    assert weights.describe() == facts
+    assert weights.notes == facts["notes"]
+    assert weights.config["model_type"] == "gpt_oss"
+    assert str(source) in repr(weights)
+    assert run("--version").stdout == f"reloom {reloom.__version__}\n"
+
+
+def test_tensors_are_kept_or_decoded_and_outlive_their_source(source):
+    kept = dict(reloom.open(source).tensors())
+    decoded = dict(reloom.open(source).tensors("hf", quant="none"))
+    gc.collect()
+    assert_equal(kept, load(source))
+    assert_equal(decoded, load(source / "expected"))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kind"), [("bf16", torch.bfloat16), ("f16", torch.float16), ("f32", torch.float32)]
+)
+def test_numpy_arrays(source, dtype, kind):
+    expected = load(source / "expected")
+    arrays = dict(reloom.open(source).tensors(framework="numpy", dtype=dtype))
+    assert arrays.keys() == expected.keys()
+    for name, array in arrays.items():
+        assert f"torch.{array.dtype}" == str(kind)
+        assert array.flags.writeable
+        assert not array.flags.owndata
+        np.testing.assert_array_equal(array.astype(np.float32), expected[name].to(kind).float())
+
+
+def test_bf16_in_numpy_without_ml_dtypes_says_what_to_do(source, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ml_dtypes", None)
+    with pytest.raises(reloom.Error, match="dtype='f32'"):
+        dict(reloom.open(source).tensors(framework="numpy"))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"layout": "onnx"}, "onnx"),
+        ({"framework": "jax"}, "torch or numpy"),
+        ({"dtype": "int3"}, "int3"),
+        ({"threads": 0}, "threads"),
+        ({"max_memory": -1}, "not a size"),
+    ],
+)
+def test_a_bad_option_raises_before_the_first_tensor(source, options, message):
+    with pytest.raises(reloom.Error, match=message):
+        reloom.open(source).tensors(**options)
+
+
+def test_convert_and_verify(source, tmp_path):
+    out = tmp_path / "out"
+    planned = reloom.convert(source, out, to="megatron", dry_run=True)
+    assert not out.exists()
+    report = reloom.convert(str(source), out, "megatron", threads=1, max_memory="64MiB")
+    assert (report.path, report.tensors) == (out, planned.tensors)
+    assert "--num-layers" in report.megatron_args
+    assert reloom.verify(source, reloom.open(out)) == reloom.Verdict(True, [])
+
+    with pytest.raises(reloom.Error, match="exists"):
+        reloom.convert(source, out, to="hf")
+    reloom.open(source).save(out, to="hf", dtype="bf16", max_shard_size=50_000, overwrite=True)
+    assert len(list(out.glob("*.safetensors"))) > 1
+    assert_equal(load(out), load(source / "expected"))
+
+
+def test_a_verdict_with_findings_is_false(run, tmp_path):
+    for seed in "12":
+        run("sample", tmp_path / seed, "--model", "tiny-llama", "--seed", seed)
+    verdict = reloom.verify(tmp_path / "1", tmp_path / "2")
+    assert not verdict
+    assert ("embedding", "changed") in [(f.parameter, f.cause) for f in verdict.findings]
+
+
+def test_paths_need_not_be_utf8(source, tmp_path):
+    folder = tmp_path / os.fsdecode(b"caf\xe9")
+    with pytest.raises(reloom.Error, match=r"caf\\xe9"):
+        reloom.open(folder)
+    assert reloom.convert(source, folder, to="megatron").path == folder
+    assert os.listdir(os.fsencode(tmp_path)) == [b"caf\xe9"]
+    assert reloom.open(folder).describe()["layout"] == "megatron"
+    assert python("-m", "reloom", "verify", source, folder).returncode == 0
+
+
+def test_errors_cross_processes():
+    assert type(pickle.loads(pickle.dumps(reloom.Error("x")))) is reloom.Error
+
+
+def test_other_threads_run_during_a_save(slow_source, tmp_path):
+    saw_it_unfinished = False
+    with ThreadPoolExecutor() as pool:
+        job = pool.submit(reloom.convert, slow_source, tmp_path / "out", "hf", threads=1)
+        while not job.done():
+            saw_it_unfinished |= os.listdir(tmp_path) not in ([], ["out"])
+            time.sleep(0.001)
+    assert job.result().tensors > 0
+    assert saw_it_unfinished
+
+
+def test_ctrl_c_stops_a_save_and_leaves_nothing(interrupt, slow_source, tmp_path):
+    code = "import reloom, sys; reloom.convert(*sys.argv[1:], to='hf', dtype='f32', threads=1)"
+    args = [sys.executable, "-c", code, slow_source, tmp_path / "out"]
+    _, errors = interrupt(args, tmp_path, signal.SIGINT)
+    assert errors.splitlines()[-1] == "KeyboardInterrupt"
+    assert not any(tmp_path.iterdir())
+
+
+def test_import_loads_no_heavy_package():
+    loaded = python("-c", "import reloom, sys; print(*sys.modules)").stdout.split()
+    assert "reloom._core" in loaded
+    assert not {"torch", "numpy", "huggingface_hub"} & set(loaded)
+
+
+def test_the_module_is_the_command(run, source):
+    for args, code in [(["inspect", source], 0), (["inspect", source / "none"], 2), ([], 2)]:
+        ours, theirs = python("-m", "reloom", *args), run(*args, code=code)
+        assert (ours.returncode, ours.stdout, ours.stderr) == (code, theirs.stdout, theirs.stderr)
+
+
+def test_the_stub_is_current(tmp_path):
+    python("-m", "nanobind.stubgen", "-m", "reloom._core", "-o", tmp_path / "new.pyi")
+    ours = Path(reloom.__file__).with_name("_core.pyi")
+    new, old = (ast.dump(ast.parse(path.read_text())) for path in [tmp_path / "new.pyi", ours])
+    assert new == old, "run `make stub`"
+
+
+class FakeHub:
+    """Serves one folder as a repository, choosing files by the real client's rules."""
+
+    def __init__(self, remote, cache):
+        self.remote, self.snapshot, self.revisions = remote, cache / ("c0ffee" * 6 + "0123"), []
+
+    def snapshot_download(self, repository, *, revision, allow_patterns):
+        if repository != "org/model":
+            raise OSError("404 Client Error.\n\nRepository Not Found")
+        self.revisions.append(revision)
+        names = [str(p.relative_to(self.remote)) for p in self.remote.rglob("*") if p.is_file()]
+        for name in filter_repo_objects(names, allow_patterns=allow_patterns):
+            (self.snapshot / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(self.remote / name, self.snapshot / name)
+        return str(self.snapshot)
+
+
+@pytest.fixture
+def hub(source, tmp_path, monkeypatch):
+    remote = shutil.copytree(source, tmp_path / "remote")
+    (remote / "expected").rename(remote / "original")
+    (remote / "tokenizer.json").write_text("{}")
+    fake = FakeHub(remote, tmp_path / "cache")
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", fake.snapshot_download)
+    return fake
+
+
+def test_a_hub_id_downloads_only_what_the_index_names(hub, source):
+    assert reloom.verify("org/model@v2", source)
+    needed = {"config.json", "tokenizer.json", *(path.name for path in source.glob("model*"))}
+    assert set(os.listdir(hub.snapshot)) == needed
+    assert hub.revisions == ["v2", hub.snapshot.name]
+
+
+def test_a_hub_id_as_config_downloads_no_weights(hub, fixtures):
+    pair = fixtures / "megatron/gptoss_h2i_tp2"
+    shutil.copy(pair / "hf/config.json", hub.remote)
+    reloom.open(pair / "megatron", config="org/model")
+    assert set(os.listdir(hub.snapshot)) == {"config.json", "tokenizer.json"}
+
+
+@pytest.mark.usefixtures("hub")
+def test_a_failed_download_names_the_repository_and_the_cause():
+    with pytest.raises(reloom.Error, match=r"org/typo .* 404 Client Error. Repository Not Found"):
+        reloom.open("org/typo")
