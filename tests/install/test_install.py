@@ -45,11 +45,12 @@ class Venv:
         call(sys.executable, "-m", "venv", "venv", cwd=folder)
 
     def pip(self, *args):
-        # The same flags and relative paths as `make test` has, so that ccache has every object.
+        # The compiler name, flags and relative paths of `make test`, so that ccache hits.
         return call(
             self.bin / "pip",
             *args,
             cwd=self.folder,
+            CXX=os.environ.get("CXX", "c++"),
             TMPDIR=self.folder,
             CCACHE_BASEDIR=self.folder.parent,
             SKBUILD_BUILD_DIR="build",
