@@ -1,0 +1,60 @@
+"""Every command that is timed, by name."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from inputs import Inputs
+from measure import Contender
+
+
+def convert(inputs: Inputs, source: Path, layout: str, *options: str) -> Contender:
+    command = ["convert", str(source), str(inputs.output), "--to", layout, "--quant", "none"]
+    return Contender([inputs.reloom, *command, *options], warm=source)
+
+
+def copy(inputs: Inputs, source: Path, flush: bool) -> Contender:
+    script = 'cp -r --reflink=never "$1" "$2"' + (" && sync" if flush else "")
+    return Contender(["sh", "-c", script, "sh", source, inputs.output], warm=source)
+
+
+def peer(inputs: Inputs, job: str, source: Path) -> Contender:
+    command = [sys.executable, str(Path(__file__).with_name("peers.py")), job]
+    return Contender(
+        [*command, source, inputs.output],
+        warm=source,
+        figures=lambda printed: {"seconds": float(printed.split()[-1])},
+    )
+
+
+def plan(inputs: Inputs, experts: int) -> Contender:
+    return Contender(convert(inputs, inputs.hollow_qwen(experts), "megatron", "--dry-run").command)
+
+
+def kernels(_: Inputs) -> Contender:
+    def figures(printed: str) -> dict[str, float]:
+        report = json.loads(printed)
+        print(f"SIMD target: {report['target']}", file=sys.stderr)
+        return dict(report["rows"])
+
+    return Contender([os.environ["RELOOM_KERNELS_BENCH"]], figures=figures)
+
+
+# In the order of running: each baseline is next to what it is compared with.
+CONTENDERS: dict[str, Callable[[Inputs], Contender]] = {
+    "mxfp4-hf": lambda i: convert(i, i.mxfp4, "hf"),
+    "cp-sync-hf": lambda i: copy(i, i.bf16, flush=True),
+    "megatron-hf": lambda i: convert(i, i.megatron, "hf"),
+    "mxfp4-megatron": lambda i: convert(i, i.mxfp4, "megatron"),
+    "cp-sync-megatron": lambda i: copy(i, i.megatron, flush=True),
+    "cp-hf": lambda i: copy(i, i.bf16, flush=False),
+    "mxfp4-hf-unflushed": lambda i: convert(i, i.mxfp4, "hf", "--no-fsync"),
+    "transformers": lambda i: peer(i, "transformers", i.mxfp4),
+    "qwen-hf-unflushed": lambda i: convert(i, i.qwen_megatron, "hf", "--no-fsync"),
+    "dcp": lambda i: peer(i, "dcp", i.qwen_megatron),
+    "kernels": kernels,
+    "plan": lambda i: plan(i, 128),
+    "plan-doubled": lambda i: plan(i, 256),
+}

@@ -1,0 +1,141 @@
+"""The checkpoints that the benchmarks read, each made when it is first asked for."""
+
+import functools
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from measure import Argument, Contender, run_once
+
+Config = dict[str, Any]
+
+GPT_OSS_20B: Config = {
+    "model_type": "gpt_oss",
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "quantization_config": {"quant_method": "mxfp4"},
+}
+QWEN3_30B: Config = {
+    "model_type": "qwen3_moe",
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+}
+QWEN3_235B: Config = QWEN3_30B | {
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "moe_intermediate_size": 1536,
+    "num_attention_heads": 64,
+    "num_hidden_layers": 94,
+    "vocab_size": 151936,
+}
+# The released vocabularies would make a model of two layers mostly a plain copy.
+TWO_LAYERS: Config = {"num_hidden_layers": 2, "vocab_size": 1024}
+TOY: Config = {
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "moe_intermediate_size": 64,
+    "num_attention_heads": 8,
+    "num_hidden_layers": 2,
+}
+
+
+def _qwen_shards(config: Config) -> list[dict[str, list[int]]]:
+    """The shapes of a Qwen3-MoE model's tensors, a layer to a shard."""
+    hidden, width, head = config["hidden_size"], config["moe_intermediate_size"], config["head_dim"]
+    queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
+    layer = {
+        "input_layernorm": [hidden],
+        "post_attention_layernorm": [hidden],
+        "self_attn.q_proj": [queries, hidden],
+        "self_attn.k_proj": [keys, hidden],
+        "self_attn.v_proj": [keys, hidden],
+        "self_attn.o_proj": [hidden, queries],
+        "self_attn.q_norm": [head],
+        "self_attn.k_norm": [head],
+        "mlp.gate": [config["num_experts"], hidden],
+    }
+    for expert in range(config["num_experts"]):
+        layer[f"mlp.experts.{expert}.gate_proj"] = [width, hidden]
+        layer[f"mlp.experts.{expert}.up_proj"] = [width, hidden]
+        layer[f"mlp.experts.{expert}.down_proj"] = [hidden, width]
+    table = [config["vocab_size"], hidden]
+    ends = {"model.embed_tokens.weight": table, "lm_head.weight": table}
+    return [ends | {"model.norm.weight": [hidden]}] + [
+        {f"model.layers.{number}.{name}.weight": shape for name, shape in layer.items()}
+        for number in range(config["num_hidden_layers"])
+    ]
+
+
+def write_hollow_qwen(folder: Path, config: Config) -> None:
+    """Real headers over sparse files, which take no space."""
+    folder.mkdir()
+    shards, homes = _qwen_shards(config), {}
+    for number, shapes in enumerate(shards, 1):
+        name, header, end = f"model-{number:05}-of-{len(shards):05}.safetensors", {}, 0
+        for tensor, shape in shapes.items():
+            start, end = end, end + 2 * math.prod(shape)
+            header[tensor] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+            homes[tensor] = name
+        text = json.dumps(header).encode()
+        with (folder / name).open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            file.truncate(8 + len(text) + end)
+    with (folder / "model.safetensors.index.json").open("w") as index:
+        json.dump({"weight_map": homes}, index)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+class Inputs:
+    def __init__(self, reloom: str, home: Path, small: bool) -> None:
+        self.reloom = reloom
+        self.output = home / "output"  # Where every timed command writes.
+        self._home = home
+        self._shrink = TOY if small else {}
+
+    def _make(self, *arguments: Argument) -> None:
+        run_once(Contender([self.reloom, *arguments]))
+
+    def _sample(self, name: str, config: Config) -> Path:
+        file = self._home / f"{name}.json"
+        file.write_text(json.dumps(config | TWO_LAYERS | self._shrink))
+        self._make("sample", self._home / name, "--model", file)
+        return self._home / name
+
+    def _converted(self, name: str, source: Path, layout: str) -> Path:
+        self._make("convert", source, self._home / name, "--to", layout, "--quant", "none")
+        return self._home / name
+
+    @functools.cached_property
+    def mxfp4(self) -> Path:
+        return self._sample("mxfp4", GPT_OSS_20B)
+
+    @functools.cached_property
+    def bf16(self) -> Path:
+        return self._converted("bf16", self.mxfp4, "hf")
+
+    @functools.cached_property
+    def megatron(self) -> Path:
+        return self._converted("megatron", self.mxfp4, "megatron")
+
+    @functools.cached_property
+    def qwen_megatron(self) -> Path:
+        return self._converted("qwen-megatron", self._sample("qwen", QWEN3_30B), "megatron")
+
+    def hollow_qwen(self, experts: int) -> Path:
+        folder = self._home / f"hollow-{experts}"
+        if not folder.exists():
+            write_hollow_qwen(folder, QWEN3_235B | {"num_experts": experts} | self._shrink)
+        return folder

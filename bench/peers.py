@@ -1,0 +1,55 @@
+"""The same jobs done by the usual Python tools: peers.py JOB SOURCE OUTPUT.
+
+Prints the seconds that the job took, not counting imports.
+"""
+
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+
+def transformers_decode(source: Path, output: Path) -> Callable[[], None]:
+    from transformers import GptOssForCausalLM, Mxfp4Config
+
+    def job() -> None:
+        model = GptOssForCausalLM.from_pretrained(
+            source, dtype=torch.bfloat16, quantization_config=Mxfp4Config(dequantize=True)
+        )
+        # Asked for the original format, transformers may drop the decoded experts.
+        model.save_pretrained(output, save_original_format=False)
+
+    return job
+
+
+def dcp_to_safetensors(source: Path, output: Path) -> Callable[[], None]:
+    """Less than a conversion: the tensors keep Megatron's names and arrangement."""
+    import torch.distributed.checkpoint as dcp
+    from safetensors.torch import save_file
+
+    def job() -> None:
+        reader = dcp.FileSystemReader(source / "release")
+        tensors = {
+            key: torch.empty(entry.size, dtype=entry.properties.dtype)
+            for key, entry in reader.read_metadata().state_dict_metadata.items()
+            if isinstance(entry, dcp.TensorStorageMetadata)
+        }
+        dcp.load(tensors, storage_reader=reader, no_dist=True)
+        output.mkdir()
+        save_file(tensors, output / "model.safetensors")
+
+    return job
+
+
+def main(name: str, source: str, output: str) -> None:
+    prepare = {"transformers": transformers_decode, "dcp": dcp_to_safetensors}[name]
+    job = prepare(Path(source), Path(output))
+    start = time.perf_counter()
+    job()
+    print(time.perf_counter() - start)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,115 @@
+"""The rows of the table. A new row names its commands from contenders.py, and its target."""
+
+import dataclasses
+from collections.abc import Callable
+
+from measure import Result
+
+MIB = 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class Cells:
+    ours: str
+    baseline: str
+    ratio: str
+    target: str
+    met: bool | None  # None where there is no target.
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    title: str
+    contenders: list[str]
+    cells: Callable[..., Cells]  # Takes the Result of each contender, in order.
+
+
+def _timing(result: Result) -> str:
+    seconds = result.values("seconds")
+    peak = max(result.values("rss")) / MIB
+    return f"{result.median():.2f} s ({min(seconds):.2f}-{max(seconds):.2f}), {peak:.0f} MiB"
+
+
+def at_most(factor: float, title: str, ours: str, baseline: str) -> Row:
+    def cells(first: Result, second: Result) -> Cells:
+        ratio = first.median() / second.median()
+        target = f"at most {factor:g}x"
+        return Cells(
+            _timing(first), _timing(second), f"{ratio:.2f}x the time", target, ratio <= factor
+        )
+
+    return Row(title, [ours, baseline], cells)
+
+
+def faster_by(factor: float, title: str, ours: str, baseline: str) -> Row:
+    def cells(first: Result, second: Result) -> Cells:
+        ratio = second.median() / first.median()
+        target = f"at least {factor:g}x"
+        return Cells(
+            _timing(first), _timing(second), f"{ratio:.1f}x the speed", target, ratio >= factor
+        )
+
+    return Row(title, [ours, baseline], cells)
+
+
+def within_seconds(limit: float, title: str, ours: str) -> Row:
+    def cells(result: Result) -> Cells:
+        return Cells(_timing(result), "", "", f"under {limit:g} s", result.median() < limit)
+
+    return Row(title, [ours], cells)
+
+
+def within_memory(mib: int, title: str, contenders: list[str]) -> Row:
+    def cells(*results: Result) -> Cells:
+        peak = max(rss for result in results for rss in result.values("rss")) / MIB
+        return Cells(f"{peak:.0f} MiB", "", "", f"at most {mib} MiB", peak <= mib)
+
+    return Row(title, contenders, cells)
+
+
+def kernel(share: float | None, title: str, name: str) -> Row:
+    def cells(result: Result) -> Cells:
+        ours, memcpy = result.median(name), result.median("memcpy")
+        return Cells(
+            f"{ours:.1f} GB/s",
+            f"{memcpy:.1f} GB/s",
+            f"{ours / memcpy:.2f}x the speed",
+            f"at least {share:g}x" if share else "",
+            ours / memcpy >= share if share else None,
+        )
+
+    return Row(f"In memory: {title}, against `memcpy`", ["kernels"], cells)
+
+
+_FLUSHED = "flushed, against `cp` and `sync`"
+_UNFLUSHED = "MXFP4 to bf16 HF, `--no-fsync`"
+
+ROWS = {
+    "mxfp4-hf": at_most(1.1, f"MXFP4 to bf16 HF, {_FLUSHED}", "mxfp4-hf", "cp-sync-hf"),
+    "mxfp4-megatron": at_most(
+        1.1, f"MXFP4 to Megatron, {_FLUSHED}", "mxfp4-megatron", "cp-sync-megatron"
+    ),
+    "megatron-hf": at_most(1.1, f"Megatron to HF, {_FLUSHED}", "megatron-hf", "cp-sync-hf"),
+    "cp": at_most(1, f"{_UNFLUSHED}, against `cp`", "mxfp4-hf-unflushed", "cp-hf"),
+    "transformers": faster_by(
+        20, f"{_UNFLUSHED}, against transformers", "mxfp4-hf-unflushed", "transformers"
+    ),
+    "dcp": faster_by(
+        3,
+        "Qwen3-MoE, Megatron to HF, `--no-fsync`, against DCP load and safetensors save",
+        "qwen-hf-unflushed",
+        "dcp",
+    ),
+    "rss": within_memory(
+        256,
+        "Peak RSS of any of these conversions",
+        ["mxfp4-hf", "mxfp4-megatron", "megatron-hf", "mxfp4-hf-unflushed", "qwen-hf-unflushed"],
+    ),
+    "kernel-decode": kernel(0.8, "decode", "decode"),
+    "kernel-decode-transpose": kernel(0.35, "decode and transpose", "decode_transpose"),
+    "kernel-interleave": kernel(0.35, "interleave and transpose", "interleave_transpose"),
+    "kernel-deinterleave": kernel(0.35, "de-interleave and transpose", "deinterleave_transpose"),
+    "kernel-cast": kernel(None, "cast", "cast"),
+    "plan": within_seconds(1, "Planning Qwen3-235B-A22B, HF to Megatron", "plan"),
+    "plan-doubled": at_most(2.5, "Planning it with twice the experts", "plan-doubled", "plan"),
+}
