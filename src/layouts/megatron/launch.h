@@ -36,6 +36,10 @@ std::vector<std::string> megatron_launch_notes(const Architecture& architecture,
 // The dict in common.pt, spelled as torch_object_archive takes it.
 Json megatron_common_state(const Architecture& architecture, const MegatronLaunch& launch);
 
+// The dict in latest_train_state.pt, spelled likewise. Megatron-Bridge rejects iteration 0 in the
+// text tracker, so without this file it cannot load a checkpoint by its root.
+Json bridge_train_state();
+
 // The text of Megatron-Bridge's run_config.yaml. `config` is the model's Hugging Face config.
 std::string bridge_run_config(const Architecture& architecture, const Json& config,
                               const MegatronLaunch& launch);

@@ -73,6 +73,21 @@ Json provider(const Architecture& model, const Json& config, const MegatronLaunc
 
 }  // namespace
 
+Json bridge_train_state() {
+  // Bridge calls item() on each. These constructors need no storage, and pass weights_only.
+  const auto zero = [](const char* type) -> Json {
+    return {{"__class__", type}, {"__args__", Json::array({Json::array({0})})}};
+  };
+  Json state = {{"floating_point_operations_so_far", zero("torch.DoubleTensor")}};
+  for (const char* count :
+       {"step", "consumed_train_samples", "consumed_valid_samples", "skipped_train_samples"}) {
+    state[count] = zero("torch.LongTensor");
+  }
+  for (const char* flag : {"do_train", "do_valid", "do_test"})
+    state[flag] = zero("torch.BoolTensor");
+  return state;
+}
+
 std::string bridge_run_config(const Architecture& architecture, const Json& config,
                               const MegatronLaunch& launch) {
   check_megatron_can_run(architecture, launch);

@@ -67,6 +67,7 @@ def _import_bridge():
     sys.meta_path.insert(0, finder)
     importlib.import_module("megatron.bridge.training.model_load_save")
     importlib.import_module("megatron.bridge.training.checkpointing")
+    importlib.import_module("megatron.bridge.training.post_training.checkpointing")
     sys.meta_path.remove(finder)
 
 

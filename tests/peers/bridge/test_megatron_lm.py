@@ -24,6 +24,10 @@ RUN_FLAGS = shlex.split(
 )
 
 
+def cpu_tensor(*args, make=torch.tensor, **options):
+    return make(*args, **options | {"device": "cpu"})
+
+
 @pytest.fixture
 def launch(monkeypatch):
     """Starts Megatron-LM as far as a loaded model."""
@@ -40,7 +44,10 @@ def launch(monkeypatch):
         model = GPTModelBuilder(run.model).build_model(groups, pre_process=True, post_process=True)
         for parameter in model.parameters():
             parameter.data.fill_(torch.nan)
-        load_checkpoint([model], None, None, restore_training_state=True)
+        # The tracker is read into a "cuda" tensor. A lasting patch would upset transformers.
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "tensor", cpu_tensor)
+            load_checkpoint([model], None, None, restore_training_state=True)
         return model
 
     yield start

@@ -85,6 +85,7 @@ def test_reloom_reads_what_bridge_saved(name, importer, reference, reloom, tmp_p
     source = reference(name)
     bridge = AutoBridge.from_hf_pretrained(source.folder)
     bridge.save_megatron_model(importer(bridge), tmp_path / "saved")
-    reloom("convert", tmp_path / "saved", tmp_path / "out", "--to", "hf")
+    # The builder leaves plain torch norms in fp32.
+    reloom("convert", tmp_path / "saved", tmp_path / "out", "--to", "hf", "--dtype", "bf16")
     hf_models.assert_transformers_agrees(tmp_path / "out", source)
     hf_models.assert_same_bits(tmp_path / "out", source.folder)
