@@ -18,7 +18,7 @@ namespace reloom::python {
 namespace {
 
 namespace fs = std::filesystem;
-using namespace nb::literals;
+using nb::literals::operator""_a;  // NOLINT(misc-unused-using-decls): literals go unseen.
 using Release = nb::call_guard<nb::gil_scoped_release>;
 using Strings = std::vector<std::string>;
 
