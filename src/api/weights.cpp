@@ -34,8 +34,9 @@ std::vector<std::string> Weights::megatron_args() const {
   const Checkpoint& checkpoint = state_->checkpoint;
   const Architecture& architecture = checkpoint.model().architecture();
   MegatronLaunch launch;
-  launch.layer_keys =
-      checkpoint.layer_keys.value_or(default_layer_keys(architecture, launch.flavor));
+  launch.layer_keys = default_layer_keys(architecture, launch.flavor);
+  // Singleton keys need no flag: Megatron follows the checkpoint's own mark.
+  if (checkpoint.layer_keys == LayerKeys::kPerLayer) launch.layer_keys = LayerKeys::kPerLayer;
   launch.dtype = main_dtype(*checkpoint.source);
   check_megatron_can_run(architecture, launch);
   return megatron_flags(architecture, launch);

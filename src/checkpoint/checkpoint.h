@@ -13,8 +13,8 @@
 
 namespace reloom {
 
-// The tokenizer, chat template and generation settings: each file's name, and where it is.
-using Companions = std::map<std::string, fs::path>;
+// The tokenizer, chat template and generation settings: each file by its name.
+using Companions = std::map<std::string, BlobPtr>;
 
 // An open checkpoint, of whatever layout.
 struct Checkpoint {

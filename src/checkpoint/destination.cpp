@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -57,11 +58,29 @@ bool is_carried(std::string_view name) {
   return name.starts_with(prefix) && is_hf_setting(name.substr(prefix.size()));
 }
 
+bool is_numbered_shard(std::string_view name) {
+  constexpr std::string_view kSuffix = ".safetensors";
+  const size_t of = name.find("-of-");
+  if (of == std::string_view::npos || !name.ends_with(kSuffix)) return false;
+  name.remove_suffix(kSuffix.size());
+  return numbered(name.substr(0, of), "model-") && numbered(name.substr(of), "-of-");
+}
+
+// Code belongs to a checkpoint only if the settings beside it name it.
+bool is_stray_code(const fs::path& file) {
+  if (!is_custom_code(file.filename().string())) return false;
+  return std::ranges::none_of(
+      std::array{"config.json", "tokenizer_config.json"}, [&](const char* name) {
+        const fs::path settings = file.parent_path() / name;
+        return is_file(settings) &&
+               read_file(settings, 256 * kMiB).find(file.stem().string() + ".") !=
+                   std::string::npos;
+      });
+}
+
 bool is_safetensors_part(std::string_view name) {
-  const bool weights = name == kSingleWeightsFile || name == kIndexFile ||
-                       (name.starts_with("model-") && name.ends_with(".safetensors") &&
-                        name.find('/') == std::string_view::npos);
-  return weights || is_hf_setting(name) || is_carried(name);
+  return name == kSingleWeightsFile || name == kIndexFile || is_numbered_shard(name) ||
+         is_hf_setting(name) || is_carried(name);
 }
 
 // Only a starting point: any other iteration is the result of training.
@@ -78,14 +97,27 @@ bool is_megatron_part(std::string_view name, std::string_view iteration) {
 std::vector<std::string> foreign_files(const fs::path& folder) {
   std::vector<std::string> files;
   list_files(folder, "", files);
-  if (is_present(folder / kTrackerFile)) {
-    const char* iteration = is_present(folder / "release") ? "release/" : "iter_0000000/";
-    std::erase_if(files,
-                  [&](const std::string& name) { return is_megatron_part(name, iteration); });
-  } else if (is_present(folder / kSingleWeightsFile) || is_present(folder / kIndexFile)) {
-    std::erase_if(files, is_safetensors_part);
+  const bool megatron = is_present(folder / kTrackerFile);
+  if (!megatron && !is_present(folder / kSingleWeightsFile) && !is_present(folder / kIndexFile)) {
+    return files;
   }
+  const char* iteration = is_present(folder / "release") ? "release/" : "iter_0000000/";
+  std::erase_if(files, [&](const std::string& name) {
+    return (megatron ? is_megatron_part(name, iteration) : is_safetensors_part(name)) &&
+           !is_stray_code(folder / name);
+  });
   return files;
+}
+
+// Whether the file, or any link on the way to it, is in `folder`.
+bool passes_through(fs::path file, const fs::path& folder) {
+  constexpr int kMostLinks = 40;
+  for (int hop = 0; hop < kMostLinks; ++hop) {
+    if (lies_within(fs::weakly_canonical(file.parent_path()), folder)) return true;
+    if (!fs::is_symlink(file)) break;
+    file = file.parent_path() / fs::read_symlink(file);
+  }
+  return false;
 }
 
 fs::path nearest_existing(fs::path path) {
@@ -104,16 +136,14 @@ Destination::Destination(const fs::path& path, bool overwrite, std::span<const f
     fail("{} exists and is not a folder; choose another destination", existing.string());
   }
   for (const fs::path& input : inputs) {
-    // Both where the file is and, if it is a link, where the link is.
-    if (lies_within(fs::weakly_canonical(input), path_) ||
-        lies_within(fs::weakly_canonical(input.parent_path()), path_)) {
+    if (passes_through(input, path_)) {
       fail("the destination {} exists and holds the source ({}); choose another destination",
            path_.string(), input.string());
     }
   }
-  (void)checkpoint_entries();
+  const bool holds_more = checkpoint_entries().size() < list_folder(path_).size();
   std::error_code no_working_directory;
-  in_place_ = is_folder(path_) && (is_mount_point(path_) || is_present(path_ / "lost+found") ||
+  in_place_ = is_folder(path_) && (is_mount_point(path_) || holds_more ||
                                    ::access(path_.parent_path().c_str(), W_OK) != 0 ||
                                    fs::current_path(no_working_directory) == path_);
 }

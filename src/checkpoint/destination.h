@@ -18,7 +18,7 @@ class Destination {
 
   [[nodiscard]] const fs::path& path() const { return path_; }
   // Whether the folder itself must stay, so that output is built inside it: a mount point, the
-  // working directory, or a folder whose parent we may not write.
+  // working directory, one whose parent we may not write, or one with another run's leftovers.
   [[nodiscard]] bool in_place() const { return in_place_; }
 
   // The names in it that output would replace, checked anew as in the constructor.

@@ -23,8 +23,7 @@ void add_hf_files(const Checkpoint& checkpoint, const Arrangement& arrangement,
                   const std::string& prefix, FolderPlan& plan) {
   plan.small_files[prefix + std::string(kConfigFile)] =
       json_text(output_config(checkpoint, arrangement));
-  for (const auto& [name, path] : checkpoint.companions)
-    plan.copies[prefix + name] = open_blob(path);
+  for (const auto& [name, blob] : checkpoint.companions) plan.copies[prefix + name] = blob;
 }
 
 }  // namespace reloom

@@ -62,6 +62,12 @@ std::optional<MegatronIteration> choose_in_run(const fs::path& path) {
     if (found && step) found->reason = "in the highest step";
     if (found) return found;
   }
+  if (step) {
+    fail(
+        "{} is the highest step, but holds no saved policy. If its save did not finish, give an "
+        "earlier step's folder",
+        start.string());
+  }
   return std::nullopt;
 }
 

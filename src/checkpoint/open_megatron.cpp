@@ -62,13 +62,30 @@ std::vector<StatedSettings> trainer_settings(const fs::path& folder, const DcpCh
   return settings;
 }
 
-void note_padding(const MegatronOptions& options, int64_t vocab, Checkpoint& checkpoint) {
+// Rows past the vocabulary are dropped, so they had better not be tokens added in training.
+void check_padding(const MegatronOptions& options, int64_t vocab, bool trainer_spoke,
+                   Checkpoint& checkpoint) {
+  constexpr int64_t kMostPadding = int64_t{128} * 64;  // Megatron's multiple, at TP 64.
   const int64_t rows = std::max(options.embedding_rows, options.head_rows);
   if (rows <= vocab) return;
+  if (const int64_t token = highest_added_token(checkpoint.companions);
+      token >= vocab && token < rows) {
+    fail(
+        "{}: the tokenizer has token {}, but vocab_size is {}, so that token's row would be "
+        "dropped as padding. Give a --config with the vocab_size that was trained, at most {}",
+        checkpoint.path.string(), token, vocab, rows);
+  }
+  if (!trainer_spoke && rows - vocab >= kMostPadding) {
+    fail(
+        "{}: the embedding has {} rows, too many to be padding for a vocab_size of {}. Give a "
+        "--config with the vocab_size that was trained",
+        checkpoint.path.string(), rows, vocab);
+  }
   checkpoint.details["padded vocabulary"] = std::to_string(rows);
-  checkpoint.notes.push_back(
-      fmt::format("the vocabulary has {} tokens; the {} further rows are padding, and are left out",
-                  vocab, rows - vocab));
+  checkpoint.notes.push_back(fmt::format(
+      "{}the vocabulary has {} tokens; the {} further rows are left out as padding{}",
+      trainer_spoke ? "" : "warning: ", vocab, rows - vocab,
+      trainer_spoke ? "" : ". If training added tokens, raise vocab_size in the config"));
 }
 
 }  // namespace
@@ -111,13 +128,12 @@ std::optional<Checkpoint> open_megatron(const fs::path& path, const Supplied& su
     return found == dcp.tensors.end() ? nullptr : &found->second.shape;
   });
   checkpoint.layer_keys = options.layer_keys;
-  note_padding(options, model->architecture().vocab, checkpoint);
 
-  for (const fs::path& place : iteration->tokenizer_folders) {
-    add_companions(place, checkpoint.companions);
-  }
-  add_companions(supplied.folder, checkpoint.companions);
-  add_companions(carried_folder, checkpoint.companions);
+  std::vector<fs::path> places = supplied.beside({carried_folder});
+  places.insert(places.begin(), iteration->tokenizer_folders.begin(),
+                iteration->tokenizer_folders.end());
+  add_companions(places, checkpoint);
+  check_padding(options, model->architecture().vocab, !trainer.empty(), checkpoint);
   const Layout layout =
       in_context(folder.string(), [&] { return megatron_layout(*model, options); });
   bind_checkpoint(checkpoint, model, resolved.config, layout, std::move(dcp.tensors));

@@ -80,9 +80,7 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
   const Layout layout =
       openai ? openai_layout(*model) : hf_layout(*model, detect_hf_options(*model, has));
 
-  add_companions(folder, checkpoint.companions);
-  if (openai) add_companions(folder / kCarriedFolder, checkpoint.companions);
-  add_companions(supplied.folder, checkpoint.companions);
+  add_companions(supplied.beside({folder, openai ? folder / kCarriedFolder : ""}), checkpoint);
   bind_checkpoint(checkpoint, model, config->values, layout, std::move(container));
   return checkpoint;
 }

@@ -15,12 +15,25 @@ Architecture architecture_of(const StatedSettings& config) {
 }
 
 // `own` with the settings that a partial config names.
-StatedSettings overlay(const StatedSettings& own, const StatedSettings& partial) {
+StatedSettings overlay(const StatedSettings& own, const StatedSettings& partial,
+                       std::vector<std::string>& notes) {
   Json values = write_config(architecture_of(own), own.values);
-  if (partial.values.contains("rope_parameters")) values.erase("rope_scaling");
-  if (partial.values.contains("num_local_experts")) values.erase("num_experts");
-  if (partial.values.contains("num_experts")) values.erase("num_local_experts");
-  values.update(partial.values, true);
+  Json changes = partial.values;
+  // In the spellings that `values` has.
+  if (const Json* rope = find_value(partial.values, "rope_parameters")) {
+    changes.erase("rope_parameters");
+    changes["rope_scaling"] = *rope;
+  }
+  if (changes.contains("num_local_experts") && values.contains("num_experts")) {
+    changes["num_experts"] = changes["num_local_experts"];
+    changes.erase("num_local_experts");
+  }
+  for (const auto& item : changes.items()) {
+    if (values.contains(item.key())) continue;
+    notes.push_back(fmt::format("warning: '{}' in {} is not a key of {}; it is added as it is",
+                                item.key(), partial.origin, own.origin));
+  }
+  values.update(changes, true);
   return {partial.origin, values};
 }
 
@@ -77,14 +90,14 @@ std::optional<StatedSettings> merge_configs(const std::optional<StatedSettings>&
     notes.push_back(fmt::format("used {} in place of {}", supplied.config->origin, own->origin));
     return supplied.config;
   }
-  const StatedSettings other = complete ? *supplied.config : overlay(*own, *supplied.config);
+  const StatedSettings other = complete ? *supplied.config : overlay(*own, *supplied.config, notes);
   std::vector<std::string> differences;
   for (const auto& [setting, first, second] :
        compare_settings(architecture_of(*own), architecture_of(other))) {
     differences.push_back(fmt::format("'{}' is {} in {} but {} in {}", setting, first, own->origin,
                                       second, other.origin));
   }
-  if (differences.empty()) return other;
+  if (differences.empty()) return complete ? own : other;
   if (supplied.prefer == Prefer::kNeither) {
     fail("{}. Choose with --prefer config or --prefer checkpoint", join(differences, "; "));
   }
@@ -102,9 +115,6 @@ void bind_checkpoint(Checkpoint& checkpoint, std::shared_ptr<const Model> model,
   std::set<const Blob*> blobs;
   for (const SourceChunk& chunk : checkpoint.source->chunks()) blobs.insert(&chunk.blob());
   for (const Blob* blob : blobs) checkpoint.inputs.push_back(fs::absolute(blob->name()));
-  for (auto& [name, path] : checkpoint.companions) {
-    checkpoint.inputs.push_back(path = fs::absolute(path));
-  }
 }
 
 Checkpoint open_checkpoint(const fs::path& path, const OpenOptions& options) {
@@ -116,6 +126,12 @@ Checkpoint open_checkpoint(const fs::path& path, const OpenOptions& options) {
       fail("{} is a file; give the checkpoint's folder", folder.string());
     }
     folder = folder.has_parent_path() ? folder.parent_path() : ".";
+  }
+  if (is_safetensors_folder(folder) && is_present(folder / kTrackerFile)) {
+    fail(
+        "{} holds both safetensors and a Megatron run. Give an iteration's folder for the run, or "
+        "move the safetensors to a folder of their own",
+        folder.string());
   }
   std::optional<Checkpoint> checkpoint = is_safetensors_folder(folder)
                                              ? open_safetensors_folder(folder, supplied)

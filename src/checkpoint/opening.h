@@ -14,6 +14,12 @@ struct Supplied {
   std::optional<StatedSettings> config;
   fs::path folder;  // Where the config's tokenizer may be. Empty if a lone file was given.
   Prefer prefer = Prefer::kNeither;
+
+  // A checkpoint's own folders and this one, in order of preference.
+  [[nodiscard]] std::vector<fs::path> beside(std::vector<fs::path> own) const {
+    own.insert(prefer == Prefer::kConfig ? own.begin() : own.end(), folder);
+    return own;
+  }
 };
 
 Supplied read_supplied(const OpenOptions& options);
@@ -27,7 +33,7 @@ std::optional<StatedSettings> merge_configs(const std::optional<StatedSettings>&
                                             const Supplied& supplied,
                                             std::vector<std::string>& notes);
 
-// Sets the checkpoint's source, config and inputs. Its companions must be set already.
+// Sets the checkpoint's source, config and inputs.
 void bind_checkpoint(Checkpoint& checkpoint, std::shared_ptr<const Model> model, const Json& config,
                      const Layout& layout, Container container);
 

@@ -66,6 +66,8 @@ FolderPlan plan_megatron_folder(const Checkpoint& checkpoint, const Arrangement&
                                       {"common_backend_version", 1}}));
   add(kCommonStateFile, torch_object_archive(megatron_common_state(architecture, launch)));
   if (bridge) {
+    plan.small_files[std::string(kTrainStateTrackerFile)] =
+        torch_object_archive(bridge_train_state());
     add(kRunConfigFile,
         bridge_run_config(architecture, output_config(checkpoint, arrangement), launch));
   }

@@ -140,7 +140,7 @@ Checkpoint sample_checkpoint(const SampleOptions& options) {
       config = supplied.config->values;
       checkpoint.inputs.push_back(fs::absolute(supplied.config->origin));
     }
-    add_companions(supplied.folder, checkpoint.companions);
+    add_companions({&supplied.folder, 1}, checkpoint);
   }
   Json values = config.value_or(Json::object());
   if (options.layers) {

@@ -63,7 +63,8 @@ SaveReport save_checkpoint(const Checkpoint& checkpoint, const fs::path& path, c
     if (!options.dry_run) throw;
     report.notes.push_back(fmt::format("warning: {}", error.what()));
   }
-  const std::vector<Task> tasks = plan_tasks(plan.weights, BandLimits(runner.memory()));
+  const std::vector<Task> tasks =
+      plan_tasks(plan.weights, BandLimits(runner.memory(), report.bytes));
   if (options.dry_run) return report;
 
   CheckedReader reader(*checkpoint.source);

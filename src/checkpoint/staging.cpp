@@ -54,6 +54,15 @@ void move(const fs::path& from, const fs::path& to) {
   if (::rename(from.c_str(), to.c_str()) != 0) fail_system("move the output to", to);
 }
 
+// A folder that replaces another is as private, and shared with the same group.
+void copy_access(const fs::path& from, const fs::path& to) {
+  struct stat status {};
+  if (::stat(from.c_str(), &status) != 0) return;
+  mode_t mode = (status.st_mode & 07777) | S_IRWXU;
+  if (::chown(to.c_str(), static_cast<uid_t>(-1), status.st_gid) != 0) mode &= ~mode_t{S_IRWXG};
+  ::chmod(to.c_str(), mode);  // Where this fails, the file system has no modes to keep.
+}
+
 // Loaders look for these first.
 bool marks_a_checkpoint(const std::string& name) {
   return name == kConfigFile || name == kTrackerFile;
@@ -79,6 +88,7 @@ Staging::Staging(Destination destination, bool flush)
     output_ = work_ / kOutputName;
     replaced_ = work_ / kReplacedName;
     make_folder(output_);
+    if (!destination_.in_place()) copy_access(target, output_);
   } catch (...) {
     clean_up();
     throw;

@@ -25,7 +25,7 @@ void print_json(const Verdict& verdict) {
 }
 
 void print_text(const Verdict& verdict) {
-  print_line(verdict.same ? "Same: every setting and value matches."
+  print_line(verdict.same ? "Same: every weight matches, and every setting that affects the logits."
                           : "Different: " + count_of(std::ssize(verdict.findings), "finding"));
   for (const std::string& line : summarise(verdict.findings)) print_line("  " + line);
 }

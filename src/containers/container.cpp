@@ -35,12 +35,17 @@ Payload locate_payload(const Chunk& chunk, DType dtype) {
   });
 }
 
+std::string Frame::tail_with(std::uint32_t crc) const {
+  std::string bytes;
+  append_little_endian(bytes, crc, 4);
+  std::string filled = tail;
+  for (const size_t position : crc_positions) filled.replace(position, bytes.size(), bytes);
+  return filled;
+}
+
 std::string framed(Frame frame, std::string_view payload) {
-  std::string crc;
-  append_little_endian(crc, crc32_of(payload), 4);
-  for (const size_t position : frame.crc_positions) frame.tail.replace(position, crc.size(), crc);
   frame.head += payload;
-  frame.head += frame.tail;
+  frame.head += frame.tail_with(crc32_of(payload));
   return std::move(frame.head);
 }
 

@@ -62,6 +62,8 @@ struct Frame {
   std::string head;
   std::string tail;
   std::vector<size_t> crc_positions;  // Where in `tail` the payload's CRC-32 goes, little-endian.
+
+  [[nodiscard]] std::string tail_with(std::uint32_t crc) const;
 };
 
 // The frame with the payload inside it, and the CRC filled in.

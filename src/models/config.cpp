@@ -35,7 +35,7 @@ void check_consistency(const Architecture& model) {
 
 Architecture read_architecture(const Json& config) {
   const Family& family = find_family(required_value<std::string>(config, "model_type"));
-  Json settings = {{"rms_norm_eps", 1e-6}, {"rope_theta", 10000}};
+  Json settings = {{"rms_norm_eps", 1e-6}, {"default_theta", 10000}};
   settings.update(parse_json(family.defaults));
   settings.update(config);
 

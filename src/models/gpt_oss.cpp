@@ -55,7 +55,7 @@ const Family kGptOss = {
     .class_name = "GptOssForCausalLM",
     .defaults = R"({
       "num_key_value_heads": 8, "head_dim": 64, "max_position_embeddings": 131072,
-      "rms_norm_eps": 1e-5, "rope_theta": 150000, "sliding_window": 128, "attention_bias": true,
+      "rms_norm_eps": 1e-5, "default_theta": 150000, "sliding_window": 128, "attention_bias": true,
       "swiglu_limit": 7, "num_experts_per_tok": 4,
       "default_rope": {"rope_type": "yarn", "factor": 32, "truncate": false,
                        "original_max_position_embeddings": 4096}})",

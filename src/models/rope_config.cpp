@@ -30,6 +30,24 @@ double read_positive(const Json& object, std::string_view key) {
   return value;
 }
 
+double read_theta(const Json& config, const Json& settings) {
+  for (const Json* place : {&settings, &config}) {
+    if (find_value(*place, "rope_theta") != nullptr) return read_positive(*place, "rope_theta");
+  }
+  const double fallback = read_positive(config, "default_theta");
+  // This is what adding a model card's YaRN block to a config from transformers 5 gives.
+  if (const Json* hidden = find_value(config, "rope_parameters")) {
+    const double theta = optional_value<double>(*hidden, "rope_theta").value_or(fallback);
+    if (theta != fallback) {
+      fail(
+          "'rope_scaling' hides 'rope_parameters', so transformers would use a rope_theta of {} "
+          "and not {}. Put \"rope_theta\" at the top level",
+          fallback, theta);
+    }
+  }
+  return fallback;
+}
+
 void read_yarn(const Json& settings, Rope& rope) {
   // transformers takes 0 for absent.
   if (optional_value<double>(settings, "beta_fast").value_or(0) != 0) {
@@ -55,8 +73,7 @@ Rope read_rope(const Json& config, std::int64_t max_positions) {
     if (share != 1) fail("'partial_rotary_factor' is {}; only 1 is supported", share);
   }
   Rope rope;
-  rope.theta = read_positive(find_value(settings, "rope_theta") != nullptr ? settings : config,
-                             "rope_theta");
+  rope.theta = read_theta(config, settings);
   const auto older_type = optional_value<std::string>(settings, "type").value_or("default");
   rope.scaling = choose<Scaling>(
       "rope_type", optional_value<std::string>(settings, "rope_type").value_or(older_type),

@@ -8,7 +8,8 @@
 namespace reloom {
 
 // Reads `rope_theta` with `rope_scaling`, or `rope_parameters`, giving each the precedence that
-// transformers 5 does. `default_rope`, from a family's defaults, stands in if both are absent.
+// transformers 5 does. `default_theta` and `default_rope`, from a family's defaults, stand in for
+// what is absent.
 Rope read_rope(const Json& config, std::int64_t max_positions);
 
 // Writes the older spelling alone: transformers 4 ignores the newer one without a word.

@@ -13,14 +13,6 @@ namespace {
 // So that the cores have work while other tasks wait for the disk.
 constexpr int kWaitingWriters = 2;
 
-std::string tail_with_crc(const Frame& frame, std::uint32_t crc) {
-  std::string tail = frame.tail;
-  for (const size_t position : frame.crc_positions) {
-    for (size_t i = 0; i < 4; ++i) tail[position + i] = static_cast<char>(crc >> (8 * i));
-  }
-  return tail;
-}
-
 // One output file, open from its first task to its last.
 class OpenFile {
  public:
@@ -45,7 +37,7 @@ class OpenFile {
       const auto& [band, crc] = entry;
       record_crc = band->is_first() ? crc : crc32_join(record_crc, crc, band->size);
       if (!band->is_last()) continue;
-      const std::string tail = tail_with_crc(*band->segment->frame, record_crc);
+      const std::string tail = band->segment->frame->tail_with(record_crc);
       writer_->write_last(offset + band->size, std::as_bytes(std::span(tail)));
     }
     writer_->write_last(0, std::as_bytes(std::span(plan.header)));
@@ -77,7 +69,7 @@ void build(const Task& task, std::byte* data, Worker& worker, OpenFile& file) {
     if (frame == nullptr) continue;
     const std::uint32_t crc = crc32({at(band.offset), static_cast<size_t>(band.size)});
     if (band.is_first()) put(band.begin(), frame->head);
-    if (band.is_last()) put(band.offset + band.size, tail_with_crc(*frame, crc));
+    if (band.is_last()) put(band.offset + band.size, frame->tail_with(crc));
     if (!band.is_first() || !band.is_last()) file.note_crc(band, crc);
   }
 }

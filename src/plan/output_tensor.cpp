@@ -43,8 +43,9 @@ std::vector<OutputTensor> output_tensors(const Source& source, const Layout& lay
   return tensors;
 }
 
-BandLimits::BandLimits(int64_t memory)
-    : plain(std::min(8 * kMiB, memory / 8)), transposed(std::min(128 * kMiB, memory * 2 / 5)) {}
+BandLimits::BandLimits(int64_t memory, int64_t output_bytes)
+    : plain(std::min(8 * kMiB, std::max(memory / 8, output_bytes / 65536))),
+      transposed(std::clamp(memory * 2 / 5, plain, 128 * kMiB)) {}
 
 int64_t BandLimits::for_box(const OutputTensor& tensor, const Box& box) const {
   if (!tensor.transposes) return plain;

@@ -34,7 +34,8 @@ std::vector<OutputTensor> output_tensors(const Source& source, const Layout& lay
 
 // How much of the output one task holds in memory.
 struct BandLimits {
-  explicit BandLimits(int64_t memory);
+  // Under a tight limit, bands grow with a huge output, since the plan itself takes memory.
+  explicit BandLimits(int64_t memory, int64_t output_bytes = 0);
 
   // A transposed band takes a little of every source row. So that the source is read once and in
   // order, it is a whole matrix if that fits in `transposed`.

@@ -1,6 +1,7 @@
 """Output appears whole or not at all, and nothing else is ever lost."""
 
 import resource
+import signal
 import subprocess
 
 import pytest
@@ -141,3 +142,50 @@ def test_overwrite_refuses_a_plain_file(run, source, tmp_path):
     (tmp_path / "notes").write_text("the only copy")
     convert = ["convert", source, tmp_path / "notes", "--to", "hf", "--overwrite"]
     folders.assert_refused(run, tmp_path, *convert, naming=["notes"])
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["model-backup.safetensors", "modeling_mine.py", "additional_chat_templates_old/a.jinja"],
+)
+def test_overwrite_refuses_files_that_only_look_like_a_checkpoints(run, source, old, name):
+    (old / name).parent.mkdir(exist_ok=True)
+    (old / name).write_text("mine")
+    assert name in run("convert", source, old, "--to", "hf", "--overwrite", code=2).stderr
+    assert (old / name).read_text() == "mine"
+
+
+def test_overwrite_refuses_a_folder_on_the_way_to_the_source(run, source, old, tmp_path):
+    (source / "config.json").rename(tmp_path / "config.json")
+    (source / "tokenizer.json").symlink_to(old / "tokenizer.json")
+    (old / "tokenizer.json").symlink_to(tmp_path / "tokenizer.json")
+    (tmp_path / "tokenizer.json").write_text("{}")
+    arguments = "--to", "hf", "--overwrite", "--config", tmp_path / "config.json"
+    assert "holds the source" in run("convert", source, old, *arguments, code=2).stderr
+
+
+def test_another_machines_leftovers_stay(run, source, old):
+    kept = old / ".reloom-partial-00000000-1-abcdef/replaced/model.safetensors"
+    kept.parent.mkdir(parents=True)
+    kept.write_text("the only copy")
+    run("convert", source, old, "--to", "hf", "--overwrite")
+    assert kept.read_text() == "the only copy"
+    assert_same_bits(old, source)
+
+
+def test_a_killed_runs_output_is_cleared_by_the_next(
+    run, command, interrupt, slow_source, source, tmp_path
+):
+    home = tmp_path / "home"
+    home.mkdir()
+    arguments = ["convert", slow_source, home / "out", "--to", "hf", "--dtype", "f32"]
+    interrupt([command, *arguments, "--threads", "1"], home, signal.SIGKILL)
+    assert [path.name[:16] for path in home.iterdir()] == [".reloom-partial-"]
+    run("convert", source, home / "out", "--to", "hf")
+    assert [path.name for path in home.iterdir()] == ["out"]
+
+
+def test_a_private_destination_stays_private(run, source, old):
+    old.chmod(0o2750)
+    run("convert", source, old, "--to", "hf", "--overwrite")
+    assert old.stat().st_mode & 0o7777 == 0o2750

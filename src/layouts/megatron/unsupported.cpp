@@ -105,7 +105,9 @@ void refuse_unsupported_settings(const Json& settings) {
     }
   };
   search(model_features());
-  if (optional_value<std::int64_t>(settings, "num_moe_experts").value_or(0) != 0) {
+  // A dense model stores these unused. One that does not say may have experts.
+  if (!settings.contains("num_moe_experts") ||
+      optional_value<std::int64_t>(settings, "num_moe_experts").value_or(0) != 0) {
     search(expert_features());
   }
   if (!found.empty()) refuse(found);

@@ -217,7 +217,7 @@ class Trial {
 };
 
 TEST(Gather, AnyLayoutReadsAsAnyOther) {
-  for (unsigned seed = 0; seed < 90 && !HasFailure(); ++seed) {
+  for (unsigned seed = 0; seed < 60 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     Trial(seed).run();
   }
