@@ -20,6 +20,13 @@ def copy(inputs: Inputs, source: Path, flush: bool) -> Contender:
     return Contender(["sh", "-c", script, "sh", source, inputs.output], warm=source)
 
 
+def write_zeros(inputs: Inputs, like: Path) -> Contender:
+    """The disk's limit: as many bytes as `like` holds, from memory, past the page cache."""
+    blocks = -(-sum(path.stat().st_size for path in like.iterdir()) // 2**23)
+    script = 'mkdir "$1" && dd if=/dev/zero of="$1/0" bs=8M count=$2 oflag=direct conv=fsync'
+    return Contender(["sh", "-c", script, "sh", inputs.output, blocks])
+
+
 def peer(inputs: Inputs, job: str, source: Path) -> Contender:
     command = [sys.executable, str(Path(__file__).with_name("peers.py")), job]
     return Contender(
@@ -45,6 +52,7 @@ def kernels(_: Inputs) -> Contender:
 # In the order of running: each baseline is next to what it is compared with.
 CONTENDERS: dict[str, Callable[[Inputs], Contender]] = {
     "mxfp4-hf": lambda i: convert(i, i.mxfp4, "hf"),
+    "dd": lambda i: write_zeros(i, i.bf16),
     "cp-sync-hf": lambda i: copy(i, i.bf16, flush=True),
     "megatron-hf": lambda i: convert(i, i.megatron, "hf"),
     "mxfp4-megatron": lambda i: convert(i, i.mxfp4, "megatron"),

@@ -30,13 +30,11 @@ def _timing(result: Result) -> str:
     return f"{result.median():.2f} s ({min(seconds):.2f}-{max(seconds):.2f}), {peak:.0f} MiB"
 
 
-def at_most(factor: float, title: str, ours: str, baseline: str) -> Row:
+def at_most(factor: float | None, title: str, ours: str, baseline: str) -> Row:
     def cells(first: Result, second: Result) -> Cells:
         ratio = first.median() / second.median()
-        target = f"at most {factor:g}x"
-        return Cells(
-            _timing(first), _timing(second), f"{ratio:.2f}x the time", target, ratio <= factor
-        )
+        target, met = (f"at most {factor:g}x", ratio <= factor) if factor else ("", None)
+        return Cells(_timing(first), _timing(second), f"{ratio:.2f}x the time", target, met)
 
     return Row(title, [ours, baseline], cells)
 
@@ -90,6 +88,7 @@ ROWS = {
         1.1, f"MXFP4 to Megatron, {_FLUSHED}", "mxfp4-megatron", "cp-sync-megatron"
     ),
     "megatron-hf": at_most(1.1, f"Megatron to HF, {_FLUSHED}", "megatron-hf", "cp-sync-hf"),
+    "disk": at_most(None, "MXFP4 to bf16 HF, flushed, against `dd` of zeros", "mxfp4-hf", "dd"),
     "cp": at_most(1, f"{_UNFLUSHED}, against `cp`", "mxfp4-hf-unflushed", "cp-hf"),
     "transformers": faster_by(
         20, f"{_UNFLUSHED}, against transformers", "mxfp4-hf-unflushed", "transformers"
