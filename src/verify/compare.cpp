@@ -1,186 +1,197 @@
 #include "verify/compare.h"
 
-#include <cmath>
+#include <bitset>
 #include <cstring>
 
-#include "plan/gatherer.h"
+#include "verify/tiles.h"
 
 namespace reloom {
 namespace {
 
-// A region of one parameter, or of a gate and its up, which lie side by side in some layouts.
-struct Tile {
-  size_t pair = 0;
-  std::optional<size_t> partner;
-  Region region;
-  bool transposed = false;
-  bool packed = false;  // On both sides, so equal bytes settle it with no decoding.
-  DType dtype = DType::kBF16;
+// One side may be the other, rounded.
+struct Rounding {
+  DType dtype;
+  size_t exact_side;
+};
+constexpr std::array<Rounding, 4> kRoundings = {
+    {{DType::kBF16, 0}, {DType::kBF16, 1}, {DType::kF16, 0}, {DType::kF16, 1}}};
 
-  [[nodiscard]] int64_t ways() const { return partner ? 2 : 1; }
-  [[nodiscard]] int64_t values() const {
-    return ways() * region[kExpert].size * region[kRow].size * region[kColumn].size;
+struct Tally {
+  Difference difference;
+  std::bitset<kRoundings.size()> refuted;
+  bool skipped = false;  // Whether some equal values were not tried against the roundings.
+
+  Tally& operator+=(const Tally& other) {
+    difference.count += other.difference.count;
+    difference.largest = std::max(difference.largest, other.difference.largest);
+    for (size_t side = 0; side < 2; ++side) {
+      difference.non_finite[side] += other.difference.non_finite[side];
+    }
+    difference.lowest_correlation =
+        std::min(difference.lowest_correlation, other.difference.lowest_correlation);
+    refuted |= other.refuted;
+    skipped |= other.skipped;
+    return *this;
   }
 };
 
+using Sides = std::array<Values, 2>;
+using Ways = std::array<Tally, 2>;
+
+bool same_bytes(const Values& a, const Values& b) {
+  return std::memcmp(a.data, b.data, static_cast<size_t>(a.count * size_of(a.dtype))) == 0;
+}
+
+// A value that overflows becomes infinite, and is compared as such.
+Values cast(const Values& values, DType to, std::byte* out) {
+  (void)convert_lines({plain_encoding(values.dtype), {{values.data}}, {}, 1, values.count}, to,
+                      {{out}});
+  return {out, values.count, to};
+}
+
+// A short step at a time, since nearly every rounding is refuted by the first.
+void try_roundings(const Stretch& stretch, const Sides& sides, Ways& ways) {
+  constexpr int64_t kStep = 4096;
+  alignas(64) std::array<std::byte, 2 * kStep> narrow;
+  alignas(64) std::array<std::byte, 4 * kStep> wide;
+  for (size_t index = 0; index < kRoundings.size(); ++index) {
+    const auto [dtype, exact_side] = kRoundings[index];
+    const auto open = [&](size_t way) { return !ways[way].refuted[index]; };
+    for (int64_t begin = 0; begin < sides[0].count && std::ranges::any_of(stretch.way, open);
+         begin += kStep) {
+      const int64_t size = std::min(kStep, sides[0].count - begin);
+      const Values exact = sides[exact_side].part(begin, size);
+      const Values found = sides[1 - exact_side].part(begin, size);
+      const Values expected = cast(cast(exact, dtype, narrow.data()), exact.dtype, wide.data());
+      if (same_bytes(expected, found)) continue;
+      for (size_t parity = 0; const Contrast& contrast : contrast_values(expected, found)) {
+        if (contrast.count != 0) ways[stretch.way[parity]].refuted.set(index);
+        ++parity;
+      }
+    }
+  }
+}
+
+void measure(const Stretch& stretch, const Sides& sides, Ways& ways) {
+  const auto [even, odd] = contrast_values(sides[0], sides[1]);
+  std::array<Contrast, 2> by_way{};
+  by_way[stretch.way[0]] += even;
+  by_way[stretch.way[1]] += odd;
+  for (size_t way = 0; way < by_way.size(); ++way) {
+    const auto& [count, largest, non_finite, moments] = by_way[way];
+    if (count != 0) ways[way] += {{count, largest, non_finite, moments.correlation()}, {}};
+  }
+}
+
 class Comparer {
  public:
-  Comparer(CheckedReader& first, CheckedReader& second, std::span<const ParameterPair> pairs)
-      : first_(first), second_(second), pairs_(pairs), differences_(pairs.size()) {}
+  Comparer(CheckedReader& first, CheckedReader& second, std::span<const ParameterPair> pairs,
+           bool skips_equal)
+      : first_(first),
+        second_(second),
+        pairs_(pairs),
+        skips_equal_(skips_equal),
+        tallies_(pairs.size()) {}
 
-  std::vector<Difference> run(Runner& runner) && {
-    std::vector<std::optional<size_t>> pair_of(first_.source().model().parameters().size());
-    for (size_t pair = 0; pair < pairs_.size(); ++pair) pair_of[pairs_[pair].first] = pair;
-    std::vector<bool> taken(pairs_.size());
-    for (size_t pair = 0; pair < pairs_.size(); ++pair) {
-      if (taken[pair]) continue;
-      const std::optional<size_t> partner = partner_of(pair, pair_of);
-      if (partner) taken[*partner] = true;
-      add_tiles(pair, partner, runner.memory());
-    }
-    int64_t largest = 0;
-    for (const Tile& tile : tiles_) {
-      largest = std::max(largest, tile.values() * size_of(tile.dtype));
-      runner.expect(tile.values() * size_of(tile.dtype));
-    }
-    const int count = runner.workers_for(2 * (largest + Gatherer::kScratch));
+  std::vector<Tally> run(Runner& runner) && {
+    const Tiling tiling(first_.source(), second_.source(), pairs_, runner.memory());
+    const int count =
+        runner.workers_for(tiling.tile_bytes() + tiling.band_bytes() + 2 * Gatherer::kScratch);
     std::vector<Worker> firsts = make_workers(count, first_);
     std::vector<Worker> seconds = make_workers(count, second_);
-    runner.for_each(tiles_.size(), count, [&](size_t index, size_t worker) {
-      compare(tiles_[index], firsts[worker], seconds[worker]);
-      runner.advance(tiles_[index].values() * size_of(tiles_[index].dtype));
+    tiling.for_each(runner, count, [&](const Tile& tile, size_t worker) {
+      Ways ways = start(tile);
+      compare(tile, {&firsts[worker], &seconds[worker]}, ways);
+      const std::scoped_lock lock(mutex_);
+      for (size_t way = 0; way < tile.ways; ++way) tallies_[tile.pair[way]] += ways[way];
     });
     first_.settle();
     second_.settle();
-    return std::move(differences_);
+    return std::move(tallies_);
   }
 
  private:
-  [[nodiscard]] std::array<Storage, 2> storage_of(size_t pair) const {
-    return {first_.source().storage(pairs_[pair].first),
-            second_.source().storage(pairs_[pair].second)};
-  }
+  using Workers = std::array<Worker*, 2>;
 
-  [[nodiscard]] std::optional<size_t> partner_of(
-      size_t pair, std::span<const std::optional<size_t>> pair_of) const {
-    const Model& model = first_.source().model();
-    const Role& role = model[pairs_[pair].first].role;
-    const auto [a, b] = storage_of(pair);
-    if (role.kind != Kind::kExpertGate || !(a.interleaved || b.interleaved)) return std::nullopt;
-    return pair_of[model.index(role.with(Kind::kExpertUp))];
-  }
-
-  void add_tiles(size_t pair, std::optional<size_t> partner, int64_t memory) {
-    const Parameter& parameter = first_.source().model()[pairs_[pair].first];
-    const auto [a, b] = storage_of(pair);
-    Encoding encoding = common_encoding(a.encoding, b.encoding);
-    for (const Storage& other : storage_of(partner.value_or(pair))) {
-      encoding = common_encoding(encoding, other.encoding);
-    }
-    Tile tile{pair,
-              partner,
-              parameter.whole(),
-              a.transposed || b.transposed,
-              is_quantized(encoding),
-              exact_dtype(encoding)};
-    // Small enough to stay in the cache, unless one side is transposed and so best read whole.
-    const int64_t limit =
-        a.transposed == b.transposed ? std::min(kMiB / 2, memory / 8) : memory / 5;
-    const Axis outer = tile.transposed ? kColumn : kRow;
-    tile.region[kExpert].size = tile.region[outer].size = 1;
-    const int64_t line_bytes = tile.values() * size_of(tile.dtype);
-    int64_t lines = std::max<int64_t>(limit / line_bytes, 1);
-    if (lines > kMxfp4Block && lines < parameter.size[outer]) lines -= lines % kMxfp4Block;
-    const int64_t experts =
-        std::max<int64_t>(std::min(limit, kMiB / 2) / (line_bytes * parameter.size[outer]), 1);
-    for (int64_t expert = 0; expert < parameter.size[kExpert]; expert += experts) {
-      tile.region[kExpert] = {expert, std::min(experts, parameter.size[kExpert] - expert)};
-      for (int64_t line = 0; line < parameter.size[outer]; line += lines) {
-        tile.region[outer] = {line, std::min(lines, parameter.size[outer] - line)};
-        tiles_.push_back(tile);
-      }
-    }
-  }
-
-  std::span<const std::byte> load(const Tile& tile, Plane plane, size_t ParameterPair::*side,
-                                  Worker& worker) const {
-    const DType dtype = plane == Plane::kValues ? tile.dtype : DType::kU8;
-    const int64_t rows = tile.region[kRow].size * tile.ways();
-    const int64_t columns = tile.region[kColumn].size / values_per_element(plane);
-    const int64_t size = tile.values() / values_per_element(plane) * size_of(dtype);
-    const int64_t row_stride = tile.transposed ? 1 : columns;
-    std::byte* data = worker.buffer.reserve(size);
-    worker.requests.assign(1,
-                           {pairs_[tile.pair].*side,
-                            tile.region,
-                            data,
-                            {rows * columns, row_stride * tile.ways(), tile.transposed ? rows : 1},
-                            dtype,
-                            plane});
-    if (tile.partner) {
-      worker.requests.push_back(worker.requests.front());
-      worker.requests.back().parameter = pairs_[*tile.partner].*side;
-      worker.requests.back().to += row_stride * size_of(dtype);
-    }
-    worker.gatherer.gather(worker.requests);
-    return {data, static_cast<size_t>(size)};
-  }
-
-  void compare(const Tile& tile, Worker& first, Worker& second) {
-    std::span<const std::byte> a;
-    std::span<const std::byte> b;
-    const auto same_bytes = [&](Plane plane) {
-      a = load(tile, plane, &ParameterPair::first, first);
-      b = load(tile, plane, &ParameterPair::second, second);
-      return std::memcmp(a.data(), b.data(), a.size()) == 0;
-    };
-    if (tile.packed && same_bytes(Plane::kScales) && same_bytes(Plane::kCodes)) return;
-    if (!same_bytes(Plane::kValues)) measure(tile, a.data(), b.data());
-  }
-
-  void measure(const Tile& tile, const std::byte* a, const std::byte* b) {
-    constexpr int64_t kStep = 4096;
-    const int64_t run = tile.transposed ? 1 : tile.region[kColumn].size;
-    std::array<Difference, 2> found{};
-    std::array<std::array<float, kStep>, 2> values{};
-    for (int64_t start = 0; start < tile.values(); start += kStep) {
-      const int64_t count = std::min(kStep, tile.values() - start);
-      for (size_t side = 0; const std::byte* data : {a, b}) {
-        const SourceLines in{
-            plain_encoding(tile.dtype), {{data + start * size_of(tile.dtype)}}, {}, 1, count};
-        (void)convert_lines(in, DType::kF32,
-                            {{std::as_writable_bytes(std::span(values[side++])).data()}});
-      }
-      for (int64_t i = 0; i < count; ++i) {
-        const float x = values[0][static_cast<size_t>(i)];
-        const float y = values[1][static_cast<size_t>(i)];
-        if (x == y || (std::isnan(x) && std::isnan(y))) continue;
-        Difference& difference = found[static_cast<size_t>((start + i) / run % tile.ways())];
-        ++difference.count;
-        const double gap = std::abs(static_cast<double>(x) - y);
-        if (std::isfinite(gap)) difference.largest = std::max(difference.largest, gap);
-      }
-    }
+  // What other tiles refuted need not be tried again.
+  Ways start(const Tile& tile) {
+    Ways ways{};
     const std::scoped_lock lock(mutex_);
-    for (size_t way = 0; const size_t pair : {tile.pair, tile.partner.value_or(tile.pair)}) {
-      differences_[pair].count += found[way].count;
-      differences_[pair].largest = std::max(differences_[pair].largest, found[way++].largest);
+    for (size_t way = 0; way < tile.ways; ++way)
+      ways[way].refuted = tallies_[tile.pair[way]].refuted;
+    return ways;
+  }
+
+  static bool same_plane(const Tile& tile, Plane plane, const Workers& workers) {
+    const LoadedTile a(tile, 0, workers[0]->gatherer, workers[0]->buffer, plane);
+    const LoadedTile b(tile, 1, workers[1]->gatherer, workers[1]->buffer, plane);
+    return std::memcmp(a.bytes().data(), b.bytes().data(), a.bytes().size()) == 0;
+  }
+
+  void compare(const Tile& tile, const Workers& workers, Ways& ways) const {
+    if (skips_equal_ && tile.packed && same_plane(tile, Plane::kScales, workers) &&
+        same_plane(tile, Plane::kCodes, workers)) {
+      ways[0].skipped = ways[1].skipped = true;
+      return;
+    }
+    // One side is held while the other passes by. Whichever it is, only one buffer grows large.
+    const size_t held_side = tile.turned.value_or(0);
+    const size_t passing_side = 1 - held_side;
+    const LoadedTile held(tile, held_side, workers[held_side]->gatherer, workers[0]->buffer);
+    for (const Tile& band : tile.bands()) {
+      const LoadedTile passing(band, passing_side, workers[passing_side]->gatherer,
+                               workers[1]->buffer);
+      for (const Stretch& stretch : band.stretches()) {
+        Sides sides;
+        sides[held_side] = held.values(stretch);
+        sides[passing_side] = passing.values(stretch);
+        if (skips_equal_ && same_bytes(sides[0], sides[1])) {
+          for (const size_t way : stretch.way) ways[way].skipped = true;
+          continue;
+        }
+        measure(stretch, sides, ways);
+        try_roundings(stretch, sides, ways);
+      }
     }
   }
 
   CheckedReader& first_;
   CheckedReader& second_;
   std::span<const ParameterPair> pairs_;
-  std::vector<Tile> tiles_;
+  bool skips_equal_;
   std::mutex mutex_;
-  std::vector<Difference> differences_;
+  std::vector<Tally> tallies_;
 };
+
+Difference conclude(const Tally& tally) {
+  Difference difference = tally.difference;
+  for (size_t index = 0; index < kRoundings.size() && difference.count != 0; ++index) {
+    if (tally.refuted[index]) continue;
+    difference.rounded_to = kRoundings[index].dtype;
+    break;
+  }
+  return difference;
+}
 
 }  // namespace
 
 std::vector<Difference> compare_values(CheckedReader& first, CheckedReader& second,
                                        std::span<const ParameterPair> pairs, Runner& runner) {
-  return Comparer(first, second, pairs).run(runner);
+  // An equal value refutes a rounding too, if the dtype cannot hold it. Trying that everywhere
+  // would slow the usual case, so the few parameters where it can matter are read again.
+  std::vector<Difference> differences;
+  std::vector<ParameterPair> doubtful;
+  std::vector<size_t> places;
+  for (const Tally& tally : Comparer(first, second, pairs, true).run(runner)) {
+    differences.push_back(conclude(tally));
+    if (!differences.back().rounded_to || !tally.skipped) continue;
+    places.push_back(differences.size() - 1);
+    doubtful.push_back(pairs[places.back()]);
+  }
+  for (size_t i = 0; const Tally& tally : Comparer(first, second, doubtful, false).run(runner)) {
+    differences[places[i++]] = conclude(tally);
+  }
+  return differences;
 }
 
 }  // namespace reloom

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <vector>
+
+#include "base/runner.h"
+#include "plan/checked_reader.h"
+#include "reloom/reloom.h"
+
+namespace reloom {
+
+// Reads every value, and so checks every CRC. Finds parameters that are missing or in a transposed
+// shape, that hold NaN or infinity, or that are all zero, for any one expert.
+std::vector<Finding> check_health(CheckedReader& reader, Runner& runner);
+
+}  // namespace reloom
