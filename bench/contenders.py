@@ -36,6 +36,20 @@ def peer(inputs: Inputs, job: str, source: Path) -> Contender:
     )
 
 
+def verify(inputs: Inputs, first: Path, second: Path, status: int = 0) -> Contender:
+    command = [inputs.reloom, "verify", str(first), str(second)]
+    return Contender(command, warm=first, also_warm=second, status=status)
+
+
+def read(first: Path, second: Path) -> Contender:
+    return Contender(
+        [sys.executable, Path(__file__).with_name("read_files.py"), first, second],
+        warm=first,
+        also_warm=second,
+        figures=lambda printed: {"seconds": float(printed)},
+    )
+
+
 def plan(inputs: Inputs, experts: int) -> Contender:
     return Contender(convert(inputs, inputs.hollow_qwen(experts), "megatron", "--dry-run").command)
 
@@ -62,6 +76,12 @@ CONTENDERS: dict[str, Callable[[Inputs], Contender]] = {
     "transformers": lambda i: peer(i, "transformers", i.mxfp4),
     "qwen-hf-unflushed": lambda i: convert(i, i.qwen_megatron, "hf", "--no-fsync"),
     "dcp": lambda i: peer(i, "dcp", i.qwen_megatron),
+    "verify": lambda i: verify(i, i.mxfp4, i.megatron),
+    "read": lambda i: read(i.mxfp4, i.megatron),
+    "verify-bf16": lambda i: verify(i, i.bf16, i.megatron),
+    "read-bf16": lambda i: read(i.bf16, i.megatron),
+    "verify-changed": lambda i: verify(i, i.reseeded, i.megatron, status=1),
+    "read-changed": lambda i: read(i.reseeded, i.megatron),
     "kernels": kernels,
     "plan": lambda i: plan(i, 128),
     "plan-doubled": lambda i: plan(i, 256),

@@ -108,10 +108,10 @@ class Inputs:
     def _make(self, *arguments: Argument) -> None:
         run_once(Contender([self.reloom, *arguments]))
 
-    def _sample(self, name: str, config: Config) -> Path:
+    def _sample(self, name: str, config: Config, *options: Argument) -> Path:
         file = self._home / f"{name}.json"
         file.write_text(json.dumps(config | TWO_LAYERS | self._shrink))
-        self._make("sample", self._home / name, "--model", file)
+        self._make("sample", self._home / name, "--model", file, *options)
         return self._home / name
 
     def _converted(self, name: str, source: Path, layout: str) -> Path:
@@ -121,6 +121,10 @@ class Inputs:
     @functools.cached_property
     def mxfp4(self) -> Path:
         return self._sample("mxfp4", GPT_OSS_20B)
+
+    @functools.cached_property
+    def reseeded(self) -> Path:
+        return self._sample("reseeded", GPT_OSS_20B, "--seed", 1)
 
     @functools.cached_property
     def bf16(self) -> Path:

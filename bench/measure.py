@@ -20,6 +20,8 @@ class Contender:
     warm: Path | None = None  # A folder to read into the page cache before each run.
     # Reads figures from the command's output. A "seconds" among them replaces the wall time.
     figures: Callable[[str], dict[str, float]] = lambda _: {}
+    also_warm: Path | None = None  # A second folder, for commands that read two.
+    status: int = 0  # The exit status that it should end with.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +41,7 @@ def run_once(contender: Contender) -> dict[str, float]:
     command = [str(argument) for argument in contender.command]
     stopwatch = [sys.executable, "-S", str(Path(__file__).with_name("stopwatch.py"))]
     done = subprocess.run([*stopwatch, *command], capture_output=True, text=True, check=False)
-    if done.returncode:
+    if done.returncode != contender.status:
         raise SystemExit(f"{command} ended with {done.returncode}:\n{done.stderr}")
     printed, _, last_line = done.stdout.rpartition("\n")
     seconds, rss = map(float, last_line.split())
@@ -64,8 +66,8 @@ def measure(contenders: dict[str, Contender], output: Path, repeats: int) -> dic
             os.sync()
             shutil.rmtree(output, ignore_errors=True)
             os.sync()
-            if contender.warm:
-                read_into_cache(contender.warm)
+            for folder in filter(None, (contender.warm, contender.also_warm)):
+                read_into_cache(folder)
             run = run_once(contender)
             results[name].runs.append(run)
             print(f"[{repeat}/{repeats}] {name}: {run['seconds']:.2f} s", file=sys.stderr)

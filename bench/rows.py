@@ -80,6 +80,7 @@ def kernel(share: float | None, title: str, name: str) -> Row:
 
 
 _FLUSHED = "flushed, against `cp` and `sync`"
+_READING = "against reading both from the page cache on all cores"
 _UNFLUSHED = "MXFP4 to bf16 HF, `--no-fsync`"
 
 ROWS = {
@@ -103,6 +104,16 @@ ROWS = {
         256,
         "Peak RSS of any of these conversions",
         ["mxfp4-hf", "mxfp4-megatron", "megatron-hf", "mxfp4-hf-unflushed", "qwen-hf-unflushed"],
+    ),
+    "verify": at_most(1.5, f"`verify` MXFP4 and Megatron, {_READING}", "verify", "read"),
+    "verify-bf16": at_most(
+        1.5, f"`verify` bf16 HF and Megatron, {_READING}", "verify-bf16", "read-bf16"
+    ),
+    "verify-changed": at_most(
+        1.5,
+        f"`verify` and diagnose MXFP4 and Megatron of different seeds, {_READING}",
+        "verify-changed",
+        "read-changed",
     ),
     "kernel-decode": kernel(0.8, "decode", "decode"),
     "kernel-decode-transpose": kernel(0.35, "decode and transpose", "decode_transpose"),
