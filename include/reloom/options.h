@@ -5,6 +5,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace reloom {
 
@@ -30,6 +31,9 @@ struct OpenOptions {
   /// "checkpoint". Empty makes a disagreement an error.
   std::string prefer{};
   Download download{};
+  /// Opens a checkpoint that lacks tensors, or holds some in a transposed shape, so that `verify`
+  /// can name them and `repair` mend them. Any other use of its weights is still an error.
+  bool tolerant = false;
 };
 
 /// The form that weights take on the way out.
@@ -45,6 +49,21 @@ struct SaveOptions {
   bool dry_run = false;
   bool overwrite = false;
   bool fsync = true;
+};
+
+/// Sequences of one length, each starting at position 0.
+struct Tokens {
+  std::int64_t sequences = 1;
+  std::vector<std::int64_t> ids{};  ///< Row-major.
+};
+
+struct VerifyOptions {
+  /// With two checkpoints: runs both, and lets their logits decide on "rounded" and "changed".
+  bool logits = false;
+  /// With one: a safetensors file of `input_ids` and the `logits` that another stack gave for them.
+  std::optional<std::filesystem::path> against{};
+  /// The largest KL divergence of any token that passes. Unset, it follows from what is compared.
+  std::optional<double> max_kl{};
 };
 
 struct SampleOptions {

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -57,9 +58,34 @@ struct Finding {
   std::string detail;
 };
 
+/// How far apart two sets of logits are. KL is from the first, or from the recorded ones, in nats.
+struct LogitsReport {
+  std::int64_t tokens = 0;
+  double max_kl = 0;
+  double mean_kl = 0;
+  double max_abs = 0;
+  double top1_agreement = 0;  ///< The share of tokens, from 0 to 1.
+  double max_kl_allowed = 0;
+  /// Where the hidden states of two checkpoints first part: "embedding", "layers.3" or "head".
+  /// Empty if they never do.
+  std::string first_difference;
+};
+
 struct Verdict {
   bool same = false;
   std::vector<Finding> findings;
+  std::optional<LogitsReport> logits;
+};
+
+struct RepairReport {
+  SaveReport saved;
+  std::vector<Finding> repaired;
+};
+
+/// A digest of each parameter that is the same in every layout, encoding and sharding.
+struct Fingerprint {
+  int version = 0;
+  std::map<std::string, std::uint64_t> parameters;
 };
 
 /// An open checkpoint. Copies are cheap and share it; const calls may run on many threads.
@@ -79,6 +105,10 @@ class Weights {
   /// The flags that make Megatron-LM build this model.
   [[nodiscard]] std::vector<std::string> megatron_args() const;
 
+  [[nodiscard]] Fingerprint fingerprint(const RunOptions& run = {}) const;
+  /// Runs the model in fp32, a layer at a time. The result is f32, [sequences, length, vocabulary].
+  [[nodiscard]] Tensor logits(const Tokens& tokens, const RunOptions& run = {}) const;
+
   [[nodiscard]] TensorStream tensors(const Target& target) const;
   /// The folder appears whole or not at all.
   SaveReport save(const std::filesystem::path& destination, const Target& target,
@@ -91,8 +121,21 @@ class Weights {
   std::shared_ptr<const State> state_;
 };
 
-/// Compares the models' settings and every value, whatever the two layouts are.
-Verdict verify(const Weights& a, const Weights& b, const RunOptions& run = {});
+/// Compares the models' settings and every value, whatever the two layouts are, and names the cause
+/// of each difference.
+Verdict verify(const Weights& a, const Weights& b, const VerifyOptions& options = {},
+               const RunOptions& run = {});
+
+/// Checks one checkpoint: that it is complete, passes its CRCs, and has no NaN, no infinity and no
+/// matrix of zeros.
+Verdict verify(const Weights& weights, const VerifyOptions& options = {},
+               const RunOptions& run = {});
+
+/// Writes `broken` with its faults of arrangement undone, as judged by the model that it was
+/// trained from. An empty `target.layout` keeps its own. Ambiguous evidence is an error.
+RepairReport repair(const Weights& broken, const std::filesystem::path& destination,
+                    const Weights& base, const Target& target = {}, const SaveOptions& options = {},
+                    const RunOptions& run = {});
 
 std::vector<std::string> sample_presets();
 

@@ -21,6 +21,7 @@ TensorStream::TensorStream(std::shared_ptr<State> state) : state_(std::move(stat
 
 TensorStream Weights::tensors(const Target& target) const {
   return public_call([&] {
+    state_->checkpoint.source->require_flawless();
     return TensorStream(std::make_shared<TensorStream::State>(state_->checkpoint, target));
   });
 }

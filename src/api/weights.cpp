@@ -4,7 +4,6 @@
 #include "checkpoint/sample.h"
 #include "checkpoint/save.h"
 #include "models/presets.h"
-#include "verify/verify.h"
 
 namespace reloom {
 
@@ -46,13 +45,6 @@ SaveReport Weights::save(const fs::path& destination, const Target& target,
                          const SaveOptions& options, const RunOptions& run) const {
   return public_call(
       [&] { return save_checkpoint(state_->checkpoint, destination, target, options, run); });
-}
-
-Verdict verify(const Weights& a, const Weights& b, const RunOptions& run) {
-  return public_call([&] {
-    return verify_sources(*WeightsAccess::checkpoint(a).source,
-                          *WeightsAccess::checkpoint(b).source, run);
-  });
 }
 
 std::vector<std::string> sample_presets() { return preset_names(); }

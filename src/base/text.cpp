@@ -5,6 +5,7 @@
 #include <cctype>
 #include <charconv>
 #include <cmath>
+#include <vector>
 
 #include "base/error.h"
 
@@ -68,6 +69,19 @@ std::string list_some(std::span<const std::string> names) {
   constexpr size_t kShown = 3;
   if (names.size() <= kShown) return join(names, ", ");
   return fmt::format("{} and {} more", join(names.first(kShown), ", "), names.size() - kShown);
+}
+
+std::string list_ranges(std::span<const std::int64_t> numbers) {
+  std::vector<std::int64_t> sorted(numbers.begin(), numbers.end());
+  std::ranges::sort(sorted);
+  std::vector<std::string> ranges;
+  for (size_t first = 0, last = 0; first < sorted.size(); first = ++last) {
+    while (last + 1 < sorted.size() && sorted[last + 1] - sorted[last] <= 1) ++last;
+    ranges.push_back(sorted[first] == sorted[last]
+                         ? std::to_string(sorted[first])
+                         : fmt::format("{}-{}", sorted[first], sorted[last]));
+  }
+  return join(ranges, ", ");
 }
 
 std::string_view trim(std::string_view text) {

@@ -20,6 +20,9 @@ std::string join(std::span<const std::string> parts, std::string_view separator)
 // The first few names, and how many more there are.
 std::string list_some(std::span<const std::string> names);
 
+// "0-3, 7".
+std::string list_ranges(std::span<const std::int64_t> numbers);
+
 // Without white space at either end, or a leading byte order mark.
 std::string_view trim(std::string_view text);
 

@@ -136,7 +136,8 @@ std::optional<Checkpoint> open_megatron(const fs::path& path, const Supplied& su
   check_padding(options, model->architecture().vocab, !trainer.empty(), checkpoint);
   const Layout layout =
       in_context(folder.string(), [&] { return megatron_layout(*model, options); });
-  bind_checkpoint(checkpoint, model, resolved.config, layout, std::move(dcp.tensors));
+  bind_checkpoint(checkpoint, model, resolved.config, layout, std::move(dcp.tensors),
+                  supplied.tolerant);
   return checkpoint;
 }
 

@@ -81,7 +81,8 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
       openai ? openai_layout(*model) : hf_layout(*model, detect_hf_options(*model, has));
 
   add_companions(supplied.beside({folder, openai ? folder / kCarriedFolder : ""}), checkpoint);
-  bind_checkpoint(checkpoint, model, config->values, layout, std::move(container));
+  bind_checkpoint(checkpoint, model, config->values, layout, std::move(container),
+                  supplied.tolerant);
   return checkpoint;
 }
 

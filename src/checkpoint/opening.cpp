@@ -63,6 +63,7 @@ StatedSettings overlay(const StatedSettings& own, const StatedSettings& partial,
 
 Supplied read_supplied(const OpenOptions& options) {
   Supplied supplied;
+  supplied.tolerant = options.tolerant;
   supplied.prefer = choose<Prefer>(
       "preference", options.prefer,
       {{"", Prefer::kNeither}, {"config", Prefer::kConfig}, {"checkpoint", Prefer::kCheckpoint}});
@@ -107,10 +108,10 @@ std::optional<StatedSettings> merge_configs(const std::optional<StatedSettings>&
 }
 
 void bind_checkpoint(Checkpoint& checkpoint, std::shared_ptr<const Model> model, const Json& config,
-                     const Layout& layout, Container container) {
+                     const Layout& layout, Container container, bool tolerant) {
   checkpoint.config = std::make_shared<Json>(write_config(model->architecture(), config));
   checkpoint.source = in_context(checkpoint.path.string(), [&] {
-    return std::make_shared<Source>(std::move(model), layout, std::move(container));
+    return std::make_shared<Source>(std::move(model), layout, std::move(container), tolerant);
   });
   std::set<const Blob*> blobs;
   for (const SourceChunk& chunk : checkpoint.source->chunks()) blobs.insert(&chunk.blob());

@@ -14,6 +14,7 @@ struct Supplied {
   std::optional<StatedSettings> config;
   fs::path folder;  // Where the config's tokenizer may be. Empty if a lone file was given.
   Prefer prefer = Prefer::kNeither;
+  bool tolerant = false;
 
   // A checkpoint's own folders and this one, in order of preference.
   [[nodiscard]] std::vector<fs::path> beside(std::vector<fs::path> own) const {
@@ -35,7 +36,7 @@ std::optional<StatedSettings> merge_configs(const std::optional<StatedSettings>&
 
 // Sets the checkpoint's source, config and inputs.
 void bind_checkpoint(Checkpoint& checkpoint, std::shared_ptr<const Model> model, const Json& config,
-                     const Layout& layout, Container container);
+                     const Layout& layout, Container container, bool tolerant);
 
 // Hugging Face and OpenAI folders.
 bool is_safetensors_folder(const fs::path& folder);

@@ -48,6 +48,7 @@ void copy_blob(const Blob& blob, const fs::path& path, bool flush) {
 
 SaveReport save_checkpoint(const Checkpoint& checkpoint, const fs::path& path, const Target& target,
                            const SaveOptions& options, const RunOptions& run) {
+  checkpoint.source->require_flawless();
   Runner runner(run);
   if (options.max_shard_size < 1) fail("the largest shard size must be above 0");
   const Arrangement arrangement(checkpoint, target);

@@ -71,13 +71,20 @@ void check_layout(const Model& model, const Layout& layout) {
   }
 }
 
-Rows concatenated(const Model& model, std::initializer_list<Role> roles) {
+Rows concatenated(const Model& model, const std::vector<Role>& roles) {
+  return grouped(model, roles, 1);
+}
+
+Rows grouped(const Model& model, const std::vector<Role>& roles, int64_t groups) {
   Rows rows;
   int64_t position = 0;
-  for (const Role& role : roles) {
-    const size_t index = model.index(role);
-    rows.push_back({index, model[index].whole()[kRow], position});
-    position += model[index].size[kRow];
+  for (int64_t group = 0; group < groups; ++group) {
+    for (const Role& role : roles) {
+      const size_t index = model.index(role);
+      const int64_t size = model[index].size[kRow] / groups;
+      rows.push_back({index, {group * size, size}, position});
+      position += size;
+    }
   }
   return rows;
 }

@@ -45,7 +45,9 @@ struct RowRun {
 using Rows = std::vector<RowRun>;
 
 // All of each, one after another.
-Rows concatenated(const Model& model, std::initializer_list<Role> roles);
+Rows concatenated(const Model& model, const std::vector<Role>& roles);
+// In each of `groups` groups, that share of each, one after another.
+Rows grouped(const Model& model, const std::vector<Role>& roles, int64_t groups);
 Rows alternating(const Model& model, const Role& even, const Role& odd);
 
 struct TensorForm {

@@ -80,6 +80,8 @@ void Gatherer::gather(std::span<const Request> requests) {
       fill_zeros(request);
       continue;
     }
+    if (!reader_->source().flaws(request.parameter).missing.empty())
+      reader_->source().require_flawless();
     const Range experts = request.region[kExpert];
     for (int64_t expert = experts.begin; expert < experts.end(); ++expert) {
       for (const Fragment& fragment : reader_->source().fragments(request.parameter, expert)) {

@@ -31,6 +31,7 @@ void check_replicas(CheckedReader& reader, Runner& runner) {
   const Source& source = reader.source();
   std::vector<Comparison> comparisons;
   for (const Fragment& replica : source.replicas()) {
+    if (!source.flaws(replica.piece.parameter).missing.empty()) continue;
     const auto& [experts, rows, columns] = replica.piece.region;
     const int64_t step = ceil_div(kBandValues, columns.size);
     for (int64_t row = rows.begin; row < rows.end(); row += step) {

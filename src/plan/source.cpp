@@ -9,41 +9,24 @@
 namespace reloom {
 namespace {
 
-void check_names(const Layout& layout, const Container& container) {
-  std::vector<std::string> missing;
-  std::set<std::string_view> expected;
-  const auto expect = [&](const std::string& name) {
-    expected.insert(name);
-    if (!container.contains(name)) missing.push_back(name);
-  };
-  for (const StoredTensor& tensor : layout) {
-    expect(tensor.name);
-    if (tensor.packed()) expect(tensor.scales_name);
-  }
-  std::vector<std::string> unknown;
-  for (const auto& [name, tensor] : container) {
-    if (!expected.contains(name)) unknown.push_back(name);
-  }
-  std::vector<std::string> faults;
-  const auto report = [&](std::string_view what, const std::vector<std::string>& names) {
-    if (names.empty()) return;
-    faults.push_back(
-        fmt::format("{} tensor{} {}", what, names.size() > 1 ? "s" : "", list_some(names)));
-  };
-  report("missing", missing);
-  report("unknown", unknown);
-  if (!faults.empty()) {
-    fail("{}. Check that the checkpoint is complete, and that the config is this model's",
-         join(faults, "; "));
-  }
+std::string shape_fault(const Container::value_type& entry, const Dims& expected) {
+  const auto& [name, tensor] = entry;
+  const std::string file = tensor.chunks.empty() ? "" : " in " + tensor.chunks.front().blob->name();
+  return fmt::format(
+      "tensor {}{} has shape {}, but the config implies {}. Check that the config is this model's",
+      name, file, to_string(tensor.shape), to_string(expected));
 }
 
-void check_shape(const Container::value_type& entry, const Dims& expected) {
-  const auto& [name, tensor] = entry;
-  if (tensor.shape == expected) return;
-  const std::string file = tensor.chunks.empty() ? "" : " in " + tensor.chunks.front().blob->name();
-  fail("tensor {}{} has shape {}, but the config implies {}. Check that the config is this model's",
-       name, file, to_string(tensor.shape), to_string(expected));
+// With its rows and columns exchanged, if it has both.
+StoredTensor turned(StoredTensor tensor) {
+  if (tensor.pieces.front().along[kColumn].axis == Along::kNowhere) return tensor;
+  const size_t last = tensor.shape.size() - 1;
+  std::swap(tensor.shape[last - 1], tensor.shape[last]);
+  for (Piece& piece : tensor.pieces) {
+    std::swap(piece.origin[last - 1], piece.origin[last]);
+    std::swap(piece.along[kRow].axis, piece.along[kColumn].axis);
+  }
+  return tensor;
 }
 
 auto rectangle_of(const Fragment& fragment) {
@@ -94,14 +77,22 @@ Dims plane_shape(const Dims& shape, Plane plane) {
   return result;
 }
 
-Source::Source(std::shared_ptr<const Model> model, const Layout& layout, Container container)
-    : model_(std::move(model)), container_(std::move(container)) {
-  check_names(layout, container_);
+Source::Source(std::shared_ptr<const Model> model, const Layout& layout, Container container,
+               bool tolerant)
+    : model_(std::move(model)),
+      container_(std::move(container)),
+      flaws_(model_->parameters().size()),
+      tolerant_(tolerant) {
+  check_names(layout);
   for (const Parameter& parameter : model_->parameters()) {
     fragments_.emplace_back(static_cast<size_t>(parameter.size[kExpert]));
   }
   for (const StoredTensor& tensor : layout) {
-    if (tensor.packed()) {
+    const bool lacks_scales = tensor.packed() && !container_.contains(tensor.scales_name);
+    if (lacks_scales || !container_.contains(tensor.name)) {
+      note_flaw(tensor, &Flaws::missing,
+                "there is no tensor " + (lacks_scales ? tensor.scales_name : tensor.name));
+    } else if (tensor.packed()) {
       bind_packed(tensor);
     } else {
       bind_plain(tensor);
@@ -115,15 +106,74 @@ Source::Source(std::shared_ptr<const Model> model, const Layout& layout, Contain
   }
 }
 
+void Source::require_flawless() const {
+  if (!first_fault_.empty()) throw_error(first_fault_);
+}
+
+void Source::tolerate(const std::string& fault) {
+  if (!tolerant_) throw_error(fault);
+  if (first_fault_.empty()) first_fault_ = fault;
+}
+
+void Source::note_flaw(const StoredTensor& tensor, std::string Flaws::*flaw,
+                       const std::string& text) {
+  for (const Piece& piece : tensor.pieces) {
+    if (piece.parameter == Piece::kPadding) continue;
+    std::string& description = flaws_[piece.parameter].*flaw;
+    if (description.empty()) description = text;
+  }
+}
+
+void Source::check_names(const Layout& layout) {
+  std::vector<std::string> missing;
+  std::set<std::string_view> expected;
+  const auto expect = [&](const std::string& name) {
+    expected.insert(name);
+    if (!container_.contains(name)) missing.push_back(name);
+  };
+  for (const StoredTensor& tensor : layout) {
+    expect(tensor.name);
+    if (tensor.packed()) expect(tensor.scales_name);
+  }
+  std::vector<std::string> unknown;
+  for (const auto& [name, tensor] : container_) {
+    if (!expected.contains(name)) unknown.push_back(name);
+  }
+  std::vector<std::string> faults;
+  const auto report = [&](std::string_view what, const std::vector<std::string>& names) {
+    if (names.empty()) return;
+    faults.push_back(
+        fmt::format("{} tensor{} {}", what, names.size() > 1 ? "s" : "", list_some(names)));
+  };
+  report("missing", missing);
+  report("unknown", unknown);
+  if (faults.empty()) return;
+  const std::string fault =
+      join(faults, "; ") +
+      ". Check that the checkpoint is complete, and that the config is this model's";
+  if (!unknown.empty()) throw_error(fault);
+  tolerate(fault);
+}
+
 void Source::bind_plain(const StoredTensor& tensor) {
   const auto& entry = *container_.find(tensor.name);
   if (!is_weight_dtype(entry.second.dtype)) {
     fail("tensor {} is {}, an unsupported quantization; weights must be bf16, f16 or f32",
          tensor.name, name_of(entry.second.dtype));
   }
-  check_shape(entry, tensor.shape);
+  std::optional<StoredTensor> as_stored;
+  if (const Dims& shape = entry.second.shape; shape != tensor.shape) {
+    as_stored = turned(tensor);
+    if (shape != as_stored->shape) throw_error(shape_fault(entry, tensor.shape));
+    tolerate(shape_fault(entry, tensor.shape) +
+             ". If the tensor is transposed, `reloom repair` mends it");
+    note_flaw(tensor, &Flaws::transposed,
+              fmt::format("{} has the shape {} and not {}", tensor.name, to_string(shape),
+                          to_string(tensor.shape)));
+  }
   for (const Chunk& chunk : entry.second.chunks) {
-    add_fragments(tensor, chunk.box, &chunks_.emplace_back(entry, chunk, chunks_.size()), nullptr);
+    add_fragments(as_stored ? *as_stored : tensor, chunk.box,
+                  &chunks_.emplace_back(entry, chunk, chunks_.size()), nullptr);
   }
 }
 
@@ -132,7 +182,8 @@ void Source::bind_packed(const StoredTensor& tensor) {
     const auto& entry = *container_.find(name);
     const auto& [dtype, shape, chunks] = entry.second;
     if (dtype != DType::kU8) fail("tensor {} is {}, but MXFP4 is held as u8", name, name_of(dtype));
-    check_shape(entry, plane_shape(tensor.shape, plane));
+    const Dims expected = plane_shape(tensor.shape, plane);
+    if (shape != expected) throw_error(shape_fault(entry, expected));
     if (chunks.size() != 1 || chunks[0].box.shape != shape || !chunks[0].strides.empty() ||
         chunks[0].framing != Chunk::Framing::kNone) {
       fail("tensor {} is sharded or strided, which is not supported for MXFP4", name);
@@ -177,15 +228,20 @@ void Source::check_coverage(const Layout& layout, size_t parameter, int64_t expe
 
   const Parameter& wanted = (*model_)[parameter];
   const auto fault = find_tiling_fault({wanted.size[kRow], wanted.size[kColumn]}, rectangles);
-  if (!fault) return;
+  if (!fault || !flaws_[parameter].missing.empty()) return;
   const Region element = {{{expert, 1}, {fault->position[0], 1}, {fault->position[1], 1}}};
-  fail("the chunks of tensor {} {} {}{}, from element {}; the checkpoint is incomplete or damaged",
-       holder_of(layout, parameter, element), fault->times == 0 ? "leave a hole in" : "overlap in",
-       wanted.role.name(), wanted.role.per_expert() ? fmt::format(", expert {}", expert) : "",
-       to_string(fault->position));
+  const std::string text = fmt::format(
+      "the chunks of tensor {} {} {}{}, from element {}; the checkpoint is incomplete or damaged",
+      holder_of(layout, parameter, element), fault->times == 0 ? "leave a hole in" : "overlap in",
+      wanted.role.name(), wanted.role.per_expert() ? fmt::format(", expert {}", expert) : "",
+      to_string(fault->position));
+  if (fault->times != 0) throw_error(text);
+  tolerate(text);
+  flaws_[parameter].missing = text;
 }
 
 Storage Source::summarise(size_t parameter) const {
+  if (!flaws_[parameter].missing.empty()) return {};
   Storage storage{fragments_[parameter].front().front().encoding()};
   for (const auto& list : fragments_[parameter]) {
     for (const Fragment& fragment : list) {

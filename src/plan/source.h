@@ -55,13 +55,20 @@ struct Storage {
   bool interleaved = false;
 };
 
+// What a tolerant source lets pass in a parameter. Each is a description, or empty.
+struct Flaws {
+  std::string missing;     // It cannot be read.
+  std::string transposed;  // It is read as if its tensor were turned back.
+};
+
 // A model's weights, wherever and however they are stored. Any region of any parameter can be read
 // from it with a Gatherer.
 class Source {
  public:
   // Throws unless the container's tensors are exactly the layout's, with its shapes, and their
-  // chunks hold every element of every parameter.
-  Source(std::shared_ptr<const Model> model, const Layout& layout, Container container);
+  // chunks hold every element of every parameter. A tolerant one records Flaws instead.
+  Source(std::shared_ptr<const Model> model, const Layout& layout, Container container,
+         bool tolerant = false);
   Source(const Source&) = delete;
   Source& operator=(const Source&) = delete;
   ~Source() = default;
@@ -70,6 +77,9 @@ class Source {
   [[nodiscard]] const Container& container() const { return container_; }
   [[nodiscard]] const std::deque<SourceChunk>& chunks() const { return chunks_; }
   [[nodiscard]] const Storage& storage(size_t parameter) const { return storage_[parameter]; }
+  [[nodiscard]] const Flaws& flaws(size_t parameter) const { return flaws_[parameter]; }
+  // Throws what a source that is not tolerant would have.
+  void require_flawless() const;
   // They tile the expert's matrix.
   [[nodiscard]] std::span<const Fragment> fragments(size_t parameter, int64_t expert) const {
     return fragments_[parameter][static_cast<size_t>(expert)];
@@ -78,6 +88,10 @@ class Source {
   [[nodiscard]] std::span<const Fragment> replicas() const { return replicas_; }
 
  private:
+  // Throws, unless the source is tolerant.
+  void tolerate(const std::string& fault);
+  void note_flaw(const StoredTensor& tensor, std::string Flaws::*flaw, const std::string& text);
+  void check_names(const Layout& layout);
   void bind_plain(const StoredTensor& tensor);
   void bind_packed(const StoredTensor& tensor);
   void add_fragments(const StoredTensor& tensor, const Box& box, const SourceChunk* values,
@@ -91,6 +105,9 @@ class Source {
   std::vector<std::vector<std::vector<Fragment>>> fragments_;  // By parameter, then expert.
   std::vector<Fragment> replicas_;
   std::vector<Storage> storage_;
+  std::vector<Flaws> flaws_;
+  bool tolerant_;
+  std::string first_fault_;
 };
 
 // The narrowest encoding that holds the values of both.

@@ -5,6 +5,9 @@
 
 namespace reloom {
 
-Verdict verify_sources(const Source& first, const Source& second, const RunOptions& run);
+Verdict verify_pair(const Source& first, const Source& second, const VerifyOptions& options,
+                    const RunOptions& run);
+
+Verdict verify_alone(const Source& source, const VerifyOptions& options, const RunOptions& run);
 
 }  // namespace reloom

@@ -12,18 +12,8 @@ constexpr std::string_view kLocalNormKey = "mlp.linear_fc1.layer_norm_weight";
 
 // For each KV group: its query heads, its key head, its value head.
 Rows grouped_qkv(const Model& model, const Role& query) {
-  const Rows whole = concatenated(model, {query, query.with(Kind::kKey), query.with(Kind::kValue)});
-  const int64_t groups = model.architecture().kv_heads;
-  Rows rows;
-  int64_t position = 0;
-  for (int64_t group = 0; group < groups; ++group) {
-    for (const RowRun& part : whole) {
-      const int64_t size = part.rows.size / groups;
-      rows.push_back({part.parameter, {group * size, size}, position});
-      position += size;
-    }
-  }
-  return rows;
+  return grouped(model, {query, query.with(Kind::kKey), query.with(Kind::kValue)},
+                 model.architecture().kv_heads);
 }
 
 class Builder {

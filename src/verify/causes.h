@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string_view>
+
+// The values of Finding::cause. Programs match on them, so they never change.
+namespace reloom::cause {
+
+// Faults of arrangement, which repair undoes.
+constexpr std::string_view kTransposed = "transposed";
+constexpr std::string_view kGateUpSwapped = "gate_up_swapped";
+constexpr std::string_view kGateUpInterleave = "gate_up_interleave";
+constexpr std::string_view kQkvOrder = "qkv_order";
+constexpr std::string_view kExpertsPermuted = "experts_permuted";
+constexpr std::string_view kNibbleOrder = "nibble_order";
+
+constexpr std::string_view kScaled = "scaled";
+constexpr std::string_view kRounded = "rounded";
+constexpr std::string_view kMissing = "missing";
+constexpr std::string_view kNonFinite = "non_finite";
+constexpr std::string_view kAllZero = "all_zero";
+constexpr std::string_view kConfig = "config";
+constexpr std::string_view kChanged = "changed";
+
+}  // namespace reloom::cause

@@ -1,0 +1,197 @@
+#include "verify/misreading.h"
+
+#include "verify/causes.h"
+
+namespace reloom {
+namespace {
+
+struct NamedRows {
+  Rows rows;
+  std::string name;
+};
+
+int64_t count_rows(const Rows& rows) {
+  int64_t count = 0;
+  for (const RowRun& run : rows) count += run.rows.size;
+  return count;
+}
+
+Misreading reordered(const NamedRows& taken, const NamedRows& actual,
+                     std::vector<std::string_view> causes) {
+  return {{taken.rows},
+          {actual.rows},
+          false,
+          std::move(causes),
+          fmt::format("{} taken for {}", actual.name, taken.name)};
+}
+
+// Converters transpose in either direction, and a matrix that is not square then has its memory
+// read with the old shape.
+void add_transposed(Misreading misreading, std::vector<Misreading>& all) {
+  misreading.causes.insert(misreading.causes.begin(), cause::kTransposed);
+  for (const bool taken_transposed : {false, true}) {
+    misreading.taken.transposed = taken_transposed;
+    misreading.actual.transposed = !taken_transposed;
+    all.push_back(misreading);
+  }
+}
+
+void add_nibbles(Misreading misreading, std::vector<Misreading>& all) {
+  misreading.causes.push_back(cause::kNibbleOrder);
+  misreading.swaps_nibbles = true;
+  all.push_back(std::move(misreading));
+}
+
+void add_gate_up(const Model& model, const Role& gate, const Role& up,
+                 std::vector<Misreading>& all) {
+  const NamedRows halves{concatenated(model, {gate, up}), "gate and up in halves"};
+  const NamedRows pairs{alternating(model, gate, up), "gate and up alternating"};
+  const NamedRows up_halves{concatenated(model, {up, gate}), "up and gate in halves"};
+  const NamedRows up_pairs{alternating(model, up, gate), "up and gate alternating"};
+  const std::vector both = {cause::kGateUpInterleave, cause::kGateUpSwapped};
+  std::vector<Misreading> common = {
+      {{halves.rows}, {up_halves.rows}, false, {cause::kGateUpSwapped}},
+      {{pairs.rows}, {up_pairs.rows}, false, {cause::kGateUpSwapped}},
+      reordered(halves, pairs, {cause::kGateUpInterleave}),
+      reordered(pairs, halves, {cause::kGateUpInterleave}),
+      reordered(halves, up_pairs, both),
+      reordered(up_pairs, halves, both),
+      reordered(pairs, up_halves, both),
+      reordered(up_halves, pairs, both),
+  };
+  all.insert(all.end(), common.begin(), common.end());
+  add_transposed({{halves.rows}, {halves.rows}}, all);
+  add_transposed({{pairs.rows}, {pairs.rows}}, all);
+
+  // Ranks' shares joined as they are, and the blocks of 32 that some fused kernels want.
+  const int64_t width = model[model.index(gate)].size[kRow];
+  for (const int64_t groups :
+       {int64_t{2}, int64_t{4}, int64_t{8}, width % 32 == 0 ? width / 32 : 0}) {
+    if (groups < 2 || width % groups != 0) continue;
+    const NamedRows blocks{grouped(model, {gate, up}, groups),
+                           fmt::format("gate and up in blocks of {} rows", width / groups)};
+    all.push_back(reordered(halves, blocks, {cause::kGateUpInterleave}));
+    all.push_back(reordered(blocks, halves, {cause::kGateUpInterleave}));
+  }
+  for (const Misreading& misreading : common) {
+    add_transposed(misreading, all);
+    add_nibbles(misreading, all);
+  }
+}
+
+// Within each head, rotary pairs side by side, as in Meta's files.
+Rows rotary_pairs(const Model& model, const Role& role) {
+  const size_t index = model.index(role);
+  const int64_t half = model.architecture().head_dim / 2;
+  Rows rows;
+  for (int64_t first = 0; first < model[index].size[kRow]; first += 2 * half) {
+    rows.push_back({index, {first, half}, first, 2});
+    rows.push_back({index, {first + half, half}, first + 1, 2});
+  }
+  return rows;
+}
+
+void add_qkv(const Model& model, const Role& q, const Role& k, const Role& v,
+             std::vector<Misreading>& all) {
+  const auto both_ways = [&](const NamedRows& a, const NamedRows& b) {
+    all.push_back(reordered(a, b, {cause::kQkvOrder}));
+    all.push_back(reordered(b, a, {cause::kQkvOrder}));
+  };
+  const NamedRows plain{concatenated(model, {q, k, v}), "q, k, v"};
+  both_ways(plain, {concatenated(model, {q, v, k}), "q, v, k"});
+  const int64_t kv_heads = model.architecture().kv_heads;
+  const NamedRows by_head{grouped(model, {q, k, v}, kv_heads), "q, k, v for each KV head"};
+  both_ways(plain, by_head);
+  for (const int64_t ranks : {2, 4, 8}) {
+    if (ranks >= kv_heads || kv_heads % ranks != 0) continue;
+    const NamedRows by_rank{grouped(model, {q, k, v}, ranks),
+                            fmt::format("q, k, v for each of {} ranks", ranks)};
+    both_ways(plain, by_rank);
+    both_ways(by_head, by_rank);
+  }
+  both_ways(plain, {concatenated(model, {k, q, v}), "k, q, v"});
+  both_ways(plain, {concatenated(model, {k, v, q}), "k, v, q"});
+  both_ways(plain, {concatenated(model, {v, q, k}), "v, q, k"});
+  both_ways(plain, {concatenated(model, {v, k, q}), "v, k, q"});
+  for (const Role& role : {q, k}) {
+    both_ways({concatenated(model, {role}), "rotary halves"},
+              {rotary_pairs(model, role), "rotary pairs side by side"});
+  }
+  add_transposed({{plain.rows}, {plain.rows}}, all);
+  add_transposed({{by_head.rows}, {by_head.rows}}, all);
+}
+
+}  // namespace
+
+bool Misreading::covers(size_t parameter) const {
+  return std::ranges::find(actual.rows, parameter, &RowRun::parameter) != actual.rows.end();
+}
+
+Element misplace(const Model& model, const Misreading& misreading, const Element& right) {
+  const auto& [taken, actual, swaps_nibbles, causes, detail] = misreading;
+  const int64_t rows = count_rows(actual.rows);
+  const int64_t columns = model[right.parameter].size[kColumn];
+  int64_t row = 0;
+  for (const RowRun& run : actual.rows) {
+    if (run.parameter == right.parameter && intersect(run.rows, {right.row, 1}).size > 0) {
+      row = run.position + (right.row - run.rows.begin) * run.step;
+    }
+  }
+  const int64_t flat = actual.transposed ? right.column * rows + row : row * columns + right.column;
+  row = taken.transposed ? flat % rows : flat / columns;
+  int64_t column = taken.transposed ? flat / rows : flat % columns;
+  if (swaps_nibbles && columns % 2 == 0) column ^= 1;
+  for (const RowRun& run : taken.rows) {
+    const int64_t distance = row - run.position;
+    if (distance >= 0 && distance < run.rows.size * run.step && distance % run.step == 0) {
+      return {run.parameter, run.rows.begin + distance / run.step, column};
+    }
+  }
+  fail("internal error: a misreading of {} has a gap", model[right.parameter].role.name());
+}
+
+std::vector<Role> confusable_roles(const Role& role) {
+  switch (role.kind) {
+    case Kind::kQuery:
+    case Kind::kKey:
+    case Kind::kValue:
+      return {role.with(Kind::kQuery), role.with(Kind::kKey), role.with(Kind::kValue)};
+    case Kind::kGate:
+    case Kind::kUp:
+      return {role.with(Kind::kGate), role.with(Kind::kUp)};
+    case Kind::kExpertGate:
+    case Kind::kExpertUp:
+      return {role.with(Kind::kExpertGate), role.with(Kind::kExpertUp)};
+    default:
+      return {role};
+  }
+}
+
+Misreading no_misreading(const Model& model, const std::vector<Role>& roles, bool interleaved) {
+  const Rows stored = interleaved && roles.size() == 2 ? alternating(model, roles[0], roles[1])
+                                                       : concatenated(model, roles);
+  return {{stored}, {stored}};
+}
+
+std::vector<Misreading> known_misreadings(const Model& model, const std::vector<Role>& roles,
+                                          bool interleaved) {
+  std::vector<Misreading> all = {no_misreading(model, roles, interleaved)};
+  for (const Role& role : roles) {
+    const Rows alone = concatenated(model, {role});
+    add_transposed({{alone}, {alone}}, all);
+    add_nibbles({{alone}, {alone}}, all);
+  }
+  if (roles.size() == 2) add_gate_up(model, roles[0], roles[1], all);
+  if (roles.size() == 3) add_qkv(model, roles[0], roles[1], roles[2], all);
+  return all;
+}
+
+Misreading permuted_rows(const Model& model, const Role& role, const std::vector<int64_t>& places) {
+  Misreading misreading{{concatenated(model, {role})}, {}, false, {cause::kExpertsPermuted}};
+  for (int64_t row = 0; const int64_t place : places) {
+    misreading.actual.rows.push_back({model.index(role), {row++, 1}, place});
+  }
+  return misreading;
+}
+
+}  // namespace reloom

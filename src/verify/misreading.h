@@ -1,0 +1,56 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "layouts/layout.h"
+
+namespace reloom {
+
+// The faults of arrangement that converters make. Each comes from taking a matrix that was laid out
+// one way to be laid out another way, so each is a pair of layouts.
+
+// The rows of a few parameters, joined in one matrix.
+struct Order {
+  Rows rows;
+  bool transposed = false;
+};
+
+// Lay the broken parameters out as `taken`, and that memory holds the right ones as `actual`.
+struct Misreading {
+  Order taken;
+  Order actual;
+  bool swaps_nibbles = false;  // Columns 2j and 2j + 1 have traded places too.
+  std::vector<std::string_view> causes{};
+  std::string detail{};
+
+  [[nodiscard]] bool covers(size_t parameter) const;
+};
+
+struct Element {
+  size_t parameter = 0;
+  int64_t row = 0;
+  int64_t column = 0;
+  bool operator==(const Element&) const = default;
+};
+
+// Where the value that belongs at `right` lies in the broken parameters.
+Element misplace(const Model& model, const Misreading& misreading, const Element& right);
+
+// The parameters that may be confused with the one of this role, itself included: q, k and v, or a
+// gate and its up.
+std::vector<Role> confusable_roles(const Role& role);
+
+// No fault at all, in the order that they are stored in, which is the quickest to copy.
+Misreading no_misreading(const Model& model, const std::vector<Role>& roles, bool interleaved);
+
+// Every known way to misread these parameters, the simplest first. The first is no fault at all.
+// The lists for weights and for their biases run in step.
+std::vector<Misreading> known_misreadings(const Model& model, const std::vector<Role>& roles,
+                                          bool interleaved);
+
+// Row r of a router is found at `places[r]`.
+Misreading permuted_rows(const Model& model, const Role& role, const std::vector<int64_t>& places);
+
+}  // namespace reloom
