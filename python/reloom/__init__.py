@@ -2,8 +2,20 @@
 
 from reloom import _core
 from reloom._error import Error
-from reloom._verify import Finding, Verdict, verify
+from reloom._verify import Finding, LogitsReport, RepairReport, Verdict, repair, verify
 from reloom._weights import SaveReport, Weights, convert, open
 
-__all__ = ["Error", "Finding", "SaveReport", "Verdict", "Weights", "convert", "open", "verify"]
+__all__ = [
+    "Error",
+    "Finding",
+    "LogitsReport",
+    "RepairReport",
+    "SaveReport",
+    "Verdict",
+    "Weights",
+    "convert",
+    "open",
+    "repair",
+    "verify",
+]
 __version__: str = _core.version()

@@ -15,7 +15,7 @@ def wrapper(framework: str) -> Wrapper:
     """Returns a function from a DLPack array of bytes, a dtype and a shape to a tensor."""
     if framework not in ("torch", "numpy"):
         raise Error(f"unknown framework {framework!r}; choose torch or numpy")
-    module = _require(framework, f"framework={framework!r} needs {framework}; install it")
+    module = _require(framework, f"the result needs {framework}; install it")
 
     def wrap(data: object, dtype: str, shape: list[int]) -> Any:
         owner = module

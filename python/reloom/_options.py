@@ -10,9 +10,14 @@ Size = int | str
 
 
 def open_core(
-    path: StrPath, config: StrPath | None, prefer: str | None, *, to_compare: bool = False
+    path: StrPath,
+    config: StrPath | None,
+    prefer: str | None,
+    *,
+    to_compare: bool = False,
+    tolerant: bool = False,
 ) -> _core.Weights:
-    return _core.open(path, config, prefer or "", _hub.download, to_compare)
+    return _core.open(path, config, prefer or "", _hub.download, to_compare, tolerant)
 
 
 def target(

@@ -1,15 +1,15 @@
-"""Comparing checkpoints."""
+"""Checking, comparing and repairing checkpoints."""
 
 from dataclasses import dataclass
 
 from reloom import _core, _options
 from reloom._options import Size, StrPath
-from reloom._weights import Weights
+from reloom._weights import SaveReport, Weights, save_report
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One difference."""
+    """One difference or fault."""
 
     parameter: str
     """Such as "layers.3.experts.down", or a setting's name where the cause is "config"."""
@@ -18,34 +18,128 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class LogitsReport:
+    """How far apart two sets of logits are. KL is in nats, and infinite where they hold NaN."""
+
+    max_kl: float
+    mean_kl: float
+    max_abs: float
+    top1_agreement: float
+    """The share of tokens, from 0 to 1."""
+    tokens: int
+    max_kl_allowed: float
+    first_difference: str | None
+    """Where two checkpoints' hidden states first part: "embedding", "layers.3" or "head"."""
+
+
+@dataclass(frozen=True)
 class Verdict:
-    """True if the two checkpoints are the same."""
+    """True if the check passed."""
 
     same: bool
     findings: list[Finding]
+    logits: LogitsReport | None = None
+    """None unless logits were compared."""
 
     def __bool__(self) -> bool:
         return self.same
 
 
+@dataclass(frozen=True)
+class RepairReport:
+    """What `repair` wrote, and the faults that it undid."""
+
+    saved: SaveReport
+    repaired: list[Finding]
+
+
 def verify(
     a: Weights | StrPath,
-    b: Weights | StrPath,
+    b: Weights | StrPath | None = None,
     *,
+    logits: bool = False,
+    against: StrPath | None = None,
+    max_kl: float | None = None,
     config: StrPath | None = None,
     prefer: str | None = None,
     threads: int | None = None,
     max_memory: Size | None = None,
 ) -> Verdict:
-    """Compares the models' settings and every value, whatever the two layouts are.
+    """Compares two models' settings and values in any layouts, and names what differs.
 
-    `config` serves a path that is a Megatron checkpoint, or that does not open without it.
+    With `logits` it also runs both. Without `b` it checks that `a` is sound and, given `against`,
+    that it gives the `logits` which that safetensors file records for its `input_ids`.
+    Of two paths, `config` serves one that is a Megatron checkpoint or does not open without it.
     """
+    verdict = _core.verify(
+        _open(a, config, prefer, to_compare=b is not None),
+        None if b is None else _open(b, config, prefer),
+        _core.VerifyOptions(logits, against, max_kl),
+        _options.resources(threads, max_memory),
+    )
+    return Verdict(verdict.same, _findings(verdict.findings), _logits_report(verdict.logits))
 
-    def core(side: Weights | StrPath) -> _core.Weights:
-        if isinstance(side, Weights):
-            return side._core
-        return _options.open_core(side, config, prefer, to_compare=True)
 
-    same, findings = _core.verify(core(a), core(b), _options.resources(threads, max_memory))
-    return Verdict(same, [Finding(*parts) for parts in findings])
+def repair(
+    broken: Weights | StrPath,
+    dst: StrPath,
+    like: Weights | StrPath,
+    *,
+    to: str | None = None,
+    config: StrPath | None = None,
+    prefer: str | None = None,
+    dtype: str | None = None,
+    quant: str | None = None,
+    layer_keys: str | None = None,
+    max_shard_size: Size = "5GB",
+    dry_run: bool = False,
+    overwrite: bool = False,
+    fsync: bool = True,
+    threads: int | None = None,
+    max_memory: Size | None = None,
+) -> RepairReport:
+    """Writes `broken` to `dst` with its faults of arrangement undone, in its own layout or `to`.
+
+    `like` is the model that it was converted or trained from. Ambiguous evidence is an error.
+    """
+    source, base = _open(broken, config, prefer), _open(like, config, prefer, tolerant=False)
+    report = _core.repair(
+        source,
+        dst,
+        base,
+        _options.target(to or "", dtype, quant, layer_keys),
+        _core.SaveOptions(_options.size(max_shard_size), dry_run, overwrite, fsync),
+        _options.resources(threads, max_memory),
+    )
+    return RepairReport(save_report(source, report.saved), _findings(report.repaired))
+
+
+def _open(
+    side: Weights | StrPath,
+    config: StrPath | None,
+    prefer: str | None,
+    *,
+    to_compare: bool = True,
+    tolerant: bool = True,
+) -> _core.Weights:
+    if isinstance(side, Weights):
+        return side._core
+    return _options.open_core(side, config, prefer, to_compare=to_compare, tolerant=tolerant)
+
+
+def _findings(findings: list[_core.Finding]) -> list[Finding]:
+    return [Finding(finding.parameter, finding.cause, finding.detail) for finding in findings]
+
+
+def _logits_report(report: _core.LogitsReport | None) -> LogitsReport | None:
+    if report is None:
+        return None
+    return LogitsReport(
+        report.max_kl,
+        report.mean_kl,
+        report.max_abs,
+        report.top1_agreement,
+        report.tokens,
+        report.max_kl_allowed,
+        report.first_difference or None,
+    )

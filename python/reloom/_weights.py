@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from reloom import _core, _frameworks, _options
+from reloom import _core, _frameworks, _options, _tokens
 from reloom._options import Size, StrPath
 
 
@@ -52,6 +52,28 @@ class Weights:
         """The flags that make Megatron-LM build this model."""
         return self._core.megatron_args()
 
+    def fingerprint(
+        self, *, threads: int | None = None, max_memory: Size | None = None
+    ) -> dict[str, Any]:
+        """A `version`, and under `parameters` a digest of each, the same in every layout."""
+        found = self._core.fingerprint(_options.resources(threads, max_memory))
+        digests = {name: f"{digest:016x}" for name, digest in found.parameters.items()}
+        return {"version": found.version, "parameters": digests}
+
+    def logits(
+        self, input_ids: Any, *, threads: int | None = None, max_memory: Size | None = None
+    ) -> Any:
+        """Runs the model in fp32 on ids of shape [T] or [B, T], and adds an axis of vocabulary.
+
+        A torch tensor gives a torch tensor on the CPU. Lists and NumPy arrays give a NumPy array.
+        """
+        ids, shape = _tokens.flatten(input_ids)
+        wrap = _frameworks.wrapper(_tokens.framework_of(input_ids))
+        sequences = shape[0] if len(shape) == 2 else 1
+        resources = _options.resources(threads, max_memory)
+        _, dtype, full_shape, data = self._core.logits(sequences, ids, resources)
+        return wrap(data, dtype, [*shape, full_shape[-1]])
+
     def tensors(
         self,
         layout: str = "hf",
@@ -92,14 +114,14 @@ class Weights:
             _core.SaveOptions(_options.size(max_shard_size), dry_run, overwrite, fsync),
             _options.resources(threads, max_memory),
         )
-        return SaveReport(
-            report.path,
-            report.files,
-            report.tensors,
-            report.bytes,
-            self.notes + report.notes,
-            report.megatron_args,
-        )
+        return save_report(self._core, report)
+
+
+def save_report(source: _core.Weights, report: _core.SaveReport) -> SaveReport:
+    notes = source.notes() + report.notes
+    return SaveReport(
+        report.path, report.files, report.tensors, report.bytes, notes, report.megatron_args
+    )
 
 
 def _read(

@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -25,7 +26,6 @@ using Strings = std::vector<std::string>;
 // Python gives the bytes their type and shape, as it knows each framework's names for them.
 using Bytes = nb::ndarray<nb::array_api, std::uint8_t, nb::ndim<1>>;
 using TensorParts = std::tuple<std::string, std::string, std::vector<std::int64_t>, Bytes>;
-using FindingParts = std::tuple<std::string, std::string, std::string>;
 
 // A note may quote a path, which need not be UTF-8.
 Strings all_printable(Strings texts) {
@@ -33,22 +33,50 @@ Strings all_printable(Strings texts) {
   return texts;
 }
 
+// A finding may quote one too.
+void make_printable(std::vector<Finding>& findings) {
+  for (Finding& finding : findings) {
+    finding.parameter = printable(finding.parameter);
+    finding.detail = printable(finding.detail);
+  }
+}
+
+TensorParts parts_of(const Tensor& tensor) {
+  using Memory = std::shared_ptr<std::byte>;
+  const nb::capsule owner(new Memory(tensor.data),
+                          [](void* memory) noexcept { delete static_cast<Memory*>(memory); });
+  const TensorInfo& info = tensor.info;
+  auto size = static_cast<size_t>(size_of(find_dtype(&DTypeInfo::name, info.dtype).value()));
+  for (const std::int64_t extent : info.shape) size *= static_cast<size_t>(extent);
+  return {info.name, info.dtype, info.shape, Bytes(tensor.data.get(), {size}, owner)};
+}
+
 std::optional<TensorParts> next_tensor(TensorStream& stream, const Resources& resources) {
   std::optional<Tensor> tensor;
   run_released(resources, [&](const RunOptions& run) { tensor = stream.next(run); });
   if (!tensor) return std::nullopt;
-  using Memory = std::shared_ptr<std::byte>;
-  const nb::capsule owner(new Memory(tensor->data),
-                          [](void* memory) noexcept { delete static_cast<Memory*>(memory); });
-  const TensorInfo& info = tensor->info;
-  auto size = static_cast<size_t>(size_of(find_dtype(&DTypeInfo::name, info.dtype).value()));
-  for (const std::int64_t extent : info.shape) size *= static_cast<size_t>(extent);
-  return TensorParts(info.name, info.dtype, info.shape, Bytes(tensor->data.get(), {size}, owner));
+  return parts_of(*tensor);
+}
+
+TensorParts logits(const Weights& weights, std::int64_t sequences,
+                   const std::vector<std::int64_t>& ids, const Resources& resources) {
+  Tensor tensor;
+  run_released(resources, [&](const RunOptions& run) {
+    tensor = weights.logits({sequences, ids}, run);
+  });
+  return parts_of(tensor);
+}
+
+Fingerprint fingerprint(const Weights& weights, const Resources& resources) {
+  Fingerprint result;
+  run_released(resources, [&](const RunOptions& run) { result = weights.fingerprint(run); });
+  return result;
 }
 
 Weights open(const fs::path& path, const std::optional<fs::path>& config, const std::string& prefer,
-             const Downloader& download, bool to_compare) {
-  const OpenOptions options{.config = config, .prefer = prefer, .download = wrap(download)};
+             const Downloader& download, bool to_compare, bool tolerant) {
+  const OpenOptions options{
+      .config = config, .prefer = prefer, .download = wrap(download), .tolerant = tolerant};
   const nb::gil_scoped_release released;
   return to_compare ? cli::open_to_compare(path, options) : Weights::open(path, options);
 }
@@ -63,16 +91,26 @@ SaveReport save(const Weights& weights, const fs::path& destination, const Targe
   return report;
 }
 
-std::tuple<bool, std::vector<FindingParts>> compare(const Weights& a, const Weights& b,
-                                                    const Resources& resources) {
+Verdict run_verify(const Weights& a, const Weights* b, const VerifyOptions& options,
+                   const Resources& resources) {
   Verdict verdict;
-  run_released(resources, [&](const RunOptions& run) { verdict = verify(a, b, run); });
-  std::vector<FindingParts> findings;
-  findings.reserve(verdict.findings.size());
-  for (const Finding& finding : verdict.findings) {
-    findings.emplace_back(printable(finding.parameter), finding.cause, printable(finding.detail));
-  }
-  return {verdict.same, findings};
+  run_released(resources, [&](const RunOptions& run) {
+    verdict = b == nullptr ? verify(a, options, run) : verify(a, *b, options, run);
+  });
+  make_printable(verdict.findings);
+  return verdict;
+}
+
+RepairReport run_repair(const Weights& broken, const fs::path& destination, const Weights& base,
+                        const Target& target, const SaveOptions& options,
+                        const Resources& resources) {
+  RepairReport report;
+  run_released(resources, [&](const RunOptions& run) {
+    report = repair(broken, destination, base, target, options, run);
+  });
+  report.saved.notes = all_printable(report.saved.notes);
+  make_printable(report.repaired);
+  return report;
 }
 
 int run_command(const std::vector<nb::bytes>& words, const Downloader& download) {
@@ -92,9 +130,12 @@ void bind_options(nb::module_& module) {
   nb::class_<SaveOptions>(module, "SaveOptions")
       .def(nb::init<std::int64_t, bool, bool, bool>(), "max_shard_size"_a, "dry_run"_a,
            "overwrite"_a, "fsync"_a);
+  nb::class_<VerifyOptions>(module, "VerifyOptions")
+      .def(nb::init<bool, std::optional<fs::path>, std::optional<double>>(), "logits"_a,
+           "against"_a.none(), "max_kl"_a.none());
 }
 
-void bind_weights(nb::module_& module) {
+void bind_results(nb::module_& module) {
   nb::class_<SaveReport>(module, "SaveReport")
       .def_ro("path", &SaveReport::path)
       .def_ro("files", &SaveReport::files)
@@ -102,12 +143,39 @@ void bind_weights(nb::module_& module) {
       .def_ro("bytes", &SaveReport::bytes)
       .def_ro("notes", &SaveReport::notes)
       .def_ro("megatron_args", &SaveReport::megatron_args);
+  nb::class_<Finding>(module, "Finding")
+      .def_ro("parameter", &Finding::parameter)
+      .def_ro("cause", &Finding::cause)
+      .def_ro("detail", &Finding::detail);
+  nb::class_<LogitsReport>(module, "LogitsReport")
+      .def_ro("max_kl", &LogitsReport::max_kl)
+      .def_ro("mean_kl", &LogitsReport::mean_kl)
+      .def_ro("max_abs", &LogitsReport::max_abs)
+      .def_ro("top1_agreement", &LogitsReport::top1_agreement)
+      .def_ro("tokens", &LogitsReport::tokens)
+      .def_ro("max_kl_allowed", &LogitsReport::max_kl_allowed)
+      .def_ro("first_difference", &LogitsReport::first_difference);
+  nb::class_<Verdict>(module, "Verdict")
+      .def_ro("same", &Verdict::same)
+      .def_ro("findings", &Verdict::findings)
+      .def_ro("logits", &Verdict::logits);
+  nb::class_<RepairReport>(module, "RepairReport")
+      .def_ro("saved", &RepairReport::saved)
+      .def_ro("repaired", &RepairReport::repaired);
+  nb::class_<Fingerprint>(module, "Fingerprint")
+      .def_ro("version", &Fingerprint::version)
+      .def_ro("parameters", &Fingerprint::parameters);
+}
+
+void bind_weights(nb::module_& module) {
   nb::class_<TensorStream>(module, "TensorStream").def("next", next_tensor, "resources"_a);
   nb::class_<Weights>(module, "Weights")
       .def("describe", &Weights::describe)
       .def("config", &Weights::config)
       .def("notes", [](const Weights& weights) { return all_printable(weights.notes()); })
       .def("megatron_args", &Weights::megatron_args)
+      .def("fingerprint", fingerprint, "resources"_a)
+      .def("logits", logits, "sequences"_a, "ids"_a, "resources"_a)
       .def("tensors", &Weights::tensors, "target"_a, Release())
       .def("save", save, "destination"_a, "target"_a, "options"_a, "resources"_a);
 }
@@ -115,12 +183,16 @@ void bind_weights(nb::module_& module) {
 void bind(nb::module_& module) {
   translate_errors();
   bind_options(module);
+  bind_results(module);
   bind_weights(module);
   module.def("version", version);
   module.def(
       "parse_size", [](const std::string& text) { return parse_size(text); }, "text"_a);
-  module.def("open", open, "path"_a, "config"_a.none(), "prefer"_a, "download"_a, "to_compare"_a);
-  module.def("verify", compare, "a"_a, "b"_a, "resources"_a);
+  module.def("open", open, "path"_a, "config"_a.none(), "prefer"_a, "download"_a, "to_compare"_a,
+             "tolerant"_a);
+  module.def("verify", run_verify, "a"_a, "b"_a.none(), "options"_a, "resources"_a);
+  module.def("repair", run_repair, "broken"_a, "destination"_a, "base"_a, "target"_a, "options"_a,
+             "resources"_a);
   module.def("run_command", run_command, "args"_a, "download"_a);
 }
 

@@ -23,9 +23,9 @@ class Arguments {
   [[nodiscard]] Arguments subcommand(const std::string& name, const std::string& description) const;
 
   void flag(const std::string& name, bool& value, const std::string& help) const;
+  // A name without dashes is positional.
   void option(const std::string& name, const std::string& placeholder, Setter set,
               const std::string& help) const;
-  // A name without dashes is positional.
   void required(const std::string& name, const std::string& placeholder, std::string& value,
                 const std::string& help) const;
 

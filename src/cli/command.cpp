@@ -19,7 +19,9 @@ struct Subcommand {
 constexpr std::array kSubcommands = {
     Subcommand{"inspect", "Describe a checkpoint", declare_inspect},
     Subcommand{"convert", "Write a checkpoint in another layout", declare_convert},
-    Subcommand{"verify", "Compare two checkpoints, value by value", declare_verify},
+    Subcommand{"verify", "Check a checkpoint, or compare two and name what differs",
+               declare_verify},
+    Subcommand{"repair", "Undo faults of arrangement, and keep the values", declare_repair},
     Subcommand{"sample", "Write a checkpoint of random weights, for trials", declare_sample},
 };
 

@@ -1,11 +1,9 @@
 #pragma once
 
 #include <filesystem>
-#include <span>
 #include <string>
-#include <vector>
 
-#include "reloom/reloom.h"
+#include "cli/subcommand.h"
 
 namespace reloom::cli {
 
@@ -13,8 +11,7 @@ namespace reloom::cli {
 // that does not open without it: given to a side with its own config, it could hide a difference.
 Weights open_to_compare(const std::filesystem::path& path, const OpenOptions& options);
 
-// One line for each parameter and cause, whatever the number of layers, such as
-// "experts.down, layers 0-23: changed (layer 0: <its detail>)".
-std::vector<std::string> summarise(std::span<const Finding> findings);
+// The same, with the command's options. Prints the side's notes.
+Weights open_side(const std::string& path, const Common& common, bool tolerant);
 
 }  // namespace reloom::cli

@@ -31,12 +31,7 @@ Action declare_convert(const Arguments& arguments) {
   arguments.required("DST", "PATH", request->destination, "The folder to write");
   arguments.required("--to", "LAYOUT", target.layout,
                      "hf, openai, megatron, slime or megatron-bridge");
-  arguments.option("--dtype", "TYPE", store_text(target.dtype),
-                   "keep, bf16, f16 or f32. Default: keep");
-  arguments.option("--quant", "FORM", store_text(target.quant),
-                   "keep or none. Default: keep, unless --dtype is given");
-  arguments.option("--layer-keys", "KEYS", store_text(target.layer_keys),
-                   "stacked or per-layer, for Megatron. Default: the layout's own");
+  declare_form(arguments, target);
   request->saving.declare(arguments);
   return [request](const Common& common) { return convert(*request, common); };
 }

@@ -13,6 +13,7 @@ namespace {
 struct Request {
   std::string path;
   bool tensors = false;
+  bool fingerprint = false;
   bool megatron_args = false;
   bool json = false;
 };
@@ -66,7 +67,24 @@ void print_tensors(const std::vector<TensorInfo>& tensors) {
   }
 }
 
-void print_json(const Request& request, const Weights& weights) {
+Json fingerprint_json(const Weights& weights, const Common& common) {
+  Fingerprint fingerprint;
+  common.run([&](const RunOptions& run) { fingerprint = weights.fingerprint(run); });
+  Json digests = Json::object();
+  for (const auto& [name, digest] : fingerprint.parameters) {
+    digests[name] = fmt::format("{:016x}", digest);
+  }
+  return {{"version", fingerprint.version}, {"parameters", digests}};
+}
+
+void print_fingerprint(const Json& fingerprint) {
+  print_line(fmt::format("version {}", fingerprint.at("version").get<int>()));
+  for (const auto& item : fingerprint.at("parameters").items()) {
+    print_line(fmt::format("{}  {}", item.value().get<std::string>(), item.key()));
+  }
+}
+
+void print_json(const Request& request, const Weights& weights, const Common& common) {
   Json facts = parse_json(weights.describe());
   if (request.tensors) {
     Json& list = facts["stored_tensors"] = Json::array();
@@ -74,6 +92,7 @@ void print_json(const Request& request, const Weights& weights) {
       list.push_back({{"name", tensor.name}, {"dtype", tensor.dtype}, {"shape", tensor.shape}});
     }
   }
+  if (request.fingerprint) facts["fingerprint"] = fingerprint_json(weights, common);
   if (request.megatron_args) facts["megatron_args"] = weights.megatron_args();
   print_verbatim(json_text(facts));
 }
@@ -82,12 +101,15 @@ int inspect(const Request& request, const Common& common) {
   const Weights weights = Weights::open(request.path, common.open);
   common.print_notes(weights.notes());
   if (request.json) {
-    print_json(request, weights);
+    print_json(request, weights, common);
     return kDone;
   }
   // A list comes alone, so that a script can use it as it is.
-  if (!request.tensors && !request.megatron_args) print_summary(parse_json(weights.describe()));
+  if (!request.tensors && !request.fingerprint && !request.megatron_args) {
+    print_summary(parse_json(weights.describe()));
+  }
   if (request.tensors) print_tensors(weights.stored_tensors());
+  if (request.fingerprint) print_fingerprint(fingerprint_json(weights, common));
   if (request.megatron_args) print_line(shell_words(weights.megatron_args()));
   return kDone;
 }
@@ -98,6 +120,8 @@ Action declare_inspect(const Arguments& arguments) {
   const auto request = std::make_shared<Request>();
   arguments.required("PATH", "", request->path, "A checkpoint or a hub id");
   arguments.flag("--tensors", request->tensors, "List the stored tensors");
+  arguments.flag("--fingerprint", request->fingerprint,
+                 "Read every weight, and list a digest of each parameter");
   arguments.flag("--megatron-args", request->megatron_args,
                  "Print the flags that make Megatron-LM build this model");
   arguments.flag("--json", request->json, "Print one JSON object");

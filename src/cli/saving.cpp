@@ -9,6 +9,15 @@
 
 namespace reloom::cli {
 
+void declare_form(const Arguments& arguments, Target& target) {
+  arguments.option("--dtype", "TYPE", store_text(target.dtype),
+                   "keep, bf16, f16 or f32. Default: keep");
+  arguments.option("--quant", "FORM", store_text(target.quant),
+                   "keep or none. Default: keep, unless --dtype is given");
+  arguments.option("--layer-keys", "KEYS", store_text(target.layer_keys),
+                   "stacked or per-layer, for Megatron. Default: the layout's own");
+}
+
 void Saving::declare(const Arguments& arguments) {
   arguments.option("--max-shard-size", "SIZE", store_size(options_.max_shard_size),
                    "Size of each file. Default: 5GB");

@@ -6,6 +6,9 @@
 
 namespace reloom::cli {
 
+// The options for every field of a target but its layout.
+void declare_form(const Arguments& arguments, Target& target);
+
 // What the subcommands that write a checkpoint share.
 class Saving {
  public:
@@ -14,6 +17,7 @@ class Saving {
   void declare(const Arguments& arguments);
   // Calls `write`, and prints what it reports.
   void run(const Common& common, const Write& write) const;
+  [[nodiscard]] bool dry_run() const { return options_.dry_run; }
 
  private:
   SaveOptions options_;

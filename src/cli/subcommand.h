@@ -32,6 +32,7 @@ using Action = std::function<int(const Common&)>;
 Action declare_inspect(const Arguments& arguments);
 Action declare_convert(const Arguments& arguments);
 Action declare_verify(const Arguments& arguments);
+Action declare_repair(const Arguments& arguments);
 Action declare_sample(const Arguments& arguments);
 
 }  // namespace reloom::cli

@@ -1,8 +1,10 @@
+#include <algorithm>
+#include <charconv>
 #include <memory>
 
 #include "base/error.h"
-#include "base/json.h"
 #include "cli/comparing.h"
+#include "cli/findings.h"
 #include "cli/output.h"
 #include "cli/subcommand.h"
 
@@ -11,42 +13,89 @@ namespace {
 
 struct Request {
   std::string a;
-  std::string b;
+  std::string b;  // Empty to check `a` alone.
+  VerifyOptions options;
   bool json = false;
 };
 
-void print_json(const Verdict& verdict) {
-  Json findings = Json::array();
-  for (const Finding& finding : verdict.findings) {
-    findings.push_back(
-        {{"parameter", finding.parameter}, {"cause", finding.cause}, {"detail", finding.detail}});
+double parse_number(const std::string& text) {
+  double number = 0;
+  const char* end = text.data() + text.size();
+  const auto [stop, error] = std::from_chars(text.data(), end, number);
+  if (error != std::errc() || stop != end) fail("'{}' is not a number such as 0.01 or 1e-6", text);
+  return number;
+}
+
+std::string headline(const Request& request, const Verdict& verdict) {
+  const bool alone = request.b.empty();
+  if (!verdict.same && verdict.findings.empty()) return "Different: the logits are too far apart.";
+  if (!verdict.same) {
+    return (alone ? "Faulty: " : "Different: ") + count_of(std::ssize(verdict.findings), "finding");
   }
-  print_verbatim(json_text({{"same", verdict.same}, {"findings", findings}}));
+  if (alone) return "Sound: it is complete, with no NaN, no infinity and no matrix of zeros.";
+  if (!verdict.findings.empty()) return "Close: values differ, but the logits pass.";
+  return "Same: every weight matches, and every setting that affects the logits.";
 }
 
-void print_text(const Verdict& verdict) {
-  print_line(verdict.same ? "Same: every weight matches, and every setting that affects the logits."
-                          : "Different: " + count_of(std::ssize(verdict.findings), "finding"));
+void print_logits(const LogitsReport& logits) {
+  print_line(fmt::format("Logits of {}: {}", count_of(logits.tokens, "token"),
+                         logits.max_kl <= logits.max_kl_allowed ? "pass" : "fail"));
+  print_line(fmt::format("  KL: max {:.3g}, mean {:.3g}, allowed {:.3g}", logits.max_kl,
+                         logits.mean_kl, logits.max_kl_allowed));
+  print_line(fmt::format("  largest difference {:.3g}, top-1 agreement {:.1f}%", logits.max_abs,
+                         100 * logits.top1_agreement));
+  if (!logits.first_difference.empty()) {
+    print_line("  hidden states first part at " + logits.first_difference);
+  }
+}
+
+// A comparison cannot tell which side is wrong.
+void print_how_to_repair(const Request& request, const OpenOptions& open) {
+  const bool alone = request.b.empty();
+  std::vector<std::string> words = {"reloom", "repair", request.a,
+                                    "DST",    "--like", alone ? "BASE" : request.b};
+  if (open.config) words.insert(words.end(), {"--config", open.config->string()});
+  if (!open.prefer.empty()) words.insert(words.end(), {"--prefer", open.prefer});
+  print_line(alone ? "To undo faults of arrangement, given the model that it was trained from:"
+                   : "To undo faults of arrangement, if the first has them (or swap the two):");
+  print_line("  " + shell_words(words));
+}
+
+void print_text(const Request& request, const Verdict& verdict, const OpenOptions& open) {
+  print_line(headline(request, verdict));
   for (const std::string& line : summarise(verdict.findings)) print_line("  " + line);
+  if (verdict.logits) {
+    print_logits(*verdict.logits);
+  } else if (request.options.logits || request.options.against) {
+    print_line("Logits: not compared, because of these findings");
+  }
+  if (std::ranges::any_of(verdict.findings, is_fault_of_arrangement)) {
+    print_how_to_repair(request, open);
+  }
 }
 
-Weights open_side(const std::string& path, const Common& common) {
-  Weights weights = open_to_compare(path, common.open);
-  std::vector<std::string> notes = weights.notes();
-  for (std::string& note : notes) note = fmt::format("{} (in {})", note, path);
-  common.print_notes(notes);
-  return weights;
-}
-
-int compare(const Request& request, const Common& common) {
-  const Weights a = open_side(request.a, common);
-  const Weights b = open_side(request.b, common);
+Verdict reach_verdict(const Request& request, const Common& common) {
   Verdict verdict;
-  common.run([&](const RunOptions& run) { verdict = verify(a, b, run); });
-  if (request.json) {
-    print_json(verdict);
+  if (request.b.empty()) {
+    OpenOptions options = common.open;
+    options.tolerant = true;
+    const Weights weights = Weights::open(request.a, options);
+    common.print_notes(weights.notes());
+    common.run([&](const RunOptions& run) { verdict = verify(weights, request.options, run); });
   } else {
-    print_text(verdict);
+    const Weights a = open_side(request.a, common, /*tolerant=*/true);
+    const Weights b = open_side(request.b, common, /*tolerant=*/true);
+    common.run([&](const RunOptions& run) { verdict = verify(a, b, request.options, run); });
+  }
+  return verdict;
+}
+
+int run_verify(const Request& request, const Common& common) {
+  const Verdict verdict = reach_verdict(request, common);
+  if (request.json) {
+    print_verbatim(verdict_json(verdict));
+  } else {
+    print_text(request, verdict, common.open);
   }
   return verdict.same ? kDone : kDifferent;
 }
@@ -55,10 +104,19 @@ int compare(const Request& request, const Common& common) {
 
 Action declare_verify(const Arguments& arguments) {
   const auto request = std::make_shared<Request>();
+  VerifyOptions& options = request->options;
   arguments.required("A", "PATH", request->a, "A checkpoint or a hub id");
-  arguments.required("B", "PATH", request->b, "Another, in any layout");
+  arguments.option("B", "PATH", store_text(request->b),
+                   "Another, in any layout. Without it, A is checked alone");
+  arguments.flag("--logits", options.logits, "Run both models, and compare their logits");
+  arguments.option(
+      "--against", "FILE", [&options](const std::string& text) { options.against = text; },
+      "Run A, and compare with the input_ids and logits in a safetensors file");
+  arguments.option(
+      "--max-kl", "X", [&options](const std::string& text) { options.max_kl = parse_number(text); },
+      "The largest KL of any token that passes. Default: by what is compared");
   arguments.flag("--json", request->json, "Print one JSON object, with every finding");
-  return [request](const Common& common) { return compare(*request, common); };
+  return [request](const Common& common) { return run_verify(*request, common); };
 }
 
 }  // namespace reloom::cli

@@ -1,4 +1,7 @@
-#include "cli/comparing.h"
+#include <limits>
+
+#include "base/json.h"
+#include "cli/findings.h"
 #include "cli/output.h"
 #include "cli/progress.h"
 #include "support/testing.h"
@@ -16,16 +19,47 @@ TEST(Summarise, JoinsLayersIntoRanges) {
   EXPECT_THAT(summarise(findings), ElementsAre("experts.down, layers 0-2, 7, 9-10: changed"));
 }
 
-TEST(Summarise, KeepsParametersAndCausesApartInTheirOrder) {
+TEST(Summarise, KeepsCausesApartAndPutsFaultsFirst) {
   const std::vector<Finding> findings = {
-      {"rope_theta", "config", "1 and 2"},     {"layers.0.router", "changed", "3 values"},
-      {"layers.0.experts.up", "changed", "x"}, {"layers.1.router", "changed", "5 values"},
-      {"layers.2.router", "missing", ""},      {"layers.all.router", "missing", ""}};
+      {"rope_theta", "config", "1 and 2"},        {"norm_eps", "config", "3 and 4"},
+      {"layers.0.router", "changed", "3 values"}, {"layers.0.experts.up", "changed", "x"},
+      {"layers.1.router", "changed", "5 values"}, {"layers.2.router", "missing", ""},
+      {"layers.all.router", "missing", ""}};
+  EXPECT_THAT(summarise(findings),
+              ElementsAre("rope_theta: config (1 and 2)", "norm_eps: config (3 and 4)",
+                          "router, layer 2: missing", "layers.all.router: missing",
+                          "router, layers 0-1: changed (layer 0: 3 values)",
+                          "experts.up, layer 0: changed (x)"));
+}
+
+TEST(Summarise, GivesAFineTuneOneLineAndKeepsTheRestOutOfIt) {
+  std::vector<Finding> findings = {{"embedding", "changed", "a"}};
+  for (const std::string layer : {"layers.0.", "layers.1."}) {
+    for (const char* name : {"attention.q", "attention.k", "attention.v"}) {
+      findings.push_back({layer + name, "changed", "b"});
+    }
+    findings.push_back({layer + "experts.gate", "gate_up_swapped", "c"});
+    findings.push_back({layer + "experts.up", "gate_up_swapped", "d"});
+  }
+  findings.push_back({"head", "changed", "no known arrangement fits"});
   EXPECT_THAT(
       summarise(findings),
-      ElementsAre("rope_theta: config (1 and 2)", "router, layers 0-1: changed (layer 0: 3 values)",
-                  "experts.up, layer 0: changed (x)", "router, layer 2: missing",
-                  "layers.all.router: missing"));
+      ElementsAre(
+          "experts.gate, experts.up, layers 0-1: gate_up_swapped (layers.0.experts.gate: c)",
+          "head: changed (no known arrangement fits)",
+          testing::StartsWith("7 parameters: changed (embedding, attention.q")));
+}
+
+TEST(VerdictJson, DistancesThatAreNotFiniteFailEveryGate) {
+  const LogitsReport logits{.max_kl = std::numeric_limits<double>::infinity(),
+                            .mean_kl = std::numeric_limits<double>::quiet_NaN(),
+                            .max_abs = 0.5,
+                            .first_difference = ""};
+  const Json printed = parse_json(verdict_json({false, {}, logits})).at("logits");
+  EXPECT_GT(printed.at("max_kl").get<double>(), 1e308);
+  EXPECT_GT(printed.at("mean_kl").get<double>(), 1e308);
+  EXPECT_EQ(printed.at("max_abs").get<double>(), 0.5);
+  EXPECT_TRUE(printed.at("first_difference").is_null());
 }
 
 TEST(ProgressLine, ShowsShareRateAndTimeLeft) {
