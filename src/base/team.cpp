@@ -1,0 +1,102 @@
+#include "base/team.h"
+
+#include <utility>
+
+namespace reloom {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr auto kPollInterval = std::chrono::milliseconds(20);
+// Waking a sleeping thread takes about as long as the shortest steps do.
+constexpr auto kSpin = std::chrono::microseconds(200);
+
+template <typename Condition>
+void spin_until(Condition condition) {
+  const auto deadline = Clock::now() + kSpin;
+  while (!condition() && Clock::now() < deadline) {
+  }
+}
+
+}  // namespace
+
+Team::Team(Runner& runner, int size) : runner_(runner), size_(static_cast<size_t>(size)) {
+  try {
+    for (size_t member = 1; member < size_; ++member) {
+      threads_.emplace_back(&Team::serve, this, member);
+    }
+  } catch (...) {
+    disband();
+    throw;
+  }
+}
+
+Team::~Team() { disband(); }
+
+void Team::disband() {
+  {
+    const std::scoped_lock lock(mutex_);
+    disbanded_ = true;
+    ++step_;
+  }
+  changed_.notify_all();
+  for (std::thread& thread : threads_) thread.join();
+}
+
+void Team::for_each(size_t count, const Task& task) {
+  std::unique_lock lock(mutex_);
+  task_ = &task;
+  count_ = count;
+  next_ = 0;
+  if (count > 1) ++step_;
+  lock.unlock();
+  if (count > 1) changed_.notify_all();
+  work(0);
+
+  const auto idle = [&] { return busy_ == 0; };
+  spin_until(idle);
+  lock.lock();
+  changed_.wait(lock, idle);
+  task_ = nullptr;
+  if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
+}
+
+void Team::serve(size_t member) {
+  for (size_t seen = 0;;) {
+    const auto called = [&] { return step_ != seen; };
+    spin_until(called);
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, called);
+    if (disbanded_) return;
+    seen = step_;
+    if (task_ == nullptr) continue;
+    ++busy_;
+    lock.unlock();
+    work(member);
+    lock.lock();
+    if (--busy_ == 0) changed_.notify_all();
+  }
+}
+
+void Team::work(size_t member) {
+  for (size_t index = next_++; index < count_; index = next_++) {
+    try {
+      if (member == 0) poll_if_due();
+      (*task_)(index, member);
+    } catch (...) {
+      next_ = count_;
+      const std::scoped_lock lock(mutex_);
+      if (error_ && error_index_ < index) return;
+      error_ = std::current_exception();
+      error_index_ = index;
+    }
+  }
+}
+
+void Team::poll_if_due() {
+  if (Clock::now() < next_poll_) return;
+  runner_.poll();
+  next_poll_ = Clock::now() + kPollInterval;
+}
+
+}  // namespace reloom

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <vector>
+
+#include "runtime/activations.h"
+#include "runtime/projector.h"
+#include "runtime/rotary.h"
+
+namespace reloom {
+
+// Causal attention over sequences of `length` tokens, for any layer of one model.
+class Attention {
+ public:
+  Attention(Projector& projector, int64_t length);
+
+  // Adds the layer's attention over `normed` to `hidden`.
+  void add(int layer, const Activations& normed, Activations& hidden);
+
+ private:
+  struct Scratch {
+    Operand queries;
+    Activations scores;
+  };
+
+  void encode_positions(int layer);
+  // Replaces the token's queries of one key head with what they gather.
+  void attend(int64_t token, int64_t key_head, int64_t window, std::span<const float> sinks,
+              Scratch& scratch);
+
+  Projector& projector_;
+  const Architecture& architecture_;
+  int64_t length_;
+  Rotary rotary_;
+  std::vector<Scratch> scratch_;
+  Operand in_;
+  Activations queries_;
+  Activations keys_;
+  Activations values_;
+  Activations out_;
+};
+
+}  // namespace reloom

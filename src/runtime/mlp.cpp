@@ -1,0 +1,137 @@
+#include "runtime/mlp.h"
+
+#include <cmath>
+#include <numeric>
+
+namespace reloom {
+namespace {
+
+// Experts run in batches, which are enough work for all threads but need little memory.
+constexpr size_t kBatchVisits = 256;
+
+// Replaces each gate with the activation.
+void activate(const Architecture& a, std::span<float> gates, const float* ups) {
+  if (a.activation == Activation::kSwiGlu) {
+    for (float& gate : gates) gate = gate / (1 + std::exp(-gate)) * *ups++;
+    return;
+  }
+  const auto limit = static_cast<float>(a.swiglu_limit);
+  for (float& gate : gates) {
+    const float low = std::min(gate, limit);
+    gate = low / (1 + std::exp(-1.702F * low)) * (std::clamp(*ups++, -limit, limit) + 1);
+  }
+}
+
+// Puts the experts with the `chosen` largest scores first. NaN ranks highest, so that it shows.
+void rank(const float* scores, int64_t chosen, std::vector<int64_t>& experts) {
+  std::iota(experts.begin(), experts.end(), 0);
+  std::ranges::partial_sort(experts, experts.begin() + chosen, {}, [&](int64_t expert) {
+    const bool is_number = !std::isnan(scores[expert]);
+    return std::tuple(is_number, is_number ? -scores[expert] : 0, expert);
+  });
+}
+
+}  // namespace
+
+Mlp::Mlp(Projector& projector)
+    : projector_(projector), architecture_(projector.model().architecture()), in_(1) {}
+
+void Mlp::add(int layer, const Activations& normed, Activations& hidden) {
+  if (!architecture_.layers[layer].moe) {
+    Expert all;
+    for (int64_t token = 0; token < normed.count(); ++token) all.visits.push_back({token});
+    return run({Kind::kGate, layer}, {&all, 1}, normed, hidden);
+  }
+  const std::vector<Expert> experts = route(layer, normed);
+  for (std::span<const Expert> left = experts; !left.empty();) {
+    size_t count = 0;
+    for (size_t visits = 0; count < left.size() && visits < kBatchVisits; ++count) {
+      visits += left[count].visits.size();
+    }
+    run({Kind::kExpertGate, layer}, left.first(count), normed, hidden);
+    left = left.subspan(count);
+  }
+}
+
+// A softmax of all, renormalised over the chosen, is a softmax of the chosen.
+std::vector<Mlp::Expert> Mlp::route(int layer, const Activations& normed) {
+  const Architecture& a = architecture_;
+  const int64_t tokens = normed.count();
+  Operand& in = in_.front();
+  in.resize(tokens, a.hidden);
+  projector_.team().for_each(tokens,
+                             [&](int64_t token, size_t) { in.set(token, normed.row(token)); });
+  out_.resize(tokens, a.experts);
+  const Product router{{Kind::kRouter, layer}, &in, out_.row(0)};
+  projector_.apply({&router, 1});
+
+  std::vector<Expert> experts(a.experts);
+  std::vector<int64_t> ranked(a.experts);
+  const int64_t sharing = a.normalize_top_k ? a.experts_per_token : a.experts;
+  for (int64_t token = 0; token < tokens; ++token) {
+    const float* scores = out_.row(token);
+    rank(scores, a.experts_per_token, ranked);
+    const auto odds = [&](int64_t place) {
+      return std::exp(double{scores[ranked[place]]} - scores[ranked[0]]);
+    };
+    double sum = 0;
+    for (int64_t place = 0; place < sharing; ++place) sum += odds(place);
+    for (int64_t place = 0; place < a.experts_per_token; ++place) {
+      Expert& expert = experts[ranked[place]];
+      expert.index = ranked[place];
+      expert.visits.push_back({token, static_cast<float>(odds(place) / sum)});
+    }
+  }
+  std::erase_if(experts, [](const Expert& expert) { return expert.visits.empty(); });
+  return experts;
+}
+
+void Mlp::run(Role gate, std::span<const Expert> experts, const Activations& normed,
+              Activations& hidden) {
+  const Architecture& a = architecture_;
+  const int64_t width = gate.per_expert() ? a.expert_width : a.dense_width;
+  const Role down = gate.with(gate.per_expert() ? Kind::kExpertDown : Kind::kDown);
+  if (in_.size() < experts.size()) in_.resize(experts.size());
+
+  struct Row {
+    Visit visit;
+    Operand* in;
+    int64_t line;
+  };
+  std::vector<Row> rows;
+  for (size_t e = 0; e < experts.size(); ++e) {
+    int64_t line = 0;
+    for (const Visit& visit : experts[e].visits) rows.push_back({visit, &in_[e], line++});
+  }
+  gates_.resize(std::ssize(rows), width);
+  ups_.resize(std::ssize(rows), width);
+  out_.resize(std::ssize(rows), a.hidden);
+
+  // `input` gives the values of a row.
+  const auto project = [&](Role role, int64_t length, Activations& out, Activations* up_out,
+                           auto input) {
+    std::vector<Product> products;
+    int64_t first = 0;
+    for (size_t e = 0; e < experts.size(); ++e) {
+      in_[e].resize(std::ssize(experts[e].visits), length);
+      products.push_back({role, &in_[e], out.row(first), experts[e].index,
+                          up_out == nullptr ? nullptr : up_out->row(first)});
+      first += in_[e].count();
+    }
+    projector_.team().for_each(
+        rows.size(), [&](int64_t row, size_t) { rows[row].in->set(rows[row].line, input(row)); });
+    projector_.apply(products);
+  };
+  project(gate, a.hidden, gates_, &ups_,
+          [&](int64_t row) { return normed.row(rows[row].visit.token); });
+  project(down, width, out_, nullptr, [&](int64_t row) {
+    activate(a, {gates_.row(row), static_cast<size_t>(width)}, ups_.row(row));
+    return gates_.row(row);
+  });
+  // On one thread, so that each token's experts add up in one order.
+  for (int64_t row = 0; row < std::ssize(rows); ++row) {
+    hidden.add(rows[row].visit.token, out_.row(row), rows[row].visit.share);
+  }
+}
+
+}  // namespace reloom

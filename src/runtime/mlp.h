@@ -1,0 +1,43 @@
+#pragma once
+
+#include <vector>
+
+#include "runtime/activations.h"
+#include "runtime/projector.h"
+
+namespace reloom {
+
+// The dense or MoE half of any layer of one model. A dense one is an expert that every token
+// chooses.
+class Mlp {
+ public:
+  explicit Mlp(Projector& projector);
+
+  // Adds the layer's output for `normed` to `hidden`.
+  void add(int layer, const Activations& normed, Activations& hidden);
+
+ private:
+  struct Visit {
+    int64_t token = 0;
+    float share = 1;
+  };
+  struct Expert {
+    int64_t index = 0;
+    std::vector<Visit> visits;
+  };
+
+  // Only the experts that some token chose, in order.
+  std::vector<Expert> route(int layer, const Activations& normed);
+  void run(Role gate, std::span<const Expert> experts, const Activations& normed,
+           Activations& hidden);
+
+  Projector& projector_;
+  const Architecture& architecture_;
+  std::vector<Operand> in_;  // By expert of a batch.
+  // A row for each visit of a batch.
+  Activations gates_;
+  Activations ups_;
+  Activations out_;
+};
+
+}  // namespace reloom

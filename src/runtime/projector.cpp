@@ -1,0 +1,148 @@
+#include "runtime/projector.h"
+
+namespace reloom {
+namespace {
+
+// A slab of this size stays in a core's own cache between the read and the product.
+constexpr int64_t kSlabBytes = 256 * kKiB;
+// Whole tiles of the kernel, and whole cache lines of output.
+constexpr int64_t kSlabRowUnit = 16;
+// With many inputs, a larger slab would keep a request to stop waiting.
+constexpr int64_t kMostMultiplications = int64_t{1} << 32;
+
+// The bytes of a row in one plane.
+int64_t row_bytes(Encoding encoding, Plane plane, int64_t columns) {
+  if (is_quantized(encoding)) return columns / values_per_element(plane);
+  return columns * size_of(exact_dtype(encoding));
+}
+
+}  // namespace
+
+// One matrix, or a gate and its up.
+struct Projector::Job {
+  struct Way {
+    size_t parameter = 0;
+    std::vector<float> bias;
+    float* out = nullptr;
+  };
+
+  std::vector<Way> ways;
+  const Operand* in = nullptr;
+  int64_t expert = 0;
+  int64_t rows = 0;
+  int64_t slab_rows = 0;
+  Encoding encoding = Encoding::kF32;
+  bool interleaved = false;
+};
+
+Projector::Projector(CheckedReader& reader, Team& team)
+    : source_(reader.source()),
+      team_(team),
+      workers_(make_workers(static_cast<int>(team.size()), reader)) {}
+
+std::vector<float> Projector::read_vector(Role role, int64_t expert) {
+  const std::optional<size_t> parameter = model().find(role);
+  if (!parameter) return {};
+  const int64_t size = model()[*parameter].size[kRow];
+  std::vector<float> values(static_cast<size_t>(size));
+  const Request request{*parameter,
+                        {{{expert, 1}, {0, size}, {0, 1}}},
+                        reinterpret_cast<std::byte*>(values.data()),
+                        {size, 1, 1}};
+  workers_[0].gatherer.gather({&request, 1});
+  return values;
+}
+
+void Projector::read_row(Role role, int64_t row, float* out, size_t member) {
+  const size_t parameter = model().index(role);
+  const int64_t size = model()[parameter].size[kColumn];
+  const Request request{
+      parameter, {{{0, 1}, {row, 1}, {0, size}}}, reinterpret_cast<std::byte*>(out), {0, size, 1}};
+  workers_[member].gatherer.gather({&request, 1});
+}
+
+Projector::Job Projector::plan(const Product& product) {
+  Job job{.ways = {}, .in = product.in, .expert = product.expert};
+  const auto add_way = [&](Kind kind, float* out) {
+    const int layer = product.role.layer;
+    job.ways.push_back(
+        {model().index({kind, layer}), read_vector({kind, layer, true}, product.expert), out});
+  };
+  add_way(product.role.kind, product.out);
+  if (product.up_out != nullptr) {
+    add_way(product.role.per_expert() ? Kind::kExpertUp : Kind::kUp, product.up_out);
+  }
+
+  const Storage& storage = source_.storage(job.ways.front().parameter);
+  job.encoding =
+      common_encoding(storage.encoding, source_.storage(job.ways.back().parameter).encoding);
+  job.interleaved = storage.interleaved;
+  job.rows = model()[job.ways.front().parameter].size[kRow];
+
+  // A few rows of a transposed matrix lie all over it, so it is read whole if memory allows.
+  const int64_t share = team_.runner().memory() / static_cast<int64_t>(team_.size());
+  const int64_t slab_bytes = storage.transposed ? share - Gatherer::kScratch : kSlabBytes;
+  const int64_t columns = product.in->length() * std::ssize(job.ways);
+  const int64_t most_rows = std::min(slab_bytes / row_bytes(job.encoding, Plane::kCodes, columns),
+                                     kMostMultiplications / columns / product.in->count());
+  job.slab_rows = std::max<int64_t>(most_rows / kSlabRowUnit, 1) * kSlabRowUnit;
+  return job;
+}
+
+void Projector::apply(std::span<const Product> products) {
+  std::vector<Job> jobs;
+  std::vector<std::pair<size_t, Range>> slabs;
+  for (const Product& product : products) {
+    const Job& job = jobs.emplace_back(plan(product));
+    for (int64_t row = 0; row < job.rows; row += job.slab_rows) {
+      slabs.emplace_back(jobs.size() - 1, Range{row, std::min(job.slab_rows, job.rows - row)});
+    }
+  }
+  team_.for_each(slabs.size(), [&](size_t index, size_t member) {
+    run(jobs[slabs[index].first], slabs[index].second, workers_[member]);
+  });
+}
+
+void Projector::run(const Job& job, Range rows, Worker& worker) {
+  const int64_t ways = std::ssize(job.ways);
+  const int64_t columns = job.in->length();
+  const bool packed = is_quantized(job.encoding);
+  const DType dtype = packed ? DType::kU8 : exact_dtype(job.encoding);
+  const int64_t value_bytes = ways * rows.size * row_bytes(job.encoding, Plane::kCodes, columns);
+  const int64_t scale_bytes = packed ? value_bytes / kMxfp4BlockBytes : 0;
+  std::byte* slab = worker.buffer.reserve(std::max(value_bytes + scale_bytes, 2 * kSlabBytes));
+
+  // The ways lie in the slab as they do in the source, so that one plain read fetches both.
+  worker.requests.clear();
+  const auto request = [&](int64_t way, Plane plane, std::byte* start) -> Lines<const std::byte> {
+    const int64_t bytes = row_bytes(job.encoding, plane, columns);
+    const int64_t stride = job.interleaved ? ways * bytes : bytes;
+    std::byte* to = start + way * (job.interleaved ? bytes : rows.size * bytes);
+    worker.requests.push_back({job.ways[way].parameter,
+                               {{{job.expert, 1}, rows, {0, columns}}},
+                               to,
+                               {0, stride / size_of(dtype), 1},
+                               dtype,
+                               plane});
+    return {{to}, stride};
+  };
+  std::array<SourceLines, 2> weights;
+  for (int64_t way = 0; way < ways; ++way) {
+    const auto values = request(way, packed ? Plane::kCodes : Plane::kValues, slab);
+    weights[way] = {job.encoding, values, {}, rows.size, columns};
+    if (packed) weights[way].scales = request(way, Plane::kScales, slab + value_bytes);
+  }
+  worker.gatherer.gather(worker.requests);
+
+  for (int64_t way = 0; way < ways; ++way) {
+    const auto& [parameter, bias, out] = job.ways[way];
+    multiply(weights[way], *job.in, out + rows.begin, job.rows);
+    if (bias.empty()) continue;
+    for (int64_t input = 0; input < job.in->count(); ++input) {
+      float* to = out + input * job.rows;
+      for (int64_t row = rows.begin; row < rows.end(); ++row) to[row] += bias[row];
+    }
+  }
+}
+
+}  // namespace reloom

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "base/team.h"
+#include "kernels/product.h"
+#include "plan/gatherer.h"
+
+namespace reloom {
+
+// A matrix and its bias, if it has one, applied to some inputs.
+struct Product {
+  Role role;
+  const Operand* in = nullptr;
+  float* out = nullptr;  // A row for each input.
+  int64_t expert = 0;
+  // A gate's product brings that of its `up`, since the two may be stored interleaved.
+  float* up_out = nullptr;
+};
+
+// Applies a source's weights. Each thread reads a slab of rows into its cache, in their own
+// encoding, uses it and drops it.
+class Projector {
+ public:
+  Projector(CheckedReader& reader, Team& team);
+
+  [[nodiscard]] const Model& model() const { return source_.model(); }
+  [[nodiscard]] Team& team() const { return team_; }
+
+  // A norm, a bias or sinks. Empty if the model has none.
+  std::vector<float> read_vector(Role role, int64_t expert = 0);
+  // From a task of the team.
+  void read_row(Role role, int64_t row, float* out, size_t member);
+  void apply(std::span<const Product> products);
+
+ private:
+  struct Job;
+
+  Job plan(const Product& product);
+  void run(const Job& job, Range rows, Worker& worker);
+
+  const Source& source_;
+  Team& team_;
+  std::vector<Worker> workers_;
+};
+
+}  // namespace reloom

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "models/architecture.h"
+#include "runtime/activations.h"
+
+namespace reloom {
+
+// RoPE for the first `positions` positions. Frequencies and angles are rounded to fp32 step by step
+// as in transformers, since exact ones would drift away from the trained ones along the sequence.
+class Rotary {
+ public:
+  Rotary(const Rope& rope, int64_t head_dim, int64_t positions);
+
+  void rotate(float* head, int64_t position) const;
+
+ private:
+  Activations turns_;  // For each position, the cosines and then the sines.
+};
+
+}  // namespace reloom

@@ -1,0 +1,169 @@
+#include "verify/logits.h"
+
+#include <cmath>
+#include <limits>
+#include <random>
+
+#include "runtime/pass.h"
+#include "verify/recording.h"
+
+namespace reloom {
+namespace {
+
+// The largest KL of any token. docs/logits.md has the measurements behind them.
+constexpr double kExactGate = 1e-7;
+constexpr double kRoundedGate = 0.05;
+
+constexpr int64_t kDefaultLength = 256;
+constexpr int64_t kPastWindow = 64;
+// Of one side's logits at a time. Each batch reads the head again.
+constexpr int64_t kBatchBytes = 256 * kMiB;
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+struct Gap {
+  double kl = kInfinity;
+  double max_abs = kInfinity;
+  bool same_top = false;
+};
+
+using Row = std::span<const float>;
+
+double log_sum_exp(Row logits, double largest) {
+  double sum = 0;
+  for (const float logit : logits) sum += std::exp(logit - largest);
+  return largest + std::log(sum);
+}
+
+Gap measure_gap(Row first, Row second) {
+  const auto finite = [](float logit) { return std::isfinite(logit); };
+  if (!std::ranges::all_of(first, finite) || !std::ranges::all_of(second, finite)) return {};
+  if (std::ranges::equal(first, second)) return {0, 0, true};
+  const auto first_top = std::ranges::max_element(first);
+  const auto second_top = std::ranges::max_element(second);
+  const double first_total = log_sum_exp(first, *first_top);
+  const double second_total = log_sum_exp(second, *second_top);
+  // 16-bit logits often tie for the first place.
+  Gap gap{0, 0, first[second_top - second.begin()] == *first_top};
+  for (size_t i = 0; i < first.size(); ++i) {
+    const double log_p = first[i] - first_total;
+    gap.kl += std::exp(log_p) * (log_p - (second[i] - second_total));
+    gap.max_abs = std::max(gap.max_abs, std::abs(double{first[i]} - second[i]));
+  }
+  gap.kl = std::max(gap.kl, 0.0);
+  return gap;
+}
+
+// Writes a row of logits for each of some tokens.
+using Logits = std::function<void(Range tokens, Activations& out)>;
+
+Logits logits_of(Pass& pass) {
+  return [&pass](Range tokens, Activations& out) { pass.logits(tokens, out.row(0)); };
+}
+
+LogitsReport measure(const Logits& first, const Logits& second, int64_t tokens, int64_t vocab,
+                     Team& team) {
+  const int64_t batch = std::max<int64_t>(kBatchBytes / (vocab * size_of(DType::kF32)), 1);
+  const auto width = static_cast<size_t>(vocab);
+  std::vector<Gap> gaps(tokens);
+  Activations a;
+  Activations b;
+  for (int64_t begin = 0; begin < tokens; begin += batch) {
+    const Range range{begin, std::min(batch, tokens - begin)};
+    a.resize(range.size, vocab);
+    b.resize(range.size, vocab);
+    first(range, a);
+    second(range, b);
+    team.for_each(range.size, [&](int64_t row, size_t) {
+      gaps[begin + row] = measure_gap({a.row(row), width}, {b.row(row), width});
+    });
+  }
+
+  LogitsReport report;
+  report.tokens = tokens;
+  for (const Gap& gap : gaps) {
+    report.max_kl = std::max(report.max_kl, gap.kl);
+    report.mean_kl += gap.kl;
+    report.max_abs = std::max(report.max_abs, gap.max_abs);
+    report.top1_agreement += gap.same_top ? 1 : 0;
+  }
+  report.mean_kl /= static_cast<double>(tokens);
+  report.top1_agreement /= static_cast<double>(tokens);
+  return report;
+}
+
+// A window as long as the model's whole context never closes, and needs no outrunning.
+int64_t length_for(const Architecture& a) {
+  const bool closes = a.any_layer(&LayerRole::sliding) && a.window < a.max_positions;
+  return std::max(kDefaultLength, closes ? a.window + kPastWindow : 0);
+}
+
+// The standard fixes this generator's numbers, though not those of its distributions.
+Tokens seeded_tokens(int64_t length, int64_t vocab) {
+  std::mt19937_64 random;
+  Tokens tokens;
+  for (int64_t i = 0; i < length; ++i) {
+    tokens.ids.push_back(static_cast<int64_t>(random() % static_cast<std::uint64_t>(vocab)));
+  }
+  return tokens;
+}
+
+// Steps both passes until their hidden states differ. Equal values give equal bits in any layout,
+// so there is no tolerance.
+std::string first_difference(Pass& first, Pass& second) {
+  const auto agree = [&] {
+    return std::ranges::equal(first.hidden().all(), second.hidden().all());
+  };
+  if (!agree()) return "embedding";
+  while (!first.finished() || !second.finished()) {
+    std::string layer = fmt::format("layers.{}", first.layers_done());
+    if (first.finished() || second.finished()) return layer;
+    first.run_layer();
+    second.run_layer();
+    if (!agree()) return layer;
+  }
+  return "";
+}
+
+}  // namespace
+
+LogitsReport compare_logits(CheckedReader& first, CheckedReader& second, bool same_values,
+                            Runner& runner) {
+  const Architecture& a = first.source().model().architecture();
+  const Architecture& b = second.source().model().architecture();
+  if (a.vocab != b.vocab) {
+    fail("logits over vocabularies of {} and {} cannot be compared", a.vocab, b.vocab);
+  }
+  const int64_t length = std::max(length_for(a), length_for(b));
+  const Tokens tokens = seeded_tokens(length, a.vocab);
+  Team team(runner, team_size(runner));
+  Pass first_pass(first, tokens, team);
+  Pass second_pass(second, tokens, team);
+  const std::string parting = first_difference(first_pass, second_pass);
+  LogitsReport report =
+      measure(logits_of(first_pass), logits_of(second_pass), length, a.vocab, team);
+  first.settle();
+  second.settle();
+  report.first_difference = parting.empty() && report.max_abs > 0 ? "head" : parting;
+  report.max_kl_allowed = same_values ? kExactGate : kRoundedGate;
+  return report;
+}
+
+LogitsReport compare_with_recorded(CheckedReader& reader, const std::filesystem::path& file,
+                                   Runner& runner) {
+  const int64_t vocab = reader.source().model().architecture().vocab;
+  const Recording recording(file, vocab);
+  const Tokens& tokens = recording.tokens();
+  in_context(file.string(), [&] { check_tokens(tokens, vocab); });
+  Team team(runner, team_size(runner));
+  Pass pass(reader, tokens, team);
+  const Logits recorded = [&](Range range, Activations& out) {
+    team.for_each(range.size,
+                  [&](int64_t row, size_t) { recording.read(range.begin + row, out.row(row)); });
+  };
+  LogitsReport report = measure(recorded, logits_of(pass), std::ssize(tokens.ids), vocab, team);
+  reader.settle();
+  report.max_kl_allowed = recording.dtype() == DType::kF32 ? kExactGate : kRoundedGate;
+  return report;
+}
+
+}  // namespace reloom
