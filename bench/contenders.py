@@ -50,6 +50,14 @@ def read(first: Path, second: Path) -> Contender:
     )
 
 
+def forward(inputs: Inputs, stack: str, tokens: int) -> Contender:
+    return Contender(
+        [sys.executable, Path(__file__).with_name("forward.py"), stack, inputs.runnable, tokens],
+        warm=inputs.runnable,
+        figures=lambda printed: {"seconds": float(printed.split()[-1])},
+    )
+
+
 def plan(inputs: Inputs, experts: int) -> Contender:
     return Contender(convert(inputs, inputs.hollow_qwen(experts), "megatron", "--dry-run").command)
 
@@ -82,6 +90,10 @@ CONTENDERS: dict[str, Callable[[Inputs], Contender]] = {
     "read-bf16": lambda i: read(i.bf16, i.megatron),
     "verify-changed": lambda i: verify(i, i.reseeded, i.megatron, status=1),
     "read-changed": lambda i: read(i.reseeded, i.megatron),
+    "forward": lambda i: forward(i, "reloom", 256),
+    "forward-transformers": lambda i: forward(i, "transformers", 256),
+    "token": lambda i: forward(i, "reloom", 1),
+    "token-transformers": lambda i: forward(i, "transformers", 1),
     "kernels": kernels,
     "plan": lambda i: plan(i, 128),
     "plan-doubled": lambda i: plan(i, 256),

@@ -110,7 +110,7 @@ class Inputs:
 
     def _sample(self, name: str, config: Config, *options: Argument) -> Path:
         file = self._home / f"{name}.json"
-        file.write_text(json.dumps(config | TWO_LAYERS | self._shrink))
+        file.write_text(json.dumps(TWO_LAYERS | config | self._shrink))
         self._make("sample", self._home / name, "--model", file, *options)
         return self._home / name
 
@@ -125,6 +125,10 @@ class Inputs:
     @functools.cached_property
     def reseeded(self) -> Path:
         return self._sample("reseeded", GPT_OSS_20B, "--seed", 1)
+
+    @functools.cached_property
+    def runnable(self) -> Path:
+        return self._sample("runnable", GPT_OSS_20B | {"vocab_size": 8192})
 
     @functools.cached_property
     def bf16(self) -> Path:

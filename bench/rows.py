@@ -27,7 +27,11 @@ class Row:
 def _timing(result: Result) -> str:
     seconds = result.values("seconds")
     peak = max(result.values("rss")) / MIB
-    return f"{result.median():.2f} s ({min(seconds):.2f}-{max(seconds):.2f}), {peak:.0f} MiB"
+    unit, scale, digits = ("ms", 1000, 1) if result.median() < 0.1 else ("s", 1, 2)
+    median, least, most = (
+        f"{time * scale:.{digits}f}" for time in (result.median(), min(seconds), max(seconds))
+    )
+    return f"{median} {unit} ({least}-{most}), {peak:.0f} MiB"
 
 
 def at_most(factor: float | None, title: str, ours: str, baseline: str) -> Row:
@@ -81,6 +85,7 @@ def kernel(share: float | None, title: str, name: str) -> Row:
 
 _FLUSHED = "flushed, against `cp` and `sync`"
 _READING = "against reading both from the page cache on all cores"
+_FP32 = "against transformers in fp32"
 _UNFLUSHED = "MXFP4 to bf16 HF, `--no-fsync`"
 
 ROWS = {
@@ -115,6 +120,8 @@ ROWS = {
         "verify-changed",
         "read-changed",
     ),
+    "forward": faster_by(1.2, f"Logits of 256 tokens, {_FP32}", "forward", "forward-transformers"),
+    "forward-token": faster_by(3, f"Logits of one token, {_FP32}", "token", "token-transformers"),
     "kernel-decode": kernel(0.8, "decode", "decode"),
     "kernel-decode-transpose": kernel(0.35, "decode and transpose", "decode_transpose"),
     "kernel-interleave": kernel(0.35, "interleave and transpose", "interleave_transpose"),
