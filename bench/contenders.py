@@ -1,5 +1,6 @@
 """Every command that is timed, by name."""
 
+import dataclasses
 import json
 import os
 import sys
@@ -86,6 +87,8 @@ CONTENDERS: dict[str, Callable[[Inputs], Contender]] = {
     "dcp": lambda i: peer(i, "dcp", i.qwen_megatron),
     "verify": lambda i: verify(i, i.mxfp4, i.megatron),
     "read": lambda i: read(i.mxfp4, i.megatron),
+    "verify-cold": lambda i: dataclasses.replace(verify(i, i.mxfp4, i.megatron), cold=True),
+    "read-cold": lambda i: dataclasses.replace(read(i.mxfp4, i.megatron), cold=True),
     "verify-bf16": lambda i: verify(i, i.bf16, i.megatron),
     "read-bf16": lambda i: read(i.bf16, i.megatron),
     "verify-changed": lambda i: verify(i, i.reseeded, i.megatron, status=1),

@@ -21,6 +21,7 @@ class Contender:
     # Reads figures from the command's output. A "seconds" among them replaces the wall time.
     figures: Callable[[str], dict[str, float]] = lambda _: {}
     also_warm: Path | None = None  # A second folder, for commands that read two.
+    cold: bool = False  # Drops those folders from the page cache instead.
     status: int = 0  # The exit status that it should end with.
 
 
@@ -57,6 +58,12 @@ def read_into_cache(folder: Path) -> None:
                     pass
 
 
+def drop_from_cache(folder: Path) -> None:
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def measure(contenders: dict[str, Contender], output: Path, repeats: int) -> dict[str, Result]:
     """Takes the contenders in turn, so that a slow spell of the disk falls on all of them."""
     results = {name: Result([]) for name in contenders}
@@ -67,7 +74,7 @@ def measure(contenders: dict[str, Contender], output: Path, repeats: int) -> dic
             shutil.rmtree(output, ignore_errors=True)
             os.sync()
             for folder in filter(None, (contender.warm, contender.also_warm)):
-                read_into_cache(folder)
+                (drop_from_cache if contender.cold else read_into_cache)(folder)
             run = run_once(contender)
             results[name].runs.append(run)
             print(f"[{repeat}/{repeats}] {name}: {run['seconds']:.2f} s", file=sys.stderr)

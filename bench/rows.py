@@ -111,6 +111,9 @@ ROWS = {
         ["mxfp4-hf", "mxfp4-megatron", "megatron-hf", "mxfp4-hf-unflushed", "qwen-hf-unflushed"],
     ),
     "verify": at_most(1.5, f"`verify` MXFP4 and Megatron, {_READING}", "verify", "read"),
+    "verify-cold": at_most(
+        1.5, "The same from the disk, against reading both from it", "verify-cold", "read-cold"
+    ),
     "verify-bf16": at_most(
         1.5, f"`verify` bf16 HF and Megatron, {_READING}", "verify-bf16", "read-bf16"
     ),
