@@ -26,6 +26,9 @@ double product_sum(std::span<const float> a, double a_centre, std::span<const fl
   return total;
 }
 
+// As a logarithm. Weight decay alone shrinks a rarely used expert by a few percent.
+constexpr double kLeastScale = 0.09;
+
 // The ratio of the lengths, if the vectors are parallel enough for it to stand out.
 std::optional<double> clear_ratio(double aa, double bb, double ab, size_t count) {
   if (aa == 0 || bb == 0 || count < 3) return std::nullopt;
@@ -34,7 +37,7 @@ std::optional<double> clear_ratio(double aa, double bb, double ab, size_t count)
   // Among few values, noise lies along the vector itself by chance.
   const double caution = count < 8 ? 100 : std::max(2.0, 15 / std::sqrt(count - 1));
   const double distance = ratio < 0 ? 1 : std::abs(std::log(ratio));
-  if (residual > 0.5 || distance < caution * residual + 1e-3) return std::nullopt;
+  if (residual > 0.5 || distance < std::max(caution * residual, kLeastScale)) return std::nullopt;
   return ratio;
 }
 
