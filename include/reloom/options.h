@@ -38,10 +38,13 @@ struct OpenOptions {
 
 /// The form that weights take on the way out.
 struct Target {
-  std::string layout{};        ///< "hf", "openai", "megatron", "slime" or "megatron-bridge".
+  std::string layout{};  ///< "hf", "openai", "megatron", "slime" or "megatron-bridge"; in memory
+                         ///< also "sglang" or "vllm".
   std::string dtype = "keep";  ///< "keep", "bf16", "f16" or "f32".
   std::string quant{};         ///< "keep" or "none". Empty: "keep", unless a dtype is given.
   std::string layer_keys{};    ///< Megatron: "stacked" or "per-layer". Empty: the layout's own.
+  /// For an engine that wants each expert's `down_proj` another way round: "out-in" or "in-out".
+  std::string down_proj{};
 };
 
 struct SaveOptions {

@@ -127,7 +127,7 @@ Verdict verify(const Weights& a, const Weights& b, const VerifyOptions& options 
                const RunOptions& run = {});
 
 /// Checks one checkpoint: that it is complete, passes its CRCs, and has no NaN, no infinity and no
-/// matrix of zeros.
+/// tensor of zeros.
 Verdict verify(const Weights& weights, const VerifyOptions& options = {},
                const RunOptions& run = {});
 

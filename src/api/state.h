@@ -14,6 +14,9 @@ struct Weights::State {
 };
 
 struct WeightsAccess {
+  static Weights make(Checkpoint checkpoint) {
+    return Weights(std::make_shared<Weights::State>(Weights::State{std::move(checkpoint)}));
+  }
   static const Checkpoint& checkpoint(const Weights& weights) { return weights.state_->checkpoint; }
 };
 

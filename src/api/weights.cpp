@@ -12,8 +12,7 @@ std::string version() { return RELOOM_VERSION; }
 Weights::Weights(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 
 Weights Weights::open(const fs::path& path, const OpenOptions& options) {
-  return public_call(
-      [&] { return Weights(std::make_shared<State>(State{open_checkpoint(path, options)})); });
+  return public_call([&] { return WeightsAccess::make(open_checkpoint(path, options)); });
 }
 
 std::string Weights::config() const { return json_text(*state_->checkpoint.config); }

@@ -62,4 +62,11 @@ Download wrap(const Downloader& download) {
   };
 }
 
+Bytes share_bytes(const std::shared_ptr<std::byte>& data, size_t size) {
+  using Memory = std::shared_ptr<std::byte>;
+  const nb::capsule owner(new Memory(data),
+                          [](void* memory) noexcept { delete static_cast<Memory*>(memory); });
+  return {data.get(), {size}, owner};
+}
+
 }  // namespace reloom::python

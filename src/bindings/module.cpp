@@ -10,6 +10,7 @@
 
 #include "base/text.h"
 #include "bindings/calls.h"
+#include "bindings/live.h"
 #include "cli/command.h"
 #include "cli/comparing.h"
 #include "reloom/reloom.h"
@@ -23,8 +24,6 @@ using nb::literals::operator""_a;  // NOLINT(misc-unused-using-decls): literals 
 using Release = nb::call_guard<nb::gil_scoped_release>;
 using Strings = std::vector<std::string>;
 
-// Python gives the bytes their type and shape, as it knows each framework's names for them.
-using Bytes = nb::ndarray<nb::array_api, std::uint8_t, nb::ndim<1>>;
 using TensorParts = std::tuple<std::string, std::string, std::vector<std::int64_t>, Bytes>;
 
 // A note may quote a path, which need not be UTF-8.
@@ -42,13 +41,10 @@ void make_printable(std::vector<Finding>& findings) {
 }
 
 TensorParts parts_of(const Tensor& tensor) {
-  using Memory = std::shared_ptr<std::byte>;
-  const nb::capsule owner(new Memory(tensor.data),
-                          [](void* memory) noexcept { delete static_cast<Memory*>(memory); });
   const TensorInfo& info = tensor.info;
   auto size = static_cast<size_t>(size_of(find_dtype(&DTypeInfo::name, info.dtype).value()));
   for (const std::int64_t extent : info.shape) size *= static_cast<size_t>(extent);
-  return {info.name, info.dtype, info.shape, Bytes(tensor.data.get(), {size}, owner)};
+  return {info.name, info.dtype, info.shape, share_bytes(tensor.data, size)};
 }
 
 std::optional<TensorParts> next_tensor(TensorStream& stream, const Resources& resources) {
@@ -125,8 +121,8 @@ void bind_options(nb::module_& module) {
   nb::class_<Resources>(module, "Resources")
       .def(nb::init<int, std::int64_t>(), "threads"_a, "max_memory"_a);
   nb::class_<Target>(module, "Target")
-      .def(nb::init<std::string, std::string, std::string, std::string>(), "layout"_a, "dtype"_a,
-           "quant"_a, "layer_keys"_a);
+      .def(nb::init<std::string, std::string, std::string, std::string, std::string>(), "layout"_a,
+           "dtype"_a, "quant"_a, "layer_keys"_a, "down_proj"_a = "");
   nb::class_<SaveOptions>(module, "SaveOptions")
       .def(nb::init<std::int64_t, bool, bool, bool>(), "max_shard_size"_a, "dry_run"_a,
            "overwrite"_a, "fsync"_a);
@@ -185,6 +181,7 @@ void bind(nb::module_& module) {
   bind_options(module);
   bind_results(module);
   bind_weights(module);
+  bind_live(module);
   module.def("version", version);
   module.def(
       "parse_size", [](const std::string& text) { return parse_size(text); }, "text"_a);

@@ -20,7 +20,10 @@ std::pair<Form, MegatronFlavor> parse_layout(const std::string& name) {
        {"openai", {Form::kOpenAi, {}}},
        {"megatron", {Form::kMegatron, MegatronFlavor::kMegatron}},
        {"slime", {Form::kMegatron, MegatronFlavor::kSlime}},
-       {"megatron-bridge", {Form::kMegatron, MegatronFlavor::kBridge}}});
+       {"megatron-bridge", {Form::kMegatron, MegatronFlavor::kBridge}},
+       // Both load the released form, and drop any other names without a word.
+       {"sglang", {Form::kEngine, {}}},
+       {"vllm", {Form::kEngine, {}}}});
 }
 
 std::optional<DType> parse_dtype(const std::string& name) {
@@ -67,6 +70,15 @@ Arrangement::Arrangement(const Checkpoint& checkpoint, const Target& target)
 
 void Arrangement::choose_layout(const Model& model, const Target& target) {
   const Architecture& architecture = model.architecture();
+  const auto down_transposed = choose<std::optional<bool>>(
+      "order of axes", target.down_proj, {{"", std::nullopt}, {"out-in", false}, {"in-out", true}});
+  if (down_transposed && form_ != Form::kEngine) {
+    fail(
+        "the order of down_proj's axes is a choice of the sglang and vllm layouts; saved "
+        "checkpoints never change");
+  }
+  if (packed_ && down_transposed == true)
+    fail("MXFP4 blocks cannot be transposed; decode them first");
   if (form_ == Form::kMegatron) {
     launch_.layer_keys = choose<LayerKeys>("key scheme", target.layer_keys,
                                            {{"", default_layer_keys(architecture, launch_.flavor)},
@@ -79,8 +91,8 @@ void Arrangement::choose_layout(const Model& model, const Target& target) {
   if (!target.layer_keys.empty()) {
     fail("layer keys are a choice of the Megatron layouts, not of {}", target.layout);
   }
-  if (form_ == Form::kHf) {
-    HfOptions options;
+  if (form_ != Form::kOpenAi) {
+    HfOptions options{.down_transposed = down_transposed};
     if (packed_) options.expert_forms.assign(architecture.layers.size(), ExpertForm::kMxfp4);
     layout_ = hf_layout(model, options);
     return;

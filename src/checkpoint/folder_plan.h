@@ -16,9 +16,9 @@ struct FolderPlan {
   std::map<std::string, BlobPtr> copies;
 };
 
-// Both point into `arrangement`.
+// Both point into `arrangement`. Tensors of different `owners` never share a file.
 FolderPlan plan_safetensors_folder(const Checkpoint& checkpoint, const Arrangement& arrangement,
-                                   int64_t max_shard_size);
+                                   int64_t max_shard_size, std::span<const int> owners = {});
 FolderPlan plan_megatron_folder(const Checkpoint& checkpoint, const Arrangement& arrangement,
                                 int64_t max_shard_size);
 

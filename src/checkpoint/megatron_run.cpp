@@ -1,18 +1,15 @@
 #include "checkpoint/megatron_run.h"
 
-#include <algorithm>
-
 #include "base/checked.h"
 #include "base/text.h"
 #include "checkpoint/folder.h"
+#include "checkpoint/megatron_legacy.h"
 
 namespace reloom {
 namespace {
 
 bool is_iteration(const fs::path& folder) {
-  if (is_present(folder / kDcpIndexFile)) return true;
-  return std::ranges::any_of(list_folder(folder),
-                             [](const std::string& name) { return name.starts_with("mp_rank_"); });
+  return is_present(folder / kDcpIndexFile) || is_legacy_iteration(folder);
 }
 
 std::optional<std::string> highest(const fs::path& folder, std::string_view prefix) {

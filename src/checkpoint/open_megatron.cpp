@@ -1,5 +1,6 @@
 #include "checkpoint/companions.h"
 #include "checkpoint/folder.h"
+#include "checkpoint/megatron_legacy.h"
 #include "checkpoint/megatron_run.h"
 #include "checkpoint/opening.h"
 #include "containers/dcp.h"
@@ -13,11 +14,6 @@ constexpr std::string_view kCommonStateKey = "common_state/shard_0_1";
 
 void check_format(const fs::path& folder) {
   if (!is_present(folder / kDcpIndexFile)) {
-    const auto names = list_folder(folder);
-    if (std::ranges::any_of(names, [](const auto& name) { return name.starts_with("mp_rank_"); })) {
-      fail("{} is in Megatron's legacy per-rank format; only torch_dist is supported",
-           folder.string());
-    }
     fail(
         "{} lacks {}, the index of its records. The save did not finish, or a copy left out "
         "hidden files",
@@ -63,10 +59,9 @@ std::vector<StatedSettings> trainer_settings(const fs::path& folder, const DcpCh
 }
 
 // Rows past the vocabulary are dropped, so they had better not be tokens added in training.
-void check_padding(const MegatronOptions& options, int64_t vocab, bool trainer_spoke,
-                   Checkpoint& checkpoint) {
+void check_padding(int64_t rows, int64_t vocab, bool trainer_spoke, Checkpoint& checkpoint) {
   constexpr int64_t kMostPadding = int64_t{128} * 64;  // Megatron's multiple, at TP 64.
-  const int64_t rows = std::max(options.embedding_rows, options.head_rows);
+
   if (rows <= vocab) return;
   if (const int64_t token = highest_added_token(checkpoint.companions);
       token >= vocab && token < rows) {
@@ -88,21 +83,33 @@ void check_padding(const MegatronOptions& options, int64_t vocab, bool trainer_s
       trainer_spoke ? "" : ". If training added tokens, raise vocab_size in the config"));
 }
 
-}  // namespace
+// Works out the model, and adds the tokenizer to the checkpoint.
+MegatronModel describe(const MegatronIteration& iteration,
+                       const std::vector<StatedSettings>& trainer, const Supplied& supplied,
+                       Checkpoint& checkpoint) {
+  const auto carried = std::ranges::find_if(iteration.config_folders, [](const fs::path& place) {
+    return is_present(place / kConfigFile);
+  });
+  const fs::path carried_folder = carried == iteration.config_folders.end() ? "" : *carried;
+  const auto config =
+      merge_configs(carried_folder.empty() ? std::nullopt : read_config_in(carried_folder),
+                    supplied, checkpoint.notes);
+  MegatronModel resolved = in_context(iteration.folder.string(), [&] {
+    return resolve_megatron_model(trainer, config, supplied.prefer);
+  });
+  checkpoint.notes.insert(checkpoint.notes.end(), resolved.notes.begin(), resolved.notes.end());
 
-std::optional<Checkpoint> open_megatron(const fs::path& path, const Supplied& supplied) {
-  const std::optional<MegatronIteration> iteration = find_megatron_iteration(path);
-  if (!iteration) return std::nullopt;
-  const fs::path& folder = iteration->folder;
+  std::vector<fs::path> places = supplied.beside({carried_folder});
+  places.insert(places.begin(), iteration.tokenizer_folders.begin(),
+                iteration.tokenizer_folders.end());
+  add_companions(places, checkpoint);
+  return resolved;
+}
+
+void open_torch_dist(const MegatronIteration& iteration, const Supplied& supplied,
+                     Checkpoint& checkpoint) {
+  const fs::path& folder = iteration.folder;
   check_format(folder);
-  Checkpoint checkpoint;
-  checkpoint.path = folder;
-  checkpoint.layout = "megatron";
-  checkpoint.details["iteration"] = fs::canonical(folder).filename().string();
-  if (!iteration->reason.empty()) {
-    checkpoint.notes.push_back(fmt::format("using {} ({})", folder.string(), iteration->reason));
-  }
-
   DcpCheckpoint dcp =
       read_dcp(folder, [](std::string_view key) { return megatron_set_aside_rule(key).empty(); });
   for (const std::string& key : dcp.unwanted) {
@@ -110,34 +117,48 @@ std::optional<Checkpoint> open_megatron(const fs::path& path, const Supplied& su
   }
   if (!dcp.objects.empty()) checkpoint.set_aside["trainer state"] += std::ssize(dcp.objects);
 
-  const auto carried = std::ranges::find_if(iteration->config_folders, [](const fs::path& place) {
-    return is_present(place / kConfigFile);
-  });
-  const fs::path carried_folder = carried == iteration->config_folders.end() ? "" : *carried;
-  const auto config =
-      merge_configs(carried_folder.empty() ? std::nullopt : read_config_in(carried_folder),
-                    supplied, checkpoint.notes);
   const std::vector<StatedSettings> trainer = trainer_settings(folder, dcp);
-  const MegatronModel resolved = in_context(
-      folder.string(), [&] { return resolve_megatron_model(trainer, config, supplied.prefer); });
-  checkpoint.notes.insert(checkpoint.notes.end(), resolved.notes.begin(), resolved.notes.end());
+  const MegatronModel resolved = describe(iteration, trainer, supplied, checkpoint);
   const auto model = std::make_shared<const Model>(resolved.architecture);
-
   const MegatronOptions options = detect_megatron_options(*model, [&](std::string_view key) {
     const auto found = dcp.tensors.find(key);
     return found == dcp.tensors.end() ? nullptr : &found->second.shape;
   });
   checkpoint.layer_keys = options.layer_keys;
-
-  std::vector<fs::path> places = supplied.beside({carried_folder});
-  places.insert(places.begin(), iteration->tokenizer_folders.begin(),
-                iteration->tokenizer_folders.end());
-  add_companions(places, checkpoint);
-  check_padding(options, model->architecture().vocab, !trainer.empty(), checkpoint);
+  check_padding(std::max(options.embedding_rows, options.head_rows), model->architecture().vocab,
+                !trainer.empty(), checkpoint);
   const Layout layout =
       in_context(folder.string(), [&] { return megatron_layout(*model, options); });
   bind_checkpoint(checkpoint, model, resolved.config, layout, std::move(dcp.tensors),
                   supplied.tolerant);
+}
+
+void open_legacy(const MegatronIteration& iteration, const Supplied& supplied,
+                 Checkpoint& checkpoint) {
+  const LegacyIteration legacy(iteration.folder);
+  const StatedSettings args =
+      settings_from_args(legacy.args(), "the args saved in " + iteration.folder.string());
+  const MegatronModel resolved = describe(iteration, {args}, supplied, checkpoint);
+  check_padding(legacy.padded_vocab(), resolved.architecture.vocab, true, checkpoint);
+  checkpoint.details["format"] = "a file for each rank";
+  checkpoint.config = std::make_shared<Json>(resolved.config);
+  checkpoint = legacy.join({std::make_shared<const Model>(resolved.architecture), checkpoint});
+}
+
+}  // namespace
+
+std::optional<Checkpoint> open_megatron(const fs::path& path, const Supplied& supplied) {
+  const std::optional<MegatronIteration> iteration = find_megatron_iteration(path);
+  if (!iteration) return std::nullopt;
+  const fs::path& folder = iteration->folder;
+  Checkpoint checkpoint;
+  checkpoint.path = folder;
+  checkpoint.layout = "megatron";
+  checkpoint.details["iteration"] = fs::canonical(folder).filename().string();
+  if (!iteration->reason.empty()) {
+    checkpoint.notes.push_back(fmt::format("using {} ({})", folder.string(), iteration->reason));
+  }
+  (is_legacy_iteration(folder) ? open_legacy : open_torch_dist)(*iteration, supplied, checkpoint);
   return checkpoint;
 }
 

@@ -9,16 +9,19 @@ namespace {
 
 using Shard = std::vector<const OutputTensor*>;
 
-std::vector<Shard> split_into_shards(const std::vector<OutputTensor>& tensors, int64_t max_size) {
+std::vector<Shard> split_into_shards(const std::vector<OutputTensor>& tensors, int64_t max_size,
+                                     std::span<const int> owners) {
   std::vector<Shard> shards;
-  int64_t filled = 0;
-  for (const OutputTensor& tensor : tensors) {
-    const int64_t size = tensor.bytes(tensor.stored->shape);
-    if (shards.empty() || size > max_size - filled) {
+  std::map<int, std::pair<size_t, int64_t>> open;  // Each owner's latest shard, and how full it is.
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    const int64_t size = tensors[index].bytes(tensors[index].stored->shape);
+    const auto [entry, is_new] = open.try_emplace(owners.empty() ? 0 : owners[index]);
+    auto& [shard, filled] = entry->second;
+    if (is_new || size > max_size - filled) {
+      entry->second = {shards.size(), 0};
       shards.emplace_back();
-      filled = 0;
     }
-    shards.back().push_back(&tensor);
+    shards[shard].push_back(&tensors[index]);
     filled += size;
   }
   // Wider elements first, so that every tensor is aligned for a reader that maps the file.
@@ -32,10 +35,10 @@ std::vector<Shard> split_into_shards(const std::vector<OutputTensor>& tensors, i
 }  // namespace
 
 FolderPlan plan_safetensors_folder(const Checkpoint& checkpoint, const Arrangement& arrangement,
-                                   int64_t max_shard_size) {
+                                   int64_t max_shard_size, std::span<const int> owners) {
   const bool openai = arrangement.form() == Arrangement::Form::kOpenAi;
   const std::vector<Shard> shards = split_into_shards(
-      arrangement.tensors(), openai ? std::numeric_limits<int64_t>::max() : max_shard_size);
+      arrangement.tensors(), openai ? std::numeric_limits<int64_t>::max() : max_shard_size, owners);
   FolderPlan plan;
   std::vector<SafetensorsShard> index;
   for (const Shard& shard : shards) {

@@ -9,8 +9,20 @@
 namespace reloom {
 namespace {
 
-SaveReport describe(const Checkpoint& checkpoint, const Arrangement& arrangement,
-                    const FolderPlan& plan) {
+void copy_blob(const Blob& blob, const fs::path& path, bool flush) {
+  File file = File::create(path);
+  for (int64_t offset = 0; offset < blob.size(); offset += kMiB) {
+    const std::string bytes = blob.read_string(offset, std::min(kMiB, blob.size() - offset));
+    file.write(offset, std::as_bytes(std::span(bytes)));
+  }
+  if (flush) file.flush();
+  file.close();
+}
+
+}  // namespace
+
+SaveReport describe_output(const Checkpoint& checkpoint, const Arrangement& arrangement,
+                           const FolderPlan& plan) {
   SaveReport report;
   report.files = std::ssize(plan.weights) + std::ssize(plan.small_files) + std::ssize(plan.copies);
   report.tensors = std::ssize(arrangement.tensors());
@@ -34,17 +46,16 @@ SaveReport describe(const Checkpoint& checkpoint, const Arrangement& arrangement
   return report;
 }
 
-void copy_blob(const Blob& blob, const fs::path& path, bool flush) {
-  File file = File::create(path);
-  for (int64_t offset = 0; offset < blob.size(); offset += kMiB) {
-    const std::string bytes = blob.read_string(offset, std::min(kMiB, blob.size() - offset));
-    file.write(offset, std::as_bytes(std::span(bytes)));
+void write_small_files(const FolderPlan& plan, Staging& staging, bool flush) {
+  for (const auto& [name, blob] : plan.copies) {
+    staging.make_folders_for(name);
+    copy_blob(*blob, staging.path() / name, flush);
   }
-  if (flush) file.flush();
-  file.close();
+  for (const auto& [name, content] : plan.small_files) {
+    staging.make_folders_for(name);
+    write_file(staging.path() / name, content, flush);
+  }
 }
-
-}  // namespace
 
 SaveReport save_checkpoint(const Checkpoint& checkpoint, const fs::path& path, const Target& target,
                            const SaveOptions& options, const RunOptions& run) {
@@ -52,11 +63,15 @@ SaveReport save_checkpoint(const Checkpoint& checkpoint, const fs::path& path, c
   Runner runner(run);
   if (options.max_shard_size < 1) fail("the largest shard size must be above 0");
   const Arrangement arrangement(checkpoint, target);
+  if (arrangement.form() == Arrangement::Form::kEngine) {
+    fail("{} is a layout for tensors in memory; to serve from disk, save as hf", target.layout);
+  }
   const Destination destination(path, options.overwrite, checkpoint.inputs);
   const bool megatron = arrangement.form() == Arrangement::Form::kMegatron;
-  const FolderPlan plan = (megatron ? plan_megatron_folder : plan_safetensors_folder)(
-      checkpoint, arrangement, options.max_shard_size);
-  SaveReport report = describe(checkpoint, arrangement, plan);
+  const FolderPlan plan =
+      megatron ? plan_megatron_folder(checkpoint, arrangement, options.max_shard_size)
+               : plan_safetensors_folder(checkpoint, arrangement, options.max_shard_size);
+  SaveReport report = describe_output(checkpoint, arrangement, plan);
   report.path = path;
   try {
     destination.check_space(report.bytes);
@@ -73,14 +88,7 @@ SaveReport save_checkpoint(const Checkpoint& checkpoint, const fs::path& path, c
   Staging staging(destination, options.fsync);
   for (const PlannedFile& file : plan.weights) staging.make_folders_for(file.path);
   write_planned_files(reader, plan.weights, tasks, staging.path(), options.fsync, runner);
-  for (const auto& [name, blob] : plan.copies) {
-    staging.make_folders_for(name);
-    copy_blob(*blob, staging.path() / name, options.fsync);
-  }
-  for (const auto& [name, content] : plan.small_files) {
-    staging.make_folders_for(name);
-    write_file(staging.path() / name, content, options.fsync);
-  }
+  write_small_files(plan, staging, options.fsync);
   runner.poll();
   staging.publish();
   return report;

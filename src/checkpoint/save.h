@@ -1,6 +1,7 @@
 #pragma once
 
-#include "checkpoint/checkpoint.h"
+#include "checkpoint/folder_plan.h"
+#include "checkpoint/staging.h"
 #include "reloom/reloom.h"
 
 namespace reloom {
@@ -8,5 +9,10 @@ namespace reloom {
 // Plans every byte, checks the destination, and only then writes.
 SaveReport save_checkpoint(const Checkpoint& checkpoint, const fs::path& path, const Target& target,
                            const SaveOptions& options, const RunOptions& run);
+
+// Two steps of that, for a save that several ranks share.
+SaveReport describe_output(const Checkpoint& checkpoint, const Arrangement& arrangement,
+                           const FolderPlan& plan);
+void write_small_files(const FolderPlan& plan, Staging& staging, bool flush);
 
 }  // namespace reloom

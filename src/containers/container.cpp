@@ -31,7 +31,7 @@ Payload locate_payload(const Chunk& chunk, DType dtype) {
       fail("{} {} needs {} bytes, but has {}", name_of(dtype), to_string(shape), extent,
            chunk.length);
     }
-    return Payload{chunk.offset, strides, std::nullopt};
+    return Payload{chunk.offset, strides, chunk.checksum};
   });
 }
 

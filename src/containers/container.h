@@ -13,6 +13,13 @@
 
 namespace reloom {
 
+// A range of a blob, with the CRC-32 that its writer recorded.
+struct Checksum {
+  int64_t offset = 0;
+  int64_t length = 0;
+  std::uint32_t crc = 0;
+};
+
 // A box of a tensor, and the bytes that hold it.
 struct Chunk {
   enum class Framing : std::uint8_t {
@@ -25,7 +32,8 @@ struct Chunk {
   int64_t offset = 0;
   int64_t length = 0;
   Framing framing = Framing::kNone;
-  Dims strides{};  // Unframed only, in elements. Empty: row-major.
+  Dims strides{};                      // Unframed only, in elements. Empty: row-major.
+  std::optional<Checksum> checksum{};  // Unframed only. Several chunks may share its range.
 };
 
 // Its chunks lie inside its shape and inside their blobs, but may leave holes or overlap.
@@ -37,13 +45,6 @@ struct ContainerTensor {
 
 // The tensors of a checkpoint, by name. It knows nothing of models.
 using Container = std::map<std::string, ContainerTensor, std::less<>>;
-
-// A range of a blob, with the CRC-32 that its writer recorded.
-struct Checksum {
-  int64_t offset = 0;
-  int64_t length = 0;
-  std::uint32_t crc = 0;
-};
 
 // Where a chunk's elements are in its blob. All of them lie inside it, and inside the checksum's
 // range if there is one.

@@ -113,6 +113,23 @@ class Archive {
   pickle::Document document_;
 };
 
+// Of a dict or an OrderedDict: keys and values, in turn.
+std::span<const Value> dict_entries(const Value& value) {
+  if (!value.is_instance("collections", "OrderedDict")) return value.entries();
+  const auto* contents = value.instance->contents;
+  return contents == nullptr ? std::span<const Value>() : contents->entries.view();
+}
+
+ContainerTensor locate_in(const Archive& archive, const BlobPtr& blob, const Value& value) {
+  const TensorView view = tensor_view(value);
+  const Payload payload = archive.locate(view);
+  const Chunk chunk{Box::whole(view.shape), blob,
+                    payload.offset,         byte_extent(view.dtype, view.shape, view.strides),
+                    Chunk::Framing::kNone,  payload.strides,
+                    payload.checksum};
+  return {view.dtype, view.shape, {chunk}};
+}
+
 std::string place_name(const Blob& blob, int64_t offset, int64_t length) {
   if (length == blob.size()) return blob.name();
   return fmt::format("{}, record at byte {}", blob.name(), offset);
@@ -152,6 +169,28 @@ std::string tensor_pickle(DType dtype, const Dims& shape, int64_t bytes) {
 Json read_torch_object(const Blob& blob, int64_t offset, int64_t length) {
   return in_context(place_name(blob, offset, length), [&] {
     return pickle::to_json(Archive(blob, offset, length, kMaxObjectPickle).document());
+  });
+}
+
+std::map<std::string, Container> read_torch_state_dicts(
+    const BlobPtr& blob, const std::function<bool(std::string_view)>& wanted_dict,
+    const std::function<bool(std::string_view)>& wanted_tensor) {
+  return in_context(blob->name(), [&] {
+    const Archive archive(*blob, 0, blob->size(), kMaxObjectPickle);
+    std::map<std::string, Container> dicts;
+    const std::span<const Value> top = dict_entries(archive.document().root());
+    for (size_t i = 0; i + 1 < top.size(); i += 2) {
+      if (top[i].kind != Kind::kText || !wanted_dict(top[i].as_text())) continue;
+      Container& tensors = dicts[std::string(top[i].as_text())];
+      const std::span<const Value> entries = dict_entries(top[i + 1]);
+      for (size_t j = 0; j + 1 < entries.size(); j += 2) {
+        const std::string name(entries[j].as_text());
+        if (!wanted_tensor(name)) continue;
+        tensors[name] =
+            in_context("tensor " + name, [&] { return locate_in(archive, blob, entries[j + 1]); });
+      }
+    }
+    return dicts;
   });
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 
 #include "base/json_fwd.h"
@@ -17,6 +18,12 @@ namespace reloom {
 // strings are spelled as JSON. What JSON cannot hold (bytes, NaN, infinity, huge integers,
 // storages, cycles) becomes {"__opaque__": description}.
 Json read_torch_object(const Blob& blob, int64_t offset, int64_t length);
+
+// From an archive of one dict: the state dicts under the keys that `wanted_dict` accepts, with the
+// tensors whose names `wanted_tensor` does. Each has one chunk.
+std::map<std::string, Container> read_torch_state_dicts(
+    const BlobPtr& blob, const std::function<bool(std::string_view)>& wanted_dict,
+    const std::function<bool(std::string_view)>& wanted_tensor);
 
 // An archive of `value`, spelled as read_torch_object gives it. Arrays become lists, and
 // "__opaque__", "__state__" and "__items__" are errors. Its length is a multiple of 64.

@@ -41,19 +41,20 @@ std::string plain_name(const Role& role, const Family& family) {
   return role.kind == Kind::kSinks ? name : name + "." + weight_or_bias(role);
 }
 
-void add_each_expert(const Model& model, const Role& role, const Family& family, Layout& layout) {
+void add_each_expert(const Model& model, const Role& role, const Family& family, bool transposed,
+                     Layout& layout) {
   const Rows rows = concatenated(model, {role});
   const std::string prefix = experts_prefix(role.layer);
   for (int64_t expert = 0; expert < model.architecture().experts; ++expert) {
     layout.push_back(join_rows(model,
                                fmt::format("{}{}.{}.{}", prefix, expert,
                                            module_name(role.kind, family), weight_or_bias(role)),
-                               rows, {.expert = expert}));
+                               rows, {expert, transposed}));
   }
 }
 
 // `role` is a gate, which brings its up along, or a down.
-StoredTensor all_experts(const Model& model, const Role& role, ExpertForm form) {
+StoredTensor all_experts(const Model& model, const Role& role, ExpertForm form, bool transposed) {
   std::string name = experts_prefix(role.layer);
   Rows rows;
   if (role.kind == Kind::kExpertDown) {
@@ -67,7 +68,7 @@ StoredTensor all_experts(const Model& model, const Role& role, ExpertForm form) 
   }
   if (role.bias) return join_rows(model, name + "_bias", rows);
   if (form != ExpertForm::kMxfp4) {
-    return join_rows(model, name, rows, {.transposed = form == ExpertForm::kInterleaved});
+    return join_rows(model, name, rows, {.transposed = transposed});
   }
   StoredTensor tensor = join_rows(model, name + "_blocks", rows);
   tensor.scales_name = name + "_scales";
@@ -97,10 +98,12 @@ Layout hf_layout(const Model& model, const HfOptions& options) {
     const ExpertForm form = options.expert_forms.empty()
                                 ? family.expert_forms.front()
                                 : options.expert_forms[static_cast<size_t>(role.layer)];
+    bool transposed = form == ExpertForm::kInterleaved;
+    if (role.kind == Kind::kExpertDown) transposed = options.down_transposed.value_or(transposed);
     if (form == ExpertForm::kPerExpert) {
-      add_each_expert(model, role, family, layout);
+      add_each_expert(model, role, family, transposed, layout);
     } else if (role.kind != Kind::kExpertUp) {
-      layout.push_back(all_experts(model, role, form));
+      layout.push_back(all_experts(model, role, form, transposed));
     }
   }
   if (options.tied_head_stored) {

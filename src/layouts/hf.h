@@ -15,6 +15,8 @@ struct HfOptions {
   // With tied embeddings, a file may hold either name or both.
   bool embedding_stored = true;
   bool tied_head_stored = false;
+  // Whether each expert's down matrix is [in, out], for a receiver that departs from the form.
+  std::optional<bool> down_transposed{};
 };
 
 Layout hf_layout(const Model& model, const HfOptions& options = {});

@@ -1,5 +1,6 @@
 #include "layouts/layout.h"
 
+#include "base/text.h"
 #include "tensor/tiling.h"
 
 namespace reloom {
@@ -94,6 +95,27 @@ Rows alternating(const Model& model, const Role& even, const Role& odd) {
   rows[0].step = rows[1].step = 2;
   rows[1].position = 1;
   return rows;
+}
+
+void pad_rows(StoredTensor& tensor, int64_t rows) {
+  if (rows <= tensor.shape[0]) return;
+  Piece padding = tensor.pieces.front();
+  padding.parameter = Piece::kPadding;
+  padding.origin[0] = tensor.shape[0];
+  padding.region[kRow].size = rows - tensor.shape[0];
+  tensor.pieces.push_back(padding);
+  tensor.shape[0] = rows;
+}
+
+std::string name_faults(std::span<const std::string> missing,
+                        std::span<const std::string> unknown) {
+  std::vector<std::string> faults;
+  for (const auto& [what, names] : {std::pair{"missing", missing}, {"unknown", unknown}}) {
+    if (names.empty()) continue;
+    faults.push_back(
+        fmt::format("{} tensor{} {}", what, names.size() > 1 ? "s" : "", list_some(names)));
+  }
+  return join(faults, "; ");
 }
 
 StoredTensor join_rows(const Model& model, std::string name, const Rows& rows,

@@ -59,6 +59,12 @@ struct TensorForm {
 StoredTensor join_rows(const Model& model, std::string name, const Rows& rows,
                        const TensorForm& form = {});
 
+// Lengthens the first axis of a tensor of one piece to `rows`, if it is shorter.
+void pad_rows(StoredTensor& tensor, int64_t rows);
+
+// For an error about the names that a layout expects and those that are there. Empty if both are.
+std::string name_faults(std::span<const std::string> missing, std::span<const std::string> unknown);
+
 inline const char* weight_or_bias(const Role& role) { return role.bias ? "bias" : "weight"; }
 
 }  // namespace reloom

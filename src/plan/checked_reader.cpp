@@ -27,14 +27,14 @@ void CheckedReader::read(const SourceChunk& chunk, int64_t offset, std::span<std
 
 // A read that overlaps an earlier one is not counted. settle() fills any gap that this leaves.
 bool CheckedReader::is_new(const SourceChunk& chunk, int64_t begin, int64_t end) {
-  if (verified_[chunk.index()]) return false;
-  const Runs& runs = unfinished_[chunk.index()];
+  if (verified_[chunk.record()]) return false;
+  const Runs& runs = unfinished_[chunk.record()];
   const auto after = runs.lower_bound(end);
   return after == runs.begin() || std::prev(after)->second.end <= begin;
 }
 
 void CheckedReader::add_run(const SourceChunk& chunk, int64_t begin, Run run) {
-  Runs& runs = unfinished_[chunk.index()];
+  Runs& runs = unfinished_[chunk.record()];
   const auto join_next = [&](Runs::iterator first) {
     const auto second = std::next(first);
     if (second == runs.end() || second->first != first->second.end) return;
@@ -50,7 +50,7 @@ void CheckedReader::add_run(const SourceChunk& chunk, int64_t begin, Run run) {
   const auto& [first_byte, whole] = *runs.begin();
   if (first_byte != expected.offset || whole.end != expected.offset + expected.length) return;
   const std::uint32_t found = whole.crc;
-  unfinished_.erase(chunk.index());
+  unfinished_.erase(chunk.record());
   if (found != expected.crc) {
     fail(
         "{} is damaged: the record of tensor {} at {} has the CRC {:08x}, but {:08x} was "
@@ -58,7 +58,7 @@ void CheckedReader::add_run(const SourceChunk& chunk, int64_t begin, Run run) {
         chunk.blob().name(), chunk.tensor_name(), to_string(chunk.box().origin), found,
         expected.crc);
   }
-  verified_[chunk.index()] = true;
+  verified_[chunk.record()] = true;
 }
 
 void CheckedReader::settle() {

@@ -89,14 +89,23 @@ void Gatherer::gather(std::span<const Request> requests) {
       }
     }
   }
-  pair_moves(moves_);
-  for (const Move& move : moves_) run(move);
+  run_moves(moves_);
+}
+
+void Gatherer::run_moves(std::vector<Move>& moves) {
+  pair_moves(moves);
+  for (const Move& move : moves) run(move);
+}
+
+void Gatherer::read(const SourceChunk& chunk, int64_t offset, std::span<std::byte> out) {
+  if (reader_ == nullptr) return chunk.blob().read(offset, out);
+  reader_->read(chunk, offset, out);
 }
 
 void Gatherer::gather(const Fragment& fragment, const Request& request) {
   moves_.clear();
   add_move(fragment, request, moves_);
-  for (const Move& move : moves_) run(move);
+  run_moves(moves_);
 }
 
 void Gatherer::run(const Move& move) {
@@ -112,8 +121,8 @@ void Gatherer::run(const Move& move) {
   if (!move.decodes() && move.from_dtype == move.to_dtype && fits_kernels(move) &&
       keeps_lines(move) && lines_in_order &&
       (move.lines == 1 || (move.from_line == line_length && move.to_line == line_length))) {
-    reader_->read(*way.values, way.values->payload().offset + way.first * size,
-                  {way.to, static_cast<size_t>(move.lines * line_length * size)});
+    read(*way.values, way.values->payload().offset + way.first * size,
+         {way.to, static_cast<size_t>(move.lines * line_length * size)});
     return;
   }
 
@@ -212,13 +221,12 @@ Lines<const std::byte> Gatherer::load_lines(const SourceChunk& chunk, int64_t of
   }
   if (reads_through_gaps(line_bytes, stride)) {
     std::byte* data = buffer.reserve(std::max(span, kSlabBytes));
-    reader_->read(chunk, start, {data, static_cast<size_t>(span)});
+    read(chunk, start, {data, static_cast<size_t>(span)});
     return {{data}, stride};
   }
   std::byte* data = buffer.reserve(std::max(lines * line_bytes, kSlabBytes));
   for (int64_t line = 0; line < lines; ++line) {
-    reader_->read(chunk, start + line * stride,
-                  {data + line * line_bytes, static_cast<size_t>(line_bytes)});
+    read(chunk, start + line * stride, {data + line * line_bytes, static_cast<size_t>(line_bytes)});
   }
   return {{data}, line_bytes};
 }

@@ -18,15 +18,20 @@ class Gatherer {
   static constexpr int64_t kScratch = 3 * kMiB;
 
   explicit Gatherer(CheckedReader& reader) : reader_(&reader) {}
+  // Only for run_moves(), on chunks that are in memory.
+  Gatherer() = default;
 
   // Requests made together share their reads where they interleave.
   void gather(std::span<const Request> requests);
   // From this fragment alone, which is how replicas are read.
   void gather(const Fragment& fragment, const Request& request);
 
+  void run_moves(std::vector<Move>& moves);
+
  private:
   struct Slab;
 
+  void read(const SourceChunk& chunk, int64_t offset, std::span<std::byte> out);
   void run(const Move& move);
   void run_slab(const Move& move, const Slab& slab);
   SourceLines load(const Move& move, const Slab& slab);
@@ -34,7 +39,7 @@ class Gatherer {
                                     int64_t line_bytes, int64_t stride, Buffer& buffer);
   [[nodiscard]] bool scatter(const Move& move, const Slab& slab, SourceLines in, std::byte* to);
 
-  CheckedReader* reader_;
+  CheckedReader* reader_ = nullptr;
   std::vector<Move> moves_;
   std::array<Buffer, 2> values_;
   std::array<Buffer, 2> scales_;

@@ -72,42 +72,53 @@ bool Move::whole_blocks() const {
   return !decodes() || (way[0].first % kMxfp4Block == 0 && length % kMxfp4Block == 0);
 }
 
-void add_move(const Fragment& fragment, const Request& request, std::vector<Move>& moves) {
-  const Piece& piece = fragment.piece;
+std::optional<Stride> stride_between(const Piece& piece, const Dims& strides, const Region& region,
+                                     const std::array<int64_t, 3>& steps, int64_t share) {
   Region part;
-  for (const Axis axis : kAxes) {
-    part[axis] = intersect(piece.region[axis], request.region[axis]);
-    if (part[axis].size <= 0) return;
-  }
-  const Dims strides = chunk_strides(fragment);
   std::array<int64_t, 3> from{};
   int64_t first = piece.offset(strides);
   int64_t target = 0;
   for (const Axis axis : kAxes) {
+    part[axis] = intersect(piece.region[axis], region[axis]);
+    if (part[axis].size <= 0) return std::nullopt;
     from[axis] = piece.stride(axis, strides);
     first += (part[axis].begin - piece.region[axis].begin) * from[axis];
-    const int64_t skipped = part[axis].begin - request.region[axis].begin;
-    target += (axis == kColumn ? skipped / values_per_element(request.plane) : skipped) *
-              request.strides[axis];
+    const int64_t skipped = part[axis].begin - region[axis].begin;
+    target += (axis == kColumn ? skipped / share : skipped) * steps[axis];
   }
-
   const bool by_column = piece.along[kColumn].axis == Along::kNowhere || from[kRow] < from[kColumn];
   const Axis along = by_column ? kRow : kColumn;
   const Axis across = by_column ? kColumn : kRow;
-  Move move{
-      .lines = part[across].size,
-      .length = part[along].size,
-      .from_line = from[across],
-      .from_step = from[along],
-      .to_line = request.strides[across],
-      .to_step = request.strides[along],
-      .from_dtype = fragment.values->dtype(),
-      .to_dtype = request.dtype,
+  return Stride{first,        target,      part[across].size, part[along].size,
+                from[across], from[along], steps[across],     steps[along]};
+}
+
+Move make_move(const Stride& stride, const SourceChunk* values, const SourceChunk* scales,
+               std::byte* to, DType dtype) {
+  return {
+      .way = {{{values, scales, stride.from, to + stride.to * size_of(dtype)}}},
+      .lines = stride.lines,
+      .length = stride.length,
+      .from_line = stride.from_line,
+      .from_step = stride.from_step,
+      .to_line = stride.to_line,
+      .to_step = stride.to_step,
+      .from_dtype = values->dtype(),
+      .to_dtype = dtype,
   };
-  move.way[0] = {fragment.values, fragment.scales, first,
-                 request.to + target * size_of(request.dtype)};
+}
+
+void add_move(const Fragment& fragment, const Request& request, std::vector<Move>& moves) {
+  const auto meets = [&](Axis axis) {
+    return intersect(fragment.piece.region[axis], request.region[axis]).size > 0;
+  };
+  if (!std::ranges::all_of(kAxes, meets)) return;  // Before the strides, which may cost a read.
+  const auto stride = stride_between(fragment.piece, chunk_strides(fragment), request.region,
+                                     request.strides, values_per_element(request.plane));
+  if (!stride) return;
+  Move& move = moves.emplace_back(
+      make_move(*stride, fragment.values, fragment.scales, request.to, request.dtype));
   if (request.plane != Plane::kValues) keep_packed(fragment, request.plane, move);
-  moves.push_back(move);
 }
 
 void pair_moves(std::vector<Move>& moves) {

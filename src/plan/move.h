@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <vector>
 
 #include "plan/source.h"
@@ -17,8 +18,25 @@ struct Request {
   Plane plane = Plane::kValues;
 };
 
-// A strided copy from one chunk to memory, seen from the source: it reads lines, which run along
-// the axis that is closest to contiguous there.
+// A strided copy of a rectangle, in elements and seen from the source: lines run along the axis
+// that is closest to contiguous there.
+struct Stride {
+  int64_t from = 0;
+  int64_t to = 0;
+  int64_t lines = 1;
+  int64_t length = 1;
+  int64_t from_line = 0;
+  int64_t from_step = 1;
+  int64_t to_line = 0;
+  int64_t to_step = 1;
+};
+
+// From a piece, in a tensor with `strides`, to `region` laid out with `steps`. They may share at
+// most one expert. `share` values along a row take one element of the target.
+std::optional<Stride> stride_between(const Piece& piece, const Dims& strides, const Region& region,
+                                     const std::array<int64_t, 3>& steps, int64_t share = 1);
+
+// A stride from one chunk to memory.
 struct Move {
   // Two moves whose elements alternate, on either side, are run as one with two ways. Then each
   // source byte is read once and each target line written whole.
@@ -55,6 +73,9 @@ struct Move {
   // Whether lines start and end on whole blocks, as the kernels need.
   [[nodiscard]] bool whole_blocks() const;
 };
+
+Move make_move(const Stride& stride, const SourceChunk* values, const SourceChunk* scales,
+               std::byte* to, DType dtype);
 
 // Adds the move for the part of the request that the fragment holds, if it holds any.
 void add_move(const Fragment& fragment, const Request& request, std::vector<Move>& moves);

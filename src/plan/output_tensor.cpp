@@ -19,6 +19,20 @@ void OutputTensor::request(const Box& box, std::byte* out, std::vector<Request>&
   }
 }
 
+OutputTensor plain_output_tensor(const Source& source, const StoredTensor& stored,
+                                 std::optional<DType> dtype) {
+  std::optional<Encoding> encoding;
+  bool transposes = false;
+  for (const Piece& piece : stored.pieces) {
+    if (piece.parameter == Piece::kPadding) continue;
+    const Storage& storage = source.storage(piece.parameter);
+    encoding = common_encoding(encoding.value_or(storage.encoding), storage.encoding);
+    transposes |= piece.transposed() != storage.transposed;
+  }
+  const DType exact = exact_dtype(encoding.value_or(Encoding::kBF16));
+  return {&stored, Plane::kValues, dtype.value_or(exact), transposes};
+}
+
 std::vector<OutputTensor> output_tensors(const Source& source, const Layout& layout,
                                          std::optional<DType> dtype) {
   check_layout(source.model(), layout);
@@ -27,18 +41,9 @@ std::vector<OutputTensor> output_tensors(const Source& source, const Layout& lay
     if (stored.packed()) {
       tensors.push_back({&stored, Plane::kCodes, DType::kU8});
       tensors.push_back({&stored, Plane::kScales, DType::kU8});
-      continue;
+    } else {
+      tensors.push_back(plain_output_tensor(source, stored, dtype));
     }
-    std::optional<Encoding> encoding;
-    bool transposes = false;
-    for (const Piece& piece : stored.pieces) {
-      if (piece.parameter == Piece::kPadding) continue;
-      const Storage& storage = source.storage(piece.parameter);
-      encoding = common_encoding(encoding.value_or(storage.encoding), storage.encoding);
-      transposes |= piece.transposed() != storage.transposed;
-    }
-    const DType exact = exact_dtype(encoding.value_or(Encoding::kBF16));
-    tensors.push_back({&stored, Plane::kValues, dtype.value_or(exact), transposes});
   }
   return tensors;
 }

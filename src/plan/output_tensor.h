@@ -27,7 +27,11 @@ struct OutputTensor {
   void request(const Box& box, std::byte* out, std::vector<Request>& requests) const;
 };
 
-// Without a `dtype`, each tensor takes the narrowest one that holds its values exactly. The result
+// Without a `dtype`, it takes the narrowest one that holds its values exactly.
+OutputTensor plain_output_tensor(const Source& source, const StoredTensor& stored,
+                                 std::optional<DType> dtype);
+
+// The result
 // points into `layout`, which is checked here.
 std::vector<OutputTensor> output_tensors(const Source& source, const Layout& layout,
                                          std::optional<DType> dtype);

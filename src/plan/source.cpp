@@ -139,18 +139,10 @@ void Source::check_names(const Layout& layout) {
   for (const auto& [name, tensor] : container_) {
     if (!expected.contains(name)) unknown.push_back(name);
   }
-  std::vector<std::string> faults;
-  const auto report = [&](std::string_view what, const std::vector<std::string>& names) {
-    if (names.empty()) return;
-    faults.push_back(
-        fmt::format("{} tensor{} {}", what, names.size() > 1 ? "s" : "", list_some(names)));
-  };
-  report("missing", missing);
-  report("unknown", unknown);
+  const std::string faults = name_faults(missing, unknown);
   if (faults.empty()) return;
   const std::string fault =
-      join(faults, "; ") +
-      ". Check that the checkpoint is complete, and that the config is this model's";
+      faults + ". Check that the checkpoint is complete, and that the config is this model's";
   if (!unknown.empty()) throw_error(fault);
   tolerate(fault);
 }
@@ -172,8 +164,13 @@ void Source::bind_plain(const StoredTensor& tensor) {
                           to_string(tensor.shape)));
   }
   for (const Chunk& chunk : entry.second.chunks) {
-    add_fragments(as_stored ? *as_stored : tensor, chunk.box,
-                  &chunks_.emplace_back(entry, chunk, chunks_.size()), nullptr);
+    SourceChunk& added = chunks_.emplace_back(entry, chunk, chunks_.size());
+    if (chunk.checksum) {
+      added.share_record(
+          records_.try_emplace({chunk.blob.get(), chunk.checksum->offset}, added.index())
+              .first->second);
+    }
+    add_fragments(as_stored ? *as_stored : tensor, chunk.box, &added, nullptr);
   }
 }
 

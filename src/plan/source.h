@@ -18,7 +18,7 @@ namespace reloom {
 class SourceChunk {
  public:
   SourceChunk(const Container::value_type& tensor, const Chunk& chunk, size_t index)
-      : tensor_(&tensor), chunk_(&chunk), index_(index) {}
+      : tensor_(&tensor), chunk_(&chunk), index_(index), record_(index) {}
 
   [[nodiscard]] const std::string& tensor_name() const { return tensor_->first; }
   [[nodiscard]] DType dtype() const { return tensor_->second.dtype; }
@@ -26,6 +26,9 @@ class SourceChunk {
   [[nodiscard]] const Box& box() const { return chunk_->box; }
   // Its number among its source's chunks.
   [[nodiscard]] size_t index() const { return index_; }
+  // The number of the first chunk under the same CRC. Views of one torch storage share theirs.
+  [[nodiscard]] size_t record() const { return record_; }
+  void share_record(size_t first) { record_ = first; }
   // Found at first use, since that takes reads which planning has no need of.
   [[nodiscard]] const Payload& payload() const;
 
@@ -33,6 +36,7 @@ class SourceChunk {
   const Container::value_type* tensor_;
   const Chunk* chunk_;
   size_t index_;
+  size_t record_;
   mutable std::mutex mutex_;
   mutable std::unique_ptr<const Payload> payload_;
 };
@@ -102,6 +106,7 @@ class Source {
   std::shared_ptr<const Model> model_;
   Container container_;
   std::deque<SourceChunk> chunks_;
+  std::map<std::pair<const Blob*, int64_t>, size_t> records_;  // By where their CRC starts.
   std::vector<std::vector<std::vector<Fragment>>> fragments_;  // By parameter, then expert.
   std::vector<Fragment> replicas_;
   std::vector<Storage> storage_;

@@ -10,12 +10,6 @@ constexpr std::string_view kHeadKey = "output_layer.weight";
 constexpr std::string_view kEngineNormKey = "pre_mlp_layernorm.weight";
 constexpr std::string_view kLocalNormKey = "mlp.linear_fc1.layer_norm_weight";
 
-// For each KV group: its query heads, its key head, its value head.
-Rows grouped_qkv(const Model& model, const Role& query) {
-  return grouped(model, {query, query.with(Kind::kKey), query.with(Kind::kValue)},
-                 model.architecture().kv_heads);
-}
-
 class Builder {
  public:
   Builder(const Model& model, const MegatronOptions& options) : model_(model), options_(options) {}
@@ -79,14 +73,7 @@ class Builder {
 
   void add_vocabulary(std::string_view key, const Role& role, int64_t rows) {
     add_alone(key, role);
-    StoredTensor& tensor = layout_.back();
-    if (rows <= tensor.shape[0]) return;
-    Piece padding = tensor.pieces.front();
-    padding.parameter = Piece::kPadding;
-    padding.origin[0] = tensor.shape[0];
-    padding.region[kRow].size = rows - tensor.shape[0];
-    tensor.pieces.push_back(padding);
-    tensor.shape[0] = rows;
+    pad_rows(layout_.back(), rows);
   }
 
   void add_mlp_norm(const Role& role) {
@@ -167,6 +154,11 @@ bool has_component(std::string_view key, std::string_view component) {
 
 }  // namespace
 
+Rows grouped_qkv(const Model& model, const Role& query) {
+  return grouped(model, {query, query.with(Kind::kKey), query.with(Kind::kValue)},
+                 model.architecture().kv_heads);
+}
+
 Layout megatron_layout(const Model& model, const MegatronOptions& options) {
   const Architecture& architecture = model.architecture();
   if (options.layer_keys == LayerKeys::kStacked && architecture.any_layer(&LayerRole::moe) &&
@@ -222,7 +214,7 @@ std::string_view megatron_set_aside_rule(std::string_view key) {
     rest.remove_prefix(rest.find('.') + 1);
   }
   if (rest.starts_with("optimizer.") || rest.starts_with("optimizer/")) return "optimizer state";
-  if (has_component(key, "_extra_state")) return "extra state";
+  if (has_component(key, "_extra_state")) return kExtraStateRule;
   if (key.starts_with("rng_state") || key.starts_with("rerun_state_machine")) {
     return "trainer state";
   }

@@ -32,6 +32,11 @@ Layout megatron_layout(const Model& model, const MegatronOptions& options);
 MegatronOptions detect_megatron_options(
     const Model& model, const std::function<const Dims*(std::string_view)>& shape_of);
 
+// For each KV group: its query heads, its key head, its value head.
+Rows grouped_qkv(const Model& model, const Role& query);
+
+constexpr std::string_view kExtraStateRule = "extra state";
+
 // The rule under which an entry that is no weight is left out, or nothing.
 std::string_view megatron_set_aside_rule(std::string_view key);
 

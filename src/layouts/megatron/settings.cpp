@@ -140,6 +140,16 @@ std::optional<std::int64_t> stated_layers(const std::vector<StatedSettings>& tra
 
 }  // namespace
 
+void check_live_settings(const Json& fields, const Json& config) {
+  const Json config_facts = facts_of(read_architecture(config));
+  StatedSettings live = settings_from_fields(fields, "the Megatron model");
+  accept_vocab_within_padding(config_facts, live.values);
+  const Merged merged = merge({{"the config", config_facts}, live});
+  if (!merged.disagreements.empty()) {
+    fail("the config is not this model's: {}", join(merged.disagreements, "; "));
+  }
+}
+
 MegatronModel resolve_megatron_model(const std::vector<StatedSettings>& trainer,
                                      const std::optional<StatedSettings>& config, Prefer prefer) {
   const std::optional<std::int64_t> layers = stated_layers(trainer);

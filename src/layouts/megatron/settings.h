@@ -22,6 +22,8 @@ struct StatedSettings {
 // Megatron-LM's `args`, as read_torch_object gives them. Both functions refuse, by name, a setting
 // that Reloom cannot honour.
 StatedSettings settings_from_args(const Json& args, std::string origin);
+// The fields of TransformerConfig and GPTModel together.
+StatedSettings settings_from_fields(const Json& fields, std::string origin);
 StatedSettings settings_from_run_config(std::string_view yaml, std::string origin);
 
 enum class Prefer : std::uint8_t { kNeither, kConfig, kCheckpoint };
@@ -38,5 +40,9 @@ struct MegatronModel {
 // that name it. Under a preference, earlier entries of `trainer` outrank later ones.
 MegatronModel resolve_megatron_model(const std::vector<StatedSettings>& trainer,
                                      const std::optional<StatedSettings>& config, Prefer prefer);
+
+// Throws unless a live model with these fields, those of its TransformerConfig and GPTModel,
+// computes what the Hugging Face config describes. Fields that it lacks are not compared.
+void check_live_settings(const Json& fields, const Json& config);
 
 }  // namespace reloom

@@ -333,6 +333,11 @@ Json fields_of_run_config(const Json& run) {
 
 }  // namespace
 
+StatedSettings settings_from_fields(const Json& fields, std::string origin) {
+  Json facts = in_context(origin, [&] { return facts_of_fields(fields); });
+  return {std::move(origin), std::move(facts)};
+}
+
 StatedSettings settings_from_args(const Json& args, std::string origin) {
   Json facts = in_context(origin, [&] { return facts_of_fields(fields_of_args(args)); });
   return {std::move(origin), std::move(facts)};

@@ -1,0 +1,301 @@
+#include "bindings/live.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "api/state.h"
+#include "base/buffer.h"
+#include "base/json.h"
+#include "bindings/calls.h"
+#include "layouts/megatron/settings.h"
+#include "layouts/megatron/shard.h"
+#include "live/shard_io.h"
+#include "live/shared_save.h"
+#include "models/config.h"
+
+namespace reloom::python {
+namespace {
+
+using nb::literals::operator""_a;  // NOLINT(misc-unused-using-decls): literals go unseen.
+using Release = nb::call_guard<nb::gil_scoped_release>;
+
+// Tensors cross as flat bytes, and Python names their dtypes.
+using InBytes = nb::ndarray<const std::uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using OutBytes = nb::ndarray<std::uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Shape = std::vector<int64_t>;
+using Header = std::tuple<std::string, std::string, Shape>;  // Name, dtype, shape.
+using Shards = std::vector<std::pair<std::string, std::shared_ptr<const Shard>>>;
+
+DType dtype_named(const std::string& name) {
+  auto dtype = find_dtype(&DTypeInfo::name, name);
+  if (!dtype) dtype = find_dtype(&DTypeInfo::torch, name);
+  if (!dtype) fail("{} is not a supported dtype", name);
+  return *dtype;
+}
+
+// Nothing writes through the span of an input.
+template <typename Array>
+std::span<std::byte> bytes_of(const Array& array) {
+  return std::as_writable_bytes(std::span(const_cast<std::uint8_t*>(array.data()), array.size()));
+}
+
+Header header_of(const std::string& name, DType dtype, const Dims& shape) {
+  return {name, std::string(name_of(dtype)), {shape.begin(), shape.end()}};
+}
+
+std::vector<LabelledShard> labelled(const Shards& shards) {
+  std::vector<LabelledShard> result;
+  for (const auto& [label, shard] : shards) result.push_back({label, shard});
+  return result;
+}
+
+Weights join(const ModelDescription& model, const Shards& shards,
+             const std::vector<std::vector<InBytes>>& data) {
+  return WeightsAccess::make(join_shards(model, labelled(shards), [&](size_t shard, size_t tensor) {
+    const auto array = std::make_shared<InBytes>(data.at(shard).at(tensor));
+    const auto size = static_cast<int64_t>(array->size());
+    return Chunk{{}, memory_blob(shards[shard].first, bytes_of(*array), array), 0, size};
+  }));
+}
+
+void bind_places(nb::module_& module) {
+  using Pair = std::pair<int64_t, int64_t>;
+  using Count = std::optional<int64_t>;
+  nb::class_<MegatronPlace>(module, "MegatronPlace")
+      .def(
+          "__init__",
+          [](MegatronPlace* self, Pair tp, Pair etp, Pair ep, const std::vector<int>& layers,
+             bool first, bool last) {
+            new (self) MegatronPlace{{tp.first, tp.second},
+                                     {etp.first, etp.second},
+                                     {ep.first, ep.second},
+                                     layers,
+                                     first,
+                                     last};
+          },
+          "tp"_a, "etp"_a, "ep"_a, "layers"_a, "first"_a, "last"_a)
+      .def_ro("layers", &MegatronPlace::layers);
+  nb::class_<MegatronParallel>(module, "MegatronParallel")
+      .def(nb::init<int64_t, int64_t, int64_t, Count, int64_t, Count, Count, bool, bool, Shape>(),
+           "tp"_a, "pp"_a, "ep"_a, "etp"_a.none(), "vpp"_a, "first_stage_layers"_a.none(),
+           "last_stage_layers"_a.none(), "embedding_is_a_layer"_a, "loss_is_a_layer"_a,
+           "stage_layers"_a)
+      .def(
+          "places",
+          [](const MegatronParallel& self, int layers, int64_t rank, int64_t world) {
+            return megatron_places(self, layers, rank, world);
+          },
+          "layers"_a, "rank"_a, "world"_a);
+}
+
+void bind_model(nb::module_& module) {
+  nb::class_<ModelDescription>(module, "Model")
+      .def_static(
+          "open",
+          [](const fs::path& path, const Downloader& download) {
+            const OpenOptions options{.config = path, .download = wrap(download)};
+            const nb::gil_scoped_release released;
+            return public_call([&] { return describe_model(options); });
+          },
+          "path"_a, "download"_a)
+      .def_static(
+          "parse", [](const std::string& text) { return describe_model(parse_json(text)); },
+          "text"_a)
+      .def("config",
+           [](const ModelDescription& self) { return json_text(*self.checkpoint.config); })
+      .def(
+          "differences",
+          [](const ModelDescription& self, const ModelDescription& other) {
+            std::vector<std::array<std::string, 3>> found;
+            for (const auto& [setting, ours, theirs] :
+                 compare_settings(self.model->architecture(), other.model->architecture())) {
+              found.push_back({setting, ours, theirs});
+            }
+            return found;
+          },
+          "other"_a)
+      .def("parameter_names",
+           [](const ModelDescription& self) {
+             std::vector<std::string> names;
+             for (const Parameter& parameter : self.model->parameters())
+               names.push_back(parameter.role.name());
+             return names;
+           })
+      .def(
+          "check_megatron_settings",
+          [](const ModelDescription& self, const std::string& text) {
+            check_live_settings(parse_json(text), *self.checkpoint.config);
+          },
+          "text"_a)
+      .def(
+          "megatron_shapes",
+          [](const ModelDescription& self, const MegatronPlace& place) {
+            std::vector<std::pair<std::string, Shape>> shapes;
+            for (const StoredTensor& tensor : default_megatron_shard_layout(*self.model, place)) {
+              shapes.emplace_back(tensor.name, Shape(tensor.shape.begin(), tensor.shape.end()));
+            }
+            return shapes;
+          },
+          "place"_a)
+      .def(
+          "megatron_shard",
+          [](const ModelDescription& self, const MegatronPlace& place,
+             const std::vector<Header>& tensors) {
+            TensorHeaders headers;
+            for (const auto& [name, dtype, shape] : tensors) {
+              in_context("tensor " + name, [&, &name = name, &dtype = dtype, &shape = shape] {
+                headers[name] = {dtype_named(dtype), Dims(shape)};
+              });
+            }
+            return std::make_shared<Shard>(megatron_shard(*self.model, place, headers));
+          },
+          "place"_a, "tensors"_a)
+      .def(
+          "parts",
+          [](const ModelDescription& self, const Shard& shard, size_t tensor) {
+            return parts_of(*self.model, shard.layout.at(tensor));
+          },
+          "shard"_a, "tensor"_a)
+      .def("join", join, "shards"_a, "data"_a);
+}
+
+void bind_plan_types(nb::module_& module) {
+  nb::class_<Shard>(module, "Shard").def("tensors", [](const Shard& self) {
+    std::vector<Header> headers;
+    for (const StoredTensor& tensor : self.layout)
+      headers.push_back(header_of(tensor.name, self.dtypes[headers.size()], tensor.shape));
+    return headers;
+  });
+  nb::class_<Stride>(module, "Stride")
+      .def_ro("source", &Stride::from)
+      .def_ro("target", &Stride::to)
+      .def_prop_ro("shape", [](const Stride& s) { return std::pair(s.lines, s.length); })
+      .def_prop_ro("source_strides",
+                   [](const Stride& s) { return std::pair(s.from_line, s.from_step); })
+      .def_prop_ro("target_strides",
+                   [](const Stride& s) { return std::pair(s.to_line, s.to_step); });
+  nb::class_<Copy>(module, "Copy")
+      .def(nb::init<size_t, Stride>(), "tensor"_a, "stride"_a)
+      .def_ro("tensor", &Copy::tensor)
+      .def_ro("stride", &Copy::stride);
+  nb::class_<Message>(module, "Message")
+      .def_ro("shard", &Message::shard)
+      .def_ro("count", &Message::count)
+      .def_ro("direct", &Message::direct, nb::rv_policy::copy)
+      .def_ro("pack", &Message::pack, nb::rv_policy::copy)
+      .def_ro("as_stored", &Message::as_stored)
+      .def_ro("offset", &Message::offset)
+      .def_ro("unpack", &Message::unpack, nb::rv_policy::copy);
+  nb::class_<ShardPart>(module, "ShardPart")
+      .def_ro("parameter", &ShardPart::parameter)
+      .def_ro("stride", &ShardPart::stride)
+      .def_prop_ro("region",
+                   [](const ShardPart& self) {
+                     const auto& [experts, rows, columns] = self.region;
+                     return std::tuple(experts.begin, rows.begin, rows.size, columns.begin,
+                                       columns.size);
+                   })
+      .def(
+          "digest",
+          [](const ShardPart& self, const InBytes& data, const std::string& dtype) {
+            return digest_part(self, {bytes_of(data), dtype_named(dtype)});
+          },
+          "data"_a, "dtype"_a, Release());
+}
+
+void bind_exchange(nb::module_& module) {
+  nb::class_<Exchange>(module, "Exchange")
+      .def(
+          "__init__",
+          [](Exchange* self, const ModelDescription& model, const Shards& shards,
+             const Target& target, int64_t message_bytes) {
+            new (self) Exchange(model, labelled(shards), target, message_bytes);
+          },
+          "model"_a, "shards"_a, "target"_a, "message_bytes"_a)
+      .def("tensors",
+           [](const Exchange& self) {
+             std::vector<Header> headers;
+             for (const OutputTensor& tensor : self.arrangement().tensors())
+               headers.push_back(header_of(tensor.name(), tensor.dtype, tensor.shape()));
+             return headers;
+           })
+      .def("messages", &Exchange::messages, "tensor"_a)
+      .def("replicated", &Exchange::replicated);
+  nb::class_<SharedSave>(module, "SharedSave")
+      .def(
+          "__init__",
+          [](SharedSave* self, std::shared_ptr<const Exchange> exchange,
+             const std::vector<int>& owners, const SaveOptions& options) {
+            new (self) SharedSave(std::move(exchange), owners, options);
+          },
+          "exchange"_a, "owners"_a, "options"_a)
+      .def(
+          "begin",
+          [](SharedSave& self, const fs::path& path) {
+            return public_call([&] { return self.begin(path); });
+          },
+          "destination"_a, Release())
+      .def(
+          "write",
+          [](SharedSave& self, const fs::path& folder, size_t tensor, const InBytes& data) {
+            self.write(folder, tensor, bytes_of(data));
+          },
+          "folder"_a, "tensor"_a, "data"_a, Release())
+      .def("finish", &SharedSave::finish, "rank"_a)
+      .def(
+          "publish", [](SharedSave& self) { return public_call([&] { return self.publish(); }); },
+          Release())
+      .def("abandon", &SharedSave::abandon, Release());
+  nb::class_<ShardLoader>(module, "ShardLoader")
+      .def(
+          "__init__",
+          [](ShardLoader* self, const Weights& weights, const ModelDescription& model,
+             std::shared_ptr<const Shard> shard) {
+            new (self) ShardLoader(WeightsAccess::checkpoint(weights).source, *model.model,
+                                   std::move(shard));
+          },
+          "weights"_a, "model"_a, "shard"_a)
+      .def(
+          "read",
+          [](ShardLoader& self, size_t tensor, const OutBytes& out, const Resources& resources) {
+            run_released(resources, [&](const RunOptions& run) {
+              Runner runner(run);
+              public_call([&] { self.read(tensor, bytes_of(out), runner); });
+            });
+          },
+          "tensor"_a, "out"_a.noconvert(), "resources"_a);
+}
+
+void copy(const std::vector<Copy>& copies,
+          const std::vector<std::pair<InBytes, std::string>>& sources, const OutBytes& target,
+          const std::string& dtype) {
+  std::vector<FlatBuffer> buffers;
+  buffers.reserve(sources.size());
+  for (const auto& [data, name] : sources) buffers.push_back({bytes_of(data), dtype_named(name)});
+  const nb::gil_scoped_release released;
+  run_copies(copies, buffers, {bytes_of(target), dtype_named(dtype)});
+}
+
+}  // namespace
+
+void bind_live(nb::module_& module) {
+  bind_places(module);
+  bind_plan_types(module);
+  bind_model(module);
+  bind_exchange(module);
+  module.def("copy", copy, "copies"_a, "sources"_a, "target"_a.noconvert(), "dtype"_a);
+  module.def(
+      "allocate",
+      [](size_t size) { return share_bytes(allocate(static_cast<int64_t>(size)), size); },
+      "size"_a);
+}
+
+}  // namespace reloom::python

@@ -1,0 +1,79 @@
+#include "live/shard_io.h"
+
+#include "base/buffer.h"
+#include "kernels/reductions.h"
+#include "models/config.h"
+#include "plan/executor.h"
+
+namespace reloom {
+
+ShardLoader::ShardLoader(std::shared_ptr<const Source> source, const Model& model,
+                         std::shared_ptr<const Shard> shard)
+    : source_(std::move(source)), shard_(std::move(shard)), reader_(*source_) {
+  source_->require_flawless();
+  // Equal settings give equal parameters, so the shard's pieces mean the same in the source.
+  for (const auto& [setting, theirs, ours] :
+       compare_settings(source_->model().architecture(), model.architecture())) {
+    fail("the checkpoint is of another model: '{}' is {} there, but {} in the config", setting,
+         theirs, ours);
+  }
+}
+
+void ShardLoader::read(size_t tensor, std::span<std::byte> out, Runner& runner) {
+  const StoredTensor& stored = shard_->layout.at(tensor);
+  const OutputTensor output = plain_output_tensor(*source_, stored, shard_->dtypes[tensor]);
+  if (std::ssize(out) != output.bytes(stored.shape)) {
+    fail("tensor {} has {} bytes, but the plan needs {}", stored.name, out.size(),
+         output.bytes(stored.shape));
+  }
+  read_tensor(reader_, output, out.data(), runner);
+}
+
+std::vector<ShardPart> parts_of(const Model& model, const StoredTensor& tensor) {
+  std::vector<ShardPart> parts;
+  for (const Piece& piece : tensor.pieces) {
+    if (piece.parameter == Piece::kPadding) continue;
+    const auto& size = model[piece.parameter].size;
+    Region region = piece.region;
+    for (int64_t expert = piece.region[kExpert].begin; expert < piece.region[kExpert].end();
+         ++expert) {
+      region[kExpert] = {expert, 1};
+      if (auto stride = stride_between(piece, row_major_strides(tensor.shape), region,
+                                       {0, size[kColumn], 1})) {
+        stride->to +=
+            (expert * size[kRow] + region[kRow].begin) * size[kColumn] + region[kColumn].begin;
+        parts.push_back({piece.parameter, region, *stride});
+      }
+    }
+  }
+  return parts;
+}
+
+std::uint64_t digest_part(const ShardPart& part, const FlatBuffer& tensor) {
+  constexpr int64_t kBandValues = 32 * kKiB;
+  constexpr int64_t kSize = sizeof(float);
+  const Stride& whole = part.stride;
+  const int64_t most_lines = ceil_div(kBandValues, whole.length);
+  Buffer buffer;
+  std::uint64_t digest = 0;
+  for (int64_t first = 0; first < whole.lines; first += most_lines) {
+    const int64_t lines = std::min(most_lines, whole.lines - first);
+    const int64_t bytes = lines * whole.length * kSize;
+    const FlatBuffer band{{buffer.reserve(bytes), static_cast<size_t>(bytes)}, DType::kF32};
+    const Copy copy{0,
+                    {whole.from + first * whole.from_line, 0, lines, whole.length, whole.from_line,
+                     whole.from_step, whole.length, 1}};
+    run_copies({&copy, 1}, {&tensor, 1}, band);
+    for (int64_t line = 0; line < lines; ++line) {
+      const auto index = static_cast<std::uint64_t>(whole.to + (first + line) * whole.to_line);
+      const auto step = static_cast<std::uint64_t>(whole.to_step);
+      const auto [even, odd] =
+          hash_values({band.bytes.data() + line * whole.length * kSize, whole.length, DType::kF32},
+                      {{index, index + step}, 2 * step});
+      digest += even + odd;
+    }
+  }
+  return digest;
+}
+
+}  // namespace reloom
