@@ -21,9 +21,13 @@ def open_core(
 
 
 def target(
-    layout: str, dtype: str | None, quant: str | None, layer_keys: str | None
+    layout: str,
+    dtype: str | None,
+    quant: str | None,
+    layer_keys: str | None,
+    down_proj: str | None = None,
 ) -> _core.Target:
-    return _core.Target(layout, dtype or "keep", quant or "", layer_keys or "")
+    return _core.Target(layout, dtype or "keep", quant or "", layer_keys or "", down_proj or "")
 
 
 def size(value: Size) -> int:

@@ -82,6 +82,7 @@ class Weights:
         dtype: str | None = None,
         quant: str | None = None,
         layer_keys: str | None = None,
+        down_proj: Literal["out-in", "in-out"] | None = None,
         threads: int | None = None,
         max_memory: Size | None = None,
     ) -> Iterator[tuple[str, Any]]:
@@ -89,7 +90,7 @@ class Weights:
         memory of its own."""
         wrap = _frameworks.wrapper(framework)
         resources = _options.resources(threads, max_memory)
-        stream = self._core.tensors(_options.target(layout, dtype, quant, layer_keys))
+        stream = self._core.tensors(_options.target(layout, dtype, quant, layer_keys, down_proj))
         return _read(stream, resources, wrap)
 
     def save(

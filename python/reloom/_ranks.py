@@ -1,0 +1,104 @@
+"""Megatron's per-rank state dicts, joined in one process."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from reloom import _core, _hub
+from reloom._error import Error
+from reloom._weights import Weights
+
+StateDict = Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MegatronParallel:
+    """How Megatron spreads a model over its ranks. The defaults are Megatron's own."""
+
+    tp: int = 1
+    pp: int = 1
+    ep: int = 1
+    etp: int | None = None
+    """Expert tensor parallelism. None means `tp`."""
+    vpp: int = 1
+    first_stage_layers: int | None = None
+    last_stage_layers: int | None = None
+    embedding_is_a_layer: bool = False
+    loss_is_a_layer: bool = False
+    stage_layers: Sequence[int] | None = None
+    """Instead of the four above: the layers of each stage of each virtual chunk, in turn."""
+
+    def _core(self) -> _core.MegatronParallel:
+        return _core.MegatronParallel(
+            **{**vars(self), "stage_layers": list(self.stage_layers or [])}
+        )
+
+
+def model_of(config: Any) -> _core.Model:
+    """From a folder, hub id, JSON file, dict or transformers config."""
+    if isinstance(config, str | os.PathLike):
+        return _core.Model.open(os.fspath(config), _hub.download)
+    values = config.to_dict() if hasattr(config, "to_dict") else config
+    if not isinstance(values, Mapping):
+        raise Error(f"config should be a path, a hub id or a dict, not {type(config).__name__}")
+    return _core.Model.parse(json.dumps(dict(values), default=str))
+
+
+def headers_of(state: StateDict) -> list[tuple[str, str, list[int]]]:
+    """The name, dtype and shape of each weight."""
+    headers = []
+    for name, value in state.items():
+        if name.rpartition(".")[2].startswith("_extra_state"):
+            continue
+        if not hasattr(value, "shape"):
+            raise Error(f"{name!r} should be a tensor, but is a {type(value).__name__}")
+        # Such as Transformer Engine's FP8 parameters, whose dtype is not that of their bytes.
+        if any(kind.__name__ == "QuantizedTensor" for kind in type(value).__mro__):
+            raise Error(f"{name!r} is a {type(value).__name__}; pass a dict of dequantized tensors")
+        headers.append((name, str(value.dtype).removeprefix("torch."), list(value.shape)))
+    return headers
+
+
+def _bytes_of(tensor: Any) -> Any:
+    """A flat view if it is contiguous and on the CPU, and otherwise a copy."""
+    if not hasattr(tensor, "detach"):
+        return tensor.ravel().view("uint8")
+
+    return tensor.detach().cpu().contiguous().view(-1).view(import_module("torch").uint8)
+
+
+def from_megatron_ranks(
+    state_dicts: Sequence[StateDict | Sequence[StateDict]],
+    config: Any,
+    parallel: MegatronParallel | None = None,
+) -> Weights:
+    """Joins the state dicts of all ranks, given in rank order. With virtual pipeline stages, each
+    rank gives a list of them.
+
+    Contiguous CPU tensors are not copied, so later changes to them show in the result.
+    """
+    model = model_of(config)
+    sizes = (parallel or MegatronParallel())._core()
+    if isinstance(state_dicts, Mapping):
+        raise Error("state_dicts should be a list, with one state dict for each rank")
+    layers = json.loads(model.config())["num_hidden_layers"]
+    if not state_dicts:
+        raise Error("there are no ranks")
+    shards, data = [], []
+    for rank, given in enumerate(state_dicts):
+        chunks = [given] if isinstance(given, Mapping) else list(given)
+        places = sizes.places(layers, rank, len(state_dicts))
+        if len(chunks) != len(places):
+            raise Error(f"rank {rank} has {len(chunks)} state dicts, but vpp is {len(places)}")
+        for index, (state, place) in enumerate(zip(chunks, places, strict=True)):
+            label = f"rank {rank}" + (f", chunk {index}" if len(chunks) > 1 else "")
+            try:
+                shard = model.megatron_shard(place, headers_of(state))
+            except Error as error:
+                raise Error(f"{label}: {error}") from None
+            shards.append((label, shard))
+            data.append([_bytes_of(state[name]) for name, _, _ in shard.tensors()])
+    return Weights(model.join(shards, data))
