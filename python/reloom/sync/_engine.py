@@ -1,0 +1,305 @@
+"""The order of an update and what happens when it fails, for any kind of engine."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, Protocol, TypeVar
+
+import torch
+
+from reloom import _options, _tokens, _weights
+from reloom._error import Error
+from reloom.sync import _check, _served
+from reloom.sync._calls import run_all, start
+from reloom.sync._http import Server
+from reloom.sync._served import Config, Offer, Served
+from reloom.sync._sources import Bucket, source_of
+
+T = TypeVar("T")
+Self = TypeVar("Self", bound="Engine")
+
+# Tidying up after a failure must not hold back its report.
+_TIDY_UP_S = 5.0
+
+
+class Transport(Protocol):
+    """The sender's end of an update group, in which it is rank 0."""
+
+    device: torch.device
+
+    def join(self) -> None:
+        """Returns once every worker has joined. Runs on a thread of its own."""
+
+    def send(self, tensors: list[torch.Tensor]) -> None:
+        """Broadcasts each in turn, and returns once all have left. Runs on a thread of its own."""
+
+    def close(self) -> None:
+        """Breaks off a `join` or `send` in progress, and so frees the workers that wait in it."""
+
+
+class Engine(ABC):
+    """One or more servers of the same model. A subclass supplies the requests.
+
+    A method that takes a `Server` runs for all of them at once, on threads, under the timeout.
+    """
+
+    _layout: ClassVar[str]
+    _down_proj: str | None = None
+
+    def __init__(
+        self,
+        urls: str | Sequence[str],
+        *,
+        serves: Any = None,
+        api_key: str | None = None,
+        dtype: str | None = None,
+        bucket_size: _options.Size = "512MiB",
+        timeout: float = 300.0,
+        master_address: str | None = None,
+        master_port: int = 0,
+    ) -> None:
+        if not 0 < timeout < float("inf"):
+            raise Error(f"timeout is {timeout}; it must be a positive number of seconds")
+        if dtype not in (None, "bf16", "f16", "f32"):
+            raise Error(f"unknown dtype {dtype!r}; choose bf16, f16, f32 or None")
+        listed = [urls] if isinstance(urls, str) else urls
+        self._servers = [Server(url, api_key, timeout) for url in listed]
+        if not self._servers or len({server.url for server in self._servers}) < len(self._servers):
+            raise Error("give the URL of at least one engine, and of each only once")
+        self._stated = None if serves is None else _served.stated_config(serves)
+        self._dtype, self._bucket_size = dtype, _options.size(bucket_size)
+        self._timeout = timeout
+        self._master_address, self._master_port = master_address, master_port
+        self._transport: Transport | None = None
+        self._folder_configs: dict[str | None, Config] = {}
+        self._left_paused = False
+
+    def __repr__(self) -> str:
+        return f"<reloom.sync.{type(self).__name__}: {', '.join(s.url for s in self._servers)}>"
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def update(self, source: Any, version: str | int | None = None) -> None:
+        """Sends an open checkpoint, or a LiveModel, for which every rank must call this.
+
+        Engines resume only when all of them hold every tensor. After an error, call it again.
+        """
+        model = source_of(source, self._dtype)
+        served: list[Served] = []
+        with model.together():
+            if model.sends:
+                served = self._admit(model.offer())
+        buckets = model.buckets(self._layout, self._down_proj, self._bucket_size)
+        with self._paused_on_failure(model.sends):
+            with model.together():
+                if model.sends:
+                    self._each("pausing", self._pause)
+                    self._connect(served)
+                    self._each("starting the update", self._begin)
+            with model.together(), closing(buckets):
+                for bucket in buckets:
+                    self._send(bucket)
+                    del bucket  # Or it would stay in memory while the next is filled.
+            # Only now is it known that no rank failed.
+            with model.together():
+                if model.sends:
+                    self._each("ending the update", self._end)
+                    self._publish(version)
+
+    def update_from_disk(self, path: _options.StrPath, version: str | int | None = None) -> None:
+        """Has the engines load a Hugging Face folder that they and this process see at one path."""
+        folder = Path(os.path.abspath(path))
+        weights = _weights.open(folder)
+        _served.require_engine_names(weights, folder)
+        self._admit(_served.offer_of(weights, from_disk=True))
+        # Engines will name this folder as their model, perhaps after it has been deleted.
+        self._read_config(str(folder))
+        with self._paused_on_failure(sends=True):
+            self._each("pausing", self._pause)
+            self._each("loading", lambda server: self._load(server, str(folder)))
+            self._publish(version)
+
+    def probe(self) -> torch.Tensor:
+        """The token ids, [B, T], that `check` uses by default: seeded, and past the window."""
+        return _check.probe_tokens(self._config())
+
+    def check(
+        self, reference: Any, *, input_ids: Any = None, tolerance: float = _check.TOLERANCE
+    ) -> list[_check.CheckReport]:
+        """Raises unless each engine's log-probabilities are within `tolerance` of the reference's,
+        on average. Call it on one rank.
+
+        `reference` is an open checkpoint; a tensor of logits [B, T, V] or of the log-probabilities
+        of each next token [B, T - 1]; or a function from the ids to such a tensor.
+        """
+        if self._left_paused:
+            raise Error("the last update failed and left the engines paused; send it again first")
+        config = self._config()
+        tokens, shape = _tokens.flatten(
+            _check.probe_tokens(config) if input_ids is None else input_ids
+        )
+        if shape[-1] < 2 or not all(0 <= token < config["vocab_size"] for token in tokens):
+            raise Error(f"input_ids needs two tokens or more, all below {config['vocab_size']}")
+        ids = torch.tensor(tokens).view(-1, shape[-1])
+        expected = _check.expected_log_probs(reference, ids, config["vocab_size"])
+        found = self._each("checking", lambda server: self._log_probs(server, ids.tolist()))
+        reports = [
+            _check.compare(server.url, values, expected)
+            for server, values in zip(self._servers, found, strict=True)
+        ]
+        _check.require_close(reports, tolerance)
+        return reports
+
+    def close(self) -> None:
+        """Ends the update group. It resumes nothing, and a later update makes a new group."""
+        transport, self._transport = self._transport, None
+        if transport is not None:
+            futures.wait([start(transport.close)], _TIDY_UP_S)
+            self._try_each(partial(self._leave, transport=transport))
+
+    def _each(self, doing: str, call: Callable[[Server], T]) -> list[T]:
+        return run_all({s.url: partial(call, s) for s in self._servers}, doing, self._timeout)
+
+    def _try_each(self, call: Callable[[Server], object]) -> None:
+        running = [start(partial(call, server)) for server in self._servers]
+        futures.wait(running, min(_TIDY_UP_S, self._timeout))
+
+    def _read_config(self, path: str | None) -> Config | None:
+        if config := _served.read_config(path):
+            self._folder_configs[path] = config
+        return self._folder_configs.get(path)
+
+    def _configs(self, served: Served) -> list[Config]:
+        """Every account of what a server runs. The weights must fit them all."""
+        told = served.config or self._read_config(served.model_path)
+        if not told and not self._stated:
+            raise Error(
+                f"it does not tell its sizes or quantization, and its model, {served.model_path!r}, "
+                "is not a folder that can be read here; pass the config it was launched with as "
+                "serves="
+            )
+        return [config | served.overrides for config in (told, self._stated) if config]
+
+    def _config(self) -> Config:
+        return self._each("asking the engine", lambda s: self._configs(self._describe(s)))[0][0]
+
+    def _admit(self, offer: Offer) -> list[Served]:
+        def admit(server: Server) -> Served:
+            served = self._describe(server)
+            for config in self._configs(served):
+                _served.require_match(served, config, offer)
+            self._refuse_known_faults(served, offer)
+            return served
+
+        return self._each("nothing was sent", admit)
+
+    @contextmanager
+    def _paused_on_failure(self, sends: bool) -> Iterator[None]:
+        self._left_paused = True
+        try:
+            yield
+        except BaseException as error:
+            if sends:
+                # Some may have resumed already, or never have paused.
+                with suppress(Exception):
+                    self.close()
+                self._try_each(self._pause)
+            if not isinstance(error, Exception):
+                raise
+            raise Error(
+                f"the update failed: {error}. Every engine that can be reached stays paused, and "
+                "may hold a mix of weights; send the update again"
+            ) from (None if isinstance(error, Error) else error)
+        self._left_paused = False
+
+    def _connect(self, served: list[Served]) -> None:
+        if self._transport is not None:
+            return
+        address = self._master_address
+        if address is None:
+            addresses = set(self._each("finding the route", Server.local_address))
+            if len(addresses) > 1:
+                raise Error(f"the engines are reached from {sorted(addresses)}; set master_address")
+            address = addresses.pop()
+        world = 1 + sum(one.workers for one in served)
+        self._transport = transport = self._listen(address, self._master_port, world, served)
+        calls, offset = {}, 1
+        for server, one in zip(self._servers, served, strict=True):
+            calls[server.url] = partial(self._join, server, transport, offset)
+            offset += one.workers
+        run_all(calls | {"the sender": transport.join}, "forming the group", self._timeout)
+
+    def _send(self, bucket: Bucket) -> None:
+        transport = self._transport
+        assert transport is not None
+        bucket = [(name, tensor.to(transport.device).contiguous()) for name, tensor in bucket]
+        if transport.device.type == "cuda":
+            # The sending thread has another current stream.
+            torch.cuda.current_stream(transport.device).synchronize()
+        names = [name for name, _ in bucket]
+        dtypes = [str(tensor.dtype).removeprefix("torch.") for _, tensor in bucket]
+        shapes = [list(tensor.shape) for _, tensor in bucket]
+        calls = {s.url: partial(self._receive, s, names, dtypes, shapes) for s in self._servers}
+        calls["the broadcast"] = partial(transport.send, [tensor for _, tensor in bucket])
+        run_all(calls, f"sending the bucket that starts with {names[0]}", self._timeout)
+
+    def _publish(self, version: str | int | None) -> None:
+        label = None if version is None else str(version)
+        self._each("setting the version", lambda server: self._commit(server, label))
+        self._each("resuming", self._resume)
+
+    @abstractmethod
+    def _describe(self, server: Server) -> Served: ...
+
+    @abstractmethod
+    def _refuse_known_faults(self, served: Served, offer: Offer) -> None:
+        """Raises if this server, as launched, cannot take weights that do match its model."""
+
+    @abstractmethod
+    def _pause(self, server: Server) -> None:
+        """Stops generation and drops caches. The server may be paused already."""
+
+    @abstractmethod
+    def _listen(self, address: str, port: int, world: int, served: list[Served]) -> Transport:
+        """Opens a group's rendezvous on that address alone, without waiting. Port 0 is any."""
+
+    @abstractmethod
+    def _join(self, server: Server, transport: Any, rank_offset: int) -> None: ...
+
+    @abstractmethod
+    def _leave(self, server: Server, transport: Any) -> None: ...
+
+    @abstractmethod
+    def _begin(self, server: Server) -> None:
+        """An earlier update may have begun and never ended."""
+
+    @abstractmethod
+    def _receive(
+        self, server: Server, names: list[str], dtypes: list[str], shapes: list[list[int]]
+    ) -> None:
+        """Has the server take one bucket from the broadcast that runs meanwhile."""
+
+    @abstractmethod
+    def _end(self, server: Server) -> None: ...
+
+    @abstractmethod
+    def _load(self, server: Server, folder: str) -> None: ...
+
+    @abstractmethod
+    def _commit(self, server: Server, version: str | None) -> None:
+        """Runs once every server holds the new weights."""
+
+    @abstractmethod
+    def _resume(self, server: Server) -> None: ...
+
+    @abstractmethod
+    def _log_probs(self, server: Server, sequences: list[list[int]]) -> list[list[float | None]]:
+        """For each sequence, the log-probability of each token but the first."""

@@ -1,0 +1,108 @@
+"""JSON over HTTP to one server. http.client uses no proxy and follows no redirect, so the API key
+reaches that server alone."""
+
+import http.client
+import json
+import socket
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+from reloom._error import Error
+
+_QUOTED_CHARACTERS = 600
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    # Some servers repeat their key when asked for their settings.
+    text: str = field(repr=False)
+
+    @property
+    def body(self) -> Any:
+        """The parsed text, or None if it is not JSON."""
+        try:
+            return json.loads(self.text)
+        except ValueError:
+            return None
+
+    @property
+    def ok(self) -> bool:
+        body = self.body
+        return self.status == 200 and not (isinstance(body, dict) and body.get("success") is False)
+
+
+class Server:
+    """Threads may share it. Its errors name the request, and the caller adds the URL."""
+
+    def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
+        # Neither a bad URL nor a bad key is quoted: it may hold a secret.
+        try:
+            parts = urlsplit(url)
+            self._port = parts.port or (443 if parts.scheme == "https" else 80)
+        except ValueError:
+            raise Error("an engine's URL has a bad host or port") from None
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise Error("an engine's URL should look like http://host:port")
+        if "@" in parts.netloc or parts.query or parts.fragment:
+            raise Error("an engine's URL may hold no user, query or fragment; use api_key")
+        if api_key and not (api_key.isascii() and api_key.isprintable()):
+            raise Error("an API key must be printable ASCII; does it end in a newline?")
+        self._host, self._root = parts.hostname, parts.path.rstrip("/")
+        self._secure = parts.scheme == "https"
+        self._api_key, self._timeout = api_key, timeout
+        self.url = f"{parts.scheme}://{parts.netloc}{self._root}"
+
+    def __repr__(self) -> str:
+        return f"<server at {self.url}>"
+
+    def get(self, path: str) -> Any:
+        """The JSON of a successful reply, or None if it has none."""
+        return self.accept(path, self.request("GET", path))
+
+    def post(self, path: str, body: Any = None) -> Any:
+        return self.accept(path, self.request("POST", path, {} if body is None else body))
+
+    def request(self, method: str, path: str, body: Any = None) -> Reply:
+        """Raises only if no reply comes."""
+        headers = {"Content-Type": "application/json"}
+        if self._api_key:
+            headers["Authorization"] = f"Bearer {self._api_key}"
+        data = None if body is None else json.dumps(body).encode()
+        connect = http.client.HTTPSConnection if self._secure else http.client.HTTPConnection
+        try:
+            with closing(connect(self._host, self._port, timeout=self._timeout)) as connection:
+                connection.request(method, self._root + path, data, headers)
+                response = connection.getresponse()
+                return Reply(response.status, response.read().decode(errors="replace"))
+        except TimeoutError:
+            reason = f"no reply within {self._timeout:g} s"
+        except (OSError, http.client.HTTPException) as error:
+            reason = f"no reply: {self.quote(str(error))}"
+        raise Error(f"{path}: {reason}")
+
+    def accept(self, path: str, reply: Reply) -> Any:
+        body = reply.body
+        if reply.ok:
+            return body
+        said = body.get("message", reply.text) if isinstance(body, dict) else reply.text
+        message = f"{path}: HTTP {reply.status}: {self.quote(str(said))}"
+        if reply.status in (401, 403):
+            message += "; pass the server's key as api_key"
+        elif 300 <= reply.status < 400:
+            message += "; redirects are not followed, so give the engine's own URL"
+        raise Error(message)
+
+    def quote(self, text: str) -> str:
+        """The server's words, fit for a message: short, on one line and without the key."""
+        if key := self._api_key:
+            for form in (key, json.dumps(key)[1:-1], repr(key)[1:-1]):
+                text = text.replace(form, "<api key>")
+        return repr(text.strip()[:_QUOTED_CHARACTERS])
+
+    def local_address(self) -> str:
+        """The address of the interface through which this host reaches the server."""
+        with socket.create_connection((self._host, self._port), self._timeout) as connection:
+            return str(connection.getsockname()[0])

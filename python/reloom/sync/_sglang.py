@@ -1,0 +1,187 @@
+"""SGLang's update protocol."""
+
+import json
+import time
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from reloom._error import Error
+from reloom.sync._engine import Engine
+from reloom.sync._group import TorchGroup
+from reloom.sync._http import Server
+from reloom.sync._served import Offer, Served
+
+_FLUSH_RETRY_S = 0.1
+# A draft model is not ours to overwrite. Versions without selectors ignore this.
+_TARGET_ONLY = {"selector": "target"}
+
+
+class SGLang(Engine):
+    """SGLang servers, each by its own URL and not a router's.
+
+    `backend` defaults to gloo for servers on the CPU, and otherwise to NCCL.
+    """
+
+    _layout = "sglang"
+
+    def __init__(
+        self,
+        urls: str | Sequence[str],
+        *,
+        backend: Literal["nccl", "gloo"] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(urls, **options)
+        if backend not in (None, "nccl", "gloo"):
+            raise Error(f"unknown backend {backend!r}; choose nccl or gloo")
+        self._backend = backend
+
+    def _describe(self, server: Server) -> Served:
+        model, launch = _info(server, "model_info"), _info(server, "server_info")
+        if not isinstance(launch.get("tp_size"), int):
+            raise Error(
+                "it does not tell its tp_size; give each SGLang server's URL, not a router's"
+            )
+        quantization = launch.get("quantization")
+        return Served(
+            # Where the two differ, this one gave the config.
+            model_path=launch.get("model_path") or model.get("model_path"),
+            workers=launch["tp_size"],
+            overrides=json.loads(launch.get("json_model_override_args") or "{}"),
+            model_type=model.get("model_type"),
+            quantization=None if quantization == "unquant" else quantization,
+            details=launch | {"has_sessions": _has_sessions(server)},
+        )
+
+    def _refuse_known_faults(self, served: Served, offer: Offer) -> None:
+        launch = served.details
+        if (
+            offer.config["model_type"] == "gpt_oss"
+            and not offer.quantization
+            and launch.get("ep_size", 1) > 1
+        ):
+            raise Error("SGLang cannot load bf16 GPT-OSS with ep_size above 1; launch it with TP")
+        if not launch["has_sessions"]:
+            if offer.quantization:
+                raise Error(
+                    "this SGLang discards its MXFP4 parameters after loading, so cannot reload "
+                    "them; upgrade to one with /begin_weight_update, or serve a bf16 copy"
+                )
+            if launch.get("moe_runner_backend") == "flashinfer_trtllm":
+                raise Error(
+                    "this SGLang repacks experts for flashinfer_trtllm and cannot undo that; "
+                    "upgrade, or launch it with --moe-runner-backend triton"
+                )
+        if offer.from_disk:
+            return
+        # A worker's rank in the group is the offset plus its TP rank, so these would collide.
+        replicas = 1 if launch.get("enable_dp_attention") else launch.get("dp_size", 1)
+        for name, size in (("dp_size", replicas), ("pp_size", launch.get("pp_size", 1))):
+            if size > 1:
+                raise Error(
+                    f"with {name} {size}, SGLang cannot join an update group; use "
+                    "update_from_disk, or launch servers with TP alone"
+                )
+
+    def _pause(self, server: Server) -> None:
+        server.post("/pause_generation", {"mode": "abort"})
+        # It is refused until the aborted requests have drained.
+        deadline = time.monotonic() + 0.9 * self._timeout
+        while (reply := server.request("GET", "/flush_cache")).status == 400:
+            if time.monotonic() > deadline:
+                break
+            time.sleep(_FLUSH_RETRY_S)
+        server.accept("/flush_cache", reply)
+
+    def _listen(self, address: str, port: int, world: int, served: list[Served]) -> TorchGroup:
+        on_cpu = any(one.details.get("device") == "cpu" for one in served)
+        backend = self._backend or ("gloo" if on_cpu else "nccl")
+        return TorchGroup(address, port, world, backend, self._timeout)
+
+    def _join(self, server: Server, transport: TorchGroup, rank_offset: int) -> None:
+        request = {
+            "master_address": transport.address,
+            "master_port": transport.port,
+            "rank_offset": rank_offset,
+            "world_size": transport.world,
+            "group_name": transport.name,
+            "backend": transport.backend,
+        }
+        server.post("/init_weights_update_group", request)
+
+    def _leave(self, server: Server, transport: TorchGroup) -> None:
+        server.post("/destroy_weights_update_group", {"group_name": transport.name})
+
+    def _begin(self, server: Server) -> None:
+        path = "/begin_weight_update"
+        reply = server.request("POST", path, _TARGET_ONLY)
+        if reply.status == 400:
+            _end_stale_session(server)
+            reply = server.request("POST", path, _TARGET_ONLY)
+        if reply.status != 404:
+            server.accept(path, reply)
+
+    def _receive(
+        self, server: Server, names: list[str], dtypes: list[str], shapes: list[list[int]]
+    ) -> None:
+        assert isinstance(self._transport, TorchGroup)
+        request = {
+            "names": names,
+            "dtypes": dtypes,
+            "shapes": shapes,
+            "group_name": self._transport.name,
+            "flush_cache": False,
+        }
+        server.post("/update_weights_from_distributed", request | _TARGET_ONLY)
+
+    def _end(self, server: Server) -> None:
+        if _has_sessions(server):
+            server.post("/end_weight_update")
+
+    def _load(self, server: Server, folder: str) -> None:
+        _end_stale_session(server)
+        # Otherwise it uses the launch's format, which may be "dummy".
+        server.post("/update_weights_from_disk", {"model_path": folder, "load_format": "auto"})
+
+    def _commit(self, server: Server, version: str | None) -> None:
+        if version is not None:
+            # Requests that arrived during the pause have seen no old weights.
+            request = {"new_version": version, "abort_all_requests": False}
+            server.post("/update_weight_version", request)
+
+    def _resume(self, server: Server) -> None:
+        server.post("/continue_generation")
+
+    def _log_probs(self, server: Server, sequences: list[list[int]]) -> list[list[float | None]]:
+        request = {
+            "input_ids": sequences,
+            "sampling_params": {"max_new_tokens": 1, "temperature": 0},
+            "return_logprob": True,
+            "logprob_start_len": 0,
+        }
+        rows = [
+            one["meta_info"]["input_token_logprobs"] for one in server.post("/generate", request)
+        ]
+        if [[entry[1] for entry in row] for row in rows] != sequences:
+            raise Error("/generate scored other tokens than those sent")
+        return [[entry[0] for entry in row[1:]] for row in rows]
+
+
+def _info(server: Server, name: str) -> dict[str, Any]:
+    reply = server.request("GET", path := f"/{name}")
+    if reply.status == 404:
+        reply = server.request("GET", path := f"/get_{name}")
+    info = server.accept(path, reply)
+    if not isinstance(info, dict):
+        raise Error(f"{path} did not give a JSON object; is this an SGLang server?")
+    return info
+
+
+def _has_sessions(server: Server) -> bool:
+    """A GET changes nothing, and gives 405 where the route exists."""
+    return server.request("GET", "/begin_weight_update").status != 404
+
+
+def _end_stale_session(server: Server) -> None:
+    """A failed update leaves one open. Ending it may report missing tensors, but does close it."""
+    server.request("POST", "/end_weight_update", {})
