@@ -46,7 +46,7 @@ std::string holder_of(const Layout& layout, size_t parameter, const Region& elem
       }
     }
   }
-  return "(none)";
+  return "";
 }
 
 }  // namespace
@@ -227,11 +227,17 @@ void Source::check_coverage(const Layout& layout, size_t parameter, int64_t expe
   const auto fault = find_tiling_fault({wanted.size[kRow], wanted.size[kColumn]}, rectangles);
   if (!fault || !flaws_[parameter].missing.empty()) return;
   const Region element = {{{expert, 1}, {fault->position[0], 1}, {fault->position[1], 1}}};
-  const std::string text = fmt::format(
-      "the chunks of tensor {} {} {}{}, from element {}; the checkpoint is incomplete or damaged",
-      holder_of(layout, parameter, element), fault->times == 0 ? "leave a hole in" : "overlap in",
-      wanted.role.name(), wanted.role.per_expert() ? fmt::format(", expert {}", expert) : "",
-      to_string(fault->position));
+  const std::string holder = holder_of(layout, parameter, element);
+  const std::string text =
+      holder.empty()
+          ? fmt::format("no rank holds {}, expert {}, from element {}; a rank is missing",
+                        wanted.role.name(), expert, to_string(fault->position))
+          : fmt::format(
+                "the chunks of tensor {} {} {}{}, from element {}; the checkpoint is incomplete or "
+                "damaged",
+                holder, fault->times == 0 ? "leave a hole in" : "overlap in", wanted.role.name(),
+                wanted.role.per_expert() ? fmt::format(", expert {}", expert) : "",
+                to_string(fault->position));
   if (fault->times != 0) throw_error(text);
   tolerate(text);
   flaws_[parameter].missing = text;
