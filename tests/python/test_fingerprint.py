@@ -126,6 +126,11 @@ def test_encoding_and_threads_do_not_show(run, fixtures, fingerprint, tmp_path):
             assert fingerprint(folder, *limits) == expected, folder
 
 
+def test_f16_widens_exactly(run, fixtures, fingerprint, tmp_path):
+    run("convert", fixtures / "hf/gpt-oss-mxfp4", tmp_path / "f16", "--to", "hf", "--dtype", "f16")
+    assert fingerprint(tmp_path / "f16") == expected_of(tmp_path / "f16")
+
+
 def edited(matrices, values):
     result = matrices.clone()
     result[1, 2, : len(values)] = torch.tensor(values)
