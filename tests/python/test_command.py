@@ -1,18 +1,23 @@
 """The command's own behaviour: arguments, streams, exit status and signals."""
 
 import json
+import math
 import os
 import pty
+import re
 import resource
 import shlex
 import shutil
 import signal
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
 from safetensors import safe_open
+
+from judges import faults
 
 
 @pytest.fixture
@@ -20,7 +25,7 @@ def source(fixtures):
     return fixtures / "hf/gpt-oss-mxfp4"
 
 
-@pytest.mark.parametrize("subcommand", ["inspect", "convert", "verify", "sample"])
+@pytest.mark.parametrize("subcommand", ["inspect", "convert", "verify", "repair", "sample"])
 def test_help_lists_each_subcommand_and_the_common_options(run, subcommand):
     assert subcommand in run("--help").stdout
     text = run(subcommand, "--help").stdout
@@ -45,7 +50,16 @@ def test_help_lists_each_subcommand_and_the_common_options(run, subcommand):
         ("convert SRC out --to hf --to megatron", "--to"),
         ("convert SRC out --to hf --dtype int3", "bf16"),
         ("convert SRC out --to hf --max-shard-size 0", "--max-shard-size"),
-        ("verify SRC", "B is required"),
+        ("verify", "A is required"),
+        ("verify SRC ''", "B is empty"),
+        ("verify SRC --logits", "--against"),
+        ("verify SRC SRC --against file", "--against"),
+        ("verify SRC SRC --max-kl 1", "--logits"),
+        ("verify SRC SRC --logits --max-kl 1,5", "--max-kl: '1,5'"),
+        ("verify SRC SRC --logits --max-kl nan", "--max-kl"),
+        ("verify SRC SRC --logits --max-kl=-1", "--max-kl"),
+        ("repair SRC out", "--like is required"),
+        ("repair SRC out --like SRC --to onnx", "megatron-bridge"),
         ("sample out --model tiny-llama --seed=-1", "--seed: '-1'"),
         ("sample out --model tiny-llama --config SRC", "--model"),
     ],
@@ -107,19 +121,82 @@ def test_dry_run_overwrite_and_shard_size(run, source, tmp_path):
     assert len(list(tmp_path.glob("out/*.safetensors"))) > 1
 
 
-def test_verify_groups_its_findings_and_exits_1(run, tmp_path):
-    for name, seed in [("a", 1), ("twin", 1), ("b", 2)]:
-        run("sample", tmp_path / name, "--model", "tiny-gpt-oss", "--layers", 4, "--seed", seed)
-    same = run("verify", "a", "twin", "--json", cwd=tmp_path).stdout
-    assert json.loads(same) == {"same": True, "findings": []}
+def test_verify_gives_a_fine_tune_one_line_and_exits_1(run, tmp_path):
+    base = faults.base("gpt-oss")
+    pair = [faults.fine_tuned(base).write(tmp_path / "tuned"), base.write(tmp_path / "base")]
+    same = run("verify", pair[0], pair[0], "--json").stdout
+    assert json.loads(same) == {"same": True, "findings": [], "logits": None}
 
-    verdict = json.loads(run("verify", "a", "b", "--json", code=1, cwd=tmp_path).stdout)
+    verdict = json.loads(run("verify", *pair, "--json", code=1).stdout)
     assert verdict["same"] is False
-    causes = {finding["parameter"]: finding["cause"] for finding in verdict["findings"]}
-    assert causes["layers.3.experts.down"] == "changed"
-    text = run("verify", "a", "b", code=1, cwd=tmp_path).stdout
-    assert "experts.down, layers 0-3: changed" in text
-    assert len(text.splitlines()) < len(causes) / 2
+    count = len(verdict["findings"])
+    headline, line = run("verify", *pair, code=1).stdout.splitlines()
+    assert headline == f"Different: {count} findings"
+    assert line.startswith(f"  {count} parameters: changed (embedding, ")
+
+
+def test_verify_puts_faults_first_and_its_advice_works(run, tmp_path):
+    base = faults.base("gpt-oss-square")
+    model, _ = faults.broken(faults.fine_tuned(base), "down-transposed")
+    pair = [model.write(tmp_path / "it's broken"), base.write(tmp_path / "base")]
+    _, fault, rest, _, advice = run("verify", *pair, code=1).stdout.splitlines()
+    assert fault.startswith("  experts.down, layers 0-1: transposed (")
+    assert "parameters: changed" in rest
+
+    repair = shlex.split(advice)[1:]
+    assert "Would undo 2 faults" in run(*repair, "--dry-run", cwd=tmp_path).stdout
+    assert not (tmp_path / "DST").exists()
+    assert run(*repair, cwd=tmp_path).stdout.splitlines()[1:] == ["Undid 2 faults:", fault]
+    again = run("repair", "DST", "copy", "--like", "base", cwd=tmp_path).stdout
+    assert "no fault of arrangement" in again
+    run("verify", "DST", "copy", cwd=tmp_path)
+
+
+def test_a_matrix_that_fits_nothing_is_not_lost_in_a_fine_tune(run, tmp_path):
+    base = faults.base("gpt-oss")
+    model = faults.fine_tuned(base)
+    model.tensors["lm_head.weight"] = model.tensors["lm_head.weight"].roll(1, 0)
+    pair = [model.write(tmp_path / "tuned"), base.write(tmp_path / "base")]
+    _, odd, _ = run("verify", *pair, code=1).stdout.splitlines()
+    assert odd.startswith("  head: changed (")
+
+
+def test_logits_decide_on_a_fine_tune(run, tmp_path):
+    base = faults.base("llama")
+    pair = [faults.fine_tuned(base).write(tmp_path / "tuned"), base.write(tmp_path / "base")]
+    verify = ["verify", *pair, "--logits", "--max-kl"]
+    logits = json.loads(run(*verify, "1e3", "--json").stdout)["logits"]
+    assert 0 < logits["mean_kl"] < logits["max_kl"] < logits["max_kl_allowed"] == 1000
+    assert logits["first_difference"] == "embedding"
+    assert run(*verify, logits["max_kl"] * 1.01).stdout.startswith("Close")
+    assert "tokens: fail" in run(*verify, logits["max_kl"] * 0.99, code=1).stdout
+
+
+def test_an_infinite_kl_is_valid_json_and_passes_no_gate(run, tmp_path):
+    base = faults.base("llama")
+    model = base.map(lambda name, x: x * math.nan if name == "model.norm.weight" else x)
+    pair = [model.write(tmp_path / "nan"), base.write(tmp_path / "base")]
+    text = run("verify", *pair, "--logits", "--json", code=1).stdout
+    logits = json.loads(text, parse_constant=pytest.fail)["logits"]
+    assert logits["max_kl"] == logits["mean_kl"] == sys.float_info.max
+
+
+def test_verify_says_when_it_could_not_run_the_models(run, tmp_path):
+    model = faults.base("llama")
+    whole = model.write(tmp_path / "whole")
+    del model.tensors["model.norm.weight"]
+    text = run("verify", whole, model.write(tmp_path / "part"), "--logits", code=1).stdout
+    assert "final_norm: missing" in text
+    assert "Logits: not compared" in text
+
+
+def test_inspect_lists_the_fingerprint(run, source):
+    found = json.loads(run("inspect", source, "--fingerprint", "--json").stdout)["fingerprint"]
+    version, *rows = run("inspect", source, "--fingerprint").stdout.splitlines()
+    assert version == f"version {found['version']}"
+    assert {name: digest for digest, name in map(str.split, rows)} == found["parameters"]
+    assert "layers.3.experts.down" in found["parameters"]
+    assert all(re.fullmatch("[0-9a-f]{16}", digest) for digest in found["parameters"].values())
 
 
 def test_verify_gives_the_config_to_the_megatron_side(run, fixtures):

@@ -1,6 +1,7 @@
 """The Python package's own behaviour."""
 
 import ast
+import dataclasses
 import gc
 import json
 import os
@@ -117,6 +118,49 @@ def test_a_verdict_with_findings_is_false(run, tmp_path):
     verdict = reloom.verify(tmp_path / "1", tmp_path / "2")
     assert not verdict
     assert ("embedding", "changed") in [(f.parameter, f.cause) for f in verdict.findings]
+
+
+def test_verify_and_fingerprint_say_what_the_command_says(run, source):
+    recorded = source / "logits.safetensors"
+    verdict = reloom.verify(source, against=recorded, max_kl=1e-5)
+    printed = run("verify", source, "--against", recorded, "--max-kl", 1e-5, "--json").stdout
+    assert verdict
+    assert verdict.logits.max_kl_allowed == 1e-5
+    assert dataclasses.asdict(verdict) == json.loads(printed)
+    assert reloom.verify(source, source / "expected", logits=True).logits.top1_agreement == 1
+    facts = json.loads(run("inspect", source, "--fingerprint", "--json").stdout)
+    assert reloom.open(source).fingerprint() == facts["fingerprint"]
+
+
+@pytest.mark.parametrize("batched", [True, False])
+@pytest.mark.parametrize(
+    ("form", "kind"),
+    [
+        (torch.Tensor.int, torch.Tensor),
+        (torch.Tensor.numpy, np.ndarray),
+        (torch.Tensor.tolist, np.ndarray),
+        (lambda ids: tuple(ids.numpy()), np.ndarray),
+    ],
+)
+def test_logits_follow_the_form_of_the_ids(source, form, kind, batched):
+    recorded = load_file(source / "logits.safetensors")
+    ids, expected = (recorded[key] if batched else recorded[key][0] for key in sorted(recorded))
+    logits = reloom.open(source).logits(form(ids))
+    assert type(logits) is kind
+    torch.testing.assert_close(torch.as_tensor(logits), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "ids", [[], [[]], 3, "text", [1.0], [True], [[1, 2], [3]], [1, [2]], [[[1]]], [-1], [2**64]]
+)
+def test_bad_ids_are_an_error(source, ids):
+    with pytest.raises(reloom.Error):
+        reloom.open(source).logits(ids)
+
+
+def test_logits_of_a_list_do_not_import_torch(source):
+    code = "import reloom, sys; reloom.open(sys.argv[1]).logits([1, 2]); print(*sys.modules)"
+    assert {"torch", "numpy"} & set(python("-c", code, source).stdout.split()) == {"numpy"}
 
 
 def test_paths_need_not_be_utf8(source, tmp_path):
