@@ -105,8 +105,8 @@ void refuse_unsupported_settings(const Json& settings) {
     }
   };
   search(model_features());
-  // A dense model stores these unused. One that does not say may have experts.
-  if (!settings.contains("num_moe_experts") ||
+  // A dense model stores these unused. Settings that leave the layers out may be an MoE model's.
+  if (find_value(settings, "num_layers") == nullptr ||
       optional_value<std::int64_t>(settings, "num_moe_experts").value_or(0) != 0) {
     search(expert_features());
   }
