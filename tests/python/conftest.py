@@ -64,7 +64,7 @@ def interrupt():
             stderr=subprocess.PIPE,
             text=True,
             # A test run in the background would hand down SIG_IGN.
-            preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
+            preexec_fn=lambda: number == signal.SIGKILL or signal.signal(number, signal.SIG_DFL),
         ) as process:
             while process.poll() is None and not any(folder.iterdir()):
                 time.sleep(0.001)
