@@ -13,6 +13,9 @@ namespace {
 // The largest KL of any token. docs/logits.md has the measurements behind them.
 constexpr double kExactGate = 1e-7;
 constexpr double kRoundedGate = 0.05;
+constexpr double kReroutedGate = 2;
+// Rounding leaves nine tokens in ten below this, even where it reroutes others.
+constexpr double kCalmKl = 0.02;
 
 constexpr int64_t kDefaultLength = 256;
 constexpr int64_t kPastWindow = 64;
@@ -60,8 +63,8 @@ Logits logits_of(Pass& pass) {
   return [&pass](Range tokens, Activations& out) { pass.logits(tokens, out.row(0)); };
 }
 
-LogitsReport measure(const Logits& first, const Logits& second, int64_t tokens, int64_t vocab,
-                     Team& team) {
+std::vector<Gap> measure(const Logits& first, const Logits& second, int64_t tokens, int64_t vocab,
+                         Team& team) {
   const int64_t batch = std::max<int64_t>(kBatchBytes / (vocab * size_of(DType::kF32)), 1);
   const auto width = static_cast<size_t>(vocab);
   std::vector<Gap> gaps(tokens);
@@ -77,9 +80,22 @@ LogitsReport measure(const Logits& first, const Logits& second, int64_t tokens, 
       gaps[begin + row] = measure_gap({a.row(row), width}, {b.row(row), width});
     });
   }
+  return gaps;
+}
 
+// Rounding tips a router's near ties, and a token that goes to another expert moves as far as under
+// a fault. What tells the two apart is how many tokens move.
+double rounded_gate(const Architecture& architecture, std::span<const Gap> gaps) {
+  const auto moved = std::ranges::count_if(gaps, [](const Gap& gap) { return gap.kl > kCalmKl; });
+  const bool rerouted = architecture.any_layer(&LayerRole::moe) && 10 * moved <= std::ssize(gaps);
+  return rerouted ? kReroutedGate : kRoundedGate;
+}
+
+LogitsReport summarise(std::span<const Gap> gaps, double gate) {
+  const int64_t tokens = std::ssize(gaps);
   LogitsReport report;
   report.tokens = tokens;
+  report.max_kl_allowed = gate;
   for (const Gap& gap : gaps) {
     report.max_kl = std::max(report.max_kl, gap.kl);
     report.mean_kl += gap.kl;
@@ -139,18 +155,19 @@ LogitsReport compare_logits(CheckedReader& first, CheckedReader& second, bool sa
   Pass first_pass(first, tokens, team);
   Pass second_pass(second, tokens, team);
   const std::string parting = first_difference(first_pass, second_pass);
-  LogitsReport report =
+  const std::vector<Gap> gaps =
       measure(logits_of(first_pass), logits_of(second_pass), length, a.vocab, team);
   first.settle();
   second.settle();
+  LogitsReport report = summarise(gaps, same_values ? kExactGate : rounded_gate(a, gaps));
   report.first_difference = parting.empty() && report.max_abs > 0 ? "head" : parting;
-  report.max_kl_allowed = same_values ? kExactGate : kRoundedGate;
   return report;
 }
 
 LogitsReport compare_with_recorded(CheckedReader& reader, const std::filesystem::path& file,
                                    Runner& runner) {
-  const int64_t vocab = reader.source().model().architecture().vocab;
+  const Architecture& architecture = reader.source().model().architecture();
+  const int64_t vocab = architecture.vocab;
   const Recording recording(file, vocab);
   const Tokens& tokens = recording.tokens();
   in_context(file.string(), [&] { check_tokens(tokens, vocab); });
@@ -160,10 +177,11 @@ LogitsReport compare_with_recorded(CheckedReader& reader, const std::filesystem:
     team.for_each(range.size,
                   [&](int64_t row, size_t) { recording.read(range.begin + row, out.row(row)); });
   };
-  LogitsReport report = measure(recorded, logits_of(pass), std::ssize(tokens.ids), vocab, team);
+  const std::vector<Gap> gaps =
+      measure(recorded, logits_of(pass), std::ssize(tokens.ids), vocab, team);
   reader.settle();
-  report.max_kl_allowed = recording.dtype() == DType::kF32 ? kExactGate : kRoundedGate;
-  return report;
+  return summarise(
+      gaps, recording.dtype() == DType::kF32 ? kExactGate : rounded_gate(architecture, gaps));
 }
 
 }  // namespace reloom
