@@ -32,7 +32,7 @@ std::string headline(const Request& request, const Verdict& verdict) {
   if (!verdict.same) {
     return (alone ? "Faulty: " : "Different: ") + count_of(std::ssize(verdict.findings), "finding");
   }
-  if (alone) return "Sound: it is complete, with no NaN, no infinity and no matrix of zeros.";
+  if (alone) return "Sound: it is complete, with no NaN, no infinity and no tensor of zeros.";
   if (!verdict.findings.empty()) return "Close: values differ, but the logits pass.";
   return "Same: every weight matches, and every setting that affects the logits.";
 }

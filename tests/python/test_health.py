@@ -89,9 +89,10 @@ def test_zeros_of_either_sign_but_not_nearly_all_zeros(findings):
     assert findings(model).keys() == {("head", "all_zero")}
 
 
-def test_biases_may_be_zero(tmp_path):
-    model = faults.base("gpt-oss").map(lambda name, x: x * 0 if name.endswith("bias") else x)
-    assert reloom.verify(model.write(tmp_path / "model"))
+def test_a_bias_of_zeros(findings):
+    model = faults.base("gpt-oss")
+    model.tensors["model.layers.0.mlp.experts.down_proj_bias"].zero_()
+    assert findings(model).keys() == {("layers.0.experts.down.bias", "all_zero")}
 
 
 def test_a_transposed_shape_is_named_but_not_converted(run, tmp_path):
