@@ -6,7 +6,7 @@ PEERS ?= $(filter-out __pycache__,$(notdir $(patsubst %/,%,$(wildcard tests/peer
 SANITIZE ?= address,undefined
 
 BUILD_PACKAGES := g++ cmake ninja-build ccache libhwy-dev nlohmann-json3-dev libcli11-dev \
-                  libfmt-dev libdeflate-dev libyaml-cpp-dev
+                  libfmt-dev libdeflate-dev libisal-dev libyaml-cpp-dev
 TEST_PACKAGES := libgtest-dev libgmock-dev git ca-certificates
 
 # With paths made relative, ccache serves a checkout in any folder.

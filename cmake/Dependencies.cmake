@@ -124,6 +124,18 @@ reloom_dependency(libdeflate LIBRARY deflate BUILT libdeflate_static
   SHA256 bba03fffc5538576213675ce6968fcff6ce2e67d82e4d5febea2d05f9f13cf85
   DISABLE LIBDEFLATE_BUILD_SHARED_LIB LIBDEFLATE_BUILD_GZIP)
 
+# Optional. With AVX-512, its CRC is over three times as fast as that of Debian's libdeflate.
+if(NOT FETCHCONTENT_TRY_FIND_PACKAGE_MODE STREQUAL "NEVER")
+  find_path(isal_INCLUDE_DIR isa-l/crc.h)
+  find_library(isal_LIBRARY isal)
+endif()
+if(isal_INCLUDE_DIR AND isal_LIBRARY)
+  target_link_libraries(reloom_dependencies INTERFACE ${isal_LIBRARY})
+  list(APPEND RELOOM_NEEDED_LIBRARIES ${isal_LIBRARY})
+  set_source_files_properties(src/base/crc32.cpp PROPERTIES COMPILE_DEFINITIONS RELOOM_ISAL
+                              INCLUDE_DIRECTORIES ${isal_INCLUDE_DIR})
+endif()
+
 reloom_dependency(yaml-cpp MINIMUM 0.7 TARGETS yaml-cpp::yaml-cpp yaml-cpp BUILT yaml-cpp
   URL https://github.com/jbeder/yaml-cpp/archive/refs/tags/0.8.0.tar.gz
   SHA256 fbe74bbdcee21d656715688706da3c8becfd946d92cd44705cc6098bb23b3a16
