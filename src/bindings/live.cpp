@@ -15,6 +15,7 @@
 #include "base/buffer.h"
 #include "base/json.h"
 #include "bindings/calls.h"
+#include "layouts/megatron/model_fields.h"
 #include "layouts/megatron/settings.h"
 #include "layouts/megatron/shard.h"
 #include "live/shard_io.h"
@@ -135,6 +136,10 @@ void bind_model(nb::module_& module) {
             check_live_settings(parse_json(text), *self.checkpoint.config);
           },
           "text"_a)
+      .def("megatron_fields",
+           [](const ModelDescription& self) {
+             return json_text(megatron_model_fields(self.model->architecture(), {}));
+           })
       .def(
           "megatron_shapes",
           [](const ModelDescription& self, const MegatronPlace& place) {
