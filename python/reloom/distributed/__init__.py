@@ -1,0 +1,5 @@
+"""Exports, saves and loads a model that is spread over the ranks of a trainer. Needs torch."""
+
+from reloom.distributed._live import LiveModel
+
+__all__ = ["LiveModel"]

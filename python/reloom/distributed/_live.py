@@ -1,0 +1,198 @@
+"""The model of a running trainer."""
+
+import contextlib
+import json
+import os
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from reloom import _core, _options
+from reloom._error import Error
+from reloom._options import Size, StrPath
+from reloom._ranks import MegatronParallel, model_of
+from reloom._weights import SaveReport, Weights
+from reloom.distributed import _load, _save
+from reloom.distributed._digests import Digests
+from reloom.distributed._megatron import MegatronSource
+from reloom.distributed._round import Round, SharedError
+from reloom.distributed._route import Route, choose_owners, message_bytes
+from reloom.distributed._shards import Held, Shards, device_of, flattened
+from reloom.distributed._team import Team
+from reloom.distributed._transfer import Filled, Transfer
+
+_LAYOUTS = ("hf", "sglang", "vllm")
+_BUCKET_SIZE = "512MiB"
+# The layout, the dtype, the order of down_proj, and the bucket size.
+_Plan = tuple[str, str | None, str | None, int]
+
+
+class LiveModel:
+    """A Megatron model across its ranks. Making one, and each method, is a collective: every rank
+    of `group` calls it, in the same order and with the same arguments.
+
+    `model` is this rank's module, its list of virtual chunks, or dicts of their tensors. `config`
+    is a Hugging Face folder, hub id, JSON file, dict or config object. `parallel` describes dicts
+    where Megatron's own groups do not. If a rank fails, or nothing moves for `timeout` seconds,
+    every living rank raises the same `reloom.Error`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        config: Any,
+        *,
+        parallel: MegatronParallel | None = None,
+        group: Any = None,
+        timeout: float = 600.0,
+    ) -> None:
+        self._team = Team(group, timeout)
+        self._rank = self._team.rank
+        self._exchanges: dict[tuple[Any, ...], _core.Exchange] = {}
+        self._routes: dict[tuple[Any, ...], Route] = {}
+        self._owners: dict[tuple[Any, ...], list[int]] = {}
+        with self._team.together() as current:
+            self._model = model_of(config)
+            self._shards = Shards(MegatronSource(model, parallel), self._model, current)
+            # Planning finds out whether the ranks hold the whole model.
+            self._exchange("hf", None, None, _options.size(_BUCKET_SIZE))
+        self._digests = Digests(self._model, self._shards)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The model's Hugging Face config.json."""
+        return dict(json.loads(self._model.config()))
+
+    def tensors(
+        self,
+        layout: str = "hf",
+        *,
+        dtype: str | None = None,
+        down_proj: str | None = None,
+        bucket_size: Size = _BUCKET_SIZE,
+        dst: int | None = 0,
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yields each name and whole tensor on rank `dst`, or on every rank if it is None. Every
+        rank must run the loop. The tensors are on the model's device, and are the caller's."""
+        with contextlib.closing(self._buckets(layout, dtype, down_proj, bucket_size, dst)) as all_:
+            for bucket in all_:
+                bucket.reverse()
+                while bucket:
+                    yield bucket.pop()
+
+    def save(
+        self,
+        dst: StrPath,
+        *,
+        dtype: str | None = None,
+        max_shard_size: Size = "5GB",
+        overwrite: bool = False,
+        fsync: bool = True,
+        bucket_size: Size = _BUCKET_SIZE,
+    ) -> SaveReport:
+        """Writes a Hugging Face folder, each rank its share, on a file system that all can see. It
+        appears whole or not at all."""
+        with self._team.together() as current:
+            plan = ("hf", dtype, None, _options.size(bucket_size))
+            options = _core.SaveOptions(_options.size(max_shard_size), False, overwrite, fsync)
+            held = self._agree(current, "save", os.fspath(dst), dtype, max_shard_size, plan[-1])
+            exchange, shards = self._exchange(*plan), self._shards.all
+            if plan not in self._owners:
+                self._owners[plan] = choose_owners(exchange, shards, current.size)
+            owners = self._owners[plan]
+            route = self._route(plan, "owners", lambda tensor: [owners[tensor]])
+            transfer = self._transfer(current, route, held)
+            return _save.save(_core.SharedSave(exchange, owners, options), dst, transfer, current)
+
+    def load(
+        self,
+        source: StrPath | Weights,
+        *,
+        threads: int | None = None,
+        max_memory: Size | None = None,
+    ) -> None:
+        """Fills the parameters from any checkpoint, each rank reading only what it holds. An
+        optimizer's master copies are not touched: call its `reload_model_params()` afterwards."""
+        with self._team.together() as current:
+            resources = _options.resources(threads, max_memory)
+            weights = _load.open_checkpoint(source, self._model)
+            self._agree(current, "load")
+            _load.load(weights, self._model, self._shards, resources, current)
+
+    def fingerprint(self) -> dict[str, Any]:
+        """What `Weights.fingerprint` gives for the same weights. Every copy of every value is
+        compared on the way, data-parallel ones too."""
+        with self._team.together() as current:
+            return self._digests.fingerprint(current, self._agree(current, "fingerprint"))
+
+    def _together(self) -> contextlib.AbstractContextManager[Round]:
+        return self._team.together()
+
+    def _headers(
+        self, layout: str, dtype: str | None, down_proj: str | None
+    ) -> list[tuple[str, str, list[int]]]:
+        """Not a collective."""
+        return self._exchange(layout, dtype, down_proj, _options.size(_BUCKET_SIZE)).tensors()
+
+    def _buckets(
+        self,
+        layout: str,
+        dtype: str | None,
+        down_proj: str | None,
+        bucket_size: Size,
+        dst: int | None,
+    ) -> Generator[list[tuple[str, torch.Tensor]], None, None]:
+        with self._team.together() as current:
+            if dst is not None and dst not in range(current.size):
+                raise Error(f"dst is {dst}, but the ranks are 0 to {current.size - 1}")
+            plan = (layout, dtype, down_proj, _options.size(bucket_size))
+            held = self._agree(current, "tensors", *plan, dst)
+            receivers = range(current.size) if dst is None else [dst]
+            route = self._route(plan, dst, lambda _: receivers)
+            buckets = self._transfer(current, route, held).buckets()
+            for _ in route.buckets[:-1]:
+                ready = [_named(next(buckets))]
+                with self._team.paused(current):
+                    yield ready.pop()
+            ready = [_named(next(buckets))]
+        # The call is over by now, so a consumer such as zip() need not ask for more than there is.
+        if ready[0]:
+            yield ready.pop()
+
+    def _agree(self, current: Round, *call: Any) -> Held:
+        """Checks that all ranks are making this call, and gives this rank's flat tensors."""
+        held = self._shards.held()
+        calls = current.gather(f"{call[0]}{call[1:]} on {device_of(held).type}")
+        for rank, theirs in enumerate(calls):
+            if theirs != calls[0]:
+                raise SharedError(f"rank 0 called {calls[0]}, but rank {rank} called {theirs}")
+        return flattened(held)
+
+    def _exchange(
+        self, layout: str, dtype: str | None, down_proj: str | None, bucket_size: int
+    ) -> _core.Exchange:
+        if layout not in _LAYOUTS:
+            raise Error(f"a live model has no layout {layout!r}; choose {', '.join(_LAYOUTS)}")
+        key = (layout, dtype, down_proj, message_bytes(bucket_size))
+        if key not in self._exchanges:
+            target = _options.target(layout, dtype, None, None, down_proj)
+            shards = self._shards.labelled()
+            self._exchanges[key] = _core.Exchange(self._model, shards, target, key[-1])
+        return self._exchanges[key]
+
+    def _route(
+        self, plan: _Plan, to: object, receivers_of: Callable[[int], Sequence[int]]
+    ) -> Route:
+        if (plan, to) not in self._routes:
+            exchange, shards = self._exchange(*plan), self._shards.all
+            self._routes[plan, to] = Route(exchange, shards, self._rank, receivers_of, plan[-1])
+        return self._routes[plan, to]
+
+    def _transfer(self, current: Round, route: Route, held: Held) -> Transfer:
+        self._digests.compare(current, held, route.replicated)
+        return Transfer(route, held, self._team.wire(current, device_of(held)), current)
+
+
+def _named(filled: Filled) -> list[tuple[str, torch.Tensor]]:
+    return [(output.name, tensor) for output, tensor in filled]

@@ -1,0 +1,53 @@
+"""Reads a checkpoint into live shards."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from reloom import _core, _weights
+from reloom._error import Error
+from reloom.distributed import _kernels
+from reloom.distributed._round import Round
+from reloom.distributed._shards import Shards
+
+
+def open_checkpoint(source: Any, model: _core.Model) -> _weights.Weights:
+    if isinstance(source, _weights.Weights):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        raise Error(f"load needs a path, a hub id or a Weights, not {type(source).__name__}")
+    try:
+        return _weights.open(source)
+    except Error:
+        # A trainer's checkpoint often does not describe its model. Any other fault will recur.
+        with tempfile.TemporaryDirectory() as folder:
+            config = Path(folder) / "config.json"
+            config.write_text(model.config())
+            return _weights.open(source, config)
+
+
+def load(
+    weights: _weights.Weights,
+    model: _core.Model,
+    shards: Shards,
+    resources: _core.Resources,
+    current: Round,
+) -> None:
+    held = shards.held()
+    loaders = {n: _core.ShardLoader(weights._core, model, shards.all[n].core) for n in held}
+    # No rank changes its weights until all have accepted the checkpoint.
+    current.barrier()
+    for shard, tensors in held.items():
+        for number, tensor in enumerate(tensors):
+            in_place = tensor.is_cpu and tensor.is_contiguous()
+            if in_place:
+                buffer = tensor.view(-1)
+            else:
+                buffer = _kernels.allocate(tensor.numel(), tensor.dtype, torch.device("cpu"))
+            loaders[shard].read(number, buffer.view(torch.uint8), resources)
+            if not in_place:
+                tensor.copy_(buffer.view(tensor.shape))
+            current.pulse()

@@ -1,0 +1,164 @@
+"""Finds out what a rank's share of a Megatron model is. Nothing here imports Megatron."""
+
+import json
+import math
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from reloom import _core
+from reloom._error import Error
+from reloom._ranks import MegatronParallel
+from reloom.distributed._round import Round
+
+# The arguments of _core.MegatronPlace.
+Place = dict[str, Any]
+
+_LAYER = re.compile(r"(?:module\.)*decoder\.layers\.(\d+)\.")
+_WHOLE = (0, 1)
+
+
+class MegatronSource:
+    """A rank's virtual chunks, as modules or as dicts of tensors."""
+
+    def __init__(self, model: Any, parallel: MegatronParallel | None) -> None:
+        chunks = model if isinstance(model, list | tuple | torch.nn.ModuleList) else [model]
+        self._are_dicts = all(isinstance(chunk, Mapping) for chunk in chunks)
+        self._chunks = [chunk if self._are_dicts else _unwrap(chunk) for chunk in chunks]
+        self._parallel = parallel
+        if not self._chunks:
+            raise Error("the list of model chunks is empty")
+        if parallel is not None and not self._are_dicts:
+            raise Error("parallel= is for dicts of tensors; a Megatron module knows its own layout")
+
+    def tensors(self) -> list[Mapping[str, Any]]:
+        """Each chunk's tensors as they are now."""
+        return [c if self._are_dicts else dict(c.named_parameters()) for c in self._chunks]
+
+    def places(self, model: _core.Model, current: Round) -> list[Place]:
+        """A collective. For modules, it also checks that they compute what the config says."""
+        config = json.loads(model.config())
+        state = sys.modules.get("megatron.core.parallel_state")
+        if not self._are_dicts:
+            for chunk in self._chunks:
+                model.check_megatron_settings(json.dumps(_settings(chunk)))
+            return [_module_place(chunk, state) for chunk in self._chunks]
+        if self._parallel is None and state is not None and state.model_parallel_is_initialized():
+            return _counted_places(self._chunks, state, current)
+        parallel = self._parallel or MegatronParallel()
+        if len(self._chunks) != parallel.vpp:
+            raise Error(f"there are {len(self._chunks)} state dicts, but vpp is {parallel.vpp}")
+        return _stated_places(parallel, config["num_hidden_layers"], current.rank, current.size)
+
+    @staticmethod
+    def shard(model: _core.Model, place: Place, headers: Any) -> _core.Shard:
+        """From any rank's place and headers."""
+        return model.megatron_shard(_core.MegatronPlace(**place), headers)
+
+
+def _unwrap(chunk: Any) -> Any:
+    """Looks inside DistributedDataParallel and Float16Module."""
+    inner = chunk
+    while isinstance(getattr(inner, "module", None), torch.nn.Module):
+        inner = inner.module
+    if not all(hasattr(inner, name) for name in ("decoder", "pre_process", "config")):
+        raise Error(
+            "the model should be a Megatron GPTModel, a dict of its tensors, or a list of either, "
+            f"not {type(chunk).__name__}"
+        )
+    return inner
+
+
+def _shares(state: Any) -> Place:
+    return {
+        key: (getattr(state, f"get_{name}_rank")(), getattr(state, f"get_{name}_world_size")())
+        for key, name in [
+            ("tp", "tensor_model_parallel"),
+            ("etp", "expert_tensor_parallel"),
+            ("ep", "expert_model_parallel"),
+        ]
+    }
+
+
+def _module_place(chunk: Any, state: Any) -> Place:
+    # A model with groups of its own may have nothing to do with the global ones.
+    groups = getattr(chunk, "pg_collection", None)
+    if groups is None:
+        shares = _shares(state)
+    else:
+        shares = {}
+        for key, name in [("tp", "tp"), ("etp", "expt_tp"), ("ep", "ep")]:
+            group = getattr(groups, name, None)
+            shares[key] = _WHOLE if group is None else (group.rank(), group.size())
+    return shares | {
+        "layers": [layer.layer_number - 1 for layer in chunk.decoder.layers],
+        "first": bool(chunk.pre_process),
+        "last": bool(chunk.post_process),
+    }
+
+
+def _counted_places(chunks: Sequence[Mapping[str, Any]], state: Any, current: Round) -> list[Place]:
+    """Layers are numbered through each stage of the first chunk, then of the second, and so on."""
+    stage = state.get_pipeline_model_parallel_rank()
+    own = [len({found[1] for name in c if (found := _LAYER.match(name))}) for c in chunks]
+    counts = {
+        (index, theirs): count
+        for theirs, each in current.gather([stage, own])
+        for index, count in enumerate(each)
+    }
+    places = []
+    for index, count in enumerate(own):
+        start = sum(layers for turn, layers in counts.items() if turn < (index, stage))
+        ends = {"first": (index, stage) == min(counts), "last": (index, stage) == max(counts)}
+        places.append(_shares(state) | ends | {"layers": list(range(start, start + count))})
+    return places
+
+
+def _stated_places(parallel: MegatronParallel, layers: int, rank: int, size: int) -> list[Place]:
+    places = parallel._core().places(layers, rank, size)
+    etp, stage = parallel.etp or parallel.tp, rank // (size // parallel.pp)
+    return [
+        {
+            "tp": (rank % parallel.tp, parallel.tp),
+            "etp": (rank % etp, etp),
+            "ep": (rank // etp % parallel.ep, parallel.ep),
+            "layers": place.layers,
+            "first": (index, stage) == (0, 0),
+            "last": (index, stage) == (parallel.vpp - 1, parallel.pp - 1),
+        }
+        for index, place in enumerate(places)
+    ]
+
+
+def _settings(chunk: Any) -> dict[str, Any]:
+    """The fields of the TransformerConfig, with those that only the GPTModel knows."""
+    fields = dict(vars(chunk.config))
+    # A provider's vocabulary may be the tokenizer's. The embedding's shape is what is checked.
+    fields.pop("vocab_size", None)
+    rotary = getattr(chunk, "rotary_pos_emb", None)
+    for name, owner, attribute in [
+        ("share_embeddings_and_output_weights", chunk, "share_embeddings_and_output_weights"),
+        ("position_embedding_type", chunk, "position_embedding_type"),
+        ("rotary_base", chunk, "rotary_base"),
+        ("rotary_percent", chunk, "rotary_percent"),
+        ("rope_scaling", chunk, "rotary_scaling"),
+        ("seq_len_interpolation_factor", rotary, "seq_len_interpolation_factor"),
+    ]:
+        if hasattr(owner, attribute):
+            fields[name] = getattr(owner, attribute)
+    return {name: _plain(value) for name, value in fields.items()}
+
+
+def _plain(value: Any) -> Any:
+    """As JSON can hold it. A function becomes its dotted name."""
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if value is None or isinstance(value, int | str):
+        return value
+    named = value if hasattr(value, "__name__") else type(value)
+    return f"{getattr(named, '__module__', '')}.{named.__name__}"

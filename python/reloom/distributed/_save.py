@@ -1,0 +1,37 @@
+"""Writes one folder from all ranks."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from reloom import _core
+from reloom._options import StrPath
+from reloom._weights import SaveReport
+from reloom.distributed._round import Round
+from reloom.distributed._transfer import Transfer
+
+
+def save(
+    shared: _core.SharedSave, destination: StrPath, transfer: Transfer, current: Round
+) -> SaveReport:
+    leads = current.rank == 0
+    try:
+        folder = current.gather(os.path.abspath(shared.begin(destination)) if leads else None)[0]
+        for bucket in transfer.buckets():
+            while bucket:
+                output, tensor = bucket.pop(0)
+                shared.write(folder, output.number, tensor.cpu().view(-1).view(torch.uint8))
+                del tensor  # Or it would stay in memory while the next bucket is filled.
+                current.pulse()
+        shared.finish(current.rank)
+        current.barrier()
+        path, files, tensors, size, notes = current.gather(_publish(shared) if leads else None)[0]
+    finally:
+        shared.abandon()
+    return SaveReport(Path(path), files, tensors, size, notes, [])
+
+
+def _publish(shared: _core.SharedSave) -> list[object]:
+    report = shared.publish()
+    return [os.fspath(report.path), report.files, report.tensors, report.bytes, report.notes]

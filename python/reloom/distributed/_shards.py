@@ -1,0 +1,113 @@
+"""Which rank holds which shard of the model, and this rank's tensors."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from reloom import _core
+from reloom._error import Error
+from reloom._ranks import headers_of
+from reloom.distributed._megatron import MegatronSource
+from reloom.distributed._round import Round, SharedError
+
+# This rank's tensors: by the shard's number, and then in the shard's order.
+Held = dict[int, list[torch.Tensor]]
+
+
+@dataclass
+class PlacedShard:
+    label: str
+    core: _core.Shard
+    holders: list[int] = field(default_factory=list)
+    """More than one under data parallelism. The first sends."""
+
+
+class Shards:
+    """Each distinct shard appears once, so plans do not grow with data parallelism."""
+
+    def __init__(self, source: MegatronSource, model: _core.Model, current: Round) -> None:
+        """A collective."""
+        self._source = source
+        places = source.places(model, current)
+        self._headers = [sorted(headers_of(state)) for state in source.tensors()]
+        keys = [_key(headers) for headers in self._headers]
+        everyone = current.gather(list(zip(places, keys, strict=True)))
+        # Most ranks have the same names and shapes, so only the first with each set sends it.
+        earlier = {key for chunks in everyone[: current.rank] for _, key in chunks}
+        news = {k: h for k, h in zip(keys, self._headers, strict=True) if k not in earlier}
+        headers = {key: value for each in current.gather(news) for key, value in each.items()}
+
+        self.all: list[PlacedShard] = []
+        self._own: list[int] = []
+        numbers: dict[str, int] = {}
+        for rank, chunks in enumerate(everyone):
+            for index, (place, key) in enumerate(chunks):
+                number = numbers.setdefault(json.dumps([place, key]), len(numbers))
+                if number == len(self.all):
+                    label = f"rank {rank}" + (f", chunk {index}" if len(chunks) > 1 else "")
+                    try:
+                        self.all.append(
+                            PlacedShard(label, source.shard(model, place, headers[key]))
+                        )
+                    except Error as error:
+                        raise SharedError(f"{label}: {error}") from None
+                self.all[number].holders.append(rank)
+                if rank == current.rank:
+                    self._own.append(number)
+        self.names = {n: [name for name, _, _ in self.all[n].core.tensors()] for n in self._own}
+        """Of this rank's tensors."""
+
+    def labelled(self) -> list[tuple[str, _core.Shard]]:
+        return [(shard.label, shard.core) for shard in self.all]
+
+    def held(self) -> Held:
+        """The live tensors. They are looked up afresh, since a trainer may move them."""
+        held = {}
+        chunks = zip(self._own, self._source.tensors(), self._headers, strict=True)
+        for number, state, planned in chunks:
+            _require_unchanged(state, planned)
+            held[number] = [_usable(name, state[name]) for name in self.names[number]]
+        return held
+
+
+def device_of(held: Held) -> torch.device:
+    devices = {tensor.device for tensors in held.values() for tensor in tensors}
+    if len(devices) > 1:
+        raise Error(f"its tensors must be on one device, but are on {sorted(map(str, devices))}")
+    return devices.pop() if devices else torch.device("cpu")
+
+
+def flattened(held: Held) -> Held:
+    """Views, except of tensors that are not contiguous."""
+    return {n: [tensor.contiguous().view(-1) for tensor in each] for n, each in held.items()}
+
+
+def _key(headers: Any) -> str:
+    return hashlib.sha256(json.dumps(headers).encode()).hexdigest()[:16]
+
+
+def _require_unchanged(state: Mapping[str, Any], planned: list[Any]) -> None:
+    found = sorted(headers_of(state))
+    if found == planned:
+        return
+    before, now = ({name: f"{d} {shape}" for name, d, shape in each} for each in (planned, found))
+    name = min(name for name in before | now if before.get(name) != now.get(name))
+    raise Error(
+        f"tensor {name} was {before.get(name, 'absent')} and is now {now.get(name, 'absent')}; "
+        "make a new LiveModel when the model changes"
+    )
+
+
+def _usable(name: str, tensor: Any) -> torch.Tensor:
+    if not isinstance(tensor, torch.Tensor) or hasattr(tensor, "to_local"):
+        raise Error(f"tensor {name} is a {type(tensor).__name__}, not a plain torch tensor")
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise Error(f"tensor {name} is on {tensor.device}, not on the CPU or a CUDA device")
+    # Trainers offload a parameter by shrinking its storage, and leave its shape as it was.
+    if tensor.numel() and tensor.untyped_storage().nbytes() == 0:
+        raise Error(f"tensor {name} has been offloaded; bring the model back first")
+    return tensor.detach()

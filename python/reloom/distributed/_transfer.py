@@ -1,0 +1,146 @@
+"""Follows a route, filling the next bucket in the background while the consumer has this one."""
+
+import contextlib
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+import torch
+
+from reloom._error import Error
+from reloom.distributed import _kernels
+from reloom.distributed._round import Round, in_background
+from reloom.distributed._route import STAGED_MESSAGES, Bucket, Gather, Output, Receive, Route, Send
+from reloom.distributed._shards import Held, device_of
+from reloom.distributed._wire import Wait, Wire
+
+Filled = list[tuple[Output, torch.Tensor]]
+
+# Messages that need no staging cost little while they wait, but not nothing.
+_POSTED_MESSAGES = 256
+
+
+@dataclass
+class _Posted:
+    message: Send | Receive
+    waits: list[Wait]
+    data: torch.Tensor
+    stage: torch.Tensor | None
+
+
+class Transfer:
+    def __init__(self, route: Route, held: Held, wire: Wire, current: Round) -> None:
+        self._route = route
+        self._held = held
+        self._wire = wire
+        self._round = current
+        self._device = device_of(held)
+        self._stream = None
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+            self._stream = torch.cuda.Stream(self._device)
+        self._stages = [torch.empty(0, dtype=torch.uint8)] * STAGED_MESSAGES
+        self._posted: deque[_Posted] = deque()
+        self._targets: dict[int, torch.Tensor] = {}
+        self._filled: Filled = []
+        self._awaited: list[int] = []
+
+    def buckets(self) -> Iterator[Filled]:
+        """Yields one list for each of the route's buckets, and keeps no tensor of it."""
+        buckets, ahead = self._route.buckets, None
+        for bucket, following in zip(buckets, [*buckets[1:], None], strict=True):
+            filled = [self._finish(ahead or self._start(bucket))]
+            fits = following is not None and bucket.bytes + following.bytes <= self._route.room
+            ahead = self._start(following) if following is not None and fits else None
+            yield filled.pop()
+
+    def _start(self, bucket: Bucket) -> Future[None]:
+        return in_background(lambda: self._fill(bucket))
+
+    def _finish(self, future: Future[None]) -> Filled:
+        self._round.result(future, lambda: self._awaited)
+        self._round.pulse()
+        filled, self._filled = self._filled, []
+        if self._stream is not None:
+            for _, tensor in filled:
+                tensor.record_stream(torch.cuda.current_stream(self._device))
+        return filled
+
+    def _fill(self, bucket: Bucket) -> None:
+        if self._stream is not None:
+            torch.cuda.set_device(self._device)
+            torch.cuda.set_stream(self._stream)
+        for output in bucket.outputs:
+            target = _kernels.allocate(output.count, output.dtype, self._device)
+            self._targets[output.number] = target
+        # Local copies are made while messages are on their way.
+        local = deque(bucket.local)
+        for message in bucket.messages:
+            while not self._stages or len(self._posted) >= _POSTED_MESSAGES:
+                if local:
+                    self._copy_local(*local.popleft())
+                self._complete(self._posted.popleft())
+            self._post(message)
+        while local:
+            self._copy_local(*local.popleft())
+        while self._posted:
+            self._complete(self._posted.popleft())
+        if self._stream is not None:
+            self._stream.synchronize()
+        self._filled = [(o, self._targets.pop(o.number).view(o.shape)) for o in bucket.outputs]
+
+    def _copy_local(self, output: Output, gather: Gather) -> None:
+        self._gather(gather, self._targets[output.number])
+        self._round.advance()
+
+    def _gather(self, gather: Gather, target: torch.Tensor) -> None:
+        if self._wire.closed:
+            raise Error("the transfer was given up")
+        tensors = self._held[gather.shard]
+        _kernels.copy(gather.copies, [tensors[number] for number in gather.tensors], target)
+
+    def _post(self, message: Send | Receive) -> None:
+        stage = None
+        if isinstance(message, Receive) and message.offset is not None:
+            data = self._targets[message.output.number].narrow(0, message.offset, message.count)
+        elif isinstance(message, Send) and message.as_stored:
+            stored = self._held[message.pack.shard][message.pack.tensors[0]]
+            data = stored.narrow(0, message.pack.copies[0].stride.source, message.count)
+        else:
+            stage, size = self._stages.pop(), message.count * message.output.dtype.itemsize
+            if len(stage) < size:
+                room = max(size, self._route.message_bytes)
+                stage = _kernels.allocate(room, torch.uint8, self._device)
+            data = stage[:size].view(message.output.dtype)
+            if isinstance(message, Send):
+                self._gather(message.pack, data)
+        with self._in_contact(message):
+            if isinstance(message, Send):
+                waits = self._wire.send(data.view(torch.uint8), message.peers)
+            else:
+                waits = self._wire.receive(data.view(torch.uint8), message.peer)
+        self._posted.append(_Posted(message, waits, data, stage))
+
+    def _complete(self, posted: _Posted) -> None:
+        message = posted.message
+        with self._in_contact(message):
+            for wait in posted.waits:
+                wait()
+        if posted.stage is not None:
+            if isinstance(message, Receive):
+                _kernels.copy(message.unpack, [posted.data], self._targets[message.output.number])
+            self._stages.append(posted.stage)
+        self._round.advance()
+
+    @contextlib.contextmanager
+    def _in_contact(self, message: Send | Receive) -> Iterator[None]:
+        self._awaited = message.peers if isinstance(message, Send) else [message.peer]
+        try:
+            yield
+        except RuntimeError as error:
+            peers = " or ".join(map(str, self._awaited))
+            raise Error(
+                f"it lost contact with rank {peers} during {message.output.name}; that rank has "
+                "probably died"
+            ) from error
