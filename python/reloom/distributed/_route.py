@@ -40,7 +40,7 @@ class Output:
 
     @property
     def bytes(self) -> int:
-        return self.count * self.dtype.itemsize
+        return self.count * int(self.dtype.itemsize)
 
 
 class Gather:

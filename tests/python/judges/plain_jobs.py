@@ -1,0 +1,176 @@
+"""What ranks with dicts of tensors do with a LiveModel: count, and go wrong."""
+
+import os
+import signal
+import time
+import weakref
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+import reloom
+from judges.plain_ranks import random_state
+from reloom.distributed import LiveModel, _kernels, _team, _wire
+
+BUCKET = 200_000
+TIMEOUT_S = 3
+PARALLEL = reloom.MegatronParallel(ep=2)
+
+
+def _live(rank, config, **options):
+    state = random_state(config, PARALLEL, rank, dist.get_world_size())
+    return state, LiveModel(state, config, parallel=PARALLEL, **options)
+
+
+def _outcome(call):
+    try:
+        call()
+    except reloom.Error as error:
+        return str(error)
+    return None
+
+
+def measure(rank, config):
+    _, live = _live(rank, config)
+    sent, alive, peaks = [], {}, [0]
+    send, allocate = _wire.GlooWire.send, _kernels.allocate
+
+    def counted_send(wire, data, peers):
+        sent.append(data.nbytes * len(peers))
+        return send(wire, data, peers)
+
+    def counted_allocate(*args):
+        tensor = allocate(*args)
+        alive[len(peaks)] = tensor.nbytes
+        weakref.finalize(tensor.untyped_storage(), alive.pop, len(peaks))
+        peaks.append(sum(alive.copy().values()))
+        return tensor
+
+    results = {}
+    with (
+        mock.patch.object(_wire.GlooWire, "send", counted_send),
+        mock.patch.object(_kernels, "allocate", counted_allocate),
+    ):
+        for bucket_size in (BUCKET, BUCKET // 20):
+            sent.clear()
+            start = len(peaks)
+            for _, tensor in live.tensors(bucket_size=bucket_size):
+                time.sleep(0.002)  # A slow consumer lets the transfer run as far ahead as it will.
+                del tensor
+            results[bucket_size] = {"sent": sum(sent), "peak": max(peaks[start:], default=0)}
+    store = dist.distributed_c10d._get_default_store()
+    dist.barrier()
+    return results | {"keys": store.num_keys(), "later keys": _keys_after_more_calls(live, store)}
+
+
+def _keys_after_more_calls(live, store):
+    dist.barrier()
+    for _ in range(3):
+        live.fingerprint()
+    dist.barrier()
+    count = store.num_keys()
+    dist.barrier()
+    return count
+
+
+def export(rank, config, device):
+    """On the CPU, this takes the path of a GPU as far as gloo can: batches and torch's copies."""
+    state = random_state(config, PARALLEL, rank, dist.get_world_size())
+    if device == "cuda":
+        torch.cuda.set_device(rank)
+        state = {name: tensor.cuda() for name, tensor in state.items()}
+    members = list(range(dist.get_world_size()))
+    _team.GlooWire = lambda *_: _wire.BatchedWire(members, torch.device("cpu"))
+    _kernels.copy, _kernels.digests = _kernels.copy_in_torch, _kernels.digests_in_torch
+    live = LiveModel(state, config, parallel=PARALLEL)
+    tensors = dict(live.tensors(bucket_size=BUCKET, dst=None))
+    assert {tensor.device.type for tensor in tensors.values()} == {device}
+    return {name: tensor.cpu() for name, tensor in tensors.items()}, live.fingerprint()
+
+
+def mishaps(rank, config, folder):
+    """Gives what each mishap raised here. After each, the model and the trainer's group work."""
+    state, live = _live(rank, config, timeout=TIMEOUT_S)
+    expected, kept = live.fingerprint(), []
+
+    def export(**options):
+        return live.tensors(bucket_size=BUCKET // 4, **options)
+
+    def consumer_raises():
+        with live._together():
+            for _ in live._buckets("hf", None, None, BUCKET, 0):
+                raise ValueError("HTTP 400")
+
+    def consumer_raises_last():
+        with live._together():
+            if list(export()):
+                raise ValueError("no commit")
+
+    def consumer_breaks():
+        for _ in export():
+            break
+
+    def consumer_moves_on():
+        kept.append(export())
+        next(kept[0], None)
+
+    def consumer_takes_no_more_than_there_is():
+        kept.append(export())
+        list(zip(live._headers("hf", None, None), kept[-1], strict=False))
+
+    def stall():
+        for number, _ in enumerate(export(dst=1)):
+            time.sleep(TIMEOUT_S + 1.5 if number == 1 else 0)
+
+    def model_changes():
+        with mock.patch.dict(state, {"extra": torch.ones(1)} if rank == 2 else {}):
+            list(export())
+
+    def copies_drift():
+        name = "decoder.layers.1.mlp.experts.linear_fc2.weight0"
+        with mock.patch.dict(state, {name: -state[name]} if rank == 2 else {}):
+            live.fingerprint()
+
+    def disk_fills():
+        failing = mock.Mock(side_effect=OSError("no space"))
+        write = failing if rank == 3 else reloom._core.SharedSave.write
+        with mock.patch.object(reloom._core.SharedSave, "write", write):
+            live.save(folder / "out")
+
+    calls = {
+        "arguments differ": lambda: list(export(dtype="f32" if rank == 1 else None)),
+        "one rank lacks the checkpoint": lambda: live.load(folder / ("base" if rank else "none")),
+    }
+    for call in [
+        consumer_raises,
+        consumer_raises_last,
+        consumer_breaks,
+        consumer_moves_on,
+        consumer_takes_no_more_than_there_is,
+        stall,
+        model_changes,
+        copies_drift,
+        disk_fills,
+    ]:
+        calls[call.__name__.replace("_", " ")] = call
+    outcomes = {}
+    for name, call in calls.items():
+        outcomes[name] = _outcome(call)
+        if name == "stall":
+            dist.barrier()
+        assert live.fingerprint() == expected
+        dist.barrier()
+    return outcomes, dict(export())
+
+
+def die(rank, config, victim):
+    _, live = _live(rank, config, timeout=TIMEOUT_S)
+    start = time.monotonic()
+
+    def export():
+        for number, _ in enumerate(live.tensors(bucket_size=BUCKET // 4, dst=None)):
+            if (rank, number) == (victim, 3):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    return _outcome(export), time.monotonic() - start

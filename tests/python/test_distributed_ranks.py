@@ -1,0 +1,83 @@
+"""What an export costs, and how it ends when a rank goes wrong. Ranks 2 and 3 repeat 0 and 1."""
+
+import signal
+
+import pytest
+import torch
+
+import reloom
+from judges.hf_models import MODELS
+from judges.plain_jobs import BUCKET, PARALLEL, TIMEOUT_S
+from judges.plain_ranks import launch, random_state
+from judges.tensors import assert_same_bits
+
+CONFIG = MODELS["gpt-oss"]
+
+
+def joined(config=CONFIG):
+    states = [random_state(config, PARALLEL, rank, 2) for rank in range(2)]
+    return reloom.from_megatron_ranks(states, config, PARALLEL)
+
+
+def test_each_element_is_sent_once_in_bounded_memory():
+    config = CONFIG | {"num_hidden_layers": 8}
+    sizes = {name: tensor.nbytes for name, tensor in joined(config).tensors()}
+    experts = sum(size for name, size in sizes.items() if ".experts." in name)
+    largest, small = max(sizes.values()), BUCKET // 20
+    assert sum(sizes.values()) > 5 * BUCKET > 5 * largest > 10 * small
+    ranks = launch("judges.plain_jobs:measure", 4, config=config)
+    for bucket in (BUCKET, small):
+        assert [rank[bucket]["sent"] for rank in ranks] == [0, experts // 2, 0, 0]
+        assert all(rank[bucket]["peak"] <= bucket // 4 for rank in ranks[1:])
+    assert BUCKET < ranks[0][BUCKET]["peak"] <= 2 * BUCKET  # More than one, so they overlap.
+    assert largest <= ranks[0][small]["peak"] <= largest + small // 4
+    assert ranks[0]["later keys"] == ranks[0]["keys"]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_batched_messages_with_torch_kernels(device):
+    if device == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("NCCL needs two GPUs")
+    expected = joined()
+    for tensors, fingerprint in launch("judges.plain_jobs:export", 2, config=CONFIG, device=device):
+        assert_same_bits(tensors, dict(expected.tensors()))
+        assert fingerprint == expected.fingerprint()
+
+
+def test_every_rank_gets_the_same_error_and_can_go_on(tmp_path):
+    other = {name: -t for name, t in random_state(CONFIG, reloom.MegatronParallel(), 0, 1).items()}
+    reloom.from_megatron_ranks([other], CONFIG).save(tmp_path / "base", "hf")
+    ranks = launch("judges.plain_jobs:mishaps", 4, config=CONFIG, folder=tmp_path)
+    stopped = "rank 0 stopped reading"
+    expected = {
+        "arguments differ": "but rank 1 called tensors('hf', 'f32'",
+        "one rank lacks the checkpoint": "none",
+        "consumer raises": "rank 0: ValueError: HTTP 400",
+        "consumer raises last": "rank 0: ValueError: no commit",
+        "consumer breaks": stopped,
+        "consumer moves on": stopped,
+        "consumer takes no more than there is": None,
+        "stall": f"nothing moved for {TIMEOUT_S} s",
+        "model changes": "rank 2: tensor extra was absent and is now float32 [1]",
+        "copies drift": "the copies of layers.1.experts.down differ",
+        "disk fills": "rank 3: OSError: no space",
+    }
+    for name, words in expected.items():
+        messages = [outcomes[name] for outcomes, _ in ranks]
+        if words == stopped:
+            assert messages.pop(0) is None, name
+        assert len(set(messages)) == 1, messages
+        assert messages[0] is None if words is None else words in messages[0], name
+    assert "rank 1" in ranks[0][0]["stall"]
+    assert_same_bits(ranks[0][1], dict(joined().tensors()))
+    assert [path.name for path in tmp_path.iterdir()] == ["base"]
+
+
+@pytest.mark.parametrize(("victim", "words"), [(1, "rank 1"), (0, "usually rank 0")])
+def test_a_killed_rank_hangs_nobody(victim, words):
+    ranks = launch("judges.plain_jobs:die", 4, config=CONFIG, victim=victim)
+    assert ranks.pop(victim) == -signal.SIGKILL
+    [message] = {message for message, _ in ranks}
+    assert words in message
+    assert "died" in message
+    assert max(seconds for _, seconds in ranks) < 4 * TIMEOUT_S
