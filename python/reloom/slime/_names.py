@@ -1,0 +1,33 @@
+"""slime names a parameter as a single rank with Transformer Engine's modules would."""
+
+import json
+import re
+
+from reloom import _core
+from reloom._ranks import MegatronParallel
+
+
+def unwrapped(name: str) -> str:
+    return re.sub(r"^(module\.)+", "", name)
+
+
+def whole_shard(model: _core.Model, dtype: str) -> _core.Shard:
+    """The shard of a rank that holds everything, with no padding."""
+    layers = json.loads(model.config())["num_hidden_layers"]
+    [place] = MegatronParallel()._core().places(layers, 0, 1)
+    headers = [(name, dtype, shape) for name, shape in model.megatron_shapes(place)]
+    return model.megatron_shard(place, headers)
+
+
+def is_tied_head(model: _core.Model, name: str) -> bool:
+    """The last pipeline stage keeps a copy of a tied embedding."""
+    return name == "output_layer.weight" and bool(
+        json.loads(model.config()).get("tie_word_embeddings")
+    )
+
+
+def unknown_name(name: str) -> str:
+    return (
+        f"the config's model has no tensor {name}; check the model's flags, and launch with "
+        "Transformer Engine and --moe-grouped-gemm"
+    )

@@ -1,0 +1,84 @@
+"""Builds slime's GPTModel with the positions and the window of the Hugging Face config."""
+
+import json
+from importlib import import_module
+from typing import Any
+
+from reloom import _core
+from reloom._error import Error
+from reloom._ranks import model_of
+from reloom.distributed._megatron import _settings
+
+# Flags of slime's own provider that this one would otherwise ignore.
+_UNSUPPORTED_FLAGS = ("spec", "mtp_num_layers", "fp8_param_gather")
+
+
+def _imposed_settings(model: _core.Model) -> dict[str, Any]:
+    """Under the names of Megatron's arguments. Those of YaRN are read from its config."""
+    fields = json.loads(model.megatron_fields())
+    settings = {
+        "position_embedding_type": fields["position_embedding_type"],
+        "rotary_base": fields["rotary_base"],
+        "window_size": tuple(fields.get("window_size", ())) or None,
+        "window_attn_skip_freq": fields.get("window_attn_skip_freq"),
+    }
+    if fields["position_embedding_type"] == "yarn":
+        # These two give YaRN's usual magnitude; core 0.15 cannot take None for it.
+        settings |= {"yarn_mscale": 1.0, "yarn_mscale_all_dim": 0.0}
+        settings |= {name: value for name, value in fields.items() if name.startswith("yarn_")}
+        # On packed sequences, the fused kernel leaves that magnitude out.
+        settings["apply_rope_fusion"] = False
+    if "activation_func_clamp_value" in fields:
+        # The fused activation clamps before it adds the bias of an ungrouped expert.
+        settings["bias_gelu_fusion"] = False
+    return settings
+
+
+def _mark_sinks_as_sharded(chunk: Any) -> None:
+    """Each rank has its own heads' sinks, but slime gathers and splits only what is marked."""
+    for name, parameter in chunk.named_parameters():
+        if name.endswith(".softmax_offset"):
+            parameter.tensor_model_parallel = True
+            parameter.partition_dim = 0
+            parameter.partition_stride = 1
+
+
+def model_provider(
+    pre_process: bool = True, post_process: bool = True, vp_stage: int | None = None
+) -> Any:
+    """For `--custom-model-provider-path`. RoPE, YaRN and the window come from `--hf-checkpoint`,
+    whatever the flags say. Any other flag that contradicts it is an error."""
+    args = import_module("megatron.training").get_args()
+    for flag in _UNSUPPORTED_FLAGS:
+        if getattr(args, flag, None):
+            raise Error(f"Reloom's model provider does not support --{flag.replace('_', '-')}")
+    model = model_of(args.hf_checkpoint)
+    settings = _imposed_settings(model)
+    # Checkpoints keep the arguments, so these too must say what is trained.
+    vars(args).update(settings)
+    config = import_module("megatron.training.arguments").core_transformer_config_from_args(args)
+    vars(config).update({k: v for k, v in settings.items() if k.startswith("yarn_")})
+
+    layers = import_module("megatron.core.models.gpt.gpt_layer_specs").get_gpt_decoder_block_spec(
+        config,
+        use_transformer_engine=args.transformer_impl == "transformer_engine",
+        normalization=config.normalization,
+        vp_stage=vp_stage,
+    )
+    chunk = import_module("megatron.core.models.gpt").GPTModel(
+        config,
+        layers,
+        vocab_size=args.padded_vocab_size,
+        max_sequence_length=args.max_position_embeddings,
+        pre_process=pre_process,
+        post_process=post_process,
+        fp16_lm_cross_entropy=args.fp16_lm_cross_entropy,
+        share_embeddings_and_output_weights=not args.untie_embeddings_and_output_weights,
+        position_embedding_type=args.position_embedding_type,
+        rotary_base=args.rotary_base,
+        rotary_percent=args.rotary_percent,
+        vp_stage=vp_stage,
+    )
+    model.check_megatron_settings(json.dumps(_settings(chunk)))
+    _mark_sinks_as_sharded(chunk)
+    return chunk
