@@ -34,6 +34,19 @@ def test_each_element_is_sent_once_in_bounded_memory():
     assert ranks[0]["later keys"] == ranks[0]["keys"]
 
 
+def test_groups_load_only_their_own_shares(tmp_path):
+    config = CONFIG | {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2}
+    folders = [tmp_path / "first", tmp_path / "second"]
+    state = random_state(config, reloom.MegatronParallel(), 0, 1)
+    for sign, folder in zip((1, -1), folders, strict=True):
+        signed = {name: sign * tensor for name, tensor in state.items()}
+        size = reloom.from_megatron_ranks([signed], config).save(folder, "hf").bytes
+    ranks = launch("judges.plain_jobs:load_in_pairs", 4, config=config, folders=folders)
+    assert all(0.5 * size < read < 0.6 * size for read, _ in ranks), size
+    assert_same_bits(ranks[2][1], folders[0])
+    assert_same_bits(ranks[3][1], folders[1])
+
+
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_batched_messages_with_torch_kernels(device):
     if device == "cuda" and torch.cuda.device_count() < 2:

@@ -93,7 +93,8 @@ class LiveModel:
     ) -> SaveReport:
         """Writes a Hugging Face folder, each rank its share, on a file system that all can see. It
         appears whole or not at all."""
-        with self._team.together() as current:
+        # Files are removed after the ranks have agreed on the error, or their loss would be it.
+        with contextlib.ExitStack() as cleanup, self._team.together() as current:
             plan = ("hf", dtype, None, _options.size(bucket_size))
             options = _core.SaveOptions(_options.size(max_shard_size), False, overwrite, fsync)
             held = self._agree(current, "save", os.fspath(dst), dtype, max_shard_size, plan[-1])
@@ -103,7 +104,9 @@ class LiveModel:
             owners = self._owners[plan]
             route = self._route(plan, "owners", lambda tensor: [owners[tensor]])
             transfer = self._transfer(current, route, held)
-            return _save.save(_core.SharedSave(exchange, owners, options), dst, transfer, current)
+            shared = _core.SharedSave(exchange, owners, options)
+            cleanup.callback(shared.abandon)
+            return _save.save(shared, dst, transfer, current)
 
     def load(
         self,

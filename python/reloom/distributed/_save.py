@@ -16,19 +16,16 @@ def save(
     shared: _core.SharedSave, destination: StrPath, transfer: Transfer, current: Round
 ) -> SaveReport:
     leads = current.rank == 0
-    try:
-        folder = current.gather(os.path.abspath(shared.begin(destination)) if leads else None)[0]
-        for bucket in transfer.buckets():
-            while bucket:
-                output, tensor = bucket.pop(0)
-                shared.write(folder, output.number, tensor.cpu().view(-1).view(torch.uint8))
-                del tensor  # Or it would stay in memory while the next bucket is filled.
-                current.pulse()
-        shared.finish(current.rank)
-        current.barrier()
-        path, files, tensors, size, notes = current.gather(_publish(shared) if leads else None)[0]
-    finally:
-        shared.abandon()
+    folder = current.gather(os.path.abspath(shared.begin(destination)) if leads else None)[0]
+    for bucket in transfer.buckets():
+        while bucket:
+            output, tensor = bucket.pop(0)
+            shared.write(folder, output.number, tensor.cpu().view(-1).view(torch.uint8))
+            del tensor  # Or it would stay in memory while the next bucket is filled.
+            current.pulse()
+    shared.finish(current.rank)
+    current.barrier()
+    path, files, tensors, size, notes = current.gather(_publish(shared) if leads else None)[0]
     return SaveReport(Path(path), files, tensors, size, notes, [])
 
 

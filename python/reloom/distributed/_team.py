@@ -1,6 +1,7 @@
 """The ranks that hold one model, and the turns that their collective calls take."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,8 +14,8 @@ from reloom.distributed._wire import BatchedWire, GlooWire, Wire
 
 class Team:
     def __init__(self, group: Any, timeout: float) -> None:
-        if not timeout > 0:
-            raise Error(f"timeout is {timeout}; it must be a positive number of seconds")
+        if not 0 < timeout < math.inf:
+            raise Error(f"timeout is {timeout}; it must be a positive, finite number of seconds")
         if group is None and not dist.is_initialized():
             self.rank, self._members, store = 0, [0], dist.HashStore()
         else:

@@ -4,6 +4,7 @@ import os
 import signal
 import time
 import weakref
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -20,10 +21,11 @@ PARALLEL = reloom.MegatronParallel(ep=2)
 
 def _live(rank, config, **options):
     state = random_state(config, PARALLEL, rank, dist.get_world_size())
+    dist.barrier()  # The timeout may be short, and the ranks start at different times.
     return state, LiveModel(state, config, parallel=PARALLEL, **options)
 
 
-def _outcome(call):
+def error_of(call):
     try:
         call()
     except reloom.Error as error:
@@ -72,6 +74,20 @@ def _keys_after_more_calls(live, store):
     count = store.num_keys()
     dist.barrier()
     return count
+
+
+def load_in_pairs(rank, config, folders):
+    """Two groups hold a model each. Gives the bytes read, and the export on the second rank."""
+    pairs = [dist.new_group([0, 2]), dist.new_group([1, 3])]
+    state = random_state(config, PARALLEL, rank // 2, 2)
+    live = LiveModel(state, config, parallel=PARALLEL, group=pairs[rank % 2])
+    weights, before = reloom.open(folders[rank % 2]), _bytes_read()
+    live.load(weights)
+    return _bytes_read() - before, dict(live.tensors(dst=1))
+
+
+def _bytes_read():
+    return int(Path("/proc/self/io").read_text().split()[1])
 
 
 def export(rank, config, device):
@@ -156,7 +172,7 @@ def mishaps(rank, config, folder):
         calls[call.__name__.replace("_", " ")] = call
     outcomes = {}
     for name, call in calls.items():
-        outcomes[name] = _outcome(call)
+        outcomes[name] = error_of(call)
         if name == "stall":
             dist.barrier()
         assert live.fingerprint() == expected
@@ -173,4 +189,4 @@ def die(rank, config, victim):
             if (rank, number) == (victim, 3):
                 os.kill(os.getpid(), signal.SIGKILL)
 
-    return _outcome(export), time.monotonic() - start
+    return error_of(export), time.monotonic() - start

@@ -1,0 +1,74 @@
+"""What a real Megatron rank does with a LiveModel."""
+
+import judges.megatron_cpu  # isort: skip  # noqa: F401
+
+import torch
+from megatron.core.transformer.module import Float16Module
+
+from judges import megatron_model, megatron_weights
+from judges.plain_jobs import error_of
+from judges.tensors import read_tensors
+from reloom.distributed import LiveModel
+
+SMALL_BUCKET = 40_000  # Less than a layer's experts, and enough for a few other tensors.
+
+
+def run(parallel, job, **case):
+    """Lets one launch mix jobs."""
+    return globals()[job](parallel, **case)
+
+
+def _filled(parallel, spec, twin):
+    chunks = megatron_model.build(spec, parallel)
+    megatron_weights.fill(chunks, read_tensors(twin), spec.config)
+    return chunks
+
+
+def export(parallel, spec, twin, out):
+    chunks = _filled(parallel, spec, twin)
+    chunks[0].config.bf16 = True
+    live = LiveModel([Float16Module(chunk.config, chunk) for chunk in chunks], twin)
+    as_dicts = LiveModel([chunk.state_dict() for chunk in chunks], spec.config)
+    last = torch.distributed.get_world_size() - 1
+    results = {
+        "engine": dict(live.tensors("sglang")),
+        "everywhere": dict(live.tensors(dst=None, bucket_size=SMALL_BUCKET)),
+        "f32 on the last": dict(as_dicts.tensors(dtype="f32", dst=last)),
+        "fingerprint": live.fingerprint(),
+        "report": live.save(out, bucket_size=SMALL_BUCKET, fsync=False),
+    }
+    if spec.config["model_type"] == "gpt_oss":
+        results["out-in"] = dict(live.tensors("vllm", down_proj="out-in"))
+    results["hf"] = dict(live.tensors())
+    # A step that moves the storage too. Tensors that were handed out must not follow it.
+    for parameter in (parameter for chunk in chunks for parameter in chunk.parameters()):
+        parameter.data = parameter.data.neg_().clone()
+    return results | {"stepped": dict(live.tensors())}
+
+
+def load(parallel, spec, twin, checkpoint, input_ids):
+    chunks = megatron_model.build(spec, parallel)
+    live = LiveModel(chunks, spec.config)
+    live.load(checkpoint)
+    for chunk in chunks:
+        expected = megatron_weights.local_tensors(chunk, read_tensors(twin), spec.config, 0.0)
+        wrong = [n for n, p in chunk.named_parameters() if not torch.equal(p, expected[n].float())]
+        assert not wrong, f"{checkpoint} differs from {twin} in {wrong}"
+    logits = megatron_model.forward(chunks, input_ids, spec.config["vocab_size"])
+    return logits, live.fingerprint()
+
+
+def drift(parallel, spec, twin, rank, name, out):
+    """One rank's copy of a parameter differs. Returns what each call says."""
+    chunks = _filled(parallel, spec, twin)
+    live = LiveModel(chunks, twin)
+    if torch.distributed.get_rank() == rank:
+        chunks[0].get_parameter(name).view(-1)[3] += 1
+    calls = [live.fingerprint, lambda: next(live.tensors(), None), lambda: live.save(out)]
+    return [error_of(call) for call in calls]
+
+
+def misconfigure(parallel, spec, settings, config):
+    chunks = megatron_model.build(spec, parallel)
+    vars(chunks[0].config).update(settings)
+    return [error_of(lambda: LiveModel(chunks, spec.config | config))]
