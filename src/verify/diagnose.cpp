@@ -15,6 +15,9 @@ namespace {
 // No misreading leaves a matrix this close to what it was, in every tile.
 constexpr double kArrangedAlike = 0.98;
 
+// Quantizing to MXFP4 leaves about 0.99.
+constexpr double kQuantizedAlike = 0.95;
+
 double lowest_correlation(std::span<const Match> matches) {
   return std::ranges::min(matches, {}, &Match::correlation).correlation;
 }
@@ -148,6 +151,7 @@ class Diagnoser {
     if (found) {
       explain_arrangement(parameter, *found);
       explain_scale(parameter, *found);
+      explain_zeros(parameter, *found);
     }
     if (diagnosis_.findings.size() > before) return;
 
@@ -155,7 +159,7 @@ class Diagnoser {
                                      parameter.values(), difference.largest);
     if (difference.rounded_to) {
       add(name, cause::kRounded, fmt::format("to {}; {}", name_of(*difference.rounded_to), detail));
-    } else if (is_quantized_twin(pair)) {
+    } else if (difference.lowest_correlation >= kQuantizedAlike && is_quantized_twin(pair)) {
       add(name, cause::kRounded, "to mxfp4; " + detail);
     } else {
       add(name, cause::kChanged, detail + (found ? describe_fit(parameter, *found) : ""));
@@ -216,6 +220,18 @@ class Diagnoser {
     add(parameter.role.name(), cause::kScaled,
         fmt::format("{}the first is {:.3g} times the second", which_experts(parameter, experts),
                     factor));
+  }
+
+  // Not for biases or sinks, which may start at zero and be trained from there.
+  void explain_zeros(const Parameter& parameter, const ParameterMatch& found) {
+    std::vector<int64_t> experts;
+    for (int64_t expert = 0; const Match& match : found.experts) {
+      if (match.zeroed) experts.push_back(expert);
+      ++expert;
+    }
+    if (experts.empty() || !(parameter.role.is_matrix() || parameter.role.is_norm())) return;
+    add(parameter.role.name(), cause::kAllZero,
+        which_experts(parameter, experts) + "on one side, in every value sampled");
   }
 
   // Judged on a few blocks of each expert. Either side may have been decoded since.

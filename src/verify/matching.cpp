@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/text.h"
+#include "verify/causes.h"
 #include "verify/probe.h"
 #include "verify/statistics.h"
 
@@ -12,9 +13,6 @@ namespace reloom {
 namespace {
 
 constexpr int64_t kSampleSize = 512;
-// Some misreadings agree on half of their elements, so an unknown one can fit a known one with a
-// correlation of 0.5. Noise as large as the weights themselves leaves 0.71.
-constexpr double kLeastCorrelation = 0.7;
 // In standard errors. The best of thousands of unrelated candidates reaches about 4.
 constexpr double kLeastSignificance = 6;
 constexpr double kLeastLead = 4;
@@ -96,6 +94,11 @@ class Matcher {
         }
         result.experts.push_back(std::move(match));
       }
+      // Rows were compared as they lie, which says nothing once the matrix proves to be rearranged.
+      const auto& causes = (*misreadings_)[result.experts.front().misreading].causes;
+      if (!roles[0].bias && (causes.empty() || causes.front() == cause::kExpertsPermuted)) {
+        result.unsure_rows = unsure_rows_;
+      }
       matches.push_back(std::move(result));
     }
     check_one_to_one(matches);
@@ -118,11 +121,24 @@ class Matcher {
     const std::vector<Sample> others = rows_of(other_, other_worker_);
     std::vector<int64_t> places;
     for (const Sample& row : rows_of(base_, base_worker_)) {
-      const auto fit = [&](const Sample& other) { return row.correlation(other); };
-      places.push_back(std::ranges::max_element(others, {}, fit) - others.begin());
+      const auto score = [&](const Sample& other) {
+        return significance(row.correlation(other), row.values().size());
+      };
+      const auto own = others.begin() + std::ssize(places);
+      const auto best = std::ranges::max_element(others, {}, score);
+      // A row stays unless it is clearly elsewhere, so one that drifted cannot hide others' moves.
+      const auto place =
+          row.correlation(*best) >= kLeastCorrelation && score(*best) - score(*own) >= kLeastLead
+              ? best
+              : own;
+      if (row.correlation(*place) < kLeastCorrelation) unsure_rows_.push_back(std::ssize(places));
+      places.push_back(place - others.begin());
     }
-    if (std::set(places.begin(), places.end()).size() < places.size()) places.clear();
-    return places;
+    if (std::set(places.begin(), places.end()).size() == places.size()) return places;
+    for (int64_t row = 0; row < std::ssize(places); ++row) {
+      if (places[static_cast<size_t>(row)] != row) unsure_rows_.push_back(row);
+    }
+    return {};
   }
 
   static std::vector<Sample> split(std::span<const float> values, size_t length) {
@@ -203,7 +219,8 @@ class Matcher {
   static Match match_at(const Evidence& evidence, size_t expert, const Candidate& place) {
     const Sample& found = evidence.other[place.expert][place.view];
     return {evidence.first_misreading[place.view], static_cast<int64_t>(place.expert),
-            found.correlation(evidence.base[expert]), found.scale_from(evidence.base[expert])};
+            found.correlation(evidence.base[expert]), found.scale_from(evidence.base[expert]),
+            found.is_zero() != evidence.base[expert].is_zero()};
   }
 
   [[nodiscard]] std::string describe(const Evidence& evidence, size_t expert,
@@ -284,15 +301,28 @@ class Matcher {
 
   // Undoing the faults must use each value once.
   void check_one_to_one(std::vector<ParameterMatch>& matches) const {
+    std::vector<std::vector<size_t>> conflicts(matches.size());
     for (size_t member = 0; member < matches.size(); ++member) {
       std::set<int64_t> taken;
-      for (size_t expert = 0; Match & match : matches[member].experts) {
-        const bool one_to_one =
-            taken.insert(match.expert).second && agrees(matches, member, expert);
-        if (!one_to_one && match.doubt.empty()) {
-          match.doubt = "some values are there twice and others not at all, so nothing undoes it";
-        }
+      for (size_t expert = 0; const Match& match : matches[member].experts) {
+        if (!taken.insert(match.expert).second || !agrees(matches, member, expert))
+          conflicts[member].push_back(expert);
         ++expert;
+      }
+    }
+    for (size_t member = 0; member < matches.size(); ++member) {
+      if (conflicts[member].empty()) continue;
+      // Where experts began alike, all fit the least trained one best. That is no fault.
+      for (size_t expert = 0; Match & match : matches[member].experts) {
+        Match in_place = match_at(evidence_[member], expert, {0, expert});
+        in_place.doubt = match.doubt;
+        if (in_place.correlation >= kLeastCorrelation) match = std::move(in_place);
+        ++expert;
+      }
+      for (const size_t expert : conflicts[member]) {
+        std::string& doubt = matches[member].experts[expert].doubt;
+        if (doubt.empty())
+          doubt = "some values are there twice and others not at all, so nothing undoes it";
       }
     }
   }
@@ -302,6 +332,7 @@ class Matcher {
   Worker& other_worker_;
   Worker& base_worker_;
   std::vector<int64_t> router_places_;
+  std::vector<int64_t> unsure_rows_;
   std::shared_ptr<const std::vector<Misreading>> misreadings_;
   std::vector<Evidence> evidence_;
 };

@@ -13,12 +13,17 @@ namespace reloom {
 // Finds where a base model's values lie in another model, which may have been trained or quantized
 // since. Samples of each matrix are correlated under each known misreading, expert with expert.
 
+// Some misreadings agree on half of their elements, so an unknown one can fit a known one with a
+// correlation of 0.5. Noise as large as the weights themselves leaves 0.71.
+constexpr double kLeastCorrelation = 0.7;
+
 // Where one expert's share of a parameter was found.
 struct Match {
   size_t misreading = 0;  // 0: arranged as it should be.
   int64_t expert = 0;
   double correlation = 1;
   std::optional<double> scale{};
+  bool zeroed = false;  // On one side only.
   // Why the evidence does not settle it. The match is then the one with no fault.
   std::string doubt{};
 };
@@ -27,6 +32,8 @@ struct ParameterMatch {
   size_t parameter = 0;  // In the other model.
   std::shared_ptr<const std::vector<Misreading>> misreadings;
   std::vector<Match> experts;
+  // Of a router: the rows that were not clearly found, in their own place or in another.
+  std::vector<int64_t> unsure_rows{};
 };
 
 // Parameters that may be confused with each other. Both models hold each, in one shape.

@@ -91,12 +91,19 @@ Rows rotary_pairs(const Model& model, const Role& role) {
   return rows;
 }
 
+void add_qkv_orders(const NamedRows& a, const NamedRows& b, std::vector<Misreading>& all) {
+  all.push_back(reordered(a, b, {cause::kQkvOrder}));
+  all.push_back(reordered(b, a, {cause::kQkvOrder}));
+}
+
+void add_rotary(const Model& model, const Role& role, std::vector<Misreading>& all) {
+  add_qkv_orders({concatenated(model, {role}), "rotary halves"},
+                 {rotary_pairs(model, role), "rotary pairs side by side"}, all);
+}
+
 void add_qkv(const Model& model, const Role& q, const Role& k, const Role& v,
              std::vector<Misreading>& all) {
-  const auto both_ways = [&](const NamedRows& a, const NamedRows& b) {
-    all.push_back(reordered(a, b, {cause::kQkvOrder}));
-    all.push_back(reordered(b, a, {cause::kQkvOrder}));
-  };
+  const auto both_ways = [&](const NamedRows& a, const NamedRows& b) { add_qkv_orders(a, b, all); };
   const NamedRows plain{concatenated(model, {q, k, v}), "q, k, v"};
   both_ways(plain, {concatenated(model, {q, v, k}), "q, v, k"});
   const int64_t kv_heads = model.architecture().kv_heads;
@@ -113,10 +120,8 @@ void add_qkv(const Model& model, const Role& q, const Role& k, const Role& v,
   both_ways(plain, {concatenated(model, {k, v, q}), "k, v, q"});
   both_ways(plain, {concatenated(model, {v, q, k}), "v, q, k"});
   both_ways(plain, {concatenated(model, {v, k, q}), "v, k, q"});
-  for (const Role& role : {q, k}) {
-    both_ways({concatenated(model, {role}), "rotary halves"},
-              {rotary_pairs(model, role), "rotary pairs side by side"});
-  }
+  add_rotary(model, q, all);
+  add_rotary(model, k, all);
   add_transposed({{plain.rows}, {plain.rows}}, all);
   add_transposed({{by_head.rows}, {by_head.rows}}, all);
 }
@@ -181,6 +186,8 @@ std::vector<Misreading> known_misreadings(const Model& model, const std::vector<
     add_transposed({{alone}, {alone}}, all);
     add_nibbles({{alone}, {alone}}, all);
   }
+  if (roles[0].kind == Kind::kQueryNorm || roles[0].kind == Kind::kKeyNorm)
+    add_rotary(model, roles[0], all);
   if (roles.size() == 2) add_gate_up(model, roles[0], roles[1], all);
   if (roles.size() == 3) add_qkv(model, roles[0], roles[1], roles[2], all);
   return all;

@@ -27,18 +27,66 @@ std::string describe(const Finding& finding) {
   return fmt::format("{}: {} ({})", finding.parameter, finding.cause, finding.detail);
 }
 
+// Some faults leave a model working, as long as a second parameter shares them: the router's rows
+// move with the experts, and the q and k norms with the rotary order. Undoing half would break it.
+std::vector<std::string> doubts_about_partners(const Model& model, const Diagnosis& diagnosis) {
+  const auto match_of = [&](const Role& role) -> const ParameterMatch* {
+    const std::optional<size_t> index = model.find(role);
+    if (!index) return nullptr;
+    const std::optional<ParameterMatch>& found = diagnosis.matches[*index];
+    return found ? &*found : nullptr;
+  };
+  std::vector<std::string> doubts;
+  for (int layer = 0; layer < model.layers(); ++layer) {
+    const ParameterMatch* experts = match_of({Kind::kExpertDown, layer});
+    const ParameterMatch* router = match_of({Kind::kRouter, layer});
+    const auto moved = [&](int64_t row) {
+      return experts->experts[static_cast<size_t>(row)].expert != row;
+    };
+    if (experts != nullptr && router != nullptr &&
+        std::ranges::any_of(router->unsure_rows, moved)) {
+      doubts.push_back(Role{Kind::kRouter, layer}.name() +
+                       " (experts moved, and their rows here do not show whether they did too)");
+    }
+    for (const auto& [weight, norm] :
+         {std::pair{Kind::kQuery, Kind::kQueryNorm}, {Kind::kKey, Kind::kKeyNorm}}) {
+      const ParameterMatch* rows = match_of({weight, layer});
+      const ParameterMatch* scale = match_of({norm, layer});
+      if (rows != nullptr && scale != nullptr && rows->experts[0].misreading != 0 &&
+          scale->experts[0].correlation < kLeastCorrelation) {
+        doubts.push_back(Role{norm, layer}.name() +
+                         " (its projection has a fault, and it fits the base in no known order)");
+      }
+    }
+  }
+  return doubts;
+}
+
+// Training can change a short vector beyond recognition, so these do not stop a repair.
+std::vector<std::string> unrecognised_vectors(const Model& model, const Diagnosis& diagnosis) {
+  std::vector<std::string> names;
+  for (const std::optional<ParameterMatch>& found : diagnosis.matches) {
+    const auto unlike = [](const Match& match) {
+      return match.correlation < kLeastCorrelation && !match.scale;
+    };
+    if (found && std::ranges::any_of(found->experts, unlike))
+      names.push_back(model[found->parameter].role.name());
+  }
+  return names;
+}
+
 void refuse_unless_certain(const Model& model, const Diagnosis& diagnosis) {
   std::vector<std::string> lost;
   for (const Finding& finding : diagnosis.findings) {
     if (finding.cause == cause::kMissing || finding.cause == cause::kNonFinite ||
-        (finding.cause == cause::kConfig && !diagnosis.alike)) {
+        finding.cause == cause::kAllZero || (finding.cause == cause::kConfig && !diagnosis.alike)) {
       lost.push_back(describe(finding));
     }
   }
   if (!lost.empty()) {
     fail("nothing was written, since no rearranging mends this: {}", list_some(lost));
   }
-  std::vector<std::string> doubts;
+  std::vector<std::string> doubts = doubts_about_partners(model, diagnosis);
   for (const std::optional<ParameterMatch>& found : diagnosis.matches) {
     if (!found) continue;
     const auto unsure = std::ranges::find_if(
@@ -93,6 +141,12 @@ RepairReport repair_checkpoint(const Checkpoint& broken, const Checkpoint& base,
     report.saved.notes.push_back(
         "warning: these differences from the base are not faults of arrangement, and were kept: " +
         list_some(kept));
+  }
+  if (const auto names = unrecognised_vectors(broken.model(), diagnosis); !names.empty()) {
+    report.saved.notes.push_back(
+        "warning: these vectors bear little likeness to the base's, so a fault in them would go "
+        "unseen; they were kept: " +
+        list_some(names));
   }
   return report;
 }

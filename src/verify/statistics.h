@@ -13,6 +13,7 @@ class Sample {
   explicit Sample(std::span<const float> values);
 
   [[nodiscard]] std::span<const float> values() const { return values_; }
+  [[nodiscard]] bool is_zero() const { return mean_ == 0 && spread_ == 0; }
   // Pearson's. It is 1 for equal samples, and otherwise 0 if either is constant.
   [[nodiscard]] double correlation(const Sample& other) const;
   [[nodiscard]] double squared_distance(const Sample& other) const;

@@ -176,3 +176,79 @@ def test_neither_source_can_be_overwritten(run, tmp_path, target):
     source = broken(base, "swapped")[0].write(tmp_path / "broken")
     args = [source, tmp_path / target, "--like", base.write(tmp_path / "base"), "--overwrite"]
     assert_refused(run, tmp_path, "repair", *args, naming=[target])
+
+
+def swap_first_experts(model):
+    """In layer 0, with their router rows, which leaves the logits as they were."""
+    tensors, prefix = model.tensors, "model.layers.0.mlp."
+    for part in ("gate", "up", "down"):
+        first, second = (f"{prefix}experts.{e}.{part}_proj.weight" for e in (0, 1))
+        tensors[first], tensors[second] = tensors[second], tensors[first]
+    router = tensors[prefix + "gate.weight"]
+    router[[0, 1]] = router[[1, 0]]
+    return model
+
+
+def repaired(model, base, tmp_path):
+    source, like = model.write(tmp_path / "broken"), base.write(tmp_path / "base")
+    return reloom.repair(source, tmp_path / "out", like=like, fsync=False).saved
+
+
+def test_a_router_row_that_drifted_does_not_hide_the_moves_of_others(tmp_path):
+    base = faults.base("qwen3-moe")
+    tuned = fine_tuned(base)
+    router = tuned.tensors["model.layers.0.mlp.gate.weight"]
+    router[-1] = router[-2] + router[-1] / 10
+    out = repaired(swap_first_experts(tuned.copy()), base, tmp_path)
+    assert_same_bits(out.path, tuned.tensors)
+
+
+def test_experts_are_not_moved_back_without_knowing_about_their_router_rows(tmp_path):
+    base = faults.base("qwen3-moe")
+    tuned = fine_tuned(base)
+    router = tuned.tensors["model.layers.0.mlp.gate.weight"]
+    router[:2] = router[:2].flip(1)
+    with pytest.raises(reloom.Error, match=r"ambiguous for layers\.0\.router"):
+        repaired(swap_first_experts(tuned), base, tmp_path)
+
+
+def test_q_and_k_norms_follow_the_rotary_order(tmp_path):
+    base = faults.base("qwen3-moe")
+    tuned = fine_tuned(base)
+    model, size = tuned.copy(), base.config["head_dim"]
+    for name, tensor in tuned.tensors.items():
+        if name.split(".")[-2] in ("q_proj", "k_proj", "q_norm", "k_norm"):
+            pairs = tensor.unflatten(0, (-1, 2, size // 2)).transpose(1, 2)
+            model.tensors[name] = pairs.flatten(0, 2).contiguous()
+    assert_same_bits(repaired(model, base, tmp_path).path, tuned.tensors)
+
+
+def test_a_vector_unlike_the_bases_is_kept_with_a_warning(tmp_path):
+    base = faults.base("qwen3-moe")
+    model = fine_tuned(base)
+    model.tensors["model.norm.weight"] = model.tensors["model.norm.weight"].flip(0)
+    notes = repaired(model, base, tmp_path).notes
+    assert any("little likeness" in note and "final_norm" in note for note in notes)
+
+
+def test_a_zeroed_expert_is_a_fault_that_logits_do_not_excuse(tmp_path):
+    base = faults.base("qwen3-moe")
+    model = base.copy()
+    model.tensors["model.layers.0.mlp.experts.2.down_proj.weight"].zero_()
+    with pytest.raises(reloom.Error, match="all_zero"):
+        repaired(model, base, tmp_path)
+    verdict = reloom.verify(tmp_path / "broken", tmp_path / "base", logits=True, max_kl=100)
+    assert [finding.cause for finding in verdict.findings] == ["all_zero"]
+    assert not verdict
+
+
+def test_experts_that_began_alike_and_were_trained_unequally_are_only_changed(tmp_path):
+    base = faults.base("qwen3-moe").copy()
+    tuned, noise = base.copy(), torch.Generator().manual_seed(0)
+    for expert in base.experts:
+        name = f"model.layers.0.mlp.experts.{expert}.down_proj.weight"
+        first = base.tensors["model.layers.0.mlp.experts.0.down_proj.weight"]
+        step = torch.randn(first.shape, generator=noise) * first.std() * (0.02 + expert / 50)
+        base.tensors[name], tuned.tensors[name] = first.clone(), (first + step).to(first.dtype)
+    verdict = reloom.verify(tuned.write(tmp_path / "tuned"), base.write(tmp_path / "base"))
+    assert {finding.cause for finding in verdict.findings} == {"changed"}
