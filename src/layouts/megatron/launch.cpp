@@ -179,6 +179,9 @@ std::vector<std::string> megatron_flags(const Architecture& architecture,
   flags.when("--moe-router-pre-softmax", "moe_router_pre_softmax", true);
   flags.value("--moe-layer-freq", "moe_layer_freq");
   flags.when("--no-bias-dropout-fusion", "bias_dropout_fusion", false);
+  // The fused quick GeGLU clamps before it adds the bias, and some fused RoPE drops YaRN's scale.
+  flags.when("--no-bias-gelu-fusion", "glu_linear_offset", 1.0);
+  flags.when("--no-rope-fusion", "position_embedding_type", "yarn");
   flags.value("--hidden-dropout", "hidden_dropout");
   flags.value("--attention-dropout", "attention_dropout");
   flags.when("--bf16", "bf16", true);
