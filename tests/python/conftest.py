@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from judges.engine_fixtures import engine_launcher, generations, start_engine  # noqa: F401
+
 TESTS = Path(__file__).resolve().parents[1]
 
 

@@ -182,9 +182,9 @@ class Engine(ABC):
         told = served.config or self._read_config(served.model_path)
         if not told and not self._stated:
             raise Error(
-                f"it does not tell its sizes or quantization, and its model, {served.model_path!r}, "
-                "is not a folder that can be read here; pass the config it was launched with as "
-                "serves="
+                "it does not tell its sizes or quantization, and its model, "
+                f"{served.model_path!r}, is not an absolute path that can be read here; pass the "
+                "config that it was launched with as serves="
             )
         return [config | served.overrides for config in (told, self._stated) if config]
 

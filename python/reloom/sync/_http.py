@@ -4,6 +4,7 @@ reaches that server alone."""
 import http.client
 import json
 import socket
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,11 +35,18 @@ class Reply:
         return self.status == 200 and not (isinstance(body, dict) and body.get("success") is False)
 
 
+def _checked(key: str | None) -> str | None:
+    """http.client would quote a bad one in its error."""
+    if key and not (isinstance(key, str) and key.isascii() and key.isprintable()):
+        raise Error("an API key must be printable ASCII; does it end in a newline?")
+    return key
+
+
 class Server:
     """Threads may share it. Its errors name the request, and the caller adds the URL."""
 
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
-        # Neither a bad URL nor a bad key is quoted: it may hold a secret.
+        # A bad URL is not quoted: it may hold a secret.
         try:
             parts = urlsplit(url)
             self._port = parts.port or (443 if parts.scheme == "https" else 80)
@@ -48,15 +56,19 @@ class Server:
             raise Error("an engine's URL should look like http://host:port")
         if "@" in parts.netloc or parts.query or parts.fragment:
             raise Error("an engine's URL may hold no user, query or fragment; use api_key")
-        if api_key and not (api_key.isascii() and api_key.isprintable()):
-            raise Error("an API key must be printable ASCII; does it end in a newline?")
         self._host, self._root = parts.hostname, parts.path.rstrip("/")
         self._secure = parts.scheme == "https"
-        self._api_key, self._timeout = api_key, timeout
+        self._timeout = timeout
+        self._api_key = _checked(api_key)
+        self._keys_by_path: dict[str, str | None] = {}
         self.url = f"{parts.scheme}://{parts.netloc}{self._root}"
 
     def __repr__(self) -> str:
         return f"<server at {self.url}>"
+
+    def use_admin_key(self, key: str, except_for: Sequence[str]) -> None:
+        self._keys_by_path = dict.fromkeys(except_for, self._api_key)
+        self._api_key = _checked(key)
 
     def get(self, path: str) -> Any:
         """The JSON of a successful reply, or None if it has none."""
@@ -68,8 +80,8 @@ class Server:
     def request(self, method: str, path: str, body: Any = None) -> Reply:
         """Raises only if no reply comes."""
         headers = {"Content-Type": "application/json"}
-        if self._api_key:
-            headers["Authorization"] = f"Bearer {self._api_key}"
+        if key := self._keys_by_path.get(path, self._api_key):
+            headers["Authorization"] = f"Bearer {key}"
         data = None if body is None else json.dumps(body).encode()
         connect = http.client.HTTPSConnection if self._secure else http.client.HTTPConnection
         try:
@@ -97,7 +109,8 @@ class Server:
 
     def quote(self, text: str) -> str:
         """The server's words, fit for a message: short, on one line and without the key."""
-        if key := self._api_key:
+        keys = [key for key in {self._api_key, *self._keys_by_path.values()} if key]
+        for key in sorted(keys, key=len, reverse=True):
             for form in (key, json.dumps(key)[1:-1], repr(key)[1:-1]):
                 text = text.replace(form, "<api key>")
         return repr(text.strip()[:_QUOTED_CHARACTERS])

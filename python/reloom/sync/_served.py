@@ -72,8 +72,13 @@ def quantization_of(config: Config) -> str | None:
 
 
 def offer_of(weights: Weights, *, decoded: bool = False, from_disk: bool = False) -> Offer:
-    packed = "mxfp4" in weights.describe()["encodings"] and not decoded
-    return Offer(weights.config, "mxfp4" if packed else None, from_disk)
+    facts, config = weights.describe(), weights.config
+    packed = 0 if decoded else facts["encodings"].get("mxfp4", 0)
+    if packed:
+        matrices = 3 * facts["moe_layers"] * facts["experts"]
+        if packed != matrices * facts["hidden_size"] * config["intermediate_size"]:
+            raise Error("only some experts are MXFP4, and no engine loads a mix; decode to bf16")
+    return Offer(config, "mxfp4" if packed else None, from_disk)
 
 
 def require_match(served: Served, config: Config, offer: Offer) -> None:

@@ -14,12 +14,14 @@ from reloom.sync._served import Offer, Served
 _FLUSH_RETRY_S = 0.1
 # A draft model is not ours to overwrite. Versions without selectors ignore this.
 _TARGET_ONLY = {"selector": "target"}
+_FOR_USERS = ("/model_info", "/server_info", "/get_model_info", "/get_server_info", "/generate")
 
 
 class SGLang(Engine):
     """SGLang servers, each by its own URL and not a router's.
 
-    `backend` defaults to gloo for servers on the CPU, and otherwise to NCCL.
+    `backend` defaults to gloo for servers on the CPU, and otherwise to NCCL. `admin_api_key` and
+    `api_key` are the servers' own, from the flags of those names.
     """
 
     _layout = "sglang"
@@ -29,9 +31,12 @@ class SGLang(Engine):
         urls: str | Sequence[str],
         *,
         backend: Literal["nccl", "gloo"] | None = None,
+        admin_api_key: str | None = None,
         **options: Any,
     ) -> None:
         super().__init__(urls, **options)
+        for server in self._servers if admin_api_key else []:
+            server.use_admin_key(str(admin_api_key), except_for=_FOR_USERS)
         if backend not in (None, "nccl", "gloo"):
             raise Error(f"unknown backend {backend!r}; choose nccl or gloo")
         self._backend = backend
@@ -42,7 +47,7 @@ class SGLang(Engine):
             raise Error(
                 "it does not tell its tp_size; give each SGLang server's URL, not a router's"
             )
-        quantization = launch.get("quantization")
+        quantization = launch.get("quantization") or launch.get("torchao_config")
         return Served(
             # Where the two differ, this one gave the config.
             model_path=launch.get("model_path") or model.get("model_path"),
@@ -61,17 +66,17 @@ class SGLang(Engine):
             and launch.get("ep_size", 1) > 1
         ):
             raise Error("SGLang cannot load bf16 GPT-OSS with ep_size above 1; launch it with TP")
-        if not launch["has_sessions"]:
-            if offer.quantization:
-                raise Error(
-                    "this SGLang discards its MXFP4 parameters after loading, so cannot reload "
-                    "them; upgrade to one with /begin_weight_update, or serve a bf16 copy"
-                )
-            if launch.get("moe_runner_backend") == "flashinfer_trtllm":
-                raise Error(
-                    "this SGLang repacks experts for flashinfer_trtllm and cannot undo that; "
-                    "upgrade, or launch it with --moe-runner-backend triton"
-                )
+        kernels, can_unpack = launch.get("moe_runner_backend"), launch["has_sessions"]
+        if offer.quantization and not (can_unpack and kernels == "deep_gemm"):
+            raise Error(
+                f"SGLang repacks MXFP4 experts for its {kernels!r} kernels, and cannot undo that "
+                "to load new ones; launch it on a bf16 copy, and pass dtype='bf16'"
+            )
+        if kernels == "flashinfer_trtllm" and not can_unpack:
+            raise Error(
+                "this SGLang repacks experts for flashinfer_trtllm, and cannot undo that; upgrade, "
+                "or launch it with --moe-runner-backend triton"
+            )
         if offer.from_disk:
             return
         # A worker's rank in the group is the offset plus its TP rank, so these would collide.
@@ -162,8 +167,10 @@ class SGLang(Engine):
         rows = [
             one["meta_info"]["input_token_logprobs"] for one in server.post("/generate", request)
         ]
-        if [[entry[1] for entry in row] for row in rows] != sequences:
-            raise Error("/generate scored other tokens than those sent")
+        for row, tokens in zip(rows, sequences, strict=True):
+            # It labels the vocabulary's last token 0.
+            if any(entry[1] not in (token, 0) for entry, token in zip(row, tokens, strict=False)):
+                raise Error("/generate scored other tokens than those sent")
         return [[entry[0] for entry in row[1:]] for row in rows]
 
 
@@ -179,7 +186,13 @@ def _info(server: Server, name: str) -> dict[str, Any]:
 
 def _has_sessions(server: Server) -> bool:
     """A GET changes nothing, and gives 405 where the route exists."""
-    return server.request("GET", "/begin_weight_update").status != 404
+    status = server.request("GET", "/begin_weight_update").status
+    if status in (401, 403):
+        raise Error(
+            f"it denies updates with HTTP {status}; launch it with --admin-api-key, and pass that "
+            "key as admin_api_key"
+        )
+    return status != 404
 
 
 def _end_stale_session(server: Server) -> None:

@@ -1,0 +1,42 @@
+"""Fixtures for tests of syncing."""
+
+import functools
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def engine_launcher():
+    from judges.engine_launcher import Launcher  # Other tests need no transformers.
+
+    launcher = Launcher()
+    yield launcher
+    launcher.close()
+
+
+@pytest.fixture
+def start_engine(engine_launcher):
+    """Starts stand-in engines that last for one test."""
+    import torch
+
+    # Threads that spin while the engines have the cores would slow tiny models a hundredfold.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield engine_launcher.start
+    engine_launcher.stop_engines()
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def generations(tmp_path_factory):
+    """Gives three folders of a model in MODELS, which differ in every value."""
+    from judges.hf_models import MODELS, random_model
+
+    @functools.cache
+    def generations(name):
+        made = [tmp_path_factory.mktemp(name) for _ in range(3)]
+        for seed, folder in enumerate(made):
+            random_model(MODELS[name], seed).save_pretrained(folder)
+        return made
+
+    return generations

@@ -1,0 +1,89 @@
+"""What the ranks of a Megatron trainer do to keep engines up to date."""
+
+import judges.megatron_cpu  # isort: skip  # noqa: F401
+
+import os
+
+import torch
+from megatron.core import parallel_state
+
+import reloom
+from judges import megatron_model, megatron_weights
+from judges.megatron_ranks import Spec
+from judges.tensors import read_config, read_tensors
+from reloom.distributed import LiveModel
+from reloom.sync import SGLang
+
+_SMALL_BUCKETS = "64KiB"
+
+
+def _trainer(parallel, folder):
+    spec = Spec(read_config(folder), vocab_multiple=16)
+    chunks = megatron_model.build(spec, parallel)
+    megatron_weights.fill(chunks, read_tensors(folder), spec.config)
+    return chunks, spec.config
+
+
+def _error_of(call):
+    try:
+        call()
+    except reloom.Error as error:
+        return str(error)
+    return None
+
+
+def step_and_sync(parallel, steps, engines):
+    """Takes the weights of each folder in turn, in place, as an optimizer would. Rank 0 returns
+    what the engines then did, and the last stage checks them against its own forward pass."""
+    chunks, config = _trainer(parallel, steps[0])
+    model, seen = LiveModel(chunks, config), []
+    with SGLang([engine.url for engine in engines], bucket_size=_SMALL_BUCKETS) as client:
+        for version, folder in enumerate(steps, 1):
+            megatron_weights.fill(chunks, read_tensors(folder), config)
+            client.update(model, version)
+            if torch.distributed.get_rank() == 0:
+                seen.append([(engine.status, engine.rollout()) for engine in engines])
+            logits = megatron_model.forward(chunks, client.probe(), config["vocab_size"])
+            if parallel_state.is_pipeline_last_stage():
+                client.check(logits, tolerance=1e-3)
+            torch.distributed.barrier()
+    return seen
+
+
+def fail_and_resend(parallel, folder, engine, path, how, timeout):
+    """Each rank returns its error, and the engine's status after it."""
+    model = LiveModel(*_trainer(parallel, folder))
+    first = torch.distributed.get_rank() == 0
+    with SGLang(engine.url, bucket_size=_SMALL_BUCKETS, timeout=timeout) as client:
+        if first:
+            engine.fail(path, how, after=2)
+        error = _error_of(lambda: client.update(model, "failed"))
+        if how == "die":
+            return error, None
+        status = engine.status
+        torch.distributed.barrier()
+        if first:
+            engine.release()
+    with SGLang(engine.url, bucket_size=_SMALL_BUCKETS) as client:
+        client.update(model, "resent")
+    return error, status
+
+
+def lose_a_rank(parallel, folder, engine, victim, errors, timeout):
+    """Rank `victim` ends abruptly after two buckets. The others write their errors to files."""
+    chunks, config = _trainer(parallel, folder)
+    torch.distributed.barrier()
+    model, rank = LiveModel(chunks, config, timeout=timeout), torch.distributed.get_rank()
+    buckets = model._buckets
+
+    def two_buckets(*args):
+        for number, bucket in enumerate(buckets(*args)):
+            if number == 2:
+                os._exit(0)  # With any other status, the launcher would kill the rest.
+            yield bucket
+
+    if rank == victim:
+        model._buckets = two_buckets
+    client = SGLang(engine.url, bucket_size=_SMALL_BUCKETS)
+    (errors / str(rank)).write_text(str(_error_of(lambda: client.update(model, "failed"))))
+    os._exit(0)
