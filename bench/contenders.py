@@ -59,6 +59,13 @@ def forward(inputs: Inputs, stack: str, tokens: int) -> Contender:
     )
 
 
+def live(inputs: Inputs, job: str) -> Contender:
+    return Contender(
+        [sys.executable, Path(__file__).with_name("live.py"), job, inputs.one_layer],
+        figures=lambda printed: {"seconds": float(printed.split()[-1])},
+    )
+
+
 def plan(inputs: Inputs, experts: int) -> Contender:
     return Contender(convert(inputs, inputs.hollow_qwen(experts), "megatron", "--dry-run").command)
 
@@ -97,6 +104,10 @@ CONTENDERS: dict[str, Callable[[Inputs], Contender]] = {
     "forward-transformers": lambda i: forward(i, "transformers", 256),
     "token": lambda i: forward(i, "reloom", 1),
     "token-transformers": lambda i: forward(i, "transformers", 1),
+    "arrange": lambda i: live(i, "arrange"),
+    "arrange-torch": lambda i: live(i, "arrange-torch"),
+    "export": lambda i: live(i, "export"),
+    "export-all-gather": lambda i: live(i, "export-all-gather"),
     "kernels": kernels,
     "plan": lambda i: plan(i, 128),
     "plan-doubled": lambda i: plan(i, 256),

@@ -142,6 +142,15 @@ class Inputs:
     def qwen_megatron(self) -> Path:
         return self._converted("qwen-megatron", self._sample("qwen", QWEN3_30B), "megatron")
 
+    @functools.cached_property
+    def one_layer(self) -> Path:
+        """Only a config: the weights of a live model are made in memory."""
+        file = self._home / "one-layer.json"
+        config = TWO_LAYERS | GPT_OSS_20B | self._shrink | {"num_hidden_layers": 1}
+        del config["quantization_config"]
+        file.write_text(json.dumps(config))
+        return file
+
     def hollow_qwen(self, experts: int) -> Path:
         folder = self._home / f"hollow-{experts}"
         if not folder.exists():

@@ -125,6 +125,18 @@ ROWS = {
     ),
     "forward": faster_by(1.2, f"Logits of 256 tokens, {_FP32}", "forward", "forward-transformers"),
     "forward-token": faster_by(3, f"Logits of one token, {_FP32}", "token", "token-transformers"),
+    "arrange": faster_by(
+        8,
+        "Arranging two ranks' experts for SGLang, against chunk, stack, transpose and contiguous",
+        "arrange",
+        "arrange-torch",
+    ),
+    "export": faster_by(
+        2,
+        "Exporting from two ranks over gloo, against all-gather then convert",
+        "export",
+        "export-all-gather",
+    ),
     "kernel-decode": kernel(0.8, "decode", "decode"),
     "kernel-decode-transpose": kernel(0.35, "decode and transpose", "decode_transpose"),
     "kernel-interleave": kernel(0.35, "interleave and transpose", "interleave_transpose"),
