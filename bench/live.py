@@ -1,7 +1,7 @@
 """Times the way from Megatron's ranks to an engine's tensors: live.py JOB CONFIG.
 
-The ranks are two, with half of the experts each. Prints the seconds of one pass. A baseline then
-checks its expert tensors against Reloom's.
+The ranks are two, with half of the experts each. Prints the seconds of a second pass, as a trainer
+makes one at every step. A baseline's first pass checks its expert tensors against Reloom's.
 """
 
 import json
@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -68,14 +69,17 @@ def drain(stream: Stream) -> float:
     return time.perf_counter() - start
 
 
-def time_baseline(theirs: Stream, ours: Callable[[], Stream]) -> float:
-    start = time.perf_counter()
-    kept = dict(theirs)
-    seconds = time.perf_counter() - start
+def second_pass(ours: Callable[[], Stream], baseline: Callable[[], Stream] | None) -> float:
+    """Times the baseline, if there is one."""
+    if baseline is None:
+        drain(ours())
+        return drain(ours())
+    theirs = dict(baseline())
     for name, tensor in ours():
-        if ".experts." in name and not torch.equal(kept[name], tensor):
+        if ".experts." in name and not torch.equal(theirs.pop(name), tensor):
             raise SystemExit(f"the baseline's {name} is not Reloom's")
-    return seconds
+        del tensor
+    return drain(baseline())
 
 
 def arrange(job: str, config: dict[str, Any]) -> float:
@@ -84,9 +88,8 @@ def arrange(job: str, config: dict[str, Any]) -> float:
     def ours() -> Stream:
         yield from reloom.from_megatron_ranks(states, config, PARALLEL).tensors("sglang")
 
-    if job == "arrange":
-        return drain(ours())
-    return time_baseline(convert(config, lambda name: [state[name] for state in states]), ours)
+    baseline = partial(convert, config, lambda name: [state[name] for state in states])
+    return second_pass(ours, None if job == "arrange" else baseline)
 
 
 def export(job: str, config: dict[str, Any], rank: int, store: Path) -> float:
@@ -99,10 +102,8 @@ def export(job: str, config: dict[str, Any], rank: int, store: Path) -> float:
         dist.all_gather(copies, state[name])
         return copies if rank == 0 else []  # Only the rank that sends to the engine converts.
 
-    dist.barrier()
-    if job == "export":
-        return drain(live.tensors("sglang"))
-    return time_baseline(convert(config, all_gather), lambda: live.tensors("sglang"))
+    baseline = partial(convert, config, all_gather)
+    return second_pass(partial(live.tensors, "sglang"), None if job == "export" else baseline)
 
 
 def main(job: str, file: str) -> None:
