@@ -215,6 +215,7 @@ Shard megatron_shard(const Model& model, const MegatronPlace& place, const Tenso
     shard.dtypes.push_back(header.dtype);
   }
   std::vector<std::string> unknown;
+  unknown.reserve(unused.size());
   for (const auto& [name, entry] : unused) unknown.push_back(entry->first);
   if (const std::string fault = name_faults(missing, unknown); !fault.empty()) {
     fail("{}. Check the config, the parallel sizes and the order of the ranks", fault);
