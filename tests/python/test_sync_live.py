@@ -18,7 +18,7 @@ def test_after_each_step_the_engine_equals_a_fresh_load(start_engine, generation
         {"steps": steps, "engines": [start_engine(first, tp_size=2)]}
         for first, *steps in map(generations, FAMILIES)
     ]
-    results = launch("judges.engine_jobs:step_and_sync", cases, parallel)
+    results = launch("sync_jobs:step_and_sync", cases, parallel)
     for case, (seen, *_) in zip(cases, results, strict=True):
         for version, (folder, engines) in enumerate(zip(case["steps"], seen, strict=True), 1):
             [(status, rollout)] = engines
@@ -34,7 +34,7 @@ def test_every_rank_hears_of_an_engines_failure(start_engine, generations):
         | {"timeout": 5 if how == "stall" else 3600}
         for how in causes
     ]
-    results = launch("judges.engine_jobs:fail_and_resend", cases, SPREAD)
+    results = launch("sync_jobs:fail_and_resend", cases, SPREAD)
     for case, ranks in zip(cases, results, strict=True):
         [(error, status)] = set(ranks)
         engine = case["engine"]
@@ -51,7 +51,7 @@ def test_a_dead_rank_leaves_the_engine_paused(start_engine, generations, tmp_pat
     engine = start_engine(first)
     case = {"folder": second, "engine": engine, "victim": victim, "errors": tmp_path, "timeout": 10}
     with pytest.raises(FileNotFoundError, match="result-0"):  # No rank returns.
-        launch("judges.engine_jobs:lose_a_rank", [case], SPREAD)
+        launch("sync_jobs:lose_a_rank", [case], SPREAD)
     errors = [file.read_text() for file in tmp_path.iterdir()]
     assert len(errors) == SPREAD.world - 1
     [error] = set(errors)

@@ -3,6 +3,7 @@
 import judges.megatron_cpu  # isort: skip  # noqa: F401
 
 import os
+import signal
 
 import torch
 from megatron.core import parallel_state
@@ -72,18 +73,20 @@ def fail_and_resend(parallel, folder, engine, path, how, timeout):
 def lose_a_rank(parallel, folder, engine, victim, errors, timeout):
     """Rank `victim` ends abruptly after two buckets. The others write their errors to files."""
     chunks, config = _trainer(parallel, folder)
-    torch.distributed.barrier()
+    # With any other status, the launcher would kill the rest.
+    signal.signal(signal.SIGUSR1, lambda *_: os._exit(0))
+    pids = [None] * parallel.world
+    torch.distributed.all_gather_object(pids, os.getpid())
     model, rank = LiveModel(chunks, config, timeout=timeout), torch.distributed.get_rank()
     buckets = model._buckets
 
     def two_buckets(*args):
         for number, bucket in enumerate(buckets(*args)):
             if number == 2:
-                os._exit(0)  # With any other status, the launcher would kill the rest.
+                os.kill(pids[victim], signal.SIGUSR1)
             yield bucket
 
-    if rank == victim:
-        model._buckets = two_buckets
+    model._buckets = two_buckets  # Only the sender is given any.
     client = SGLang(engine.url, bucket_size=_SMALL_BUCKETS)
     (errors / str(rank)).write_text(str(_error_of(lambda: client.update(model, "failed"))))
     os._exit(0)
