@@ -2,5 +2,7 @@
 
 from reloom.sync._check import CheckReport
 from reloom.sync._sglang import SGLang
+from reloom.sync._vllm import VLLM
+from reloom.sync._vllm_worker import VLLMWorker
 
-__all__ = ["CheckReport", "SGLang"]
+__all__ = ["VLLM", "CheckReport", "SGLang", "VLLMWorker"]

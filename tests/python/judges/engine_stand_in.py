@@ -173,6 +173,7 @@ def fork_on_request():
             families.add(family)
             Model(options["folder"], "float32").log_probs([0, 1])  # For its lazy imports.
         if os.fork() == 0:
+            torch.set_num_threads(1)  # Renews the thread pool, or loading threads race to do so.
             try:
                 _serve(kind, port, options)
             except Exception as error:

@@ -1,0 +1,243 @@
+"""vLLM's update protocol."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from reloom._error import Error
+from reloom.sync._engine import Engine
+from reloom.sync._http import Server
+from reloom.sync._served import Config, Offer, Served
+from reloom.sync._vllm_group import NcclGroup
+
+_EXTENSION = "reloom.sync.VLLMWorker"
+# The first release in which GPT-OSS takes one expert at a time, as the extension hands them over.
+_OLDEST_FOR_EXTENSION = (0, 29)
+_MOST_LATE_REPLIES = 500
+
+
+class VLLM(Engine):
+    """vLLM servers that were launched with VLLM_SERVER_DEV_MODE=1, each by its own URL."""
+
+    _layout = "vllm"
+
+    def __init__(self, urls: str | Sequence[str], **options: Any) -> None:
+        super().__init__(urls, **options)
+        self._launches: dict[Server, Config] = {}
+        # Those that may be in the middle of an update that nobody will finish.
+        self._interrupted: set[Server] = set()
+
+    def _describe(self, server: Server) -> Served:
+        reply = server.request("GET", path := "/server_info?config_format=json")
+        if reply.status == 404:
+            raise Error("it has no /server_info; launch vLLM with VLLM_SERVER_DEV_MODE=1")
+        if reply.status == 500:
+            raise Error(
+                f"/server_info failed with {server.quote(reply.text)}; it needs pip in the "
+                "server's environment"
+            )
+        info = server.accept(path, reply)
+        launch = info.get("vllm_config") if isinstance(info, dict) else None
+        if not isinstance(launch, dict):
+            raise Error(
+                "/server_info did not give vllm_config as JSON; is this vLLM 0.22 or later?"
+            )
+        self._launches[server] = launch = launch | {
+            "environment": info.get("vllm_env") or {},
+            "release": _release(server),
+            "workers": server.get("/get_world_size")["world_size"],
+            "has_sessions": _has_route(server, "/start_weight_update"),
+        }
+        model = launch["model_config"]
+        overrides = model.get("hf_overrides")
+        quantization = model.get("quantization")
+        return Served(
+            model_path=model.get("hf_config_path") or model.get("model"),
+            workers=launch["workers"],
+            overrides=overrides if isinstance(overrides, dict) else {},
+            quantization="mxfp4" if quantization == "gpt_oss_mxfp4" else quantization,
+            details=launch,
+        )
+
+    def _refuse_known_faults(self, served: Served, offer: Offer) -> None:
+        launch = served.details
+        parallel = launch["parallel_config"]
+        if parallel.get("enable_eplb"):
+            raise Error(
+                "it moves experts between ranks as it runs; launch it without --enable-eplb"
+            )
+        if launch["device_config"].get("device") == "cpu":
+            _require_repacking(launch)
+        if offer.config["model_type"] == "gpt_oss":
+            _require_whole_gpt_oss_reload(launch)
+        if offer.from_disk:
+            if launch["load_config"]["load_format"] == "dummy":
+                raise Error("with --load-format dummy, vLLM cannot reload from disk; use update")
+            return
+        if not launch["has_sessions"]:
+            raise Error(
+                "this vLLM has no /start_weight_update, and spoils a layer whose tensors arrive in "
+                "two requests; upgrade to 0.22 or later, or use update_from_disk"
+            )
+        if (launch.get("weight_transfer_config") or {}).get("backend") != "nccl":
+            raise Error(
+                """launch it with --weight-transfer-config '{"backend": "nccl"}', """
+                "or use update_from_disk"
+            )
+        if parallel.get("data_parallel_external_lb") or parallel.get("data_parallel_hybrid_lb"):
+            raise Error(
+                "it counts other servers' data-parallel ranks as its own; use update_from_disk, "
+                "or launch it with vLLM's internal load balancing"
+            )
+        NcclGroup.require_usable()
+
+    def _pause(self, server: Server) -> None:
+        # A failed update leaves it paused, and the sender may have been another process.
+        if server.get("/is_paused")["is_paused"]:
+            self._interrupted.add(server)
+            self._catch_up(server, ignore_errors=True)
+        server.post("/pause?mode=abort")
+
+    def _listen(self, address: str, port: int, world: int, served: list[Served]) -> NcclGroup:
+        return NcclGroup(address, port, world, self._timeout)
+
+    def _join(self, server: Server, transport: NcclGroup, rank_offset: int) -> None:
+        # `packed` has moved between this request and the next, and is off by default in both.
+        info = {
+            "master_address": transport.address,
+            "master_port": transport.port,
+            "rank_offset": rank_offset,
+            "world_size": transport.world,
+        }
+        server.post("/init_weight_transfer_engine", {"init_info": info})
+
+    def _leave(self, server: Server, transport: NcclGroup) -> None:
+        # Older versions lack this, and it is refused during an update. Joining again does as well.
+        if server not in self._interrupted:
+            server.request("POST", "/shutdown_weight_transfer_engine", {})
+
+    def _begin(self, server: Server) -> None:
+        self._prepare(server)
+        server.post("/start_weight_update")
+
+    def _receive(
+        self, server: Server, names: list[str], dtypes: list[str], shapes: list[list[int]]
+    ) -> None:
+        info = {"names": names, "dtype_names": dtypes, "shapes": shapes}
+        server.post("/update_weights", {"update_info": info})
+
+    def _end(self, server: Server) -> None:
+        server.post("/finish_weight_update")
+        self._interrupted.discard(server)
+
+    def _load(self, server: Server, folder: str) -> None:
+        # Where there are no sessions, only a whole reload clears what an earlier one left.
+        twice = server in self._interrupted and not self._takes_sessions(server)
+        self._prepare(server)
+        for _ in range(2 if twice else 1):
+            _call_workers(server, "reload_weights", weights_path=folder)
+        self._interrupted.discard(server)
+
+    def _commit(self, server: Server, version: str | None) -> None:
+        if _has_extension(self._launches[server]):
+            _call_workers(server, "reloom_finish_reload")
+        self._catch_up(server, ignore_errors=False)
+        path = "/reset_prefix_cache?reset_running_requests=true"
+        if self._launches[server].get("kv_transfer_config"):
+            path += "&reset_external=true"
+        server.post(path)
+        if version is not None and _has_route(server, "/update_weight_version"):
+            server.post("/update_weight_version", {"new_version": version})
+
+    def _resume(self, server: Server) -> None:
+        server.post("/resume")
+
+    def _log_probs(self, server: Server, sequences: list[list[int]]) -> list[list[float | None]]:
+        request = {"prompt": sequences, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
+        choices = sorted(server.post("/v1/completions", request)["choices"], key=_index)
+        try:
+            return [
+                [
+                    scores[str(token)]["logprob"]
+                    for scores, token in zip(choice["prompt_logprobs"][1:], tokens[1:], strict=True)
+                ]
+                for choice, tokens in zip(choices, sequences, strict=True)
+            ]
+        except (KeyError, TypeError, ValueError):
+            raise Error("/v1/completions did not score the tokens that were sent") from None
+
+    def _takes_sessions(self, server: Server) -> bool:
+        launch = self._launches[server]
+        return bool(launch["has_sessions"] and launch.get("weight_transfer_config"))
+
+    def _prepare(self, server: Server) -> None:
+        if server in self._interrupted and self._takes_sessions(server):
+            # vLLM keeps a broken update's tensors and counts them towards the next, so that a layer
+            # would look complete too early. Finishing drops them, but needs an open session.
+            server.request("POST", "/start_weight_update", {})
+            server.request("POST", "/finish_weight_update", {})
+            self._catch_up(server, ignore_errors=True)
+        self._interrupted.add(server)
+        if _has_extension(self._launches[server]):
+            _call_workers(server, "reloom_prepare_reload")
+
+    def _catch_up(self, server: Server, *, ignore_errors: bool) -> None:
+        """At a worker's error, vLLM leaves the later workers' replies unread, and from then on
+        takes each for the answer to a later call. This calls until all earlier ones are read."""
+        if self._launches[server]["workers"] == 1:
+            return
+        # The second call pushes the first one's answers out, or they would fool the next catch-up.
+        for method, marked in (("get_supported_tasks", True), ("check_health", False)):
+            for _ in range(_MOST_LATE_REPLIES):
+                reply = server.request("POST", "/collective_rpc", {"method": method})
+                if reply.ok or not ignore_errors:
+                    results = server.accept("/collective_rpc", reply)["results"]
+                    if all(("generate" in str(result)) == marked for result in results):
+                        break
+            else:
+                raise Error("its workers keep failing, or answer too late; restart it")
+
+
+def _index(choice: Config) -> int:
+    return int(choice["index"])
+
+
+def _call_workers(server: Server, method: str, **arguments: str) -> None:
+    server.post("/collective_rpc", {"method": method, "kwargs": arguments})
+
+
+def _has_route(server: Server, path: str) -> bool:
+    """A GET changes nothing, and gives 405 where the route exists."""
+    return server.request("GET", path).status != 404
+
+
+def _has_extension(launch: Config) -> bool:
+    return bool(launch["parallel_config"].get("worker_extension_cls") == _EXTENSION)
+
+
+def _release(server: Server) -> tuple[int, ...]:
+    """Major and minor, or less where a build from source does not say."""
+    parts = str(server.get("/version")["version"]).split(".")[:2]
+    return tuple(int(part) for part in parts if part.isdecimal())
+
+
+def _require_whole_gpt_oss_reload(launch: Config) -> None:
+    # "auto" may fall back to the layerwise reload, and does not tell.
+    if launch["environment"].get("VLLM_RELOAD_MODE") == "direct":
+        return
+    if _has_extension(launch) and launch["release"] >= _OLDEST_FOR_EXTENSION:
+        return
+    raise Error(
+        "it would keep GPT-OSS's old experts or attention sinks, and report success. Launch vLLM "
+        f"0.29 or later with --worker-extension-cls {_EXTENSION}, or 0.34 or later with "
+        "VLLM_RELOAD_MODE=direct"
+    )
+
+
+def _require_repacking(launch: Config) -> None:
+    if not _has_extension(launch):
+        raise Error(
+            "on the CPU, vLLM reloads experts without packing them for its kernels, and reports "
+            f"success; launch it with --worker-extension-cls {_EXTENSION}"
+        )
+    if launch["environment"].get("VLLM_RELOAD_MODE", "layerwise") != "layerwise":
+        raise Error("on the CPU, launch it with VLLM_RELOAD_MODE=layerwise")

@@ -1,0 +1,99 @@
+"""Runs in vLLM's workers, and mends reloads that would succeed with wrong weights.
+
+For a layerwise reload, vLLM swaps each parameter for an empty placeholder, and keeps only what
+passes through the placeholder's loader. Its GPT-OSS copies whole-layer experts, and in some
+versions the attention sinks, straight into the placeholders, where they vanish.
+
+On the CPU, its kernels read packed copies of the weights, and a reload does not pack them all.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from reloom._error import Error
+
+Tensors = Iterable[tuple[str, torch.Tensor]]
+
+_EXPERTS = re.compile(r"(.+\.mlp\.experts)\.((?:gate_up|down)_proj(?:_bias)?)")
+
+
+class VLLMWorker:
+    """For vLLM's `--worker-extension-cls`. It changes nothing until `VLLM` sends an update."""
+
+    def reloom_prepare_reload(self: Any) -> None:
+        model = self.model_runner.get_model()
+        config = self.model_config.hf_config
+        if config.model_type == "gpt_oss" and not isinstance(model.load_weights, _WholeLoader):
+            tp_rank = self.rank % self.parallel_config.tensor_parallel_size
+            packed = self.model_config.quantization is not None
+            model.load_weights = _WholeLoader(model, tp_rank, packed)
+        if self.device.type == "cpu":
+            for layer in model.modules():
+                method = getattr(layer, "quant_method", None)
+                if hasattr(layer, "w13_weight") and getattr(method, "moe_kernel", None):
+                    _ExpertPacker.install(method)
+
+    def reloom_finish_reload(self: Any) -> None:
+        if self.device.type == "cpu" and self.model_config.hf_config.tie_word_embeddings:
+            # No tensor is loaded into a tied head, so nothing renews its packed copy.
+            head = self.model_runner.get_model().lm_head
+            if hasattr(head, "quant_method"):  # Only on the last pipeline stage.
+                head.quant_method.process_weights_after_loading(head)
+
+
+class _ExpertPacker:
+    """Packs a layer's experts after a reload, unless vLLM has done so."""
+
+    @classmethod
+    def install(cls, method: Any) -> None:
+        if not isinstance(method.process_weights_after_loading, cls):
+            method.process_weights_after_loading = cls(method)
+
+    def __init__(self, method: Any) -> None:
+        self._method, self._process = method, method.process_weights_after_loading
+        self._experts = method.moe_kernel.fused_experts
+        self._pack, self._packed = self._experts.process_weights_after_loading, False
+        self._experts.process_weights_after_loading = self._pack_and_note
+
+    def __call__(self, layer: Any) -> None:
+        self._packed = False
+        self._process(layer)
+        # A new kernel has packed its own.
+        if not self._packed and self._method.moe_kernel.fused_experts is self._experts:
+            self._pack(layer)
+
+    def _pack_and_note(self, layer: Any) -> None:
+        self._pack(layer)
+        self._packed = True
+
+
+class _WholeLoader:
+    def __init__(self, model: Any, tp_rank: int, packed: bool) -> None:
+        self._load, self._tp_rank, self._packed = model.load_weights, tp_rank, packed
+        # The parameters that kernels read, which vLLM puts back at the end of every reload.
+        self._sinks = {
+            name.replace(".attn.", ".self_attn."): parameter
+            for name, parameter in model.named_parameters()
+            if name.endswith(".sinks")
+        }
+        if any(sinks.is_meta for sinks in self._sinks.values()):
+            raise Error("another client's update is still open; finish it, or restart the server")
+        # Or vLLM would wrap this again to learn what was loaded.
+        self._tracks_loads = getattr(self._load, "_tracks_loads", False)
+
+    def __call__(self, weights: Tensors) -> Any:
+        return self._load(self._rerouted(weights))
+
+    def _rerouted(self, weights: Tensors) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, tensor in weights:
+            if (sinks := self._sinks.get(name)) is not None:
+                sinks.data.copy_(tensor.split(len(sinks))[self._tp_rank])
+            # MXFP4 experts, and single ones, do pass through the loaders.
+            if not self._packed and (match := _EXPERTS.fullmatch(name)):
+                for index, expert in enumerate(tensor):
+                    yield f"{match[1]}.{index}.{match[2]}", expert
+            else:
+                yield name, tensor
