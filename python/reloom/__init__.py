@@ -9,8 +9,8 @@ from reloom._weights import SaveReport, Weights, convert, open
 __all__ = [
     "Error",
     "Finding",
-    "MegatronParallel",
     "LogitsReport",
+    "MegatronParallel",
     "RepairReport",
     "SaveReport",
     "Verdict",

@@ -27,7 +27,8 @@ std::string owner_prefix() {
   ::gethostname(host.data(), host.size() - 1);
   std::error_code ignored;
   const std::string owner = host.data() + fs::read_symlink("/proc/self/ns/pid", ignored).string();
-  return fmt::format("{}{:08x}-", kStagingPrefix, crc32(std::as_bytes(std::span(owner))));
+  return fmt::format("{}{:08x}-", kStagingPrefix,
+                     crc32(std::as_bytes(std::span<const char>(owner))));
 }
 
 void remove_abandoned(const fs::path& parent) {
@@ -158,11 +159,11 @@ void Staging::swap_entries() {
   size_t done = 0;
   try {
     std::vector<std::string> earlier = destination_.checkpoint_entries();
-    std::ranges::stable_partition(earlier, marks_a_checkpoint);
+    std::stable_partition(earlier.begin(), earlier.end(), marks_a_checkpoint);
     if (!earlier.empty()) make_folder(replaced_);
     for (const std::string& name : earlier) moves.emplace_back(target / name, replaced_ / name);
     std::vector<std::string> later = list_folder(output_);
-    std::ranges::stable_partition(later, std::not_fn(marks_a_checkpoint));
+    std::stable_partition(later.begin(), later.end(), std::not_fn(marks_a_checkpoint));
     for (const std::string& name : later) moves.emplace_back(output_ / name, target / name);
     for (; done < moves.size(); ++done) move(moves[done].first, moves[done].second);
   } catch (const Error&) {

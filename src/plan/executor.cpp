@@ -137,6 +137,7 @@ void read_tensor(CheckedReader& reader, const OutputTensor& tensor, std::byte* o
   const std::vector<Box> bands =
       cut_into_bands(tensor, whole, BandLimits(runner.memory()).for_box(tensor, whole));
   std::vector<std::byte*> starts;
+  starts.reserve(bands.size());
   for (const Box& band : bands)
     starts.push_back(std::exchange(out, out + tensor.bytes(band.shape)));
 

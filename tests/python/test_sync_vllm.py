@@ -5,8 +5,11 @@ import types
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import reloom
+from judges import folders as files
+from judges.tensors import edit_config, read_tensors
 from judges.vllm_gloo import GlooCommunicator
 from judges.vllm_stand_in import KIND, Rendezvous
 from reloom.sync import VLLM, _vllm_group
@@ -185,3 +188,21 @@ def test_without_sessions_a_failed_reload_is_followed_by_two(start_engine, qwen)
         assert engine.status == ("running", version)
         assert engine.calls.count("/collective_rpc") == reloads
     assert engine.holds(qwen[1])
+
+
+def test_a_setting_that_vllm_ignores_is_refused(start_engine, generations, tmp_path):
+    folder = files.copy(generations("gpt-oss-square")[0], tmp_path / "model")
+    edit_config(folder, swiglu_limit=5.0)
+    engine = start_engine(folder, KIND, **DIRECT)
+    with pytest.raises(reloom.Error, match="ignores swiglu_limit"):
+        VLLM(engine.url).update_from_disk(folder)
+    assert engine.status == UNTOUCHED
+
+
+def test_a_tied_folder_with_only_a_head_is_refused(start_engine, generations, tmp_path):
+    source = generations("qwen3-moe-half")[0]
+    folder, tensors = files.copy(source, tmp_path / "model"), read_tensors(source)
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(reloom.Error, match="only as lm_head"):
+        VLLM(start_engine(source, KIND).url).update_from_disk(folder)

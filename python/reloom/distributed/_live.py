@@ -193,7 +193,10 @@ class LiveModel:
         return self._routes[plan, to]
 
     def _transfer(self, current: Round, route: Route, held: Held) -> Transfer:
-        self._digests.compare(current, held, route.replicated)
+        # Whole duplicates count too: with overlapped gathering, each is partly stale after a step.
+        duplicated = [shard for shard in held if len(self._shards.all[shard].holders) > 1]
+        copies = {(shard, n) for shard in duplicated for n in range(len(held[shard]))}
+        self._digests.compare(current, held, sorted(copies.union(route.replicated)))
         return Transfer(route, held, self._team.wire(current, device_of(held)), current)
 
 

@@ -11,6 +11,7 @@ from reloom._weights import Weights
 from reloom.sync._served import Config
 
 TOLERANCE = 0.1
+FP32_TOLERANCE = 0.01
 _SEQUENCES = 4
 _TOKENS_PAST_WINDOW = 64
 

@@ -102,7 +102,9 @@ class Engine(ABC):
             with model.together():
                 if model.sends:
                     self._each("pausing", self._pause)
+                    model.pulse()
                     self._connect(served)
+                    model.pulse()
                     self._each("starting the update", self._begin)
             with model.together(), closing(buckets):
                 for bucket in buckets:
@@ -112,7 +114,7 @@ class Engine(ABC):
             with model.together():
                 if model.sends:
                     self._each("ending the update", self._end)
-                    self._publish(version)
+                    self._publish(version, model.pulse)
 
     def update_from_disk(self, path: _options.StrPath, version: str | int | None = None) -> None:
         """Has the engines load a Hugging Face folder that they and this process see at one path."""
@@ -132,7 +134,7 @@ class Engine(ABC):
         return _check.probe_tokens(self._config())
 
     def check(
-        self, reference: Any, *, input_ids: Any = None, tolerance: float = _check.TOLERANCE
+        self, reference: Any, *, input_ids: Any = None, tolerance: float | None = None
     ) -> list[_check.CheckReport]:
         """Raises unless each engine's log-probabilities are within `tolerance` of the reference's,
         on average. Call it on one rank.
@@ -155,6 +157,11 @@ class Engine(ABC):
             _check.compare(server.url, values, expected)
             for server, values in zip(self._servers, found, strict=True)
         ]
+        if tolerance is None:
+            exact = isinstance(reference, _weights.Weights) and self._dtype in (None, "f32")
+            dtypes = self._each("asking the engine", lambda server: self._describe(server).dtype)
+            exact = exact and all(dtype in ("float32", "torch.float32") for dtype in dtypes)
+            tolerance = _check.FP32_TOLERANCE if exact else _check.TOLERANCE
         _check.require_close(reports, tolerance)
         return reports
 
@@ -251,10 +258,19 @@ class Engine(ABC):
         calls["the broadcast"] = partial(transport.send, [tensor for _, tensor in bucket])
         run_all(calls, f"sending the bucket that starts with {names[0]}", self._timeout)
 
-    def _publish(self, version: str | int | None) -> None:
+    def _publish(self, version: str | int | None, pulse: Callable[[], None] = lambda: None) -> None:
         label = None if version is None else str(version)
-        self._each("setting the version", lambda server: self._commit(server, label))
-        self._each("resuming", self._resume)
+        steps = {
+            "finishing the load": self._settle,
+            "setting the version": lambda server: self._commit(server, label),
+            "resuming": self._resume,
+        }
+        for doing, step in steps.items():
+            pulse()
+            self._each(doing, step)
+
+    def _settle(self, server: Server) -> None:  # noqa: B027
+        """Raises any late error of the load, before any server takes the new version."""
 
     @abstractmethod
     def _describe(self, server: Server) -> Served: ...

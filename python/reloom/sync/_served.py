@@ -28,6 +28,7 @@ class Served:
     model_type: str | None = None
     quantization: str | None = None
     """A method named at launch, which wins over the config's."""
+    dtype: str | None = None
     details: Config = field(default_factory=dict, repr=False)
     """For the engine's own class."""
 
@@ -115,8 +116,12 @@ def require_engine_names(weights: Weights, folder: Path) -> None:
         raise Error(f"{folder} is not a Hugging Face folder of safetensors files; {remedy}")
     stacked = facts["family"] == "gpt_oss"
     dropped = re.compile(r"\.experts\.\d" if stacked else r"\.experts\.\D")
+    has_embedding = False
     for file in files:
         with file.open("rb") as stream:
             names = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
         if name := next(filter(dropped.search, names), None):
             raise Error(f"{file} holds {name!r}, a name that engines may drop silently; {remedy}")
+        has_embedding |= "model.embed_tokens.weight" in names
+    if not has_embedding:
+        raise Error(f"{folder} holds its tied embedding only as lm_head.weight; {remedy}")

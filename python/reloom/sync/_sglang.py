@@ -55,6 +55,7 @@ class SGLang(Engine):
             overrides=json.loads(launch.get("json_model_override_args") or "{}"),
             model_type=model.get("model_type"),
             quantization=None if quantization == "unquant" else quantization,
+            dtype=launch.get("dtype"),
             details=launch | {"has_sessions": _has_sessions(server)},
         )
 

@@ -25,26 +25,44 @@ class Checkpoint:
     def together(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
+    def pulse(self) -> None:
+        pass
+
     def buckets(
         self, layout: str, down_proj: Any, size: _options.Size
     ) -> Generator[Bucket, None, None]:
-        """Reads the next bucket while the caller sends this one."""
+        """Reads the next bucket while the caller sends this one, unless this one is oversized."""
         tensors = self._weights.tensors(layout, dtype=self._dtype, down_proj=down_proj)
         limit = _options.size(size)
-        coming = start(lambda: _fill(tensors, limit))
-        while bucket := coming.result():
-            coming = start(lambda: _fill(tensors, limit))
+        buckets = _grouped(tensors, limit)
+
+        def read() -> Bucket:
+            return next(buckets, [])
+
+        bucket = read()
+        while bucket:
+            oversized = bucket[0][1].nbytes > limit
+            following = read if oversized else start(read).result
             yield bucket
+            del bucket
+            bucket = following()
 
 
-def _fill(tensors: Iterator[tuple[str, Any]], limit: int) -> Bucket:
-    bucket = []
+def _grouped(tensors: Iterator[tuple[str, Any]], limit: int) -> Iterator[Bucket]:
+    """Within the limit, or a single tensor."""
+    buckets: list[Bucket] = [[]]
+    room = limit
     for name, tensor in tensors:
-        bucket.append((name, tensor))
-        limit -= tensor.nbytes
-        if limit <= 0:
-            break
-    return bucket
+        if buckets[0] and tensor.nbytes > room:
+            yield buckets.pop()
+            buckets, room = [[]], limit
+        buckets[0].append((name, tensor))
+        room -= tensor.nbytes
+        del tensor
+        if room <= 0:
+            yield buckets.pop()
+            buckets, room = [[]], limit
+    yield buckets.pop()
 
 
 class Live:
@@ -60,6 +78,11 @@ class Live:
     def together(self) -> AbstractContextManager[Any]:
         context: AbstractContextManager[Any] = self._model._together()
         return context
+
+    def pulse(self) -> None:
+        """Inside `together`: restarts the other ranks' timeout, and raises if one has given up."""
+        with self._model._together() as current:
+            current.pulse()
 
     def buckets(
         self, layout: str, down_proj: Any, size: _options.Size

@@ -55,6 +55,7 @@ class VLLM(Engine):
             workers=launch["workers"],
             overrides=overrides if isinstance(overrides, dict) else {},
             quantization="mxfp4" if quantization == "gpt_oss_mxfp4" else quantization,
+            dtype=model.get("dtype"),
             details=launch,
         )
 
@@ -68,6 +69,7 @@ class VLLM(Engine):
         if launch["device_config"].get("device") == "cpu":
             _require_repacking(launch)
         if offer.config["model_type"] == "gpt_oss":
+            _require_released_gpt_oss_settings(offer.config)
             _require_whole_gpt_oss_reload(launch)
         if offer.from_disk:
             if launch["load_config"]["load_format"] == "dummy":
@@ -137,10 +139,12 @@ class VLLM(Engine):
             _call_workers(server, "reload_weights", weights_path=folder)
         self._interrupted.discard(server)
 
-    def _commit(self, server: Server, version: str | None) -> None:
+    def _settle(self, server: Server) -> None:
         if _has_extension(self._launches[server]):
             _call_workers(server, "reloom_finish_reload")
         self._catch_up(server, ignore_errors=False)
+
+    def _commit(self, server: Server, version: str | None) -> None:
         path = "/reset_prefix_cache?reset_running_requests=true"
         if self._launches[server].get("kv_transfer_config"):
             path += "&reset_external=true"
@@ -218,6 +222,20 @@ def _release(server: Server) -> tuple[int, ...]:
     """Major and minor, or less where a build from source does not say."""
     parts = str(server.get("/version")["version"]).split(".")[:2]
     return tuple(int(part) for part in parts if part.isdecimal())
+
+
+def _require_released_gpt_oss_settings(config: Config) -> None:
+    pattern = ["sliding_attention", "full_attention"] * config["num_hidden_layers"]
+    built_in = {
+        "rms_norm_eps": 1e-5,
+        "swiglu_limit": 7.0,
+        "layer_types": pattern[: config["num_hidden_layers"]],
+    }
+    for name, value in built_in.items():
+        if config[name] != value:
+            raise Error(
+                f"vLLM's GPT-OSS ignores {name}, and would not use this model's {config[name]}"
+            )
 
 
 def _require_whole_gpt_oss_reload(launch: Config) -> None:

@@ -51,8 +51,7 @@ TEST(MegatronRecords, TileEachTensor) {
       const Layout layout = megatron_layout(model, {.layer_keys = keys});
       std::vector<std::vector<Lattice>> boxes(layout.size());
       for (const auto& [tensor, box] : megatron_records(model, layout)) {
-        Dims steps = box.shape;
-        for (size_t axis = 0; axis < steps.size(); ++axis) steps[axis] = 1;
+        const Dims steps(std::vector<int64_t>(box.shape.size(), 1));
         boxes[tensor].push_back({box.origin, box.shape, steps});
       }
       for (size_t tensor = 0; tensor < layout.size(); ++tensor) {

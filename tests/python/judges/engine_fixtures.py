@@ -36,7 +36,8 @@ def generations(tmp_path_factory):
     def generations(name):
         made = [tmp_path_factory.mktemp(name) for _ in range(3)]
         for seed, folder in enumerate(made):
-            random_model(MODELS[name], seed).save_pretrained(folder)
+            # vLLM has this epsilon built into its GPT-OSS.
+            random_model(MODELS[name] | {"rms_norm_eps": 1e-5}, seed).save_pretrained(folder)
         return made
 
     return generations
