@@ -73,6 +73,7 @@ def test_every_rank_gets_the_same_error_and_can_go_on(tmp_path):
         "stall": f"nothing moved for {TIMEOUT_S} s",
         "model changes": "rank 2: tensor extra was absent and is now float32 [1]",
         "copies drift": "the copies of layers.1.experts.down differ",
+        "a duplicate is stale": "the copies of layers.1.experts.down differ",
         "disk fills": "rank 3: OSError: no space",
     }
     for name, words in expected.items():

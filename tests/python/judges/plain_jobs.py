@@ -143,10 +143,13 @@ def mishaps(rank, config, folder):
         with mock.patch.dict(state, {"extra": torch.ones(1)} if rank == 2 else {}):
             list(export())
 
-    def copies_drift():
+    def copies_drift(call=live.fingerprint):
         name = "decoder.layers.1.mlp.experts.linear_fc2.weight0"
         with mock.patch.dict(state, {name: -state[name]} if rank == 2 else {}):
-            live.fingerprint()
+            call()
+
+    def a_duplicate_is_stale():
+        copies_drift(lambda: list(export()))
 
     def disk_fills():
         failing = mock.Mock(side_effect=OSError("no space"))
@@ -167,6 +170,7 @@ def mishaps(rank, config, folder):
         stall,
         model_changes,
         copies_drift,
+        a_duplicate_is_stale,
         disk_fills,
     ]:
         calls[call.__name__.replace("_", " ")] = call
