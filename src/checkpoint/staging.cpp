@@ -35,7 +35,7 @@ void remove_abandoned(const fs::path& parent) {
   if (::access(parent.c_str(), R_OK) != 0) return;
   const std::string prefix = owner_prefix();
   for (const std::string& name : list_folder(parent)) {
-    const auto process = numbered(std::string_view(name).substr(0, name.rfind('-')), prefix);
+    const auto process = numbered(name.substr(0, name.rfind('-')), prefix);
     if (!process || *process > INT32_MAX) continue;
     // Signal 0 is never sent; it only asks whether the process exists.
     const bool gone = ::kill(static_cast<pid_t>(*process), 0) != 0 && errno == ESRCH;
