@@ -8,11 +8,14 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/json.h"
 #include "base/text.h"
 #include "bindings/calls.h"
 #include "bindings/live.h"
 #include "cli/command.h"
 #include "cli/comparing.h"
+#include "layouts/hooked.h"
+#include "models/config.h"
 #include "reloom/reloom.h"
 #include "tensor/dtype.h"
 
@@ -67,6 +70,10 @@ Fingerprint fingerprint(const Weights& weights, const Resources& resources) {
   Fingerprint result;
   run_released(resources, [&](const RunOptions& run) { result = weights.fingerprint(run); });
   return result;
+}
+
+std::string config_for_hooked(const Weights& weights) {
+  return json_text(hooked_config(read_architecture(parse_json(weights.config()))));
 }
 
 Weights open(const fs::path& path, const std::optional<fs::path>& config, const std::string& prefer,
@@ -168,6 +175,7 @@ void bind_weights(nb::module_& module) {
   nb::class_<Weights>(module, "Weights")
       .def("describe", &Weights::describe)
       .def("config", &Weights::config)
+      .def("hooked_config", config_for_hooked)
       .def("notes", [](const Weights& weights) { return all_printable(weights.notes()); })
       .def("megatron_args", &Weights::megatron_args)
       .def("fingerprint", fingerprint, "resources"_a)

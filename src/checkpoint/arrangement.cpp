@@ -5,6 +5,7 @@
 #include "base/choice.h"
 #include "base/json.h"
 #include "layouts/hf.h"
+#include "layouts/hooked.h"
 #include "layouts/megatron/layout.h"
 #include "layouts/openai.h"
 
@@ -18,6 +19,7 @@ std::pair<Form, MegatronFlavor> parse_layout(const std::string& name) {
       "layout", name,
       {{"hf", {Form::kHf, {}}},
        {"openai", {Form::kOpenAi, {}}},
+       {"hooked", {Form::kHooked, {}}},
        {"megatron", {Form::kMegatron, MegatronFlavor::kMegatron}},
        {"slime", {Form::kMegatron, MegatronFlavor::kSlime}},
        {"megatron-bridge", {Form::kMegatron, MegatronFlavor::kBridge}},
@@ -60,11 +62,15 @@ Arrangement::Arrangement(const Checkpoint& checkpoint, const Target& target)
   const std::optional<DType> dtype = parse_dtype(target.dtype);
   const bool keep_quantized =
       choose<bool>("quantization", target.quant, {{"", !dtype}, {"keep", true}, {"none", false}});
-  packed_ = keep_quantized && form_ != Form::kMegatron && experts_are_mxfp4(source);
+  const bool holds_blocks = form_ != Form::kMegatron && form_ != Form::kHooked;
+  packed_ = keep_quantized && holds_blocks && experts_are_mxfp4(source);
   launch_.flavor = parse_layout(target.layout).second;
   launch_.dtype = dtype.value_or(reloom::main_dtype(source));
   choose_layout(source.model(), target);
   tensors_ = output_tensors(source, layout_, dtype);
+  for (OutputTensor& tensor : tensors_) {
+    if (is_all_padding(*tensor.stored)) tensor.dtype = launch_.dtype;
+  }
   note_losses(source);
 }
 
@@ -91,6 +97,11 @@ void Arrangement::choose_layout(const Model& model, const Target& target) {
   if (!target.layer_keys.empty()) {
     fail("layer keys are a choice of the Megatron layouts, not of {}", target.layout);
   }
+  if (form_ == Form::kHooked) {
+    hooked_config(architecture);  // Refuses what HookedTransformer cannot compute.
+    layout_ = hooked_layout(model);
+    return;
+  }
   if (form_ != Form::kOpenAi) {
     HfOptions options{.down_transposed = down_transposed};
     if (packed_) options.expert_forms.assign(architecture.layers.size(), ExpertForm::kMxfp4);
@@ -110,6 +121,7 @@ void Arrangement::note_losses(const Source& source) {
   std::set<std::string> notes;
   std::set<std::pair<Encoding, DType>> seen;
   for (const OutputTensor& tensor : tensors_) {
+    if (is_all_padding(*tensor.stored)) continue;
     const Encoding from = source.storage(tensor.stored->pieces.front().parameter).encoding;
     if (tensor.plane != Plane::kValues || !seen.emplace(from, tensor.dtype).second) continue;
     const bool exact = tensor.dtype == DType::kF32 || tensor.dtype == exact_dtype(from);

@@ -4,6 +4,7 @@
 #include "checkpoint/opening.h"
 #include "containers/safetensors.h"
 #include "layouts/hf.h"
+#include "layouts/hooked.h"
 #include "layouts/openai.h"
 #include "models/config.h"
 
@@ -46,6 +47,63 @@ StatedSettings translate_openai(const StatedSettings& own, const fs::path& folde
   return {own.origin, write_config(architecture, carried->values)};
 }
 
+// HookedTransformer's config leaves out which biases and ties the model has, so the carried one or
+// the supplied one describes it, and must agree. Gives the carried one.
+std::optional<StatedSettings> check_hooked(const StatedSettings& own, const fs::path& folder,
+                                           const Supplied& supplied) {
+  auto carried = read_config_in(folder / kCarriedFolder);
+  const auto& other = carried ? carried : supplied.config;
+  if (!other) {
+    fail("{} has no {}/{}; give the model's Hugging Face config with --config", folder.string(),
+         kCarriedFolder, kConfigFile);
+  }
+  const Architecture architecture =
+      in_context(other->origin, [&] { return read_architecture(other->values); });
+  in_context(own.origin, [&] { check_hooked_config(own.values, architecture, other->origin); });
+  return carried;
+}
+
+// Of either sign. The elements are little-endian floats.
+bool holds_only_zeros(const ContainerTensor& tensor) {
+  const auto size = static_cast<size_t>(size_of(tensor.dtype));
+  return std::ranges::all_of(tensor.chunks, [&](const Chunk& chunk) {
+    const std::string bytes = chunk.blob->read_string(chunk.offset, chunk.length);
+    for (size_t index = 0; index < bytes.size(); ++index) {
+      const unsigned mask = index % size == size - 1 ? 0x7F : 0xFF;
+      if ((static_cast<unsigned char>(bytes[index]) & mask) != 0) return false;
+    }
+    return true;
+  });
+}
+
+// A value in a bias that the model lacks would be lost.
+void check_absent_biases(const Layout& layout, const Container& container) {
+  for (const StoredTensor& tensor : layout) {
+    if (!is_all_padding(tensor)) continue;
+    const auto found = container.find(tensor.name);
+    if (found == container.end() || holds_only_zeros(found->second)) continue;
+    fail(
+        "tensor {} is not all zeros, but this model has no such bias. It was trained or processed "
+        "in HookedTransformer, and no other layout can hold the result",
+        tensor.name);
+  }
+}
+
+Layout detect_layout(const Model& model, const Container& container, std::string& name) {
+  const auto has = [&](std::string_view tensor) { return container.contains(tensor); };
+  if (has("embedding.weight") || has("block.0.attn.qkv.weight")) {
+    name = "openai";
+    return openai_layout(model);
+  }
+  if (has("embed.W_E") || has("blocks.0.attn.W_Q")) {
+    name = "hooked";
+    hooked_config(model.architecture());  // Refuses what HookedTransformer cannot have computed.
+    return hooked_layout(model, !has("blocks.0.attn.W_K"));
+  }
+  name = "hf";
+  return hf_layout(model, detect_hf_options(model, has));
+}
+
 }  // namespace
 
 bool is_safetensors_folder(const fs::path& folder) {
@@ -56,6 +114,7 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
   Checkpoint checkpoint;
   checkpoint.path = folder;
   std::optional<StatedSettings> own = read_config_in(folder);
+  if (own && is_hooked_config(own->values)) own = check_hooked(*own, folder, supplied);
   if (own && is_openai_config(own->values)) own = translate_openai(*own, folder);
   const auto config = merge_configs(own, supplied, checkpoint.notes);
   if (!config) {
@@ -70,19 +129,18 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
 
   Container container = read_weights(folder);
   std::erase_if(container, [&](const auto& entry) {
-    const std::string_view rule = hf_set_aside_rule(entry.first);
+    std::string_view rule = hf_set_aside_rule(entry.first);
+    if (rule.empty()) rule = hooked_set_aside_rule(entry.first);
     if (!rule.empty()) ++checkpoint.set_aside[std::string(rule)];
     return !rule.empty();
   });
-  const auto has = [&](std::string_view name) { return container.contains(name); };
-  const bool openai = has("embedding.weight") || has("block.0.attn.qkv.weight");
-  checkpoint.layout = openai ? "openai" : "hf";
-  const Layout layout =
-      openai ? openai_layout(*model) : hf_layout(*model, detect_hf_options(*model, has));
+  const Layout layout = detect_layout(*model, container, checkpoint.layout);
 
-  add_companions(supplied.beside({folder, openai ? folder / kCarriedFolder : ""}), checkpoint);
+  const bool carries = checkpoint.layout != "hf";
+  add_companions(supplied.beside({folder, carries ? folder / kCarriedFolder : ""}), checkpoint);
   bind_checkpoint(checkpoint, model, config->values, layout, std::move(container),
                   supplied.tolerant);
+  in_context(folder.string(), [&] { check_absent_biases(layout, checkpoint.source->container()); });
   return checkpoint;
 }
 

@@ -2,6 +2,7 @@
 #include "checkpoint/folder.h"
 #include "checkpoint/folder_plan.h"
 #include "containers/safetensors.h"
+#include "layouts/hooked.h"
 #include "layouts/openai.h"
 
 namespace reloom {
@@ -55,11 +56,13 @@ FolderPlan plan_safetensors_folder(const Checkpoint& checkpoint, const Arrangeme
     }
   }
   if (shards.size() > 1) plan.small_files[std::string(kIndexFile)] = safetensors_index(index);
-  if (openai) {
+  const bool own_config = openai || arrangement.form() == Arrangement::Form::kHooked;
+  if (own_config) {
+    const Architecture& architecture = checkpoint.model().architecture();
     plan.small_files[std::string(kConfigFile)] =
-        json_text(openai_config(checkpoint.model().architecture()));
+        json_text(openai ? openai_config(architecture) : hooked_config(architecture));
   }
-  add_hf_files(checkpoint, arrangement, openai ? fmt::format("{}/", kCarriedFolder) : "", plan);
+  add_hf_files(checkpoint, arrangement, own_config ? fmt::format("{}/", kCarriedFolder) : "", plan);
   return plan;
 }
 

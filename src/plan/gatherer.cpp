@@ -34,6 +34,37 @@ bool fits_kernels(const Move& move) {
   return move.from_step == 1 && move.whole_blocks() && (move.to_step == 1 || move.to_line == 1);
 }
 
+// One of two interleaved matrices, transposed without the other.
+bool transposes_every_other(const Move& move) {
+  return move.ways == Ways::kOne && !move.decodes() && move.from_step == 2 && move.to_line == 1 &&
+         move.lines > 1 && move.to_dtype != DType::kU8;
+}
+
+// Transposes both into `scratch`, a strip at a time, and copies the wanted lines from there.
+bool transpose_every_other(const SourceLines& in, const Move& move, std::byte* to,
+                           Buffer& scratch) {
+  constexpr int64_t kStripLines = 128;
+  constexpr int64_t kStripValues = 64;
+  const int64_t size = size_of(move.to_dtype);
+  const int64_t stride = kStripLines * size;
+  std::byte* turned = scratch.reserve(kStripValues * stride);
+  bool in_range = true;
+  for (int64_t line = 0; line < in.count; line += kStripLines) {
+    for (int64_t value = 0; value < in.length; value += kStripValues) {
+      SourceLines strip = in;
+      strip.values.base[0] = in.values.line(line) + value * size_of(move.from_dtype);
+      strip.count = std::min(kStripLines, in.count - line);
+      strip.length = std::min(kStripValues, in.length - value);
+      in_range &= transpose_lines(strip, move.to_dtype, {{turned}, stride});
+      for (int64_t index = 0; index < strip.length; index += 2) {
+        std::memcpy(to + ((value + index) / 2 * move.to_step + line) * size,
+                    turned + index * stride, static_cast<size_t>(strip.count * size));
+      }
+    }
+  }
+  return in_range;
+}
+
 template <size_t kSize>
 void copy_strided(const std::byte* from, int64_t from_step, std::byte* to, int64_t to_step,
                   int64_t count) {
@@ -126,7 +157,8 @@ void Gatherer::run(const Move& move) {
     return;
   }
 
-  const bool transposes = fits_kernels(move) && !keeps_lines(move);
+  const bool transposes =
+      (fits_kernels(move) && !keeps_lines(move)) || transposes_every_other(move);
   const int64_t longest_line = transposes ? kLongestTransposedLine : kSlabBytes / 8;
   const int64_t block_bytes =
       source_bytes(move, kMxfp4Block * std::max<int64_t>(move.from_step, 1));
@@ -160,7 +192,9 @@ void Gatherer::run_slab(const Move& move, const Slab& slab) {
   }
 
   bool in_range = true;
-  if (!fits_kernels(move)) {
+  if (transposes_every_other(move)) {
+    in_range = transpose_every_other(in, move, out.base[0], converted_);
+  } else if (!fits_kernels(move)) {
     in_range = scatter(move, slab, in, out.base[0]);
   } else if (move.to_dtype == DType::kU8) {
     for (int64_t line = 0; line < in.count; ++line) {

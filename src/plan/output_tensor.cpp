@@ -1,21 +1,41 @@
 #include "plan/output_tensor.h"
 
 namespace reloom {
+namespace {
+
+// Whether `next` takes the columns that follow `last`'s, and puts them where they would go on.
+bool continues(const Request& last, const Request& next) {
+  const Range& columns = last.region[kColumn];
+  return last.parameter == next.parameter && last.plane == Plane::kValues &&
+         last.strides == next.strides && last.strides[kColumn] != 0 &&
+         last.region[kExpert] == next.region[kExpert] && last.region[kRow] == next.region[kRow] &&
+         columns.end() == next.region[kColumn].begin &&
+         next.to - last.to == columns.size * last.strides[kColumn] * size_of(last.dtype);
+}
+
+}  // namespace
 
 void OutputTensor::request(const Box& box, std::byte* out, std::vector<Request>& requests) const {
   const int64_t share = values_per_element(plane);
   Dims elements = box.shape;
   elements.back() /= share;
   const Dims strides = row_major_strides(elements);
+  const size_t earlier = requests.size();
   for (Piece& piece : stored->pieces_in(box)) {
     piece.origin.back() /= share;
-    Request& request = requests.emplace_back();
+    Request request;
     request.parameter = piece.parameter;
     request.region = piece.region;
     request.to = out + piece.offset(strides) * size_of(dtype);
     for (const Axis axis : kAxes) request.strides[axis] = piece.stride(axis, strides);
     request.dtype = dtype;
     request.plane = plane;
+    // Narrow pieces, such as heads, would each read a little of every source row.
+    if (requests.size() > earlier && continues(requests.back(), request)) {
+      requests.back().region[kColumn].size += request.region[kColumn].size;
+    } else {
+      requests.push_back(request);
+    }
   }
 }
 
