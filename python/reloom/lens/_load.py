@@ -1,0 +1,75 @@
+"""Chooses between TransformerLens's two classes, and imports neither until then."""
+
+from importlib import import_module, metadata
+from typing import Any
+
+from reloom._error import Error
+from reloom._options import StrPath
+
+# Older bridges drop GPT-OSS's sinks (before 3.7.0), or fail on Qwen3-MoE's dense layers.
+_OLDEST_BRIDGE = "3.7.2"
+
+
+def load(
+    source: Any,
+    *,
+    dtype: Any = None,
+    device: Any = None,
+    device_map: str | dict[str, Any] | None = None,
+    n_layers: int | None = None,
+    experts: str = "auto",
+    hooked: bool = False,
+    config: StrPath | None = None,
+    prefer: str | None = None,
+    tokenizer: Any = None,
+) -> Any:
+    """Returns a `TransformerBridge`, or with `hooked` a `HookedTransformer`.
+
+    `tokenizer` replaces the checkpoint's own. With neither, the model takes token ids alone.
+    The other arguments are those of `reloom.torch.load`.
+    """
+    version = _installed_version()
+    if hooked and device_map is not None:
+        raise Error("a HookedTransformer takes no device_map; pass device, or leave out hooked")
+    if not hooked:
+        _require_right_bridge(version)
+
+    from reloom.torch._source import choose_dtype, load_tokenizer, open_source
+
+    weights = open_source(source, config, prefer)
+    if tokenizer is None and (tokenizer := load_tokenizer(weights)) is not None:
+        # Or TransformerLens would load it again from a folder that may not hold it. It goes on to
+        # try the tokenizer, and puts the first token in front itself where that is needed.
+        tokenizer.init_kwargs["add_bos_token"] = True
+    options = {
+        "dtype": choose_dtype(weights, dtype),
+        "device": device,
+        "n_layers": n_layers,
+        "experts": experts,
+        "tokenizer": tokenizer,
+    }
+    if hooked:
+        return import_module("reloom.lens._hooked").load(weights, **options)
+    return import_module("reloom.lens._bridge").load(weights, device_map=device_map, **options)
+
+
+def _installed_version() -> str:
+    try:
+        return metadata.version("transformer-lens")
+    except metadata.PackageNotFoundError as error:
+        raise Error("reloom.lens needs TransformerLens; pip install transformer-lens") from error
+
+
+def _require_right_bridge(version: str) -> None:
+    from packaging.version import Version
+
+    if version == "0.0.0":  # What an install from git calls itself.
+        components = import_module("transformer_lens.model_bridge.generalized_components")
+        is_right = hasattr(components.MoEBridge, "DENSE_SUBMODULE_KEYS")
+    else:
+        is_right = Version(version) >= Version(_OLDEST_BRIDGE)
+    if not is_right:
+        raise Error(
+            f"TransformerLens {version} is too old: its bridge computes GPT-OSS wrongly or cannot "
+            f"open every Qwen3-MoE; pip install 'transformer-lens>={_OLDEST_BRIDGE}'"
+        )
