@@ -64,4 +64,13 @@ def load(weights: Weights, *, tokenizer: Any, **options: Any) -> Any:
     bridge.cfg.n_devices = len(devices)
     if has_sinks and getattr(bridge.adapter, "supports_fold_value_biases", True):
         bridge.__class__ = _BridgeWithSinks
+    for block in bridge.blocks:
+        block.attn.register_forward_pre_hook(_repeat_cache_under_old_name, with_kwargs=True)
     return bridge
+
+
+def _repeat_cache_under_old_name(attention: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """transformers renamed it. Bridges before 4.5 miss it then, and generate with no context."""
+    if kwargs.get("cache") is None:
+        return None
+    return args, kwargs | {"past_key_values": kwargs["cache"]}

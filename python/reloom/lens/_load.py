@@ -5,6 +5,7 @@ from typing import Any
 
 from reloom._error import Error
 from reloom._options import StrPath
+from reloom._weights import Weights
 
 # Older bridges drop GPT-OSS's sinks (before 3.7.0), or fail on Qwen3-MoE's dense layers.
 _OLDEST_BRIDGE = "3.7.2"
@@ -34,23 +35,30 @@ def load(
     if not hooked:
         _require_right_bridge(version)
 
-    from reloom.torch._source import choose_dtype, load_tokenizer, open_source
+    from reloom.torch._source import choose_dtype, open_source
 
     weights = open_source(source, config, prefer)
-    if tokenizer is None and (tokenizer := load_tokenizer(weights)) is not None:
-        # Or TransformerLens would load it again from a folder that may not hold it. It goes on to
-        # try the tokenizer, and puts the first token in front itself where that is needed.
-        tokenizer.init_kwargs["add_bos_token"] = True
     options = {
         "dtype": choose_dtype(weights, dtype),
         "device": device,
         "n_layers": n_layers,
         "experts": experts,
-        "tokenizer": tokenizer,
+        "tokenizer": _own_tokenizer(weights) if tokenizer is None else tokenizer,
     }
     if hooked:
         return import_module("reloom.lens._hooked").load(weights, **options)
     return import_module("reloom.lens._bridge").load(weights, device_map=device_map, **options)
+
+
+def _own_tokenizer(weights: Weights) -> Any:
+    from reloom.torch._source import load_tokenizer
+
+    tokenizer = load_tokenizer(weights)
+    if tokenizer is not None:
+        # Or TransformerLens would load it again, from a folder that may not hold it. It goes on to
+        # try the tokenizer, and puts the first token in front itself where that is needed.
+        tokenizer.init_kwargs["add_bos_token"] = True
+    return tokenizer
 
 
 def _installed_version() -> str:
