@@ -7,8 +7,8 @@ from reloom._error import Error
 from reloom._options import StrPath
 from reloom._weights import Weights
 
-# Older bridges drop GPT-OSS's sinks (before 3.7.0), or fail on Qwen3-MoE's dense layers.
-_OLDEST_BRIDGE = "3.7.2"
+# Before 3.7.0 the bridge drops GPT-OSS's sinks, and in 3.7 reset_hooks misses experts' hooks.
+_OLDEST_BRIDGE = "3.8.1"
 
 
 def load(
@@ -72,12 +72,12 @@ def _require_right_bridge(version: str) -> None:
     from packaging.version import Version
 
     if version == "0.0.0":  # What an install from git calls itself.
-        components = import_module("transformer_lens.model_bridge.generalized_components")
-        is_right = hasattr(components.MoEBridge, "DENSE_SUBMODULE_KEYS")
+        bridge = import_module("transformer_lens.model_bridge").TransformerBridge
+        is_right = hasattr(bridge, "remove_all_hook_fns")  # New in 3.8.
     else:
         is_right = Version(version) >= Version(_OLDEST_BRIDGE)
     if not is_right:
         raise Error(
-            f"TransformerLens {version} is too old: its bridge computes GPT-OSS wrongly or cannot "
-            f"open every Qwen3-MoE; pip install 'transformer-lens>={_OLDEST_BRIDGE}'"
+            f"TransformerLens {version} is too old: its bridge computes GPT-OSS wrongly or leaves "
+            f"hooks on experts after a reset; pip install 'transformer-lens>={_OLDEST_BRIDGE}'"
         )

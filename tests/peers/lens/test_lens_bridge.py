@@ -42,10 +42,10 @@ def claim_version(monkeypatch, version):
     )
 
 
-@pytest.mark.parametrize("version", ["2.18.0", "3.5.1", "3.7.1"])
+@pytest.mark.parametrize("version", ["2.18.0", "3.5.1", "3.7.3"])
 def test_a_wrong_bridge_is_refused(monkeypatch, version):
     claim_version(monkeypatch, version)
-    with pytest.raises(reloom.Error, match=rf"{version} is too old.*>=3\.7\.2"):
+    with pytest.raises(reloom.Error, match=rf"{version} is too old.*>=3\.8\.1"):
         reloom.lens.load(REFERENCE.folder)
 
 
@@ -53,6 +53,6 @@ def test_an_install_from_git_is_judged_by_its_code(monkeypatch):
     claim_version(monkeypatch, "0.0.0")
     bridge = reloom.lens.load(REFERENCE.folder, dtype="f32")
     assert_close(bridge(REFERENCE.input_ids), REFERENCE.logits)
-    monkeypatch.delattr("transformer_lens.model_bridge.MoEBridge.DENSE_SUBMODULE_KEYS")
+    monkeypatch.delattr("transformer_lens.model_bridge.bridge_core.BridgeCore.remove_all_hook_fns")
     with pytest.raises(reloom.Error, match="too old"):
         reloom.lens.load(REFERENCE.folder)
