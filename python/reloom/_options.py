@@ -1,6 +1,7 @@
 """Turns Python arguments into the extension's."""
 
 import os
+from typing import Any, Protocol
 
 from reloom import _core, _hub
 from reloom._error import Error
@@ -9,14 +10,28 @@ StrPath = str | os.PathLike[str]
 Size = int | str
 
 
+class Module(Protocol):
+    def named_modules(self) -> Any: ...
+
+
+# A checkpoint, or a transformers model in memory.
+Source = StrPath | Module
+
+
 def open_core(
-    path: StrPath,
+    path: Source,
     config: StrPath | None,
     prefer: str | None,
     *,
     to_compare: bool = False,
     tolerant: bool = False,
 ) -> _core.Weights:
+    if not isinstance(path, str | os.PathLike):
+        if not hasattr(path, "named_modules"):
+            raise Error(f"expected a path, a hub id or a model, not {type(path).__name__}")
+        from reloom.torch._state import open_model
+
+        return open_model(path)
     return _core.open(path, config, prefer or "", _hub.download, to_compare, tolerant)
 
 

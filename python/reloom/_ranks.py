@@ -62,7 +62,7 @@ def headers_of(state: StateDict) -> list[tuple[str, str, list[int]]]:
     return headers
 
 
-def _bytes_of(tensor: Any) -> Any:
+def bytes_of(tensor: Any) -> Any:
     """A flat view if it is contiguous and on the CPU, and otherwise a copy."""
     if not hasattr(tensor, "detach"):
         return tensor.ravel().view("uint8")
@@ -100,5 +100,5 @@ def from_megatron_ranks(
             except Error as error:
                 raise Error(f"{label}: {error}") from None
             shards.append((label, shard))
-            data.append([_bytes_of(state[name]) for name, _, _ in shard.tensors()])
-    return Weights(model.join(shards, data))
+            data.append([bytes_of(state[name]) for name, _, _ in shard.tensors()])
+    return Weights(model.join(shards, data, "megatron"))

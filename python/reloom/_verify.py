@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from reloom import _core, _options
-from reloom._options import Size, StrPath
+from reloom._options import Size, Source, StrPath
 from reloom._weights import SaveReport, Weights, save_report
 
 
@@ -54,8 +54,8 @@ class RepairReport:
 
 
 def verify(
-    a: Weights | StrPath,
-    b: Weights | StrPath | None = None,
+    a: Weights | Source,
+    b: Weights | Source | None = None,
     *,
     logits: bool = False,
     against: StrPath | None = None,
@@ -81,9 +81,9 @@ def verify(
 
 
 def repair(
-    broken: Weights | StrPath,
+    broken: Weights | Source,
     dst: StrPath,
-    like: Weights | StrPath,
+    like: Weights | Source,
     *,
     to: str | None = None,
     config: StrPath | None = None,
@@ -115,7 +115,7 @@ def repair(
 
 
 def _open(
-    side: Weights | StrPath,
+    side: Weights | Source,
     config: StrPath | None,
     prefer: str | None,
     *,

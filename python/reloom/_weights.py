@@ -1,13 +1,15 @@
 """Opening, reading and writing checkpoints."""
 
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from reloom import _core, _frameworks, _options, _tokens
-from reloom._options import Size, StrPath
+from reloom._error import Error
+from reloom._options import Size, Source, StrPath
 
 
 @dataclass(frozen=True)
@@ -135,17 +137,21 @@ def _read(
         del parts, data
 
 
-def open(path: StrPath, config: StrPath | None = None, *, prefer: str | None = None) -> Weights:
+def open(path: Source, config: StrPath | None = None, *, prefer: str | None = None) -> Weights:
     """Recognises a checkpoint or hub id, and checks that it is complete. Reads headers only.
 
     `config` is a Hugging Face folder, hub id or JSON file that supplies what the checkpoint lacks.
     Where the two disagree, `prefer` must say which wins: "config" or "checkpoint".
+
+    `path` may also be a transformers model, whose tensors are then read where they lie.
     """
+    if not isinstance(path, str | os.PathLike) and (config is not None or prefer is not None):
+        raise Error("config and prefer are for a checkpoint; a model has its own config")
     return Weights(_options.open_core(path, config, prefer))
 
 
 def convert(
-    src: StrPath,
+    src: Source,
     dst: StrPath,
     to: str,
     *,

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/mapped_file.h"
 
 namespace reloom {
 namespace {
@@ -59,6 +60,10 @@ class FileBlob final : public Blob {
   FileBlob(const FileBlob&) = delete;
   FileBlob& operator=(const FileBlob&) = delete;
   ~FileBlob() override { OpenFiles::shared().forget(this); }
+
+  [[nodiscard]] std::shared_ptr<const MappedFile> map() const {
+    return std::make_shared<MappedFile>(name(), path_, identity_);
+  }
 
  private:
   void read_checked(std::int64_t offset, std::span<std::byte> out) const override {
@@ -123,6 +128,11 @@ BlobPtr open_blob(const fs::path& path) {
     refuse_lfs_pointer(blob->read_string(0, blob->size()), blob->name());
   }
   return blob;
+}
+
+std::shared_ptr<const MappedFile> map_blob(const Blob& blob) {
+  const auto* file = dynamic_cast<const FileBlob*>(&blob);
+  return file == nullptr ? nullptr : file->map();
 }
 
 BlobPtr memory_blob(std::string name, std::span<const std::byte> bytes,

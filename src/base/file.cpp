@@ -29,6 +29,12 @@ struct stat status_of(int descriptor, const fs::path& path) {
   return status;
 }
 
+File::Identity identity_from(const struct stat& status) {
+  const auto modified = static_cast<std::uint64_t>(status.st_mtim.tv_sec) * 1'000'000'000 +
+                        static_cast<std::uint64_t>(status.st_mtim.tv_nsec);
+  return {status.st_ino, status.st_size, static_cast<std::int64_t>(modified)};
+}
+
 }  // namespace
 
 void fail_system(std::string_view action, const fs::path& path) {
@@ -74,11 +80,12 @@ std::optional<File> File::open_direct(const fs::path& path) {
   return File(descriptor, path);
 }
 
-File::Identity File::identity() const {
-  const struct stat status = status_of(descriptor_, path_);
-  const auto modified = static_cast<std::uint64_t>(status.st_mtim.tv_sec) * 1'000'000'000 +
-                        static_cast<std::uint64_t>(status.st_mtim.tv_nsec);
-  return {status.st_ino, status.st_size, static_cast<std::int64_t>(modified)};
+File::Identity File::identity() const { return identity_from(status_of(descriptor_, path_)); }
+
+std::optional<File::Identity> File::identity_of(const fs::path& path) {
+  struct stat status {};
+  if (::stat(path.c_str(), &status) != 0) return std::nullopt;
+  return identity_from(status);
 }
 
 void File::read(std::int64_t offset, std::span<std::byte> out) const {

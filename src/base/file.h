@@ -37,6 +37,8 @@ class File {
   ~File();
 
   [[nodiscard]] Identity identity() const;
+  // Empty if there is no such file.
+  static std::optional<Identity> identity_of(const fs::path& path);
   [[nodiscard]] int descriptor() const { return descriptor_; }
 
   void read(std::int64_t offset, std::span<std::byte> out) const;

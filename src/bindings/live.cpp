@@ -14,10 +14,11 @@
 #include "api/state.h"
 #include "base/buffer.h"
 #include "base/json.h"
-#include "bindings/calls.h"
+#include "bindings/arrays.h"
 #include "layouts/megatron/model_fields.h"
 #include "layouts/megatron/settings.h"
 #include "layouts/megatron/shard.h"
+#include "layouts/module_shard.h"
 #include "live/shard_io.h"
 #include "live/shared_save.h"
 #include "models/config.h"
@@ -28,25 +29,7 @@ namespace {
 using nb::literals::operator""_a;  // NOLINT(misc-unused-using-decls): literals go unseen.
 using Release = nb::call_guard<nb::gil_scoped_release>;
 
-// Tensors cross as flat bytes, and Python names their dtypes.
-using InBytes = nb::ndarray<const std::uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using OutBytes = nb::ndarray<std::uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using Shape = std::vector<int64_t>;
-using Header = std::tuple<std::string, std::string, Shape>;  // Name, dtype, shape.
 using Shards = std::vector<std::pair<std::string, std::shared_ptr<const Shard>>>;
-
-DType dtype_named(const std::string& name) {
-  auto dtype = find_dtype(&DTypeInfo::name, name);
-  if (!dtype) dtype = find_dtype(&DTypeInfo::torch, name);
-  if (!dtype) fail("{} is not a supported dtype", name);
-  return *dtype;
-}
-
-// Nothing writes through the span of an input.
-template <typename Array>
-std::span<std::byte> bytes_of(const Array& array) {
-  return std::as_writable_bytes(std::span(const_cast<std::uint8_t*>(array.data()), array.size()));
-}
 
 Header header_of(const std::string& name, DType dtype, const Dims& shape) {
   return {name, std::string(name_of(dtype)), {shape.begin(), shape.end()}};
@@ -59,12 +42,34 @@ std::vector<LabelledShard> labelled(const Shards& shards) {
 }
 
 Weights join(const ModelDescription& model, const Shards& shards,
-             const std::vector<std::vector<InBytes>>& data) {
-  return WeightsAccess::make(join_shards(model, labelled(shards), [&](size_t shard, size_t tensor) {
+             const std::vector<std::vector<InBytes>>& data, const std::string& layout,
+             const Weights* experts) {
+  const auto chunk_of = [&](size_t shard, size_t tensor) {
     const auto array = std::make_shared<InBytes>(data.at(shard).at(tensor));
     const auto size = static_cast<int64_t>(array->size());
     return Chunk{{}, memory_blob(shards[shard].first, bytes_of(*array), array), 0, size};
-  }));
+  };
+  Checkpoint checkpoint =
+      join_shards(model, labelled(shards), chunk_of,
+                  experts == nullptr ? nullptr : &WeightsAccess::checkpoint(*experts));
+  checkpoint.layout = layout;
+  return WeightsAccess::make(std::move(checkpoint));
+}
+
+// Name, dtype, the whole's shape, and the origin and shape of the part.
+using PartHeader = std::tuple<std::string, std::string, Shape, Shape, Shape>;
+
+std::shared_ptr<Shard> shard_of_module(const ModelDescription& model,
+                                       const std::vector<PartHeader>& parts,
+                                       bool experts_elsewhere) {
+  HeldTensors held;
+  for (const PartHeader& part : parts) {
+    in_context("tensor " + std::get<0>(part), [&] {
+      const auto& [name, dtype, whole, origin, shape] = part;
+      held[name] = {dtype_named(dtype), Dims(whole), {Dims(origin), Dims(shape)}};
+    });
+  }
+  return std::make_shared<Shard>(module_shard(*model.model, held, experts_elsewhere));
 }
 
 void bind_places(nb::module_& module) {
@@ -169,7 +174,14 @@ void bind_model(nb::module_& module) {
             return parts_of(*self.model, shard.layout.at(tensor));
           },
           "shard"_a, "tensor"_a)
-      .def("join", join, "shards"_a, "data"_a);
+      .def("module_shard", shard_of_module, "tensors"_a, "experts_elsewhere"_a)
+      .def(
+          "take_companions",
+          [](ModelDescription& self, const Weights& weights) {
+            self.checkpoint.companions = WeightsAccess::checkpoint(weights).companions;
+          },
+          "weights"_a)
+      .def("join", join, "shards"_a, "data"_a, "layout"_a, "experts"_a.none() = nb::none());
 }
 
 void bind_plan_types(nb::module_& module) {

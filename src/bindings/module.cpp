@@ -10,14 +10,14 @@
 
 #include "base/json.h"
 #include "base/text.h"
-#include "bindings/calls.h"
+#include "bindings/arrays.h"
 #include "bindings/live.h"
+#include "bindings/models.h"
 #include "cli/command.h"
 #include "cli/comparing.h"
 #include "layouts/hooked.h"
 #include "models/config.h"
 #include "reloom/reloom.h"
-#include "tensor/dtype.h"
 
 namespace reloom::python {
 namespace {
@@ -26,8 +26,6 @@ namespace fs = std::filesystem;
 using nb::literals::operator""_a;  // NOLINT(misc-unused-using-decls): literals go unseen.
 using Release = nb::call_guard<nb::gil_scoped_release>;
 using Strings = std::vector<std::string>;
-
-using TensorParts = std::tuple<std::string, std::string, std::vector<std::int64_t>, Bytes>;
 
 // A note may quote a path, which need not be UTF-8.
 Strings all_printable(Strings texts) {
@@ -41,13 +39,6 @@ void make_printable(std::vector<Finding>& findings) {
     finding.parameter = printable(finding.parameter);
     finding.detail = printable(finding.detail);
   }
-}
-
-TensorParts parts_of(const Tensor& tensor) {
-  const TensorInfo& info = tensor.info;
-  auto size = static_cast<size_t>(size_of(find_dtype(&DTypeInfo::name, info.dtype).value()));
-  for (const std::int64_t extent : info.shape) size *= static_cast<size_t>(extent);
-  return {info.name, info.dtype, info.shape, share_bytes(tensor.data, size)};
 }
 
 std::optional<TensorParts> next_tensor(TensorStream& stream, const Resources& resources) {
@@ -190,6 +181,7 @@ void bind(nb::module_& module) {
   bind_results(module);
   bind_weights(module);
   bind_live(module);
+  bind_models(module);
   module.def("version", version);
   module.def(
       "parse_size", [](const std::string& text) { return parse_size(text); }, "text"_a);

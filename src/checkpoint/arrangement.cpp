@@ -25,7 +25,8 @@ std::pair<Form, MegatronFlavor> parse_layout(const std::string& name) {
        {"megatron-bridge", {Form::kMegatron, MegatronFlavor::kBridge}},
        // Both load the released form, and drop any other names without a word.
        {"sglang", {Form::kEngine, {}}},
-       {"vllm", {Form::kEngine, {}}}});
+       {"vllm", {Form::kEngine, {}}},
+       {"transformers", {Form::kModule, {}}}});
 }
 
 std::optional<DType> parse_dtype(const std::string& name) {
@@ -38,7 +39,7 @@ bool experts_are_mxfp4(const Source& source) {
   bool any = false;
   for (size_t index = 0; const Parameter& parameter : source.model().parameters()) {
     const bool packed = source.storage(index++).encoding == Encoding::kMxfp4;
-    if (parameter.role.per_expert() && parameter.role.is_matrix() && !packed) return false;
+    if (parameter.role.is_expert_matrix() && !packed) return false;
     any |= packed;
   }
   return any;
@@ -62,7 +63,7 @@ Arrangement::Arrangement(const Checkpoint& checkpoint, const Target& target)
   const std::optional<DType> dtype = parse_dtype(target.dtype);
   const bool keep_quantized =
       choose<bool>("quantization", target.quant, {{"", !dtype}, {"keep", true}, {"none", false}});
-  const bool holds_blocks = form_ != Form::kMegatron && form_ != Form::kHooked;
+  const bool holds_blocks = form_ == Form::kHf || form_ == Form::kOpenAi || form_ == Form::kEngine;
   packed_ = keep_quantized && holds_blocks && experts_are_mxfp4(source);
   launch_.flavor = parse_layout(target.layout).second;
   launch_.dtype = dtype.value_or(reloom::main_dtype(source));
@@ -105,6 +106,9 @@ void Arrangement::choose_layout(const Model& model, const Target& target) {
   if (form_ != Form::kOpenAi) {
     HfOptions options{.down_transposed = down_transposed};
     if (packed_) options.expert_forms.assign(architecture.layers.size(), ExpertForm::kMxfp4);
+    if (form_ == Form::kModule && find_family(architecture.family).allows(ExpertForm::kFused)) {
+      options.expert_forms.assign(architecture.layers.size(), ExpertForm::kFused);
+    }
     layout_ = hf_layout(model, options);
     return;
   }

@@ -63,7 +63,8 @@ SaveReport save_checkpoint(const Checkpoint& checkpoint, const fs::path& path, c
   Runner runner(run);
   if (options.max_shard_size < 1) fail("the largest shard size must be above 0");
   const Arrangement arrangement(checkpoint, target);
-  if (arrangement.form() == Arrangement::Form::kEngine) {
+  if (arrangement.form() == Arrangement::Form::kEngine ||
+      arrangement.form() == Arrangement::Form::kModule) {
     fail("{} is a layout for tensors in memory; to serve from disk, save as hf", target.layout);
   }
   const Destination destination(path, options.overwrite, checkpoint.inputs);

@@ -5,6 +5,37 @@
 #include "models/config.h"
 
 namespace reloom {
+namespace {
+
+void borrow_experts(const Model& model, const Source& lender, Layout& layout,
+                    Container& container) {
+  lender.require_flawless();
+  std::vector<bool> held(model.parameters().size());
+  for (const StoredTensor& tensor : layout) {
+    for (const Piece& piece : tensor.pieces) held[piece.parameter] = true;
+  }
+  for (const StoredTensor& tensor : lender.layout()) {
+    StoredTensor borrowed = tensor;
+    borrowed.pieces.clear();
+    for (Piece piece : tensor.pieces) {
+      if (piece.parameter == Piece::kPadding) continue;
+      const Parameter& theirs = lender.model()[piece.parameter];
+      const std::optional<size_t> ours = model.find(theirs.role);
+      if (!theirs.role.is_expert_matrix() || !ours || held[*ours]) continue;
+      if (model[*ours].size != theirs.size) {
+        fail("{} has another size in the checkpoint than in the config", theirs.role.name());
+      }
+      piece.parameter = *ours;
+      borrowed.pieces.push_back(piece);
+    }
+    if (borrowed.pieces.empty()) continue;
+    container.insert(*lender.container().find(tensor.name));
+    if (tensor.packed()) container.insert(*lender.container().find(tensor.scales_name));
+    layout.push_back(std::move(borrowed));
+  }
+}
+
+}  // namespace
 
 ModelDescription describe_model(const Json& config) {
   ModelDescription description{std::make_shared<const Model>(read_architecture(config)), {}};
@@ -24,7 +55,8 @@ ModelDescription describe_model(const OpenOptions& options) {
 }
 
 Checkpoint join_shards(const ModelDescription& description, std::span<const LabelledShard> shards,
-                       const std::function<Chunk(size_t, size_t)>& chunk_of) {
+                       const std::function<Chunk(size_t, size_t)>& chunk_of,
+                       const Checkpoint* experts) {
   Layout layout;
   Container container;
   for (size_t index = 0; index < shards.size(); ++index) {
@@ -39,7 +71,13 @@ Checkpoint join_shards(const ModelDescription& description, std::span<const Labe
   }
   Checkpoint checkpoint = description.checkpoint;
   checkpoint.layout = "megatron";
-  checkpoint.source = std::make_shared<Source>(description.model, layout, std::move(container));
+  if (experts != nullptr) {
+    borrow_experts(*description.model, *experts->source, layout, container);
+    checkpoint.inputs.insert(checkpoint.inputs.end(), experts->inputs.begin(),
+                             experts->inputs.end());
+  }
+  checkpoint.source =
+      std::make_shared<Source>(description.model, std::move(layout), std::move(container));
   return checkpoint;
 }
 

@@ -24,8 +24,10 @@ struct LabelledShard {
 };
 
 // Joins shards into one checkpoint. What several hold is a replica. `chunk_of(shard, tensor)` says
-// where a tensor's bytes are; its box is set here.
+// where a tensor's bytes are; its box is set here. Expert matrices that no shard holds are
+// taken from `experts`, whose model may have more layers.
 Checkpoint join_shards(const ModelDescription& description, std::span<const LabelledShard> shards,
-                       const std::function<Chunk(size_t, size_t)>& chunk_of);
+                       const std::function<Chunk(size_t, size_t)>& chunk_of,
+                       const Checkpoint* experts = nullptr);
 
 }  // namespace reloom

@@ -46,6 +46,7 @@ struct Role {
   [[nodiscard]] bool per_expert() const { return kind >= Kind::kExpertGate; }
   [[nodiscard]] bool is_norm() const;
   [[nodiscard]] bool is_matrix() const { return !bias && !is_norm() && kind != Kind::kSinks; }
+  [[nodiscard]] bool is_expert_matrix() const { return per_expert() && is_matrix(); }
   // "layers.3.experts.down", "layers.3.attention.q.bias", "embedding".
   [[nodiscard]] std::string name() const;
 };

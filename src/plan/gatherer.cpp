@@ -123,6 +123,21 @@ void Gatherer::gather(std::span<const Request> requests) {
   run_moves(moves_);
 }
 
+std::optional<SourceLines> Gatherer::view(size_t parameter, const Region& region) {
+  const auto fragments = reader_->source().fragments(parameter, region[kExpert].begin);
+  moves_.clear();
+  for (const Fragment& fragment : fragments) {
+    if (!in_place(*fragment.values) || fragment.piece.transposed()) return std::nullopt;
+    add_move(fragment, {parameter, region}, moves_);
+  }
+  if (moves_.size() != 1) return std::nullopt;
+  const Move& move = moves_.front();
+  const bool has_lines = move.from_step == 1 && move.whole_blocks() &&
+                         move.lines == region[kRow].size && move.length == region[kColumn].size;
+  if (!has_lines || (move.decodes() && !in_place(*move.way[0].scales))) return std::nullopt;
+  return load(move, {{0, move.lines}, {0, move.length}});
+}
+
 void Gatherer::run_moves(std::vector<Move>& moves) {
   pair_moves(moves);
   for (const Move& move : moves) run(move);
@@ -249,7 +264,7 @@ Lines<const std::byte> Gatherer::load_lines(const SourceChunk& chunk, int64_t of
   const Payload& payload = chunk.payload();
   const int64_t start = payload.offset + offset;
   const int64_t span = (lines - 1) * stride + line_bytes;
-  if (chunk.blob().data() != nullptr && !payload.checksum) {
+  if (in_place(chunk)) {
     chunk.blob().check_range(start, span);
     return {{chunk.blob().data() + start}, stride};
   }

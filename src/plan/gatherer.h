@@ -26,6 +26,10 @@ class Gatherer {
   // From this fragment alone, which is how replicas are read.
   void gather(const Fragment& fragment, const Request& request);
 
+  // The request's rows where they lie, in their own encoding, if they are in memory as lines of
+  // one chunk and have no CRC to pass.
+  std::optional<SourceLines> view(size_t parameter, const Region& region);
+
   void run_moves(std::vector<Move>& moves);
 
  private:

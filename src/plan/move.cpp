@@ -28,11 +28,9 @@ void keep_packed(const Fragment& fragment, Plane plane, Move& move) {
 // All that two ways must share. Lines in memory are used where they lie and others are packed as
 // they are read, so the two kinds do not mix.
 auto geometry(const Move& move) {
-  const SourceChunk& chunk = *move.way[0].values;
-  const bool in_place = chunk.blob().data() != nullptr && !chunk.payload().checksum;
   return std::tuple(move.ways, move.lines, move.length, move.from_line, move.from_step,
                     move.to_line, move.to_step, move.from_dtype, move.to_dtype, move.decodes(),
-                    in_place);
+                    in_place(*move.way[0].values));
 }
 
 bool try_pair(Move& first, const Move& second) {

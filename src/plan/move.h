@@ -74,6 +74,11 @@ struct Move {
   [[nodiscard]] bool whole_blocks() const;
 };
 
+// Whether the kernels can take the chunk's bytes where they lie.
+inline bool in_place(const SourceChunk& chunk) {
+  return chunk.blob().data() != nullptr && !chunk.payload().checksum;
+}
+
 Move make_move(const Stride& stride, const SourceChunk* values, const SourceChunk* scales,
                std::byte* to, DType dtype);
 

@@ -77,17 +77,18 @@ Dims plane_shape(const Dims& shape, Plane plane) {
   return result;
 }
 
-Source::Source(std::shared_ptr<const Model> model, const Layout& layout, Container container,
+Source::Source(std::shared_ptr<const Model> model, Layout layout, Container container,
                bool tolerant)
     : model_(std::move(model)),
+      layout_(std::move(layout)),
       container_(std::move(container)),
       flaws_(model_->parameters().size()),
       tolerant_(tolerant) {
-  check_names(layout);
+  check_names();
   for (const Parameter& parameter : model_->parameters()) {
     fragments_.emplace_back(static_cast<size_t>(parameter.size[kExpert]));
   }
-  for (const StoredTensor& tensor : layout) {
+  for (const StoredTensor& tensor : layout_) {
     const bool lacks_scales = tensor.packed() && !container_.contains(tensor.scales_name);
     if (lacks_scales || !container_.contains(tensor.name)) {
       note_flaw(tensor, &Flaws::missing,
@@ -100,7 +101,7 @@ Source::Source(std::shared_ptr<const Model> model, const Layout& layout, Contain
   }
   for (size_t parameter = 0; parameter < fragments_.size(); ++parameter) {
     for (int64_t expert = 0; expert < std::ssize(fragments_[parameter]); ++expert) {
-      check_coverage(layout, parameter, expert);
+      check_coverage(parameter, expert);
     }
     storage_.push_back(summarise(parameter));
   }
@@ -124,14 +125,14 @@ void Source::note_flaw(const StoredTensor& tensor, std::string Flaws::*flaw,
   }
 }
 
-void Source::check_names(const Layout& layout) {
+void Source::check_names() {
   std::vector<std::string> missing;
   std::set<std::string_view> expected;
   const auto expect = [&](const std::string& name) {
     expected.insert(name);
     if (!container_.contains(name)) missing.push_back(name);
   };
-  for (const StoredTensor& tensor : layout) {
+  for (const StoredTensor& tensor : layout_) {
     expect(tensor.name);
     if (tensor.packed()) expect(tensor.scales_name);
   }
@@ -209,7 +210,7 @@ void Source::add_fragments(const StoredTensor& tensor, const Box& box, const Sou
   }
 }
 
-void Source::check_coverage(const Layout& layout, size_t parameter, int64_t expert) {
+void Source::check_coverage(size_t parameter, int64_t expert) {
   std::vector<Fragment>& list = fragments_[parameter][static_cast<size_t>(expert)];
   std::ranges::stable_sort(list, {}, rectangle_of);
   std::vector<Fragment> distinct;
@@ -227,7 +228,7 @@ void Source::check_coverage(const Layout& layout, size_t parameter, int64_t expe
   const auto fault = find_tiling_fault({wanted.size[kRow], wanted.size[kColumn]}, rectangles);
   if (!fault || !flaws_[parameter].missing.empty()) return;
   const Region element = {{{expert, 1}, {fault->position[0], 1}, {fault->position[1], 1}}};
-  const std::string holder = holder_of(layout, parameter, element);
+  const std::string holder = holder_of(layout_, parameter, element);
   const std::string text =
       holder.empty()
           ? fmt::format("no rank holds {}, expert {}, from element {}; a rank is missing",

@@ -71,13 +71,14 @@ class Source {
  public:
   // Throws unless the container's tensors are exactly the layout's, with its shapes, and their
   // chunks hold every element of every parameter. A tolerant one records Flaws instead.
-  Source(std::shared_ptr<const Model> model, const Layout& layout, Container container,
+  Source(std::shared_ptr<const Model> model, Layout layout, Container container,
          bool tolerant = false);
   Source(const Source&) = delete;
   Source& operator=(const Source&) = delete;
   ~Source() = default;
 
   [[nodiscard]] const Model& model() const { return *model_; }
+  [[nodiscard]] const Layout& layout() const { return layout_; }
   [[nodiscard]] const Container& container() const { return container_; }
   [[nodiscard]] const std::deque<SourceChunk>& chunks() const { return chunks_; }
   [[nodiscard]] const Storage& storage(size_t parameter) const { return storage_[parameter]; }
@@ -95,15 +96,16 @@ class Source {
   // Throws, unless the source is tolerant.
   void tolerate(const std::string& fault);
   void note_flaw(const StoredTensor& tensor, std::string Flaws::*flaw, const std::string& text);
-  void check_names(const Layout& layout);
+  void check_names();
   void bind_plain(const StoredTensor& tensor);
   void bind_packed(const StoredTensor& tensor);
   void add_fragments(const StoredTensor& tensor, const Box& box, const SourceChunk* values,
                      const SourceChunk* scales);
-  void check_coverage(const Layout& layout, size_t parameter, int64_t expert);
+  void check_coverage(size_t parameter, int64_t expert);
   [[nodiscard]] Storage summarise(size_t parameter) const;
 
   std::shared_ptr<const Model> model_;
+  Layout layout_;
   Container container_;
   std::deque<SourceChunk> chunks_;
   std::map<std::pair<const Blob*, int64_t>, size_t> records_;  // By where their CRC starts.

@@ -65,8 +65,8 @@ Projector::Job Projector::plan(const Product& product) {
   Job job{.ways = {}, .in = product.in, .expert = product.expert};
   const auto add_way = [&](Kind kind, float* out) {
     const int layer = product.role.layer;
-    job.ways.push_back(
-        {model().index({kind, layer}), read_vector({kind, layer, true}, product.expert), out});
+    job.ways.push_back({model().index({kind, layer}), {}, out});
+    if (product.adds_bias) job.ways.back().bias = read_vector({kind, layer, true}, product.expert);
   };
   add_way(product.role.kind, product.out);
   if (product.up_out != nullptr) {
@@ -81,7 +81,11 @@ Projector::Job Projector::plan(const Product& product) {
 
   // A few rows of a transposed matrix lie all over it, so it is read whole if memory allows.
   const int64_t share = team_.runner().memory() / static_cast<int64_t>(team_.size());
-  const int64_t slab_bytes = storage.transposed ? share - Gatherer::kScratch : kSlabBytes;
+  int64_t slab_bytes = storage.transposed ? share - Gatherer::kScratch : kSlabBytes;
+  const auto fragments = source_.fragments(job.ways.front().parameter, product.expert);
+  if (!fragments.empty() && in_place(*fragments.front().values)) {
+    slab_bytes = std::min(slab_bytes, 4 * kSlabBytes);
+  }
   const int64_t columns = product.in->length() * std::ssize(job.ways);
   const int64_t most_rows = std::min(slab_bytes / row_bytes(job.encoding, Plane::kCodes, columns),
                                      kMostMultiplications / columns / product.in->count());
@@ -103,9 +107,18 @@ void Projector::apply(std::span<const Product> products) {
   });
 }
 
-void Projector::run(const Job& job, Range rows, Worker& worker) {
+std::array<SourceLines, 2> Projector::fetch(const Job& job, Range rows, Worker& worker) {
   const int64_t ways = std::ssize(job.ways);
   const int64_t columns = job.in->length();
+  const Region region = {{{job.expert, 1}, rows, {0, columns}}};
+  std::array<SourceLines, 2> weights;
+  for (int64_t way = 0; way < ways; ++way) {
+    const auto lines = worker.gatherer.view(job.ways[way].parameter, region);
+    if (!lines) break;
+    weights[way] = *lines;
+    if (way + 1 == ways) return weights;
+  }
+
   const bool packed = is_quantized(job.encoding);
   const DType dtype = packed ? DType::kU8 : exact_dtype(job.encoding);
   const int64_t value_bytes = ways * rows.size * row_bytes(job.encoding, Plane::kCodes, columns);
@@ -118,23 +131,22 @@ void Projector::run(const Job& job, Range rows, Worker& worker) {
     const int64_t bytes = row_bytes(job.encoding, plane, columns);
     const int64_t stride = job.interleaved ? ways * bytes : bytes;
     std::byte* to = start + way * (job.interleaved ? bytes : rows.size * bytes);
-    worker.requests.push_back({job.ways[way].parameter,
-                               {{{job.expert, 1}, rows, {0, columns}}},
-                               to,
-                               {0, stride / size_of(dtype), 1},
-                               dtype,
-                               plane});
+    worker.requests.push_back(
+        {job.ways[way].parameter, region, to, {0, stride / size_of(dtype), 1}, dtype, plane});
     return {{to}, stride};
   };
-  std::array<SourceLines, 2> weights;
   for (int64_t way = 0; way < ways; ++way) {
     const auto values = request(way, packed ? Plane::kCodes : Plane::kValues, slab);
     weights[way] = {job.encoding, values, {}, rows.size, columns};
     if (packed) weights[way].scales = request(way, Plane::kScales, slab + value_bytes);
   }
   worker.gatherer.gather(worker.requests);
+  return weights;
+}
 
-  for (int64_t way = 0; way < ways; ++way) {
+void Projector::run(const Job& job, Range rows, Worker& worker) {
+  const std::array<SourceLines, 2> weights = fetch(job, rows, worker);
+  for (size_t way = 0; way < job.ways.size(); ++way) {
     const auto& [parameter, bias, out] = job.ways[way];
     multiply(weights[way], *job.in, out + rows.begin, job.rows);
     if (bias.empty()) continue;

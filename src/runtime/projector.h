@@ -17,6 +17,7 @@ struct Product {
   int64_t expert = 0;
   // A gate's product brings that of its `up`, since the two may be stored interleaved.
   float* up_out = nullptr;
+  bool adds_bias = true;
 };
 
 // Applies a source's weights. Each thread reads a slab of rows into its cache, in their own
@@ -38,7 +39,8 @@ class Projector {
   struct Job;
 
   Job plan(const Product& product);
-  void run(const Job& job, Range rows, Worker& worker);
+  static std::array<SourceLines, 2> fetch(const Job& job, Range rows, Worker& worker);
+  static void run(const Job& job, Range rows, Worker& worker);
 
   const Source& source_;
   Team& team_;

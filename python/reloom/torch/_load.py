@@ -1,0 +1,195 @@
+"""Builds a transformers model, and fills it straight from a checkpoint."""
+
+import json
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from reloom import _core
+from reloom._error import Error
+from reloom._options import StrPath
+from reloom._weights import Weights, convert
+from reloom.torch._experts import PackedExperts, is_clamped
+from reloom.torch._packed import ExpertStore
+from reloom.torch._source import choose_dtype, keeps_packed, open_source, read_tensors
+
+
+def load(
+    source: Any,
+    *,
+    dtype: Any = None,
+    device: Any = None,
+    device_map: str | Mapping[str, Any] | None = None,
+    experts: str = "auto",
+    n_layers: int | None = None,
+    config: StrPath | None = None,
+    prefer: str | None = None,
+    attn_implementation: str | None = None,
+) -> Any:
+    """A transformers model in eval mode, from a path, a hub id, `Weights` or another model.
+
+    `experts` is "packed" (frozen, mapped from the file, run on the CPU), "decoded" (trainable
+    tensors) or "auto", which packs quantized experts whose layer is on the CPU. `n_layers` keeps
+    the first layers only.
+    """
+    weights = open_source(source, config, prefer)
+    dtype = choose_dtype(weights, dtype)
+    model = _skeleton(weights, dtype, n_layers, attn_implementation)
+    places = _device_map(model, device, device_map)
+    packed = {
+        number: layer.mlp
+        for number, layer in enumerate(model.model.layers)
+        if keeps_packed(weights, experts, _place(places, f"model.layers.{number}.mlp.experts"))
+        and hasattr(layer.mlp, "experts")
+    }
+    if packed:
+        store = ExpertStore(weights)
+        for number, mlp in packed.items():
+            mlp.experts = PackedExperts(mlp.experts, is_clamped(model), store, number, dtype)
+            mlp.experts.requires_grad_(False)
+        model.save_pretrained = types.MethodType(save_pretrained, model)
+    _fill(model, weights, dtype, places)
+    model._reloom_weights = _Shared(weights)
+    if device_map is not None:
+        model.hf_device_map = places
+    if len({torch.device(place) for place in places.values()}) > 1:
+        from accelerate import dispatch_model
+
+        dispatch_model(model, places, skip_keys=model._skip_keys_device_placement)
+    return model.eval()
+
+
+def save_pretrained(model: Any, save_directory: StrPath, **options: Any) -> None:
+    """transformers' own would leave packed experts out."""
+    known = {key: options.pop(key) for key in ("max_shard_size", "overwrite") if key in options}
+    options = {key: value for key, value in options.items() if value is not None}
+    if options.keys() - {"safe_serialization"}:
+        raise Error(f"a model with packed experts cannot be saved with {', '.join(options)}")
+    convert(model, save_directory, "hf", **known)
+
+
+class _Shared:
+    """The checkpoint that a model came from, for its tokenizer. Copies of the model share it."""
+
+    def __init__(self, weights: Weights | None = None) -> None:
+        self.weights = weights
+
+    def __deepcopy__(self, memo: object) -> "_Shared":
+        return self
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
+
+
+def _skeleton(weights: Weights, dtype: torch.dtype, layers: int | None, attention: Any) -> Any:
+    try:
+        import transformers
+    except ModuleNotFoundError as error:
+        raise Error("reloom.torch needs transformers 5; install it") from error
+    if int(transformers.__version__.partition(".")[0]) < 5:
+        raise Error(f"reloom.torch needs transformers 5, but {transformers.__version__} is here")
+
+    settings = weights.config
+    for key in ("quantization_config", "auto_map", "torch_dtype"):
+        settings.pop(key, None)
+    if layers is not None:
+        _keep_layers(settings, layers)
+    config = transformers.AutoConfig.for_model(**settings)
+    config.name_or_path = weights.describe()["path"]
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, dtype=dtype, attn_implementation=attention
+        )
+    if text := _core.companions(weights._core).get("generation_config.json"):
+        model.generation_config = transformers.GenerationConfig.from_dict(json.loads(text))
+    return model
+
+
+def _keep_layers(settings: dict[str, Any], layers: int) -> None:
+    if not isinstance(layers, int) or not 1 <= layers <= settings["num_hidden_layers"]:
+        raise Error(f"n_layers is {layers!r}, but the model has {settings['num_hidden_layers']}")
+    settings["num_hidden_layers"] = layers
+    if settings.get("layer_types"):
+        settings["layer_types"] = settings["layer_types"][:layers]
+    if settings.get("mlp_only_layers"):
+        settings["mlp_only_layers"] = [n for n in settings["mlp_only_layers"] if n < layers]
+
+
+def _device_map(model: Any, device: Any, device_map: Any) -> dict[str, Any]:
+    if device is not None and device_map is not None:
+        raise Error("give device or device_map, not both")
+    if isinstance(device_map, Mapping):
+        places = dict(device_map)
+    elif device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
+        places = _inferred_map(model, device_map)
+    else:
+        places = {"": next(each for each in (device, device_map, "cpu") if each is not None)}
+    for place in places.values():
+        if place == "disk" or torch.device(place).type == "meta":
+            raise Error(f'weights cannot be put on {place}; experts="packed" leaves them on disk')
+    return places
+
+
+def _inferred_map(model: Any, strategy: str) -> dict[str, Any]:
+    if not torch.accelerator.is_available():
+        return {"": "cpu"}
+    from accelerate.utils import get_balanced_memory, infer_auto_device_map
+
+    whole, memory = {"no_split_module_classes": list(model._no_split_modules)}, None
+    if strategy != "sequential":
+        memory = get_balanced_memory(model, low_zero=strategy == "balanced_low_0", **whole)
+    places = infer_auto_device_map(model, memory, **whole)
+    # It counts experts as decoded, but on the CPU they may stay packed.
+    return {name: "cpu" if place == "disk" else place for name, place in places.items()}
+
+
+def _place(places: Mapping[str, Any], name: str) -> Any:
+    prefix = name
+    while prefix and prefix not in places:
+        prefix = prefix.rpartition(".")[0]
+    if prefix not in places:
+        raise Error(f"device_map gives no device for {name}")
+    return places[prefix]
+
+
+def _fill(model: Any, weights: Weights, dtype: torch.dtype, places: Mapping[str, Any]) -> None:
+    wide = set(model._keep_in_fp32_modules_strict or ())
+    if dtype == torch.float16:
+        wide.update(model._keep_in_fp32_modules or ())
+    wanted = {
+        name: torch.float32 if wide.intersection(name.split(".")) else dtype
+        for name in model.state_dict()
+    }
+    tensors = {
+        name: tensor.to(_place(places, name))
+        for each in set(wanted.values())
+        for name, tensor in read_tensors(
+            weights, "transformers", each, lambda name, each=each: wanted.get(name) == each
+        )
+    }
+    if model.config.tie_word_embeddings:
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+    expected = {name for name in _names(weights) if _is_kept(name, model)}
+    if unmatched := sorted((wanted.keys() ^ tensors.keys()) | (expected - tensors.keys())):
+        raise Error(f"this version of transformers has other tensors, such as {unmatched[0]}")
+    model.load_state_dict(tensors, assign=True)
+    model.tie_weights()
+    # Its frequencies are computed, and so far on the meta device.
+    rotary = type(model.model.rotary_emb)(model.config)
+    model.model.rotary_emb = rotary.to(tensors["model.embed_tokens.weight"].device)
+
+
+def _names(weights: Weights) -> list[str]:
+    return _core.TensorReader(weights._core, _core.Target("transformers", "keep", "", "")).names()
+
+
+def _is_kept(name: str, model: Any) -> bool:
+    """False in the layers that were cut off, and for packed matrices."""
+    parts = name.split(".")
+    if parts[1] == "layers" and int(parts[2]) >= model.config.num_hidden_layers:
+        return False
+    if parts[-1] not in ("gate_up_proj", "down_proj"):
+        return True
+    return not isinstance(model.get_submodule(".".join(parts[:-1])), PackedExperts)

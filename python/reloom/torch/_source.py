@@ -1,0 +1,71 @@
+"""What a model is built from: a checkpoint's tensors, tokenizer and generation settings."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from reloom import _core, _frameworks, _options
+from reloom._error import Error
+from reloom._weights import Weights
+
+_DTYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
+_VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model"}
+
+
+def open_source(source: Any, config: Any = None, prefer: str | None = None) -> Weights:
+    if not isinstance(source, Weights):
+        return Weights(_options.open_core(source, config, prefer))
+    if config is not None or prefer is not None:
+        raise Error("config and prefer are for opening a path, and these weights are open")
+    return source
+
+
+def choose_dtype(weights: Weights, dtype: Any) -> torch.dtype:
+    """From a torch dtype, its name or Reloom's. None is the checkpoint's own."""
+    if dtype is None or dtype in ("auto", "keep"):
+        dtype = _core.main_dtype(weights._core)
+    for known, name in _DTYPES.items():
+        if dtype in (known, name, str(known).removeprefix("torch.")):
+            return known
+    raise Error(f"{dtype!r} is not a supported dtype; choose bf16, f16 or f32")
+
+
+def keeps_packed(weights: Weights, experts: str, device: Any) -> bool:
+    if experts not in ("auto", "packed", "decoded"):
+        raise Error(f"experts is {experts!r}; choose auto, packed or decoded")
+    facts = weights.describe()
+    if experts != "auto":
+        return experts == "packed" and facts["moe_layers"] > 0
+    quantized = not set(facts["encodings"]) <= set(_DTYPES.values())
+    return quantized and facts["moe_layers"] > 0 and torch.device(device or "cpu").type == "cpu"
+
+
+def read_tensors(
+    weights: Weights, layout: str, dtype: Any, keep: Callable[[str], bool]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    target = _options.target(layout, _DTYPES[choose_dtype(weights, dtype)], None, None)
+    reader, wrap = _core.TensorReader(weights._core, target), _frameworks.wrapper("torch")
+    for index, name in enumerate(reader.names()):
+        if keep(name):
+            _, kind, shape, data = reader.read(index, _options.resources(None, None))
+            yield name, wrap(data, kind, shape)
+            del data  # Or it would stay on the CPU while the next is read.
+
+
+def load_tokenizer(weights: Weights) -> Any:
+    """None if the checkpoint has none. Its custom code is never run."""
+    from transformers import AutoTokenizer
+
+    files = _core.companions(weights._core)
+    if not _VOCABULARIES & files.keys():
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in (files | {"config.json": weights._core.config().encode()}).items():
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, name).write_bytes(content)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    tokenizer.name_or_path = weights.describe()["path"]
+    return tokenizer

@@ -1,0 +1,106 @@
+"""Reads a transformers model in this process as if it were a checkpoint."""
+
+import json
+from typing import Any
+
+import torch
+
+from reloom import _core, _options
+from reloom._error import Error
+from reloom._ranks import bytes_of, model_of
+from reloom.torch._packed import Frozen
+
+_MATRICES = ("gate_up_proj", "down_proj")
+
+
+def unwrap(model: Any) -> Any:
+    """The transformers model inside any wrappers."""
+    for module in model.modules():
+        if hasattr(vars(module).get("config"), "model_type"):
+            return module
+    raise Error(f"{type(model).__name__} is not a transformers model, and wraps none")
+
+
+def state_of(model: Any) -> dict[str, Any]:
+    """Parameters and stored buffers, with no copy and none of a wrapper's state_dict hooks."""
+    state = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for name, tensor in (module._parameters | module._buffers).items():
+            if tensor is not None and name not in module._non_persistent_buffers_set:
+                state[f"{prefix}.{name}" if prefix else name] = tensor
+    return state
+
+
+def opaque_experts(model: Any) -> list[str]:
+    """The modules whose MXFP4 experts are in a form that only transformers' kernels know."""
+    return [
+        name
+        for name, module in model.named_modules()
+        if not isinstance(module, Frozen)
+        and any(_is_opaque(_own(module, matrix)) for matrix in _MATRICES)
+    ]
+
+
+def open_model(wrapped: Any) -> _core.Weights:
+    """Contiguous CPU tensors are not copied. Packed experts are read from their checkpoint."""
+    model = unwrap(wrapped)
+    settings = model.config.to_dict()
+    settings.pop("quantization_config", None)
+    description, state = model_of(settings), state_of(model)
+    origin = getattr(getattr(model, "_reloom_weights", None), "weights", None)
+    source = None if origin is None else origin._core
+    stores = {module._store for module in model.modules() if isinstance(module, Frozen)}
+    if len(stores) > 1 or any(store.weights is not origin for store in stores):
+        raise Error("the model has packed experts of another model; load it with decoded ones")
+    if opaque := opaque_experts(model):
+        source = _checkpoint_of(model, description)
+        owners = tuple(f"{name}." for name in opaque)
+        state = {k: v for k, v in state.items() if not k.startswith(owners) or k.endswith("_bias")}
+    if source is not None:
+        description.take_companions(source)
+
+    headers = []
+    for name, tensor in state.items():
+        if tensor.is_meta or hasattr(tensor, "to_local"):
+            raise Error(
+                f"tensor {name} is not whole in this process; for a sharded model, use "
+                "reloom.distributed.LiveModel"
+            )
+        shape = list(tensor.shape)
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        headers.append((name, dtype, shape, [0] * len(shape), shape))
+    lender = source if stores or opaque else None
+    shard = description.module_shard(headers, lender is not None)
+    data = [bytes_of(state[name]) for name, _, _ in shard.tensors()]
+    return description.join([("the model", shard)], [data], "hf", lender)
+
+
+def _own(module: Any, name: str) -> Any:
+    return module._parameters.get(name, vars(module).get(name))
+
+
+def _is_opaque(matrix: Any) -> bool:
+    if isinstance(matrix, torch.Tensor):
+        return bool(matrix.dtype == torch.uint8)
+    return matrix is not None
+
+
+def _checkpoint_of(model: Any, description: _core.Model) -> _core.Weights:
+    path = getattr(model.config, "name_or_path", "")
+    if revision := getattr(model.config, "_commit_hash", None):
+        path = f"{path}@{revision}" if not path.startswith(("/", ".")) else path
+    try:
+        if not path:
+            raise Error("it does not say where that is")
+        weights = _options.open_core(path, None, None)
+        if "mxfp4" not in json.loads(weights.describe())["encodings"]:
+            raise Error(f"{path} holds none, so they were quantized while loading")
+        for setting, ours, theirs in description.differences(_core.Model.parse(weights.config())):
+            raise Error(f"'{setting}' is {theirs} in {path}, but {ours} in the model")
+    except Error as error:
+        raise Error(
+            f"the model's experts are packed MXFP4 objects, which can be read only from its "
+            f"checkpoint, and {error}. Give the checkpoint's path instead, or load the model with "
+            "Mxfp4Config(dequantize=True)"
+        ) from None
+    return weights

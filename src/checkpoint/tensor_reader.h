@@ -1,0 +1,29 @@
+#pragma once
+
+#include <mutex>
+
+#include "base/runner.h"
+#include "checkpoint/arrangement.h"
+#include "plan/checked_reader.h"
+#include "reloom/reloom.h"
+
+namespace reloom {
+
+// Reads the tensors of a target into memory, in any order. Calls from several threads take turns.
+class TensorReader {
+ public:
+  TensorReader(const Checkpoint& checkpoint, const Target& target);
+
+  [[nodiscard]] size_t size() const { return arrangement_.tensors().size(); }
+  [[nodiscard]] TensorInfo info(size_t index) const;
+  Tensor read(size_t index, Runner& runner);
+
+ private:
+  std::shared_ptr<const Source> source_;
+  Arrangement arrangement_;
+  CheckedReader reader_;
+  std::mutex mutex_;
+  bool replicas_checked_ = false;
+};
+
+}  // namespace reloom

@@ -1,0 +1,64 @@
+#include "layouts/module_shard.h"
+
+#include "layouts/hf.h"
+
+namespace reloom {
+namespace {
+
+using Names = std::map<std::string, const HeldTensors::value_type*, std::less<>>;
+
+Names unwrap(const HeldTensors& held) {
+  Names names;
+  for (const auto& entry : held) {
+    const auto [known, is_new] = names.try_emplace(unwrapped_name(entry.first), &entry);
+    if (!is_new) fail("{} and {} are two names of one tensor", known->second->first, entry.first);
+  }
+  return names;
+}
+
+void add_part(const StoredTensor& whole, const HeldTensors::value_type& entry, Shard& shard) {
+  const auto& [name, tensor] = entry;
+  if (!is_weight_dtype(tensor.dtype)) {
+    fail("tensor {} is {}, a quantization that cannot be read from memory", name,
+         name_of(tensor.dtype));
+  }
+  if (tensor.shape != whole.shape) {
+    fail("tensor {} has shape {}, but the config implies {}. Check that the config is this model's",
+         name, to_string(tensor.shape), to_string(whole.shape));
+  }
+  if (!tensor.box.lies_in(tensor.shape)) fail("the local part of {} lies outside it", name);
+  if (volume(tensor.box.shape) == 0) return;
+  shard.layout.push_back({.name = name,
+                          .shape = tensor.box.shape,
+                          .pieces = whole.pieces_in(tensor.box),
+                          .replica = whole.replica});
+  shard.dtypes.push_back(tensor.dtype);
+}
+
+}  // namespace
+
+Shard module_shard(const Model& model, const HeldTensors& held, bool experts_elsewhere) {
+  Names names = unwrap(held);
+  const auto has = [&](std::string_view name) { return names.contains(name); };
+  Shard shard;
+  std::vector<std::string> missing;
+  for (const StoredTensor& whole : hf_layout(model, detect_hf_options(model, has))) {
+    const auto found = names.find(whole.name);
+    if (found != names.end()) {
+      add_part(whole, *found->second, shard);
+      names.erase(found);
+    } else if (!experts_elsewhere || !model[whole.pieces[0].parameter].role.is_expert_matrix()) {
+      missing.push_back(whole.name);
+    }
+  }
+  std::vector<std::string> unknown;
+  for (const auto& [name, entry] : names) {
+    if (hf_set_aside_rule(name).empty()) unknown.push_back(entry->first);
+  }
+  if (const std::string faults = name_faults(missing, unknown); !faults.empty()) {
+    fail("{}. Check that this is the whole language model, and that the config is its own", faults);
+  }
+  return shard;
+}
+
+}  // namespace reloom
