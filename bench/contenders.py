@@ -51,11 +51,11 @@ def read(first: Path, second: Path) -> Contender:
     )
 
 
-def forward(inputs: Inputs, stack: str, tokens: int) -> Contender:
+def forward(inputs: Inputs, stack: str) -> Contender:
     return Contender(
-        [sys.executable, Path(__file__).with_name("forward.py"), stack, inputs.runnable, tokens],
+        [sys.executable, Path(__file__).with_name("forward.py"), stack, inputs.runnable],
         warm=inputs.runnable,
-        figures=lambda printed: {"seconds": float(printed.split()[-1])},
+        figures=lambda printed: dict(json.loads(printed.strip().splitlines()[-1])),
     )
 
 
@@ -100,10 +100,9 @@ CONTENDERS: dict[str, Callable[[Inputs], Contender]] = {
     "read-bf16": lambda i: read(i.bf16, i.megatron),
     "verify-changed": lambda i: verify(i, i.reseeded, i.megatron, status=1),
     "read-changed": lambda i: read(i.reseeded, i.megatron),
-    "forward": lambda i: forward(i, "reloom", 256),
-    "forward-transformers": lambda i: forward(i, "transformers", 256),
-    "token": lambda i: forward(i, "reloom", 1),
-    "token-transformers": lambda i: forward(i, "transformers", 1),
+    "forward": lambda i: forward(i, "reloom"),
+    "packed": lambda i: forward(i, "reloom-torch"),
+    "decoded": lambda i: forward(i, "transformers"),
     "arrange": lambda i: live(i, "arrange"),
     "arrange-torch": lambda i: live(i, "arrange-torch"),
     "export": lambda i: live(i, "export"),

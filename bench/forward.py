@@ -1,6 +1,7 @@
-"""Times a forward pass: forward.py reloom|transformers FOLDER TOKENS.
+"""Times a model from its folder on: forward.py reloom|reloom-torch|transformers FOLDER.
 
-Prints the median seconds of a pass on a model that is open and has run before.
+Prints JSON: the seconds from the path to the first logits, not counting imports, and the median
+seconds of an fp32 pass of 256 tokens and of one token on a model that has run before.
 """
 
 import json
@@ -12,37 +13,55 @@ from collections.abc import Callable
 from pathlib import Path
 
 Model = Callable[[list[int]], object]
+# Each gives a model for its first pass, and a function that makes it an fp32 one.
+Opener = Callable[[str], tuple[Model, Callable[[], object]]]
 
 
-def open_in_reloom(folder: str) -> Model:
+def reloom_opener() -> Opener:
     import reloom
 
-    return reloom.open(folder).logits
+    return lambda folder: (reloom.open(folder).logits, lambda: None)
 
 
-def open_in_transformers(folder: str) -> Model:
+def torch_opener(packed: bool) -> Opener:
     import torch
     from transformers import GptOssForCausalLM, Mxfp4Config
 
-    model = GptOssForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, quantization_config=Mxfp4Config(dequantize=True)
-    )
-    model.float()  # Decoded experts arrive as bf16, whatever was asked.
+    import reloom.torch
+
+    def open_model(folder: str) -> tuple[Model, Callable[[], object]]:
+        if packed:
+            model = reloom.torch.load(folder, dtype=torch.bfloat16)
+        else:
+            model = GptOssForCausalLM.from_pretrained(
+                folder, dtype=torch.bfloat16, quantization_config=Mxfp4Config(dequantize=True)
+            )
+        return lambda ids: model(torch.tensor([ids]), use_cache=False).logits, model.float
+
     torch.set_grad_enabled(False)
-    return lambda ids: model(torch.tensor([ids]), use_cache=False).logits
+    return open_model
 
 
-def main(stack: str, folder: str, tokens: str) -> None:
-    model = {"reloom": open_in_reloom, "transformers": open_in_transformers}[stack](folder)
+def main(stack: str, folder: str) -> None:
+    opener = reloom_opener() if stack == "reloom" else torch_opener(stack == "reloom-torch")
     vocab = json.loads(Path(folder, "config.json").read_text())["vocab_size"]
-    generator, seconds = random.Random(0), []
-    warm_ups, passes = (5, 31) if int(tokens) == 1 else (1, 3)
-    for _ in range(warm_ups + passes):
-        ids = generator.choices(range(vocab), k=int(tokens))
+    generator = random.Random(0)
+
+    def time_pass(tokens: int) -> float:
+        ids = generator.choices(range(vocab), k=tokens)
         start = time.perf_counter()
         model(ids)
-        seconds.append(time.perf_counter() - start)
-    print(statistics.median(seconds[warm_ups:]))
+        return time.perf_counter() - start
+
+    start = time.perf_counter()
+    model, widen = opener(folder)
+    time_pass(64)
+    figures = {"first": time.perf_counter() - start}
+    widen()
+    for name, tokens, warm_ups, passes in [("prompt", 256, 1, 3), ("token", 1, 5, 31)]:
+        seconds = [time_pass(tokens) for _ in range(warm_ups + passes)]
+        figures[name] = statistics.median(seconds[warm_ups:])
+    print(json.dumps(figures))
 
 
 if __name__ == "__main__":

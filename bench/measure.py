@@ -37,6 +37,9 @@ class Result:
     def median(self, figure: str = "seconds") -> float:
         return statistics.median(self.values(figure))
 
+    def timed_by(self, figure: str) -> "Result":
+        return Result([run | {"seconds": run[figure or "seconds"]} for run in self.runs])
+
 
 def run_once(contender: Contender) -> dict[str, float]:
     command = [str(argument) for argument in contender.command]

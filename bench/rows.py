@@ -20,7 +20,7 @@ class Cells:
 @dataclasses.dataclass(frozen=True)
 class Row:
     title: str
-    contenders: list[str]
+    contenders: list[str]  # "name:figure" takes that figure as the seconds.
     cells: Callable[..., Cells]  # Takes the Result of each contender, in order.
 
 
@@ -43,13 +43,11 @@ def at_most(factor: float | None, title: str, ours: str, baseline: str) -> Row:
     return Row(title, [ours, baseline], cells)
 
 
-def faster_by(factor: float, title: str, ours: str, baseline: str) -> Row:
+def faster_by(factor: float | None, title: str, ours: str, baseline: str) -> Row:
     def cells(first: Result, second: Result) -> Cells:
         ratio = second.median() / first.median()
-        target = f"at least {factor:g}x"
-        return Cells(
-            _timing(first), _timing(second), f"{ratio:.1f}x the speed", target, ratio >= factor
-        )
+        target, met = (f"at least {factor:g}x", ratio >= factor) if factor else ("", None)
+        return Cells(_timing(first), _timing(second), f"{ratio:.1f}x the speed", target, met)
 
     return Row(title, [ours, baseline], cells)
 
@@ -123,8 +121,22 @@ ROWS = {
         "verify-changed",
         "read-changed",
     ),
-    "forward": faster_by(1.2, f"Logits of 256 tokens, {_FP32}", "forward", "forward-transformers"),
-    "forward-token": faster_by(3, f"Logits of one token, {_FP32}", "token", "token-transformers"),
+    "forward": faster_by(1.2, f"Logits of 256 tokens, {_FP32}", "forward:prompt", "decoded:prompt"),
+    "forward-token": faster_by(
+        3, f"Logits of one token, {_FP32}", "forward:token", "decoded:token"
+    ),
+    "packed-load": faster_by(
+        10,
+        "`reloom.torch.load` and the logits of 64 tokens, against `dequantize=True`",
+        "packed:first",
+        "decoded:first",
+    ),
+    "packed-prompt": faster_by(
+        None, f"That model on 256 tokens, {_FP32}", "packed:prompt", "decoded:prompt"
+    ),
+    "packed-token": faster_by(
+        None, f"That model on one token, {_FP32}", "packed:token", "decoded:token"
+    ),
     "arrange": faster_by(
         8,
         "Arranging two ranks' experts for SGLang, against chunk, stack, transpose and contiguous",

@@ -41,7 +41,8 @@ def parse_arguments() -> argparse.Namespace:
 def table(rows: list[Row], results: dict[str, Result]) -> str:
     lines = [["Measure", "Reloom", "Baseline", "Ratio", "Target", "Result"], ["---"] * 6]
     for row in rows:
-        cells = row.cells(*(results[name] for name in row.contenders))
+        names = [name.partition(":") for name in row.contenders]
+        cells = row.cells(*(results[name].timed_by(figure) for name, _, figure in names))
         verdict = {True: "met", False: "missed", None: ""}[cells.met]
         lines.append([row.title, cells.ours, cells.baseline, cells.ratio, cells.target, verdict])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
@@ -58,7 +59,7 @@ def main() -> None:
             f"{arguments.dir} has {free / GB:.1f} GB free, and the benchmarks need "
             f"{needed // GB} GB. Choose another disk with --dir."
         )
-    wanted = {name for row in rows for name in row.contenders}
+    wanted = {name.partition(":")[0] for row in rows for name in row.contenders}
     with tempfile.TemporaryDirectory(prefix="reloom-bench-", dir=arguments.dir) as home:
         reloom = os.environ.get("RELOOM_COMMAND", str(BUILD / "reloom"))
         inputs = Inputs(reloom, Path(home), arguments.small)

@@ -121,6 +121,7 @@ class DecodedExperts(HookedExperts):
     def __init__(self, original: Any, clamped: bool) -> None:
         super().__init__()
         self.gate_up_proj, self.down_proj = original.gate_up_proj, original.down_proj
+        self.is_transposed = clamped  # Or TransformerLens would go by the shape.
         self._adopt(original, clamped)
 
     def _project(self, name: str, counts: Counts, vectors: torch.Tensor) -> Any:

@@ -67,5 +67,5 @@ def load_tokenizer(weights: Weights) -> Any:
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_bytes(content)
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    tokenizer.name_or_path = weights.describe()["path"]
+    tokenizer.name_or_path = tokenizer.init_kwargs["name_or_path"] = weights.describe()["path"]
     return tokenizer
