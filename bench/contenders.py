@@ -85,6 +85,8 @@ CONTENDERS: dict[str, Callable[[Inputs], Contender]] = {
     "dd": lambda i: write_zeros(i, i.bf16),
     "cp-sync-hf": lambda i: copy(i, i.bf16, flush=True),
     "megatron-hf": lambda i: convert(i, i.megatron, "hf"),
+    "sharded-hf": lambda i: convert(i, i.sharded, "hf"),
+    "consolidate": lambda i: peer(i, "consolidate", i.sharded),
     "mxfp4-megatron": lambda i: convert(i, i.mxfp4, "megatron"),
     "cp-sync-megatron": lambda i: copy(i, i.megatron, flush=True),
     "cp-hf": lambda i: copy(i, i.bf16, flush=False),

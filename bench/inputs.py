@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -137,6 +138,12 @@ class Inputs:
     @functools.cached_property
     def megatron(self) -> Path:
         return self._converted("megatron", self.mxfp4, "megatron")
+
+    @functools.cached_property
+    def sharded(self) -> Path:
+        folder, script = self._home / "sharded", Path(__file__).with_name("shard.py")
+        run_once(Contender([sys.executable, script, self.bf16, folder]))
+        return folder
 
     @functools.cached_property
     def qwen_megatron(self) -> Path:

@@ -3,12 +3,14 @@
 Prints the seconds that the job took, not counting imports.
 """
 
+import os
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from safetensors import safe_open
 
 
 def transformers_decode(source: Path, output: Path) -> Callable[[], None]:
@@ -43,8 +45,27 @@ def dcp_to_safetensors(source: Path, output: Path) -> Callable[[], None]:
     return job
 
 
+def consolidate(source: Path, output: Path) -> Callable[[], None]:
+    from torch.distributed.checkpoint._consolidate_hf_safetensors import (
+        consolidate_safetensors_files,
+    )
+
+    def job() -> None:
+        with safe_open(next(source.glob("*.safetensors")), "pt") as first:
+            homes = dict.fromkeys(first.keys(), 1)
+        output.mkdir()
+        consolidate_safetensors_files(str(source), str(output), homes, len(os.sched_getaffinity(0)))
+        os.sync()
+
+    return job
+
+
 def main(name: str, source: str, output: str) -> None:
-    prepare = {"transformers": transformers_decode, "dcp": dcp_to_safetensors}[name]
+    prepare = {
+        "transformers": transformers_decode,
+        "dcp": dcp_to_safetensors,
+        "consolidate": consolidate,
+    }[name]
     job = prepare(Path(source), Path(output))
     start = time.perf_counter()
     job()

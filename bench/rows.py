@@ -92,6 +92,13 @@ ROWS = {
         1.1, f"MXFP4 to Megatron, {_FLUSHED}", "mxfp4-megatron", "cp-sync-megatron"
     ),
     "megatron-hf": at_most(1.1, f"Megatron to HF, {_FLUSHED}", "megatron-hf", "cp-sync-hf"),
+    "sharded-hf": at_most(
+        1.1, f"Four ranks' sharded safetensors to HF, {_FLUSHED}", "sharded-hf", "cp-sync-hf"
+    ),
+    "sharded-torch": faster_by(
+        None, "The same, against PyTorch's consolidation and `sync`", "sharded-hf", "consolidate"
+    ),
+    "sharded-rss": within_memory(256, "Its peak RSS", ["sharded-hf"]),
     "disk": at_most(None, "MXFP4 to bf16 HF, flushed, against `dd` of zeros", "mxfp4-hf", "dd"),
     "cp": at_most(1, f"{_UNFLUSHED}, against `cp`", "mxfp4-hf-unflushed", "cp-hf"),
     "transformers": faster_by(

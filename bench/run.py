@@ -16,7 +16,7 @@ from measure import Result, measure
 from rows import ROWS, Row
 
 GB = 10**9
-SPACE_NEEDED = 20 * GB  # All the inputs and one output.
+SPACE_NEEDED = 30 * GB  # All the inputs and one output.
 BUILD = Path(__file__).resolve().parents[1] / "build"
 
 

@@ -77,7 +77,7 @@ def verify(
         _core.VerifyOptions(logits, against, max_kl),
         _options.resources(threads, max_memory),
     )
-    return Verdict(verdict.same, _findings(verdict.findings), _logits_report(verdict.logits))
+    return Verdict(verdict.same, _findings(verdict.findings), logits_report(verdict.logits))
 
 
 def repair(
@@ -131,7 +131,7 @@ def _findings(findings: list[_core.Finding]) -> list[Finding]:
     return [Finding(finding.parameter, finding.cause, finding.detail) for finding in findings]
 
 
-def _logits_report(report: _core.LogitsReport | None) -> LogitsReport | None:
+def logits_report(report: _core.LogitsReport | None) -> LogitsReport | None:
     if report is None:
         return None
     return LogitsReport(

@@ -56,20 +56,24 @@ Weights join(const ModelDescription& model, const Shards& shards,
   return WeightsAccess::make(std::move(checkpoint));
 }
 
-// Name, dtype, the whole's shape, and the origin and shape of the part.
-using PartHeader = std::tuple<std::string, std::string, Shape, Shape, Shape>;
+// Name, dtype, the whole's shape, and for each axis the begin and size of each run that is held.
+using Runs = std::vector<std::vector<std::pair<int64_t, int64_t>>>;
+using PartHeader = std::tuple<std::string, std::string, Shape, Runs>;
 
 std::shared_ptr<Shard> shard_of_module(const ModelDescription& model,
-                                       const std::vector<PartHeader>& parts,
-                                       bool experts_elsewhere) {
+                                       const std::vector<PartHeader>& parts, bool partial) {
   HeldTensors held;
   for (const PartHeader& part : parts) {
     in_context("tensor " + std::get<0>(part), [&] {
-      const auto& [name, dtype, whole, origin, shape] = part;
-      held[name] = {dtype_named(dtype), Dims(whole), {Dims(origin), Dims(shape)}};
+      const auto& [name, dtype, whole, axes] = part;
+      HeldTensor& tensor = held[name] = {dtype_named(dtype), Dims(whole), {}};
+      for (const auto& runs : axes) {
+        tensor.runs.emplace_back();
+        for (const auto& [begin, size] : runs) tensor.runs.back().push_back({begin, size});
+      }
     });
   }
-  return std::make_shared<Shard>(module_shard(*model.model, held, experts_elsewhere));
+  return std::make_shared<Shard>(module_shard(*model.model, held, partial));
 }
 
 void bind_places(nb::module_& module) {
@@ -174,13 +178,19 @@ void bind_model(nb::module_& module) {
             return parts_of(*self.model, shard.layout.at(tensor));
           },
           "shard"_a, "tensor"_a)
-      .def("module_shard", shard_of_module, "tensors"_a, "experts_elsewhere"_a)
+      .def("module_shard", shard_of_module, "tensors"_a, "partial"_a)
       .def(
           "take_companions",
           [](ModelDescription& self, const Weights& weights) {
             self.checkpoint.companions = WeightsAccess::checkpoint(weights).companions;
           },
           "weights"_a)
+      .def(
+          "take_companions",
+          [](ModelDescription& self, const ModelDescription& other) {
+            self.checkpoint.companions = other.checkpoint.companions;
+          },
+          "model"_a)
       .def("join", join, "shards"_a, "data"_a, "layout"_a, "experts"_a.none() = nb::none());
 }
 

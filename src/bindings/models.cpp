@@ -1,6 +1,7 @@
 #include "bindings/models.h"
 
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -9,8 +10,10 @@
 #include "api/state.h"
 #include "base/choice.h"
 #include "bindings/arrays.h"
+#include "checkpoint/shards.h"
 #include "checkpoint/tensor_reader.h"
 #include "runtime/expert_store.h"
+#include "verify/logits.h"
 
 namespace reloom::python {
 namespace {
@@ -101,6 +104,22 @@ void bind_reader(nb::module_& module) {
           "index"_a, "resources"_a);
 }
 
+// With the share of the given routing's choices that the checkpoint would not have made.
+std::pair<LogitsReport, double> compare_live(const Weights& weights, int64_t sequences,
+                                             const Shape& ids, const InFloats& logits, bool rounded,
+                                             const std::optional<std::map<int, Shape>>& experts,
+                                             const Resources& resources) {
+  CheckedReader reader(*WeightsAccess::checkpoint(weights).source);
+  Routing routing{experts.value_or(std::map<int, Shape>())};
+  LogitsReport report;
+  run(resources, [&](Runner& runner) {
+    report = compare_with_live(reader, {sequences, ids}, {logits.data(), logits.size()}, rounded,
+                               experts ? &routing : nullptr, runner);
+  });
+  return {report, static_cast<double>(routing.departures) /
+                      static_cast<double>(std::max<int64_t>(routing.choices, 1))};
+}
+
 std::map<std::string, nb::bytes> companions(const Weights& weights) {
   std::map<std::string, nb::bytes> files;
   for (const auto& [name, blob] : WeightsAccess::checkpoint(weights).companions) {
@@ -115,6 +134,14 @@ std::map<std::string, nb::bytes> companions(const Weights& weights) {
 void bind_models(nb::module_& module) {
   bind_store(module);
   bind_reader(module);
+  module.def("compare_live", compare_live, "weights"_a, "sequences"_a, "ids"_a,
+             "logits"_a.noconvert(), "rounded"_a, "experts"_a.none(), "resources"_a);
+  module.def(
+      "default_tokens",
+      [](const ModelDescription& model) { return default_tokens(model.model->architecture()).ids; },
+      "model"_a);
+  module.def(
+      "unwrapped_name", [](const std::string& name) { return unwrapped_name(name); }, "name"_a);
   module.def("companions", companions, "weights"_a);
   module.def(
       "main_dtype",

@@ -4,7 +4,7 @@
 
 namespace reloom::python {
 
-// What reloom.torch needs to build a model, and to run its packed experts.
+// What the torch glue needs to build a model, to run its packed experts and to check its logits.
 void bind_models(nanobind::module_& module);
 
 }  // namespace reloom::python

@@ -20,6 +20,7 @@ std::pair<Form, MegatronFlavor> parse_layout(const std::string& name) {
       {{"hf", {Form::kHf, {}}},
        {"openai", {Form::kOpenAi, {}}},
        {"hooked", {Form::kHooked, {}}},
+       {"automodel", {Form::kAutomodel, {}}},
        {"megatron", {Form::kMegatron, MegatronFlavor::kMegatron}},
        {"slime", {Form::kMegatron, MegatronFlavor::kSlime}},
        {"megatron-bridge", {Form::kMegatron, MegatronFlavor::kBridge}},

@@ -13,7 +13,7 @@ namespace reloom {
 // A checkpoint's weights as a Target asks for them: which tensors, holding what, in which dtype.
 class Arrangement {
  public:
-  enum class Form : std::uint8_t { kHf, kOpenAi, kHooked, kMegatron, kEngine, kModule };
+  enum class Form : std::uint8_t { kHf, kOpenAi, kHooked, kAutomodel, kMegatron, kEngine, kModule };
 
   Arrangement(const Checkpoint& checkpoint, const Target& target);
   Arrangement(const Arrangement&) = delete;

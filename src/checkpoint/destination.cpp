@@ -10,6 +10,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "checkpoint/automodel_run.h"
 #include "checkpoint/companions.h"
 #include "checkpoint/folder.h"
 
@@ -93,18 +94,27 @@ bool is_megatron_part(std::string_view name, std::string_view iteration) {
          (name.ends_with(".distcp") && name.find('/') == std::string_view::npos);
 }
 
+// Only as one rank saves it: more ranks' files are the result of training.
+bool is_automodel_part(std::string_view name) {
+  const std::string shard = fmt::format("{}/shard-00001-", kAutomodelFolder);
+  const std::string settings = fmt::format("{}/{}/", kAutomodelFolder, kAutomodelSettingsFolder);
+  if (name.starts_with(shard)) return is_numbered_shard(name.substr(shard.size()));
+  if (!name.starts_with(settings)) return false;
+  name.remove_prefix(settings.size());
+  return name == kAutomodelFileMap || is_hf_setting(name);
+}
+
 // The files that are not part of the one checkpoint in `folder`: all of them, if it holds none.
 std::vector<std::string> foreign_files(const fs::path& folder) {
   std::vector<std::string> files;
   list_files(folder, "", files);
   const bool megatron = is_present(folder / kTrackerFile);
-  if (!megatron && !is_present(folder / kSingleWeightsFile) && !is_present(folder / kIndexFile)) {
-    return files;
-  }
+  const bool hf = is_present(folder / kSingleWeightsFile) || is_present(folder / kIndexFile);
   const char* iteration = is_present(folder / "release") ? "release/" : "iter_0000000/";
   std::erase_if(files, [&](const std::string& name) {
-    return (megatron ? is_megatron_part(name, iteration) : is_safetensors_part(name)) &&
-           !is_stray_code(folder / name);
+    if (is_stray_code(folder / name)) return false;
+    if (megatron) return is_megatron_part(name, iteration);
+    return hf ? is_safetensors_part(name) : is_automodel_part(name);
   });
   return files;
 }

@@ -106,6 +106,15 @@ Layout detect_layout(const Model& model, const Container& container, std::string
 
 }  // namespace
 
+void set_aside_non_weights(Container& container, Checkpoint& checkpoint) {
+  std::erase_if(container, [&](const auto& entry) {
+    std::string_view rule = hf_set_aside_rule(entry.first);
+    if (rule.empty()) rule = hooked_set_aside_rule(entry.first);
+    if (!rule.empty()) ++checkpoint.set_aside[std::string(rule)];
+    return !rule.empty();
+  });
+}
+
 bool is_safetensors_folder(const fs::path& folder) {
   return is_present(folder / kIndexFile) || !weight_files(folder).empty();
 }
@@ -128,12 +137,7 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
   in_context(describing.origin, [&] { declares_mxfp4(describing.values, model->architecture()); });
 
   Container container = read_weights(folder);
-  std::erase_if(container, [&](const auto& entry) {
-    std::string_view rule = hf_set_aside_rule(entry.first);
-    if (rule.empty()) rule = hooked_set_aside_rule(entry.first);
-    if (!rule.empty()) ++checkpoint.set_aside[std::string(rule)];
-    return !rule.empty();
-  });
+  set_aside_non_weights(container, checkpoint);
   const Layout layout = detect_layout(*model, container, checkpoint.layout);
 
   const bool carries = checkpoint.layout != "hf";

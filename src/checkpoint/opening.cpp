@@ -55,8 +55,10 @@ StatedSettings overlay(const StatedSettings& own, const StatedSettings& partial,
         "hidden files",
         folder.string(), kDcpIndexFile);
   }
-  fail("{} holds no checkpoint that Reloom knows: expected {}, {} or Megatron's {}",
-       folder.string(), kSingleWeightsFile, kIndexFile, kTrackerFile);
+  fail(
+      "{} holds no checkpoint that Reloom knows: expected {}, {}, Megatron's {} or Automodel's "
+      "model/",
+      folder.string(), kSingleWeightsFile, kIndexFile, kTrackerFile);
 }
 
 }  // namespace
@@ -136,7 +138,8 @@ Checkpoint open_checkpoint(const fs::path& path, const OpenOptions& options) {
   }
   std::optional<Checkpoint> checkpoint = is_safetensors_folder(folder)
                                              ? open_safetensors_folder(folder, supplied)
-                                             : open_megatron(folder, supplied);
+                                             : open_automodel(folder, supplied);
+  if (!checkpoint) checkpoint = open_megatron(folder, supplied);
   if (!checkpoint) fail_unrecognised(folder);
   if (supplied.config) checkpoint->inputs.push_back(fs::absolute(supplied.config->origin));
   return std::move(*checkpoint);

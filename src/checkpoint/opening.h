@@ -38,9 +38,16 @@ std::optional<StatedSettings> merge_configs(const std::optional<StatedSettings>&
 void bind_checkpoint(Checkpoint& checkpoint, std::shared_ptr<const Model> model, const Json& config,
                      const Layout& layout, Container container, bool tolerant);
 
-// Hugging Face and OpenAI folders.
+// Takes out of a container with Hugging Face's names what a named rule says is no weight.
+void set_aside_non_weights(Container& container, Checkpoint& checkpoint);
+
+// Hugging Face, OpenAI and HookedTransformer folders.
 bool is_safetensors_folder(const fs::path& folder);
 Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& supplied);
+
+// Empty unless `path` is a save of NeMo Automodel's, or a distributed checkpoint with Hugging
+// Face's names, or a run of either.
+std::optional<Checkpoint> open_automodel(const fs::path& path, const Supplied& supplied);
 
 // Empty if `path` is neither a Megatron iteration nor a root above one.
 std::optional<Checkpoint> open_megatron(const fs::path& path, const Supplied& supplied);

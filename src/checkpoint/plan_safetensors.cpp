@@ -1,4 +1,5 @@
 #include "base/json.h"
+#include "checkpoint/automodel_run.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/folder_plan.h"
 #include "containers/safetensors.h"
@@ -33,27 +34,46 @@ std::vector<Shard> split_into_shards(const std::vector<OutputTensor>& tensors, i
   return shards;
 }
 
+std::string shard_name(size_t number, size_t count, bool automodel) {
+  if (count == 1 && !automodel) return std::string(kSingleWeightsFile);
+  const std::string rank = automodel ? fmt::format("{}/shard-00001-", kAutomodelFolder) : "";
+  return fmt::format("{}model-{:05}-of-{:05}.safetensors", rank, number, count);
+}
+
+std::string automodel_file_map(std::span<const SafetensorsShard> shards) {
+  Json numbers = Json::object();
+  for (size_t index = 0; index < shards.size(); ++index) {
+    for (const SafetensorsEntry& entry : shards[index].entries) numbers[entry.name] = index + 1;
+  }
+  return json_text(numbers);
+}
+
 }  // namespace
 
 FolderPlan plan_safetensors_folder(const Checkpoint& checkpoint, const Arrangement& arrangement,
                                    int64_t max_shard_size, std::span<const int> owners) {
   const bool openai = arrangement.form() == Arrangement::Form::kOpenAi;
+  const bool automodel = arrangement.form() == Arrangement::Form::kAutomodel;
   const std::vector<Shard> shards = split_into_shards(
       arrangement.tensors(), openai ? std::numeric_limits<int64_t>::max() : max_shard_size, owners);
   FolderPlan plan;
   std::vector<SafetensorsShard> index;
   for (const Shard& shard : shards) {
     auto& [file, entries] = index.emplace_back();
-    file = shards.size() == 1
-               ? std::string(kSingleWeightsFile)
-               : fmt::format("model-{:05}-of-{:05}.safetensors", index.size(), shards.size());
+    file = shard_name(index.size(), shards.size(), automodel);
     for (const OutputTensor* tensor : shard) {
       entries.push_back({tensor->name(), tensor->dtype, tensor->shape()});
     }
-    plan.weights.push_back({file, safetensors_header(entries)});
+    plan.weights.push_back({file, safetensors_header(entries, automodel)});
     for (const OutputTensor* tensor : shard) {
       plan.weights.back().append({tensor, Box::whole(tensor->stored->shape)});
     }
+  }
+  if (automodel) {
+    const std::string settings = fmt::format("{}/{}/", kAutomodelFolder, kAutomodelSettingsFolder);
+    plan.small_files[settings + std::string(kAutomodelFileMap)] = automodel_file_map(index);
+    add_hf_files(checkpoint, arrangement, settings, plan);
+    return plan;
   }
   if (shards.size() > 1) plan.small_files[std::string(kIndexFile)] = safetensors_index(index);
   const bool own_config = openai || arrangement.form() == Arrangement::Form::kHooked;

@@ -11,7 +11,7 @@ Weights open_to_compare(const std::filesystem::path& path, const OpenOptions& op
     Weights alone =
         Weights::open(path, {.download = options.download, .tolerant = options.tolerant});
     const auto layout = required_value<std::string>(parse_json(alone.describe()), "layout");
-    if (layout != "megatron") return alone;
+    if (layout != "megatron" && layout != "automodel") return alone;
   } catch (const Error&) {
     // If the config is not what it lacked, the same error comes again below.
   }

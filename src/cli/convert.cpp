@@ -30,7 +30,7 @@ Action declare_convert(const Arguments& arguments) {
   arguments.required("SRC", "PATH", request->source, "A checkpoint or a hub id");
   arguments.required("DST", "PATH", request->destination, "The folder to write");
   arguments.required("--to", "LAYOUT", target.layout,
-                     "hf, openai, hooked, megatron, slime or megatron-bridge");
+                     "hf, openai, automodel, hooked, megatron, slime or megatron-bridge");
   declare_form(arguments, target);
   request->saving.declare(arguments);
   return [request](const Common& common) { return convert(*request, common); };

@@ -15,6 +15,8 @@ constexpr int64_t kLengthSize = 8;
 constexpr int64_t kMaxHeaderSize = 100'000'000;  // The format's own limit.
 constexpr int64_t kPageSize = 4 * kKiB;
 constexpr std::string_view kMetadataKey = "__metadata__";
+constexpr std::string_view kPiecesKey = "DCP_SHARDING_INFO";
+constexpr std::string_view kOriginKey = "saved_offsets";
 
 int64_t byte_size(DType dtype, const Dims& shape) {
   return checked_mul(volume(shape), size_of(dtype));
@@ -124,6 +126,32 @@ std::map<fs::path, std::set<std::string>> parse_index(const Json& index, const f
   return by_path;
 }
 
+void add_piece(const std::string& name, ContainerTensor piece, const Json& origins,
+               Container& all) {
+  Box& box = piece.chunks.front().box;
+  if (!origins.is_null()) {
+    const Json* entry = find_value(origins, name);
+    if (entry == nullptr) fail("{} does not say where it lies", kPiecesKey);
+    box.origin = numbers_at(*entry, kOriginKey);
+  }
+  const size_t rank = box.shape.size();
+  if (box.origin.size() != rank ||
+      std::ranges::any_of(box.origin, [](auto at) { return at < 0; })) {
+    fail("a piece of shape {} cannot lie at {}", to_string(box.shape), to_string(box.origin));
+  }
+  if (volume(box.shape) == 0) return;
+  ContainerTensor& whole =
+      all.try_emplace(name, ContainerTensor{piece.dtype, Dims::zeros(rank), {}}).first->second;
+  if (whole.dtype != piece.dtype || whole.shape.size() != rank) {
+    fail("its dtype or its number of axes is another in {}; the files are of different saves",
+         whole.chunks.front().blob->name());
+  }
+  for (size_t axis = 0; axis < rank; ++axis) {
+    whole.shape[axis] = std::max(whole.shape[axis], checked_add(box.origin[axis], box.shape[axis]));
+  }
+  whole.chunks.push_back(std::move(piece.chunks.front()));
+}
+
 const std::string& checked_name(const std::string& name) {
   if (!is_utf8(name) || name == kMetadataKey) fail("safetensors cannot hold the name '{}'", name);
   return name;
@@ -158,6 +186,22 @@ Container read_safetensors_files(std::span<const fs::path> paths) {
   return all;
 }
 
+Container read_safetensors_pieces(std::span<const fs::path> paths) {
+  Container all;
+  for (const fs::path& path : paths) {
+    SafetensorsFile file = read_safetensors(open_blob(path));
+    in_context(path.string(), [&] {
+      const auto stated = file.metadata.find(std::string(kPiecesKey));
+      const Json origins = stated == file.metadata.end() ? Json() : parse_json(stated->second);
+      for (auto& entry : file.tensors) {
+        in_context(entry.first,
+                   [&] { add_piece(entry.first, std::move(entry.second), origins, all); });
+      }
+    });
+  }
+  return all;
+}
+
 Container read_sharded_safetensors(const fs::path& index_path) {
   const Json index = read_json_object(index_path);
   const auto files =
@@ -186,8 +230,18 @@ Container read_sharded_safetensors(const fs::path& index_path) {
   return all;
 }
 
-std::string safetensors_header(std::span<const SafetensorsEntry> entries) {
-  std::string text = fmt::format(R"({{"{}":{{"format":"pt"}})", kMetadataKey);
+std::string safetensors_header(std::span<const SafetensorsEntry> entries, bool as_pieces) {
+  Json metadata = {{"format", "pt"}};
+  if (as_pieces) {
+    Json origins = Json::object();
+    for (const SafetensorsEntry& entry : entries) {
+      origins[checked_name(entry.name)][std::string(kOriginKey)] =
+          std::vector<int>(entry.shape.size());
+    }
+    metadata[std::string(kPiecesKey)] = origins.dump();
+    metadata["DCP_VERSION"] = "1.0";
+  }
+  std::string text = fmt::format(R"({{"{}":{})", kMetadataKey, metadata.dump());
   std::set<std::string_view> names;
   int64_t offset = 0;
   for (const auto& [name, dtype, shape] : entries) {

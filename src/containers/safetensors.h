@@ -25,6 +25,10 @@ Container read_safetensors_files(std::span<const std::filesystem::path> paths);
 // that it lists for them.
 Container read_sharded_safetensors(const std::filesystem::path& index_path);
 
+// Joins the files of ranks that each saved boxes of tensors, as torch's distributed checkpoint
+// does. They state no whole shapes, so each is the smallest that holds its boxes.
+Container read_safetensors_pieces(std::span<const std::filesystem::path> paths);
+
 struct SafetensorsEntry {
   std::string name;
   DType dtype = DType::kBF16;
@@ -32,8 +36,8 @@ struct SafetensorsEntry {
 };
 
 // All that precedes the data, for tensors laid back to back in the order given. Its length is a
-// multiple of 4096, so that the data starts on a page.
-std::string safetensors_header(std::span<const SafetensorsEntry> entries);
+// multiple of 4096, so that the data starts on a page. `as_pieces` marks each as a rank's box.
+std::string safetensors_header(std::span<const SafetensorsEntry> entries, bool as_pieces = false);
 
 struct SafetensorsShard {
   std::string file;

@@ -5,6 +5,7 @@ namespace {
 
 constexpr std::string_view kEmbeddingName = "model.embed_tokens.weight";
 constexpr std::string_view kHeadName = "lm_head.weight";
+constexpr std::string_view kOffsetName = "self_attn.attn_module.softmax_offset";
 
 std::string experts_prefix(int layer) { return fmt::format("model.layers.{}.mlp.experts.", layer); }
 
@@ -35,9 +36,11 @@ std::string_view module_name(Kind kind, const Family& family) {
   return {};
 }
 
-std::string plain_name(const Role& role, const Family& family) {
+std::string plain_name(const Role& role, const Family& family, const HfOptions& options) {
   std::string name = role.layer == kNoLayer ? "" : fmt::format("model.layers.{}.", role.layer);
-  name += module_name(role.kind, family);
+  if (role.kind == Kind::kSinks && options.softmax_offset) return name.append(kOffsetName);
+  name +=
+      role.kind == Kind::kRouter && options.automodel ? "mlp.gate" : module_name(role.kind, family);
   return role.kind == Kind::kSinks ? name : name + "." + weight_or_bias(role);
 }
 
@@ -75,6 +78,17 @@ StoredTensor all_experts(const Model& model, const Role& role, ExpertForm form, 
   return tensor;
 }
 
+// [expert, in, out], with gate and up in the family's own order.
+StoredTensor automodel_experts(const Model& model, const Role& role, const Family& family) {
+  const bool interleaved = family.allows(ExpertForm::kInterleaved);
+  StoredTensor tensor =
+      all_experts(model, role, interleaved ? ExpertForm::kInterleaved : ExpertForm::kFused, true);
+  if (role.bias) return tensor;
+  tensor.name = experts_prefix(role.layer) +
+                (role.kind == Kind::kExpertDown ? "down_projs" : "gate_and_up_projs");
+  return tensor;
+}
+
 // Tensors whose presence shows the form. Any one is enough, so that another that is missing gets
 // reported under its own name.
 std::vector<std::string_view> signs_of(ExpertForm form) {
@@ -92,7 +106,12 @@ Layout hf_layout(const Model& model, const HfOptions& options) {
     const Role& role = parameter.role;
     if (!role.per_expert()) {
       if (role.kind == Kind::kEmbedding && !options.embedding_stored) continue;
-      layout.push_back(join_rows(model, plain_name(role, family), concatenated(model, {role})));
+      layout.push_back(
+          join_rows(model, plain_name(role, family, options), concatenated(model, {role})));
+      continue;
+    }
+    if (options.automodel) {
+      if (role.kind != Kind::kExpertUp) layout.push_back(automodel_experts(model, role, family));
       continue;
     }
     const ExpertForm form = options.expert_forms.empty()
@@ -125,12 +144,15 @@ HfOptions detect_hf_options(const Model& model, const std::function<bool(std::st
         return has(experts_prefix(layer).append(sign));
       });
     });
+    options.automodel |= has(experts_prefix(layer) + "gate_and_up_projs");
+    options.softmax_offset |= has(fmt::format("model.layers.{}.{}", layer, kOffsetName));
     options.expert_forms.push_back(found == forms.end() ? forms.front() : *found);
   }
   return options;
 }
 
 std::string_view hf_set_aside_rule(std::string_view name) {
+  if (name.ends_with("._extra_state")) return "extra state";
   // Older Llama files hold these. transformers recomputes them from the config.
   return name.ends_with(".rotary_emb.inv_freq") ? "rotary frequencies" : "";
 }

@@ -17,6 +17,10 @@ struct HfOptions {
   bool tied_head_stored = false;
   // Whether each expert's down matrix is [in, out], for a receiver that departs from the form.
   std::optional<bool> down_transposed{};
+  // As NeMo Automodel's own models hold the experts and the router in memory.
+  bool automodel = false;
+  // As they hold the sinks under Transformer Engine's attention.
+  bool softmax_offset = false;
 };
 
 Layout hf_layout(const Model& model, const HfOptions& options = {});

@@ -16,6 +16,28 @@ Names unwrap(const HeldTensors& held) {
   return names;
 }
 
+// The boxes that the runs make, each with its place in the local tensor, whose shape is returned.
+Dims lay_out_boxes(const HeldTensor& tensor, std::vector<std::pair<Box, Dims>>& boxes) {
+  Dims shape;
+  boxes = {{}};
+  for (const std::vector<Range>& runs : tensor.runs) {
+    std::vector<std::pair<Box, Dims>> longer;
+    int64_t size = 0;
+    for (const Range& run : runs) {
+      for (auto [box, place] : boxes) {
+        box.origin.push_back(run.begin);
+        box.shape.push_back(run.size);
+        place.push_back(size);
+        longer.emplace_back(box, place);
+      }
+      size = checked_add(size, run.size);
+    }
+    shape.push_back(size);
+    boxes = std::move(longer);
+  }
+  return shape;
+}
+
 void add_part(const StoredTensor& whole, const HeldTensors::value_type& entry, Shard& shard) {
   const auto& [name, tensor] = entry;
   if (!is_weight_dtype(tensor.dtype)) {
@@ -26,18 +48,24 @@ void add_part(const StoredTensor& whole, const HeldTensors::value_type& entry, S
     fail("tensor {} has shape {}, but the config implies {}. Check that the config is this model's",
          name, to_string(tensor.shape), to_string(whole.shape));
   }
-  if (!tensor.box.lies_in(tensor.shape)) fail("the local part of {} lies outside it", name);
-  if (volume(tensor.box.shape) == 0) return;
-  shard.layout.push_back({.name = name,
-                          .shape = tensor.box.shape,
-                          .pieces = whole.pieces_in(tensor.box),
-                          .replica = whole.replica});
+  std::vector<std::pair<Box, Dims>> boxes;
+  StoredTensor local{
+      .name = name, .shape = lay_out_boxes(tensor, boxes), .pieces = {}, .replica = whole.replica};
+  if (volume(local.shape) == 0) return;
+  for (const auto& [box, place] : boxes) {
+    if (!box.lies_in(tensor.shape)) fail("the local part of {} lies outside it", name);
+    for (Piece piece : whole.pieces_in(box)) {
+      for (size_t axis = 0; axis < place.size(); ++axis) piece.origin[axis] += place[axis];
+      local.pieces.push_back(piece);
+    }
+  }
+  shard.layout.push_back(std::move(local));
   shard.dtypes.push_back(tensor.dtype);
 }
 
 }  // namespace
 
-Shard module_shard(const Model& model, const HeldTensors& held, bool experts_elsewhere) {
+Shard module_shard(const Model& model, const HeldTensors& held, bool partial) {
   Names names = unwrap(held);
   const auto has = [&](std::string_view name) { return names.contains(name); };
   Shard shard;
@@ -47,7 +75,7 @@ Shard module_shard(const Model& model, const HeldTensors& held, bool experts_els
     if (found != names.end()) {
       add_part(whole, *found->second, shard);
       names.erase(found);
-    } else if (!experts_elsewhere || !model[whole.pieces[0].parameter].role.is_expert_matrix()) {
+    } else if (!partial) {
       missing.push_back(whole.name);
     }
   }

@@ -9,13 +9,13 @@ namespace reloom {
 // A rank's part of a tensor.
 struct HeldTensor {
   DType dtype = DType::kBF16;
-  Dims shape;  // Of the whole.
-  Box box;
+  Dims shape;                            // Of the whole.
+  std::vector<std::vector<Range>> runs;  // For each axis, the positions held, in their order.
 };
 using HeldTensors = std::map<std::string, HeldTensor, std::less<>>;
 
-// Names may be wrapped. Empty parts are left out. With `experts_elsewhere`, the experts' matrices
-// may be absent.
-Shard module_shard(const Model& model, const HeldTensors& held, bool experts_elsewhere = false);
+// Names may be wrapped, and NeMo Automodel's. Empty parts are left out. A `partial` module may lack
+// tensors, which joining the shards will ask for.
+Shard module_shard(const Model& model, const HeldTensors& held, bool partial);
 
 }  // namespace reloom

@@ -31,10 +31,28 @@ void rank(const float* scores, int64_t chosen, std::vector<int64_t>& experts) {
   });
 }
 
+// Puts these experts first instead, and counts those that were not among the first.
+int64_t promote(std::span<const int64_t> chosen, std::vector<int64_t>& experts) {
+  const auto firsts = experts.begin() + std::ssize(chosen);
+  int64_t departures = 0;
+  for (const int64_t expert : chosen)
+    departures += std::find(experts.begin(), firsts, expert) == firsts ? 1 : 0;
+  for (auto place = experts.begin(); const int64_t expert : chosen) {
+    const auto found = std::find(place, experts.end(), expert);
+    if (found == experts.end())
+      fail("a router chose expert {} twice, or there is none such", expert);
+    std::iter_swap(place++, found);
+  }
+  return departures;
+}
+
 }  // namespace
 
-Mlp::Mlp(Projector& projector)
-    : projector_(projector), architecture_(projector.model().architecture()), in_(1) {}
+Mlp::Mlp(Projector& projector, Routing* given)
+    : projector_(projector),
+      architecture_(projector.model().architecture()),
+      given_(given),
+      in_(1) {}
 
 void Mlp::add(int layer, const Activations& normed, Activations& hidden) {
   if (!architecture_.layers[layer].moe) {
@@ -65,15 +83,27 @@ std::vector<Mlp::Expert> Mlp::route(int layer, const Activations& normed) {
   const Product router{{Kind::kRouter, layer}, &in, out_.row(0)};
   projector_.apply({&router, 1});
 
+  std::span<const int64_t> chosen;
+  if (given_ != nullptr) {
+    chosen = given_->experts[layer];
+    if (std::ssize(chosen) != tokens * a.experts_per_token) {
+      fail("the router of layer {} made {} choices, not {}", layer, chosen.size(),
+           tokens * a.experts_per_token);
+    }
+  }
   std::vector<Expert> experts(a.experts);
   std::vector<int64_t> ranked(a.experts);
   const int64_t sharing = a.normalize_top_k ? a.experts_per_token : a.experts;
   for (int64_t token = 0; token < tokens; ++token) {
     const float* scores = out_.row(token);
     rank(scores, a.experts_per_token, ranked);
-    const auto odds = [&](int64_t place) {
-      return std::exp(double{scores[ranked[place]]} - scores[ranked[0]]);
-    };
+    const float best = scores[ranked[0]];
+    if (!chosen.empty()) {
+      given_->choices += a.experts_per_token;
+      given_->departures +=
+          promote(chosen.subspan(token * a.experts_per_token, a.experts_per_token), ranked);
+    }
+    const auto odds = [&](int64_t place) { return std::exp(double{scores[ranked[place]]} - best); };
     double sum = 0;
     for (int64_t place = 0; place < sharing; ++place) sum += odds(place);
     for (int64_t place = 0; place < a.experts_per_token; ++place) {

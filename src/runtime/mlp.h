@@ -4,6 +4,7 @@
 
 #include "runtime/activations.h"
 #include "runtime/projector.h"
+#include "runtime/routing.h"
 
 namespace reloom {
 
@@ -11,7 +12,7 @@ namespace reloom {
 // chooses.
 class Mlp {
  public:
-  explicit Mlp(Projector& projector);
+  Mlp(Projector& projector, Routing* given);
 
   // Adds the layer's output for `normed` to `hidden`.
   void add(int layer, const Activations& normed, Activations& hidden);
@@ -33,6 +34,7 @@ class Mlp {
 
   Projector& projector_;
   const Architecture& architecture_;
+  Routing* given_;
   std::vector<Operand> in_;  // By expert of a batch.
   // A row for each visit of a batch.
   Activations gates_;

@@ -31,10 +31,10 @@ int64_t check_tokens(const Tokens& tokens, int64_t vocab) {
 
 int team_size(const Runner& runner) { return runner.workers_for(Gatherer::kScratch + kMiB); }
 
-Pass::Pass(CheckedReader& reader, const Tokens& tokens, Team& team)
+Pass::Pass(CheckedReader& reader, const Tokens& tokens, Team& team, Routing* given)
     : projector_(reader, team),
       attention_(projector_, check_tokens(tokens, projector_.model().architecture().vocab)),
-      mlp_(projector_),
+      mlp_(projector_, given),
       layer_bytes_(mean_layer_bytes(reader.source())) {
   team.runner().expect(layer_bytes_ * projector_.model().layers());
   hidden_.resize(std::ssize(tokens.ids), projector_.model().architecture().hidden);

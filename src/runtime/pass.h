@@ -17,7 +17,7 @@ int team_size(const Runner& runner);
 class Pass {
  public:
   // Checks the tokens and embeds them.
-  Pass(CheckedReader& reader, const Tokens& tokens, Team& team);
+  Pass(CheckedReader& reader, const Tokens& tokens, Team& team, Routing* given = nullptr);
 
   [[nodiscard]] const Activations& hidden() const { return hidden_; }
   [[nodiscard]] int layers_done() const { return layers_done_; }

@@ -164,6 +164,31 @@ LogitsReport compare_logits(CheckedReader& first, CheckedReader& second, bool sa
   return report;
 }
 
+Tokens default_tokens(const Architecture& architecture) {
+  return seeded_tokens(length_for(architecture), architecture.vocab);
+}
+
+LogitsReport compare_with_live(CheckedReader& reader, const Tokens& tokens,
+                               std::span<const float> logits, bool rounded, Routing* routing,
+                               Runner& runner) {
+  const Architecture& architecture = reader.source().model().architecture();
+  const int64_t vocab = architecture.vocab;
+  if (std::ssize(logits) != std::ssize(tokens.ids) * vocab) {
+    fail("the model gave {} logits, but {} tokens of a vocabulary of {} have more or fewer",
+         logits.size(), tokens.ids.size(), vocab);
+  }
+  Team team(runner, team_size(runner));
+  Pass pass(reader, tokens, team, routing);
+  const Logits given = [&](Range range, Activations& out) {
+    std::copy_n(logits.data() + range.begin * vocab, range.size * vocab, out.row(0));
+  };
+  const std::vector<Gap> gaps =
+      measure(given, logits_of(pass), std::ssize(tokens.ids), vocab, team);
+  reader.settle();
+  if (!rounded) return summarise(gaps, kExactGate);
+  return summarise(gaps, routing == nullptr ? rounded_gate(architecture, gaps) : kRoundedGate);
+}
+
 LogitsReport compare_with_recorded(CheckedReader& reader, const std::filesystem::path& file,
                                    Runner& runner) {
   const Architecture& architecture = reader.source().model().architecture();

@@ -5,10 +5,11 @@
 #include "base/runner.h"
 #include "plan/checked_reader.h"
 #include "reloom/reloom.h"
+#include "runtime/routing.h"
 
 namespace reloom {
 
-// Both set `max_kl_allowed` to the default for what they compare. Logits that are not finite give
+// All set `max_kl_allowed` to the default for what they compare. Logits that are not finite give
 // an infinite KL.
 
 // Runs both models on seeded tokens that outrun their sliding windows. Their vocabularies must be
@@ -19,5 +20,14 @@ LogitsReport compare_logits(CheckedReader& first, CheckedReader& second, bool sa
 // `file` is safetensors, with `input_ids` and `logits`.
 LogitsReport compare_with_recorded(CheckedReader& reader, const std::filesystem::path& file,
                                    Runner& runner);
+
+// The tokens that compare_logits() uses for this model.
+Tokens default_tokens(const Architecture& architecture);
+
+// `logits` has a row for each token, from a runtime that rounds to 16 bits if `rounded`. With its
+// `routing`, the pass follows that, so that only arithmetic is left to differ.
+LogitsReport compare_with_live(CheckedReader& reader, const Tokens& tokens,
+                               std::span<const float> logits, bool rounded, Routing* routing,
+                               Runner& runner);
 
 }  // namespace reloom

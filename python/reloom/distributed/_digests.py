@@ -18,7 +18,7 @@ class Digests:
         self._parts: dict[tuple[int, int], list[_core.ShardPart]] = {}
 
     def compare(
-        self, current: Round, held: Held, tensors: Iterable[tuple[int, int]]
+        self, current: Round, held: Held, tensors: Iterable[tuple[int, int]], dtype: Any = None
     ) -> dict[int, int]:
         """A collective. Hashes those of `tensors` (a shard, and a tensor there) that this rank
         holds, and raises if two copies differ. Rank 0 gets the sum for each parameter."""
@@ -26,7 +26,7 @@ class Digests:
         for shard, tensor in tensors:
             if shard in held:
                 parts = self._parts_of(shard, tensor)
-                digests = _kernels.digests(parts, held[shard][tensor])
+                digests = _kernels.digests(parts, held[shard][tensor].to(dtype))
                 keyed = [[p.parameter, *p.region, d] for p, d in zip(parts, digests, strict=True)]
                 own.append((self._shards.names[shard][tensor], keyed))
                 current.pulse()
@@ -34,9 +34,10 @@ class Digests:
         current.barrier()
         return sums
 
-    def fingerprint(self, current: Round, held: Held) -> dict[str, Any]:
+    def fingerprint(self, current: Round, held: Held, dtype: Any = None) -> dict[str, Any]:
+        """With a `dtype`, of the values rounded to it."""
         everything = [(shard, n) for shard, tensors in held.items() for n in range(len(tensors))]
-        sums, names = self.compare(current, held, everything), self._model.parameter_names()
+        sums, names = self.compare(current, held, everything, dtype), self._model.parameter_names()
         parameters = {names[number]: f"{total % 2**64:016x}" for number, total in sums.items()}
         return {
             "version": _VERSION,

@@ -13,35 +13,37 @@ from reloom._error import Error
 from reloom._options import Size, StrPath
 from reloom._ranks import MegatronParallel, model_of
 from reloom._weights import SaveReport, Weights
-from reloom.distributed import _load, _save
+from reloom.distributed import _load, _reload, _save
 from reloom.distributed._digests import Digests
 from reloom.distributed._megatron import MegatronSource
+from reloom.distributed._modules import ModuleSource, has_hf_names
 from reloom.distributed._round import Round, SharedError
 from reloom.distributed._route import Route, choose_owners, message_bytes
-from reloom.distributed._shards import Held, Shards, device_of, flattened
+from reloom.distributed._shards import Held, Shards, Source, device_of, flattened
 from reloom.distributed._team import Team
 from reloom.distributed._transfer import Filled, Transfer
 
-_LAYOUTS = ("hf", "sglang", "vllm")
+_LAYOUTS = ("hf", "transformers", "sglang", "vllm")
 _BUCKET_SIZE = "512MiB"
 # The layout, the dtype, the order of down_proj, and the bucket size.
 _Plan = tuple[str, str | None, str | None, int]
 
 
 class LiveModel:
-    """A Megatron model across its ranks. Making one, and each method, is a collective: every rank
-    of `group` calls it, in the same order and with the same arguments.
+    """A Megatron, transformers or NeMo Automodel model across its ranks. Making one, and each
+    method, is a collective: every rank of `group` calls it, in the same order and with the same
+    arguments.
 
-    `model` is this rank's module, its list of virtual chunks, or dicts of their tensors. `config`
-    is a Hugging Face folder, hub id, JSON file, dict or config object. `parallel` describes dicts
-    where Megatron's own groups do not. If a rank fails, or nothing moves for `timeout` seconds,
-    every living rank raises the same `reloom.Error`.
+    `model` is this rank's module, its list of pipeline chunks, or dicts of their tensors. `config`
+    is a Hugging Face folder, hub id, JSON file, dict or config object, unless the module has its
+    own. `parallel` describes Megatron's dicts where its groups do not. If a rank fails, or nothing
+    moves for `timeout` seconds, every living rank raises the same `reloom.Error`.
     """
 
     def __init__(
         self,
         model: Any,
-        config: Any,
+        config: Any = None,
         *,
         parallel: MegatronParallel | None = None,
         group: Any = None,
@@ -53,8 +55,18 @@ class LiveModel:
         self._routes: dict[tuple[Any, ...], Route] = {}
         self._owners: dict[tuple[Any, ...], list[int]] = {}
         with self._team.together() as current:
-            self._model = model_of(config)
-            self._shards = Shards(MegatronSource(model, parallel), self._model, current)
+            self._source: Source = (
+                ModuleSource(model)
+                if parallel is None and has_hf_names(model)
+                else MegatronSource(model, parallel)
+            )
+            if config is not None:
+                self._model = model_of(config)
+            elif isinstance(self._source, ModuleSource):
+                self._model = self._source.description()
+            else:
+                raise Error("a Megatron model needs its Hugging Face config as the second argument")
+            self._shards = Shards(self._source, self._model, current)
             # Planning finds out whether the ranks hold the whole model.
             self._exchange("hf", None, None, _options.size(_BUCKET_SIZE))
         self._digests = Digests(self._model, self._shards)
@@ -128,6 +140,34 @@ class LiveModel:
         compared on the way, data-parallel ones too."""
         with self._team.together() as current:
             return self._digests.fingerprint(current, self._agree(current, "fingerprint"))
+
+    def verify(
+        self,
+        checkpoint: StrPath,
+        *,
+        input_ids: Any = None,
+        forward: Callable[[torch.Tensor], Any] | None = None,
+        max_kl: float | None = None,
+        scratch: StrPath | None = None,
+    ) -> _reload.ReloadReport:
+        """Says whether a saved checkpoint is this model, by fingerprints, config and logits, and
+        if not, why. Every rank gets the same report.
+
+        `forward` gives the logits for a tensor of ids, where calling the model does not. To name
+        a fault in the weights, the model is saved for a while in `scratch`, by default beside the
+        checkpoint.
+        """
+        with self._team.together() as current:
+            held = self._agree(current, "verify", os.fspath(checkpoint), max_kl, forward is None)
+            check = _reload.Check(self._model, checkpoint, current)
+            check.compare_weights(
+                lambda dtype: self._digests.fingerprint(current, held, dtype),
+                lambda folder: self.save(folder, fsync=False),
+                scratch,
+            )
+            modules = self._source.modules if isinstance(self._source, ModuleSource) else []
+            check.compare_logits(modules, forward, input_ids, device_of(held), max_kl)
+            return check.report()
 
     def _together(self) -> contextlib.AbstractContextManager[Round]:
         return self._team.together()

@@ -7,26 +7,26 @@ from typing import Any
 
 import torch
 
-from reloom import _core, _weights
+from reloom import _core, _options, _weights
 from reloom._error import Error
 from reloom.distributed import _kernels
 from reloom.distributed._round import Round
 from reloom.distributed._shards import Shards
 
 
-def open_checkpoint(source: Any, model: _core.Model) -> _weights.Weights:
+def open_checkpoint(source: Any, model: _core.Model, *, tolerant: bool = False) -> _weights.Weights:
     if isinstance(source, _weights.Weights):
         return source
     if not isinstance(source, str | os.PathLike):
         raise Error(f"load needs a path, a hub id or a Weights, not {type(source).__name__}")
     try:
-        return _weights.open(source)
+        return _weights.Weights(_options.open_core(source, None, None, tolerant=tolerant))
     except Error:
         # A trainer's checkpoint often does not describe its model. Any other fault will recur.
         with tempfile.TemporaryDirectory() as folder:
             config = Path(folder) / "config.json"
             config.write_text(model.config())
-            return _weights.open(source, config)
+            return _weights.Weights(_options.open_core(source, config, None, tolerant=tolerant))
 
 
 def load(

@@ -54,6 +54,10 @@ class MegatronSource:
         return _stated_places(parallel, config["num_hidden_layers"], current.rank, current.size)
 
     @staticmethod
+    def local(tensor: Any) -> Any:
+        return tensor
+
+    @staticmethod
     def shard(model: _core.Model, place: Place, headers: Any) -> _core.Shard:
         """From any rank's place and headers."""
         return model.megatron_shard(_core.MegatronPlace(**place), headers)
@@ -66,8 +70,8 @@ def _unwrap(chunk: Any) -> Any:
         inner = inner.module
     if not all(hasattr(inner, name) for name in ("decoder", "pre_process", "config")):
         raise Error(
-            "the model should be a Megatron GPTModel, a dict of its tensors, or a list of either, "
-            f"not {type(chunk).__name__}"
+            "the model should be a Megatron GPTModel, a transformers or Automodel model, a dict of "
+            f"its tensors, or a list of those, not {type(chunk).__name__}"
         )
     return inner
 

@@ -12,8 +12,10 @@ from reloom import _core
 from reloom._error import Error
 from reloom._ranks import headers_of
 from reloom.distributed._megatron import MegatronSource
+from reloom.distributed._modules import ModuleSource
 from reloom.distributed._round import Round, SharedError
 
+Source = MegatronSource | ModuleSource
 # This rank's tensors: by the shard's number, and then in the shard's order.
 Held = dict[int, list[torch.Tensor]]
 
@@ -29,7 +31,7 @@ class PlacedShard:
 class Shards:
     """Each distinct shard appears once, so plans do not grow with data parallelism."""
 
-    def __init__(self, source: MegatronSource, model: _core.Model, current: Round) -> None:
+    def __init__(self, source: Source, model: _core.Model, current: Round) -> None:
         """A collective."""
         self._source = source
         places = source.places(model, current)
@@ -70,7 +72,9 @@ class Shards:
         chunks = zip(self._own, self._source.tensors(), self._headers, strict=True)
         for number, state, planned in chunks:
             _require_unchanged(state, planned)
-            held[number] = [_usable(name, state[name]) for name in self.names[number]]
+            held[number] = [
+                _usable(name, self._source.local(state[name])) for name in self.names[number]
+            ]
         return held
 
 

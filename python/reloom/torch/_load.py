@@ -10,7 +10,7 @@ import torch
 from reloom import _core
 from reloom._error import Error
 from reloom._options import StrPath
-from reloom._weights import Weights, convert
+from reloom._weights import Weights
 from reloom.torch._experts import PackedExperts, is_clamped
 from reloom.torch._packed import ExpertStore
 from reloom.torch._source import choose_dtype, keeps_packed, open_source, read_tensors
@@ -67,7 +67,9 @@ def save_pretrained(model: Any, save_directory: StrPath, **options: Any) -> None
     options = {key: value for key, value in options.items() if value is not None}
     if options.keys() - {"safe_serialization"}:
         raise Error(f"a model with packed experts cannot be saved with {', '.join(options)}")
-    convert(model, save_directory, "hf", **known)
+    weights = open_source(model)
+    if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
+        weights.save(save_directory, "hf", **known)
 
 
 class _Shared:

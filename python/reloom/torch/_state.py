@@ -7,7 +7,7 @@ import torch
 
 from reloom import _core, _options
 from reloom._error import Error
-from reloom._ranks import bytes_of, model_of
+from reloom._ranks import bytes_of, headers_of, model_of
 from reloom.torch._packed import Frozen
 
 _MATRICES = ("gate_up_proj", "down_proj")
@@ -29,6 +29,13 @@ def state_of(model: Any) -> dict[str, Any]:
             if tensor is not None and name not in module._non_persistent_buffers_set:
                 state[f"{prefix}.{name}" if prefix else name] = tensor
     return state
+
+
+def reshard(model: Any) -> None:
+    """After a forward pass, FSDP2 may show whole copies in the compute dtype, and not its own."""
+    for module in model.modules():
+        if hasattr(type(module), "reshard") and hasattr(type(module), "unshard"):
+            module.reshard()
 
 
 def opaque_experts(model: Any) -> list[str]:
@@ -59,20 +66,25 @@ def open_model(wrapped: Any) -> _core.Weights:
     if source is not None:
         description.take_companions(source)
 
-    headers = []
+    if stores:
+        # What is not packed is small, so FSDP2's shards can be gathered.
+        reshard(model)
+        state = {name: _whole(tensor) for name, tensor in state_of(model).items()}
     for name, tensor in state.items():
-        if tensor.is_meta or hasattr(tensor, "to_local"):
+        if tensor.is_meta or hasattr(tensor, "to_local") or name.endswith("_flat_param"):
             raise Error(
                 f"tensor {name} is not whole in this process; for a sharded model, use "
                 "reloom.distributed.LiveModel"
             )
-        shape = list(tensor.shape)
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        headers.append((name, dtype, shape, [0] * len(shape), shape))
+    headers = [(*header, [[(0, size)] for size in header[2]]) for header in headers_of(state)]
     lender = source if stores or opaque else None
     shard = description.module_shard(headers, lender is not None)
     data = [bytes_of(state[name]) for name, _, _ in shard.tensors()]
     return description.join([("the model", shard)], [data], "hf", lender)
+
+
+def _whole(tensor: Any) -> Any:
+    return tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 def _own(module: Any, name: str) -> Any:

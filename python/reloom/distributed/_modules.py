@@ -1,0 +1,124 @@
+"""A rank's share of a model with Hugging Face's or NeMo Automodel's names, under any wrappers."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from reloom import _core
+from reloom._error import Error
+from reloom._ranks import headers_of, model_of
+from reloom.distributed._placements import cuts_of, runs_of
+from reloom.distributed._round import Round
+from reloom.torch._packed import Frozen
+from reloom.torch._state import opaque_experts, reshard, state_of, unwrap
+
+# The distinct cuts, and which of them each tensor has, in the order of the names.
+Place = dict[str, Any]
+
+
+def has_hf_names(model: Any) -> bool:
+    names: list[str] = []
+    for chunk in _chunks(model):
+        if isinstance(chunk, torch.nn.Module):
+            names += (name for name, _ in chunk.named_modules())
+        elif isinstance(chunk, Mapping):
+            names += (name for name in chunk if isinstance(name, str))
+    signs = ("model.layers.", "model.embed_tokens", "lm_head")
+    return any(_core.unwrapped_name(name).startswith(signs) for name in names)
+
+
+class ModuleSource:
+    """Modules, or dicts of their tensors and DTensors."""
+
+    def __init__(self, model: Any) -> None:
+        self._chunks = _chunks(model)
+        self.modules = [chunk for chunk in self._chunks if isinstance(chunk, torch.nn.Module)]
+        self._places: list[Place] | None = None
+        for module in self.modules:
+            _require_plain(module)
+
+    def description(self) -> _core.Model:
+        """The modules' own config, with the tokenizer of the checkpoint that they came from."""
+        if not self.modules:
+            raise Error("a dict of tensors needs its Hugging Face config as the second argument")
+        inner = unwrap(self.modules[0])
+        model = model_of(inner.config)
+        origin = getattr(getattr(inner, "_reloom_weights", None), "weights", None)
+        folder = getattr(inner.config, "name_or_path", "")
+        if origin is not None:
+            model.take_companions(origin._core)
+        elif folder and os.path.isfile(os.path.join(folder, "config.json")):
+            model.take_companions(model_of(folder))
+        return model
+
+    def tensors(self) -> list[Mapping[str, Any]]:
+        """Each chunk's tensors as they are now."""
+        for module in self.modules:
+            reshard(module)
+        states = [_weights(chunk) for chunk in self._chunks]
+        if self._places not in (None, [_place(state) for state in states]):
+            raise Error("its tensors or their sharding changed; make a new LiveModel")
+        return states
+
+    def places(self, model: _core.Model, current: Round) -> list[Place]:
+        for module in self.modules:
+            for setting, ours, given in model_of(unwrap(module).config).differences(model):
+                raise Error(f"'{setting}' is {ours} in the model, but {given} in the config")
+        self._places = [_place(state) for state in self.tensors()]
+        return self._places
+
+    @staticmethod
+    def local(tensor: Any) -> Any:
+        if not hasattr(tensor, "to_local"):
+            return tensor
+        local = tensor.detach().to_local()
+        runs = runs_of(tuple(tensor.shape), cuts_of("", tensor))
+        if list(local.shape) != [sum(size for _, size in axis) for axis in runs]:
+            raise Error(
+                f"a DTensor of shape {list(tensor.shape)} and placements {tensor.placements} has "
+                f"a local part of shape {list(local.shape)}, which they do not explain"
+            )
+        return local
+
+    @staticmethod
+    def shard(model: _core.Model, place: Place, headers: Any) -> _core.Shard:
+        """From any rank's place and headers."""
+        parts = [
+            (name, dtype, shape, runs_of(tuple(shape), place["cuts"][number]))
+            for (name, dtype, shape), number in zip(headers, place["numbers"], strict=True)
+        ]
+        # A pipeline stage, or a rank that is given some experts by name, lacks the others.
+        return model.module_shard(parts, True)
+
+
+def _chunks(model: Any) -> list[Any]:
+    return list(model) if isinstance(model, list | tuple | torch.nn.ModuleList) else [model]
+
+
+def _weights(chunk: Any) -> Mapping[str, Any]:
+    return chunk if isinstance(chunk, Mapping) else state_of(chunk)
+
+
+def _place(state: Mapping[str, Any]) -> Place:
+    numbers: dict[str, int] = {}
+    each = [
+        numbers.setdefault(cuts_of(name, state[name]), len(numbers))
+        for name, _, _ in sorted(headers_of(state))
+    ]
+    return {"cuts": list(numbers), "numbers": each}
+
+
+def _require_plain(model: Any) -> None:
+    if opaque_experts(model) or any(isinstance(module, Frozen) for module in model.modules()):
+        raise Error(
+            "the model's experts are packed (MXFP4 or mapped), and no rank holds them. Use "
+            "reloom.open(model), which reads them from their checkpoint"
+        )
+    if any(name.endswith("_flat_param") for name in state_of(model)) or any(
+        type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()
+    ):
+        raise Error(
+            "FSDP1 flattens its parameters; pass torch's get_model_state_dict(model) and a config"
+        )

@@ -1,0 +1,219 @@
+"""Compares a saved checkpoint with the live model that it should be. Rank 0 reads it."""
+
+import dataclasses
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from concurrent import futures
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from reloom import _core, _options, _tokens
+from reloom._error import Error
+from reloom._options import StrPath
+from reloom._verify import Finding, LogitsReport, logits_report, verify
+from reloom._weights import Weights
+from reloom.distributed import _load, _probe
+from reloom.distributed._round import Round, in_background
+
+T = TypeVar("T")
+
+# Rounding tips only near ties, a few choices in a hundred. Another rule tips far more.
+_MOST_REROUTED = {True: 0.1, False: 0.001}
+_MEANINGS = {
+    "none": "the checkpoint is this model",
+    "arithmetic": "the checkpoint is this model, but for 16-bit rounding",
+    "routing": "the checkpoint is this model, but rounding sends some tokens to other experts",
+    "config": "the weights are right, but the checkpoint's config is not what the model computes",
+    "weights": "the checkpoint's weights are not this model's",
+}
+
+
+@dataclass(frozen=True)
+class ReloadReport:
+    """True if the checkpoint is the live model."""
+
+    same: bool
+    cause: str
+    """"weights" or "config" if not. Otherwise what is left: "routing", "arithmetic" or "none"."""
+    findings: list[Finding]
+    logits: LogitsReport | None
+    """The live model against the checkpoint in fp32. None if the model could not be run."""
+    logits_routed_alike: LogitsReport | None
+    """The same, with the checkpoint taking the live model's experts. If there, it decides."""
+    rerouted: float
+    """The share of the live routers' choices that the checkpoint's would not make."""
+
+    def __bool__(self) -> bool:
+        return self.same
+
+    def __str__(self) -> str:
+        lines = [_MEANINGS[self.cause]]
+        shown = sorted(self.findings, key=lambda finding: finding.cause == "rounded")[:8]
+        lines += [f"{each.parameter}: {each.cause} ({each.detail})" for each in shown]
+        if len(self.findings) > len(shown):
+            lines.append(f"and {len(self.findings) - len(shown)} more findings")
+        lines.append(
+            f"largest KL: {self.logits.max_kl:.3g}" if self.logits else "no logits compared"
+        )
+        if self.logits_routed_alike:
+            lines[-1] += (
+                f", and {self.logits_routed_alike.max_kl:.3g} with the live model's routing, "
+                f"which departs in {self.rerouted:.2%} of its choices"
+            )
+        return "\n".join(lines)
+
+
+class Check:
+    """Its methods are collectives. What they find is on rank 0 until `report`."""
+
+    def __init__(self, model: _core.Model, checkpoint: StrPath, current: Round) -> None:
+        self._model, self._path, self._round = model, checkpoint, current
+        self._findings: list[Finding] = []
+        self._logits: LogitsReport | None = None
+        self._alike: LogitsReport | None = None
+        self._rerouted = 0.0
+        self._rounded = False
+        self._saved: Weights
+        self._lead(self._open)
+
+    def compare_weights(
+        self,
+        fingerprint: Callable[[Any], dict[str, Any]],
+        save: Callable[[Path], object],
+        scratch: StrPath | None,
+    ) -> None:
+        saved, dtype = self._lead(self._fingerprint)
+        live = fingerprint(None)["parameters"]
+        differing = [name for name in live | saved if live.get(name) != saved.get(name)]
+        if not differing:
+            return
+        if dtype != "f32":
+            rounded = fingerprint(torch.bfloat16 if dtype == "bf16" else torch.float16)
+            if all(rounded["parameters"].get(name, "") == saved.get(name) for name in differing):
+                self._findings += [Finding(name, "rounded", f"to {dtype}") for name in differing]
+                return
+        # Naming a cause takes both sides' values, and a file holds them in no rank's memory.
+        beside = Path(self._path).absolute().parent if os.path.exists(self._path) else "."
+        place = beside if scratch is None else scratch
+        folder = self._lead(lambda: os.path.abspath(tempfile.mkdtemp(prefix=".reloom-", dir=place)))
+        try:
+            save(Path(folder, "live"))
+            self._lead(lambda: self._diagnose(Path(folder, "live")))
+        finally:
+            if self._round.rank == 0:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def compare_logits(
+        self, modules: list[Any], forward: Any, input_ids: Any, device: Any, max_kl: float | None
+    ) -> None:
+        if max_kl is not None and not 0 <= max_kl < math.inf:
+            raise Error(f"max_kl must be a number from 0 up, not {max_kl}")
+        self._findings += _probe.rotary_findings(modules)
+        if forward is None and len(modules) != 1:
+            return
+        flat, shape = _tokens.flatten(
+            _core.default_tokens(self._model) if input_ids is None else input_ids
+        )
+        ids = torch.tensor(flat, device=device).view(-1, shape[-1])
+        seen = _probe.trace(modules, forward or modules[0], ids)
+        self._lead(lambda: self._measure(seen, len(ids), flat, max_kl))
+
+    def report(self) -> ReloadReport:
+        found = self._lead(lambda: dataclasses.asdict(self._conclude()))
+        found["findings"] = [Finding(**finding) for finding in found["findings"]]
+        for key in ("logits", "logits_routed_alike"):
+            found[key] = found[key] and LogitsReport(**found[key])
+        return ReloadReport(**found)
+
+    def _lead(self, work: Callable[[], T]) -> T:
+        """Gives all ranks the JSON result of rank 0, which may take longer than their timeout."""
+        result = None
+        if self._round.rank == 0:
+            future = in_background(work)
+            while not futures.wait([future], 0.05).done:
+                self._round.pulse()
+            result = future.result()
+        shared: T = self._round.gather(result)[0]
+        return shared
+
+    def _open(self) -> None:
+        self._saved = _load.open_checkpoint(self._path, self._model, tolerant=True)
+        saved = _core.Model.parse(self._saved._core.config())
+        for setting, theirs, ours in saved.differences(self._model):
+            detail = f"{theirs} in the checkpoint, but {ours} in the live model"
+            self._findings.append(Finding(setting, "config", detail))
+
+    def _fingerprint(self) -> tuple[dict[str, str], str]:
+        try:
+            digests = self._saved.fingerprint()["parameters"]
+        except Error:
+            digests = {}  # A tensor is missing or turned, which the diagnosis names.
+        return digests, _core.main_dtype(self._saved._core)
+
+    def _diagnose(self, live: Path) -> None:
+        findings = verify(self._saved, live).findings
+        self._findings += [finding for finding in findings if finding.cause != "config"]
+
+    def _measure(
+        self, seen: _probe.Trace, sequences: int, ids: list[int], max_kl: float | None
+    ) -> None:
+        if seen.logits is None:
+            raise Error("forward gave no logits on rank 0")
+        vocab = self._saved.config["vocab_size"]
+        if any(f.cause == "missing" or f.parameter == "vocab_size" for f in self._findings):
+            return
+        self._rounded = seen.rounded or any(f.cause == "rounded" for f in self._findings)
+        logits = seen.logits[..., :vocab].contiguous()  # Less any padding.
+
+        def compare(experts: dict[int, list[int]] | None) -> tuple[LogitsReport | None, float]:
+            resources = _options.resources(None, None)
+            core, share = _core.compare_live(
+                self._saved._core, sequences, ids, logits, self._rounded, experts, resources
+            )
+            report = logits_report(core)
+            if report is not None and max_kl is not None:
+                report = dataclasses.replace(report, max_kl_allowed=max_kl)
+            return report, share
+
+        self._logits, _ = compare(None)
+        facts = self._saved.describe()
+        choices = [len(ids) * facts["experts_per_token"]] * facts["moe_layers"]
+        same_config = all(finding.cause != "config" for finding in self._findings)
+        if choices and same_config and [len(each) for each in seen.experts.values()] == choices:
+            self._alike, self._rerouted = compare(seen.experts)
+
+    def _conclude(self) -> ReloadReport:
+        findings, deciding = list(self._findings), self._alike or self._logits
+        causes = {finding.cause for finding in findings}
+        if causes <= {"rounded"} and (fault := self._unexplained(deciding)):
+            findings.append(fault)
+            causes.add("config")
+        if causes - {"rounded", "config"}:
+            cause = "weights"
+        elif "config" in causes:
+            cause = "config"
+        elif self._rerouted:
+            cause = "routing"
+        else:
+            cause = "arithmetic" if causes or self._rounded else "none"
+        same = cause not in ("weights", "config")
+        return ReloadReport(same, cause, findings, self._logits, self._alike, self._rerouted)
+
+    def _unexplained(self, logits: LogitsReport | None) -> Finding | None:
+        if logits is not None and not logits.max_kl <= logits.max_kl_allowed:
+            detail = (
+                f"with the same weights, the KL is {logits.max_kl:.3g}, above "
+                f"{logits.max_kl_allowed:.3g}; the live model computes something that its config "
+                "does not state, such as another RoPE, window or activation"
+            )
+            return Finding("logits", "config", detail)
+        if self._rerouted > _MOST_REROUTED[self._rounded]:
+            detail = f"{self._rerouted:.1%} of the live routers' choices are not the config's"
+            return Finding("router", "config", detail)
+        return None

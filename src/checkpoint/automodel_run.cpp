@@ -1,0 +1,97 @@
+#include "checkpoint/automodel_run.h"
+
+#include "base/text.h"
+#include "checkpoint/folder.h"
+#include "checkpoint/opening.h"
+
+namespace reloom {
+namespace {
+
+using Form = SavedModel::Form;
+
+std::optional<SavedModel> weights_in(const fs::path& folder) {
+  const bool sharded = std::ranges::any_of(list_folder(folder), is_rank_shard);
+  const bool dcp = is_present(folder / kDcpIndexFile) && !is_present(folder / kMegatronMarkerFile);
+  if (sharded && dcp) {
+    fail("{} holds two sets of weights: sharded safetensors, and {}. Remove the stale one",
+         folder.string(), kDcpIndexFile);
+  }
+  // The ranks' own files come first, since the consolidated ones are made from them afterwards.
+  if (sharded || dcp) return SavedModel{folder, sharded ? Form::kSharded : Form::kDcp};
+  if (is_safetensors_folder(folder / kConsolidatedFolder)) {
+    return SavedModel{folder / kConsolidatedFolder, Form::kConsolidated};
+  }
+  if (is_present(folder / "adapter_config.json")) return SavedModel{folder, Form::kAdapter};
+  return std::nullopt;
+}
+
+// NeMo-RL saves step_N/policy/weights/model.
+std::optional<SavedModel> weights_of_step(const fs::path& step) {
+  if (auto found = weights_in(step)) return found;
+  for (const char* below : {"model", "weights/model", "policy/weights/model"}) {
+    if (auto found = weights_in(step / below)) return found;
+  }
+  return std::nullopt;
+}
+
+// Only the target's name counts, so that a run can be moved and a pointer cannot lead out of it.
+std::optional<std::string> latest(const fs::path& root) {
+  fs::path target;
+  if (std::error_code absent; fs::is_symlink(root / "LATEST", absent)) {
+    target = fs::read_symlink(root / "LATEST");
+  } else if (is_folder(root / "LATEST")) {
+    return "LATEST";  // A copy followed the link.
+  } else if (is_present(root / "LATEST.txt")) {
+    target = std::string(trim(read_file(root / "LATEST.txt", 4 * kKiB)));
+  } else {
+    return std::nullopt;
+  }
+  const std::string name = (target / "").parent_path().filename().string();
+  if (name.empty() || name == "." || name == ".." || !is_folder(root / name)) {
+    fail("LATEST in {} names '{}', which is not there; give the folder of the step you want",
+         root.string(), target.string());
+  }
+  return name;
+}
+
+std::optional<std::string> highest_step(const fs::path& root) {
+  std::optional<std::pair<int64_t, std::string>> best;
+  for (const std::string& name : list_folder(root)) {
+    const size_t start = name.rfind("step_");
+    const auto step =
+        start == std::string::npos ? std::nullopt : numbered(name.substr(start), "step_");
+    if (step && (!best || *step > best->first)) best = {*step, name};
+  }
+  return best ? std::optional(best->second) : std::nullopt;
+}
+
+void require_finished(const fs::path& step) {
+  if (is_present(step / ".incomplete")) {
+    fail("the save of {} did not finish, as its .incomplete shows; give an earlier step's folder",
+         step.string());
+  }
+}
+
+}  // namespace
+
+bool is_rank_shard(std::string_view name) {
+  return name.starts_with("shard-") && name.ends_with(".safetensors");
+}
+
+std::optional<SavedModel> find_saved_model(const fs::path& path) {
+  require_finished(path);
+  if (auto found = weights_of_step(path)) {
+    require_finished(fs::weakly_canonical(path).parent_path());
+    return found;
+  }
+  const std::optional<std::string> named = latest(path);
+  const std::optional<std::string> step = named ? named : highest_step(path);
+  if (!step) return std::nullopt;
+  require_finished(path / *step);
+  std::optional<SavedModel> found = weights_of_step(path / *step);
+  if (!found && named) fail("LATEST in {} names {}, which holds no weights", path.string(), *step);
+  if (found) found->reason = named ? "named by LATEST" : "in the highest step";
+  return found;
+}
+
+}  // namespace reloom
