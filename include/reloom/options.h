@@ -3,11 +3,14 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 namespace reloom {
+
+class Weights;
 
 // Choices are spelled as on the command line. An unknown one is an error that lists the others.
 
@@ -34,15 +37,19 @@ struct OpenOptions {
   /// Opens a checkpoint that lacks tensors, or holds some in a transposed shape, so that `verify`
   /// can name them and `repair` mend them. Any other use of its weights is still an error.
   bool tolerant = false;
+  /// A PEFT LoRA adapter's folder or hub id. It is merged into the weights as they are read.
+  std::optional<std::filesystem::path> lora{};
 };
 
 /// The form that weights take on the way out.
 struct Target {
-  std::string layout{};  ///< "hf", "openai", "megatron", "slime" or "megatron-bridge"; in memory
-                         ///< also "sglang" or "vllm".
+  /// "hf", "openai", "automodel", "hooked", "megatron", "slime" or "megatron-bridge"; in memory
+  /// also "transformers", "sglang" or "vllm".
+  std::string layout{};
   std::string dtype = "keep";  ///< "keep", "bf16", "f16" or "f32".
-  std::string quant{};         ///< "keep" or "none". Empty: "keep", unless a dtype is given.
-  std::string layer_keys{};    ///< Megatron: "stacked" or "per-layer". Empty: the layout's own.
+  /// "keep", "none", "mxfp4" or "fp8-block". Empty: "keep", unless a dtype is given.
+  std::string quant{};
+  std::string layer_keys{};  ///< Megatron: "stacked" or "per-layer". Empty: the layout's own.
   /// For an engine that wants each expert's `down_proj` another way round: "out-in" or "in-out".
   std::string down_proj{};
 };
@@ -52,6 +59,8 @@ struct SaveOptions {
   bool dry_run = false;
   bool overwrite = false;
   bool fsync = true;
+  /// When quantizing a fine-tune: the model that it was trained from, to report what survives.
+  std::shared_ptr<const Weights> base{};
 };
 
 /// Sequences of one length, each starting at position 0.

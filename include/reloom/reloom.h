@@ -42,6 +42,14 @@ class TensorStream {
   std::shared_ptr<State> state_;
 };
 
+/// What quantizing did to one kind of parameter, over all layers.
+struct QuantizationError {
+  std::string parameter;  ///< Such as "experts.down".
+  double error = 0;       ///< The norm of the change, over that of the values.
+  /// With a base or an adapter: the share of the update that is left, measured along it.
+  std::optional<double> survived;
+};
+
 /// What a call wrote, or would write in a dry run.
 struct SaveReport {
   std::filesystem::path path;
@@ -50,6 +58,7 @@ struct SaveReport {
   std::int64_t bytes = 0;
   std::vector<std::string> notes;          ///< Choices made on the way, and warnings.
   std::vector<std::string> megatron_args;  ///< For Megatron layouts: the launch flags that match.
+  std::vector<QuantizationError> quantization;
 };
 
 struct Finding {

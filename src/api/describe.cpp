@@ -12,7 +12,7 @@ std::string Weights::describe() const {
   std::map<std::string, int64_t> encodings;
   for (size_t index = 0; const Parameter& parameter : source.model().parameters()) {
     values += parameter.values();
-    encodings[std::string(name_of(source.storage(index++).encoding))] += parameter.values();
+    encodings[std::string(name_of(source.storage(index++).origin))] += parameter.values();
   }
   int64_t bytes = 0;
   for (const SourceChunk& chunk : source.chunks()) {

@@ -23,6 +23,9 @@ class Blob {
   // The bytes themselves, if they are in memory.
   [[nodiscard]] virtual const std::byte* data() const { return nullptr; }
 
+  // For bytes that are computed from others: returns once all of those have passed their CRCs.
+  virtual void settle() const {}
+
   // A range that does not lie inside the blob is an error.
   void check_range(std::int64_t offset, std::int64_t length) const;
   void read(std::int64_t offset, std::span<std::byte> out) const;

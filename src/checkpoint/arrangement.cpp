@@ -51,7 +51,7 @@ bool experts_are_mxfp4(const Source& source) {
 DType main_dtype(const Source& source) {
   std::map<DType, int64_t> values;
   for (size_t index = 0; const Parameter& parameter : source.model().parameters()) {
-    const Encoding encoding = source.storage(index++).encoding;
+    const Encoding encoding = source.storage(index++).origin;
     if (!is_quantized(encoding)) values[exact_dtype(encoding)] += parameter.values();
   }
   return std::ranges::max_element(values, {}, [](const auto& entry) { return entry.second; })

@@ -22,7 +22,8 @@ struct Checkpoint {
   std::string layout;                   // "hf", "openai" or "megatron".
   std::optional<LayerKeys> layer_keys;  // Megatron only.
   std::shared_ptr<const Source> source;
-  std::shared_ptr<const Json> config;  // For Hugging Face, in the spellings that Reloom writes.
+  std::shared_ptr<const Source> unmerged;  // If an adapter is merged into `source`: without it.
+  std::shared_ptr<const Json> config;      // For Hugging Face, in the spellings that Reloom writes.
   Companions companions;
   std::vector<fs::path> inputs;  // Every file that it may be read from. Output must not touch them.
 

@@ -9,7 +9,7 @@
 
 #include "base/blob.h"
 #include "tensor/box.h"
-#include "tensor/dtype.h"
+#include "tensor/encoding.h"
 
 namespace reloom {
 
@@ -41,6 +41,8 @@ struct ContainerTensor {
   DType dtype = DType::kBF16;
   Dims shape;
   std::vector<Chunk> chunks;
+  // If its values are computed as they are read: how the ones that they come from are stored.
+  std::optional<Encoding> computed_from{};
 };
 
 // The tensors of a checkpoint, by name. It knows nothing of models.

@@ -75,6 +75,7 @@ void CheckedReader::settle() {
     const int64_t size = std::min(end - begin, 512 * kKiB);
     read(chunk, begin, {buffer.reserve(size), static_cast<size_t>(size)});
   }
+  for (const Blob* blob : source_.computed_blobs()) blob->settle();
 }
 
 }  // namespace reloom

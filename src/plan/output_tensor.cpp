@@ -46,11 +46,11 @@ OutputTensor plain_output_tensor(const Source& source, const StoredTensor& store
   for (const Piece& piece : stored.pieces) {
     if (piece.parameter == Piece::kPadding) continue;
     const Storage& storage = source.storage(piece.parameter);
-    encoding = common_encoding(encoding.value_or(storage.encoding), storage.encoding);
+    encoding = common_origin(encoding.value_or(storage.origin), storage.origin);
     transposes |= piece.transposed() != storage.transposed;
   }
-  const DType exact = exact_dtype(encoding.value_or(Encoding::kBF16));
-  return {&stored, Plane::kValues, dtype.value_or(exact), transposes};
+  const DType own = default_dtype(encoding.value_or(Encoding::kBF16));
+  return {&stored, Plane::kValues, dtype.value_or(own), transposes};
 }
 
 std::vector<OutputTensor> output_tensors(const Source& source, const Layout& layout,

@@ -65,6 +65,11 @@ Encoding common_encoding(Encoding a, Encoding b) {
   return exact_dtype(a) == exact_dtype(b) ? plain_encoding(exact_dtype(a)) : Encoding::kF32;
 }
 
+Encoding common_origin(Encoding a, Encoding b) {
+  if (a == b) return a;
+  return common_encoding(plain_encoding(default_dtype(a)), plain_encoding(default_dtype(b)));
+}
+
 Dims plane_shape(const Dims& shape, Plane plane) {
   if (plane == Plane::kValues) return shape;
   if (shape.back() % kMxfp4Block != 0) {
@@ -171,6 +176,7 @@ void Source::bind_plain(const StoredTensor& tensor) {
           records_.try_emplace({chunk.blob.get(), chunk.checksum->offset}, added.index())
               .first->second);
     }
+    if (entry.second.computed_from) computed_blobs_.push_back(chunk.blob.get());
     add_fragments(as_stored ? *as_stored : tensor, chunk.box, &added, nullptr);
   }
 }
@@ -246,10 +252,15 @@ void Source::check_coverage(size_t parameter, int64_t expert) {
 
 Storage Source::summarise(size_t parameter) const {
   if (!flaws_[parameter].missing.empty()) return {};
-  Storage storage{fragments_[parameter].front().front().encoding()};
+  const auto origin_of = [](const Fragment& fragment) {
+    return fragment.values->computed_from().value_or(fragment.encoding());
+  };
+  const Fragment& first = fragments_[parameter].front().front();
+  Storage storage{first.encoding(), origin_of(first)};
   for (const auto& list : fragments_[parameter]) {
     for (const Fragment& fragment : list) {
       storage.encoding = common_encoding(storage.encoding, fragment.encoding());
+      storage.origin = common_origin(storage.origin, origin_of(fragment));
       storage.transposed |= fragment.piece.transposed();
       storage.interleaved |= fragment.piece.along[kRow].step > 1;
     }

@@ -22,6 +22,9 @@ class SourceChunk {
 
   [[nodiscard]] const std::string& tensor_name() const { return tensor_->first; }
   [[nodiscard]] DType dtype() const { return tensor_->second.dtype; }
+  [[nodiscard]] std::optional<Encoding> computed_from() const {
+    return tensor_->second.computed_from;
+  }
   [[nodiscard]] const Blob& blob() const { return *chunk_->blob; }
   [[nodiscard]] const Box& box() const { return chunk_->box; }
   // Its number among its source's chunks.
@@ -55,6 +58,8 @@ struct Fragment {
 // How a parameter is stored, over all its fragments.
 struct Storage {
   Encoding encoding = Encoding::kBF16;  // One that holds the values of them all.
+  // The same, unless the values are computed, as FP8's and a merge's are. Output follows this one.
+  Encoding origin = Encoding::kBF16;
   bool transposed = false;
   bool interleaved = false;
 };
@@ -89,6 +94,8 @@ class Source {
   [[nodiscard]] std::span<const Fragment> fragments(size_t parameter, int64_t expert) const {
     return fragments_[parameter][static_cast<size_t>(expert)];
   }
+  // Of the chunks whose values are computed.
+  [[nodiscard]] std::span<const Blob* const> computed_blobs() const { return computed_blobs_; }
   // Second copies of values, which must equal the first.
   [[nodiscard]] std::span<const Fragment> replicas() const { return replicas_; }
 
@@ -111,6 +118,7 @@ class Source {
   std::map<std::pair<const Blob*, int64_t>, size_t> records_;  // By where their CRC starts.
   std::vector<std::vector<std::vector<Fragment>>> fragments_;  // By parameter, then expert.
   std::vector<Fragment> replicas_;
+  std::vector<const Blob*> computed_blobs_;
   std::vector<Storage> storage_;
   std::vector<Flaws> flaws_;
   bool tolerant_;
@@ -119,6 +127,8 @@ class Source {
 
 // The narrowest encoding that holds the values of both.
 Encoding common_encoding(Encoding a, Encoding b);
+// The same for the dtypes that they are written as.
+Encoding common_origin(Encoding a, Encoding b);
 
 // What a stored tensor becomes in a container: its values, or the two halves of a block encoding.
 enum class Plane : std::uint8_t { kValues, kCodes, kScales };
