@@ -10,7 +10,7 @@
 namespace reloom {
 
 struct HfOptions {
-  // One for each layer. Empty: the family's own, unquantized.
+  // One for each layer; the last serves any further ones. Empty: the family's own, unquantized.
   std::vector<ExpertForm> expert_forms{};
   // With tied embeddings, a file may hold either name or both.
   bool embedding_stored = true;
@@ -21,6 +21,8 @@ struct HfOptions {
   bool automodel = false;
   // As they hold the sinks under Transformer Engine's attention.
   bool softmax_offset = false;
+  // Whether the model's multi-token prediction layers, if it has any, are there.
+  bool mtp = true;
 };
 
 Layout hf_layout(const Model& model, const HfOptions& options = {});

@@ -71,8 +71,7 @@ class Builder {
       case Kind::kDown:          return add_dense(role, "out");
       case Kind::kRouter:        return add_linear(role, "mlp.W_gate", std::nullopt);
       case Kind::kExpertGate:    return add_experts(role);
-      case Kind::kExpertUp:
-      case Kind::kExpertDown:    return;
+      default:                   return;  // Placed with the gate, or refused by hooked_config.
         // clang-format on
     }
   }

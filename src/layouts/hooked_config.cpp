@@ -53,6 +53,8 @@ void check_can_compute(const Architecture& model) {
         "without hooked=True",
         what);
   };
+  if (model.latent) refuse("latent attention");
+  if (model.unrotated_dim != 0) refuse(fmt::format("the attention of {}", model.family));
   const bool clamped = model.activation == Activation::kClampedSwiGlu;
   if (model.any_layer(&LayerRole::moe) && !clamped) {
     refuse(fmt::format("the experts of {}", model.family));

@@ -67,9 +67,20 @@ void check_layout(const Model& model, const Layout& layout) {
     }
     check_tiling(tensor.name, tensor.shape, places);
   }
+  const bool without_mtp = omits_mtp(model, layout);
   for (size_t index = 0; index < regions.size(); ++index) {
+    if (without_mtp && model.is_mtp(model[index].role)) continue;
     check_tiling(model[index].role.name(), Dims(model[index].size), regions[index]);
   }
+}
+
+bool omits_mtp(const Model& model, const Layout& layout) {
+  const auto holds_mtp = [&](const StoredTensor& tensor) {
+    return std::ranges::any_of(tensor.pieces, [&](const Piece& piece) {
+      return piece.parameter != Piece::kPadding && model.is_mtp(model[piece.parameter].role);
+    });
+  };
+  return model.architecture().mtp_layers > 0 && std::ranges::none_of(layout, holds_mtp);
 }
 
 Rows concatenated(const Model& model, const std::vector<Role>& roles) {

@@ -30,8 +30,12 @@ struct StoredTensor {
 using Layout = std::vector<StoredTensor>;
 
 // Throws unless each element of each tensor comes from exactly one piece, and each element of each
-// parameter lies in exactly one tensor that is no replica.
+// parameter lies in exactly one tensor that is no replica. Multi-token prediction layers may be
+// left out, all together.
 void check_layout(const Model& model, const Layout& layout);
+
+// Whether the model has multi-token prediction layers and the layout has no place for them.
+bool omits_mtp(const Model& model, const Layout& layout);
 
 // The rest builds layouts. Most stored tensors are rows of a few parameters, joined in some order.
 

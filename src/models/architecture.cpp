@@ -16,6 +16,12 @@ double Rope::magnitude() const {
   return numerator != 0 && denominator != 0 ? term(numerator) / term(denominator) : term(1);
 }
 
+double Architecture::score_gain() const {
+  if (!latent || rope.scaling != Rope::Scaling::kYarn || rope.factor <= 1) return 1;
+  const double root = 1 + 0.1 * rope.mscale_all_dim.value_or(0) * std::log(rope.factor);
+  return root * root;
+}
+
 bool Architecture::any_layer(bool LayerRole::*trait) const {
   return std::ranges::any_of(layers, trait);
 }

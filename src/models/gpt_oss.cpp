@@ -61,7 +61,7 @@ const Family kGptOss = {
                        "original_max_position_embeddings": 4096}})",
     .read = read,
     .write = write,
-    .router_name = "mlp.router",
+    .router_name = "router",
     .expert_forms = kForms,
 };
 

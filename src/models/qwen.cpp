@@ -129,7 +129,7 @@ const Family kQwen3Moe = {
                     "sliding_window": 4096, "decoder_sparse_step": 1, "num_experts_per_tok": 8})",
     .read = read_moe,
     .write = write_moe,
-    .router_name = "mlp.gate",
+    .router_name = "gate",
     .expert_forms = kForms,
 };
 

@@ -57,10 +57,7 @@ class Builder {
       case Kind::kDown:
       case Kind::kExpertDown:
         return add_mlp("linear_fc2." + suffix, role, concatenated(model_, {role}));
-      case Kind::kKey:
-      case Kind::kValue:
-      case Kind::kUp:
-      case Kind::kExpertUp:
+      default:
         return;  // Placed with the query or the gate.
     }
   }
