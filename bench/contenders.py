@@ -16,6 +16,11 @@ def convert(inputs: Inputs, source: Path, layout: str, *options: str) -> Contend
     return Contender([inputs.reloom, *command, *options], warm=source)
 
 
+def merge(inputs: Inputs, source: Path, adapter: Path) -> Contender:
+    plain = convert(inputs, source, "hf", "--lora", str(adapter))
+    return dataclasses.replace(plain, also_warm=adapter)
+
+
 def copy(inputs: Inputs, source: Path, flush: bool) -> Contender:
     script = 'cp -r --reflink=never "$1" "$2"' + (" && sync" if flush else "")
     return Contender(["sh", "-c", script, "sh", source, inputs.output], warm=source)
@@ -89,6 +94,8 @@ CONTENDERS: dict[str, Callable[[Inputs], Contender]] = {
     "consolidate": lambda i: peer(i, "consolidate", i.sharded),
     "mxfp4-megatron": lambda i: convert(i, i.mxfp4, "megatron"),
     "cp-sync-megatron": lambda i: copy(i, i.megatron, flush=True),
+    "bf16-hf": lambda i: convert(i, i.bf16, "hf"),
+    "merge": lambda i: merge(i, i.bf16, i.adapter),
     "cp-hf": lambda i: copy(i, i.bf16, flush=False),
     "mxfp4-hf-unflushed": lambda i: convert(i, i.mxfp4, "hf", "--no-fsync"),
     "transformers": lambda i: peer(i, "transformers", i.mxfp4),

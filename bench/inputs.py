@@ -146,6 +146,12 @@ class Inputs:
         return folder
 
     @functools.cached_property
+    def adapter(self) -> Path:
+        folder, script = self._home / "adapter", Path(__file__).with_name("adapter.py")
+        run_once(Contender([sys.executable, script, self.bf16, folder]))
+        return folder
+
+    @functools.cached_property
     def qwen_megatron(self) -> Path:
         return self._converted("qwen-megatron", self._sample("qwen", QWEN3_30B), "megatron")
 

@@ -110,6 +110,12 @@ ROWS = {
         "qwen-hf-unflushed",
         "dcp",
     ),
+    "merge": at_most(
+        2,
+        "A rank-16 merge into attention and all experts, against bf16 HF to HF",
+        "merge",
+        "bf16-hf",
+    ),
     "rss": within_memory(
         256,
         "Peak RSS of any of these conversions",

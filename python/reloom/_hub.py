@@ -27,12 +27,13 @@ _COMPANIONS = [
     "modeling_*.py",
     "tokenization_*.py",
 ]
+_ADAPTER = ["adapter_config.json", "adapter_model.safetensors", "automodel_peft_config.json"]
 
 
 def download(repository: str, revision: str, weights: bool) -> Path:
     """Brings what is needed of a repository into the hub's cache, and returns its folder."""
     try:
-        wanted = [*_COMPANIONS, _INDEX] if weights else _COMPANIONS
+        wanted = [*_COMPANIONS, _INDEX] if weights else [*_COMPANIONS, *_ADAPTER]
         folder = _fetch(repository, revision, wanted)
         # The folder is named after the commit, which holds even if the branch has moved since.
         return _fetch(repository, folder.name, _weight_patterns(folder)) if weights else folder

@@ -25,6 +25,7 @@ def open_core(
     *,
     to_compare: bool = False,
     tolerant: bool = False,
+    lora: StrPath | None = None,
 ) -> _core.Weights:
     if not isinstance(path, str | os.PathLike):
         if not hasattr(path, "named_modules"):
@@ -32,7 +33,7 @@ def open_core(
         from reloom.torch._state import open_model
 
         return open_model(path)
-    return _core.open(path, config, prefer or "", _hub.download, to_compare, tolerant)
+    return _core.open(path, config, prefer or "", _hub.download, to_compare, tolerant, lora)
 
 
 def target(

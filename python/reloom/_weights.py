@@ -137,17 +137,26 @@ def _read(
         del parts, data
 
 
-def open(path: Source, config: StrPath | None = None, *, prefer: str | None = None) -> Weights:
+def open(
+    path: Source,
+    config: StrPath | None = None,
+    *,
+    prefer: str | None = None,
+    lora: StrPath | None = None,
+) -> Weights:
     """Recognises a checkpoint or hub id, and checks that it is complete. Reads headers only.
 
     `config` is a Hugging Face folder, hub id or JSON file that supplies what the checkpoint lacks.
     Where the two disagree, `prefer` must say which wins: "config" or "checkpoint".
+    `lora` is a PEFT adapter's folder or hub id. It is merged into the weights as they are read.
 
     `path` may also be a transformers model, whose tensors are then read where they lie.
     """
     if not isinstance(path, str | os.PathLike) and (config is not None or prefer is not None):
         raise Error("config and prefer are for a checkpoint; a model has its own config")
-    return Weights(_options.open_core(path, config, prefer))
+    if not isinstance(path, str | os.PathLike) and lora is not None:
+        raise Error("lora is for a checkpoint; merge into a model with PEFT's merge_and_unload")
+    return Weights(_options.open_core(path, config, prefer, lora=lora))
 
 
 def convert(
@@ -157,7 +166,8 @@ def convert(
     *,
     config: StrPath | None = None,
     prefer: str | None = None,
+    lora: StrPath | None = None,
     **options: Any,
 ) -> SaveReport:
     """Opens `src` and saves it. Takes the keywords of `open` and `Weights.save`."""
-    return open(src, config, prefer=prefer).save(dst, to, **options)
+    return open(src, config, prefer=prefer, lora=lora).save(dst, to, **options)

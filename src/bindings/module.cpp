@@ -68,9 +68,13 @@ std::string config_for_hooked(const Weights& weights) {
 }
 
 Weights open(const fs::path& path, const std::optional<fs::path>& config, const std::string& prefer,
-             const Downloader& download, bool to_compare, bool tolerant) {
-  const OpenOptions options{
-      .config = config, .prefer = prefer, .download = wrap(download), .tolerant = tolerant};
+             const Downloader& download, bool to_compare, bool tolerant,
+             const std::optional<fs::path>& lora) {
+  const OpenOptions options{.config = config,
+                            .prefer = prefer,
+                            .download = wrap(download),
+                            .tolerant = tolerant,
+                            .lora = lora};
   const nb::gil_scoped_release released;
   return to_compare ? cli::open_to_compare(path, options) : Weights::open(path, options);
 }
@@ -186,7 +190,7 @@ void bind(nb::module_& module) {
   module.def(
       "parse_size", [](const std::string& text) { return parse_size(text); }, "text"_a);
   module.def("open", open, "path"_a, "config"_a.none(), "prefer"_a, "download"_a, "to_compare"_a,
-             "tolerant"_a);
+             "tolerant"_a, "lora"_a.none());
   module.def("verify", run_verify, "a"_a, "b"_a.none(), "options"_a, "resources"_a);
   module.def("repair", run_repair, "broken"_a, "destination"_a, "base"_a, "target"_a, "options"_a,
              "resources"_a);

@@ -89,7 +89,10 @@ std::optional<Checkpoint> open_automodel(const fs::path& path, const Supplied& s
   const std::optional<SavedModel> saved = find_saved_model(path);
   if (!saved) return std::nullopt;
   const fs::path& folder = saved->folder;
-  if (saved->form == Form::kAdapter) fail("{} holds an adapter, not a model", folder.string());
+  if (saved->form == Form::kAdapter) {
+    fail("{} holds an adapter, not a model; give the base model, and this with --lora",
+         folder.string());
+  }
   Checkpoint checkpoint;
   if (saved->form == Form::kConsolidated) checkpoint = open_safetensors_folder(folder, supplied);
   if (!saved->reason.empty()) {

@@ -5,6 +5,7 @@
 #include "base/choice.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/hub.h"
+#include "checkpoint/lora/merge.h"
 #include "models/config.h"
 
 namespace reloom {
@@ -48,7 +49,10 @@ StatedSettings overlay(const StatedSettings& own, const StatedSettings& partial,
     fail("{} holds pytorch_model.bin, which is not supported; save the model as safetensors",
          folder.string());
   }
-  if (any("adapter_config.json", "")) fail("{} holds an adapter, not a model", folder.string());
+  if (any("adapter_config.json", "")) {
+    fail("{} holds an adapter, not a model; give the base model, and this with --lora",
+         folder.string());
+  }
   if (any("", ".distcp")) {
     fail(
         "{} lacks {}, the index of its records. The save did not finish, or a copy left out "
@@ -142,6 +146,7 @@ Checkpoint open_checkpoint(const fs::path& path, const OpenOptions& options) {
   if (!checkpoint) checkpoint = open_megatron(folder, supplied);
   if (!checkpoint) fail_unrecognised(folder);
   if (supplied.config) checkpoint->inputs.push_back(fs::absolute(supplied.config->origin));
+  if (options.lora) return merge_adapter(std::move(*checkpoint), *options.lora, options);
   return std::move(*checkpoint);
 }
 

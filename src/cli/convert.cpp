@@ -7,6 +7,7 @@ namespace reloom::cli {
 namespace {
 
 struct Request {
+  std::optional<std::filesystem::path> lora;
   std::string source;
   std::string destination;
   Target target;
@@ -33,7 +34,10 @@ Action declare_convert(const Arguments& arguments) {
                      "hf, openai, automodel, hooked, megatron, slime or megatron-bridge");
   declare_form(arguments, target);
   request->saving.declare(arguments);
-  return [request](const Common& common) { return convert(*request, common); };
+  declare_lora(arguments, request->lora);
+  return [request](const Common& common) {
+    return convert(*request, common.with_lora(request->lora));
+  };
 }
 
 }  // namespace reloom::cli

@@ -11,6 +11,7 @@ namespace reloom::cli {
 namespace {
 
 struct Request {
+  std::optional<std::filesystem::path> lora;
   std::string path;
   bool tensors = false;
   bool fingerprint = false;
@@ -125,7 +126,10 @@ Action declare_inspect(const Arguments& arguments) {
   arguments.flag("--megatron-args", request->megatron_args,
                  "Print the flags that make Megatron-LM build this model");
   arguments.flag("--json", request->json, "Print one JSON object");
-  return [request](const Common& common) { return inspect(*request, common); };
+  declare_lora(arguments, request->lora);
+  return [request](const Common& common) {
+    return inspect(*request, common.with_lora(request->lora));
+  };
 }
 
 }  // namespace reloom::cli

@@ -21,6 +21,18 @@ void Common::declare(const Arguments& arguments) {
   arguments.flag("--quiet", quiet, "Print no notes or progress");
 }
 
+void declare_lora(const Arguments& arguments, std::optional<std::filesystem::path>& lora) {
+  arguments.option(
+      "--lora", "ADAPTER", [&lora](const std::string& text) { lora = text; },
+      "A PEFT adapter's folder or hub id, to merge into the first checkpoint");
+}
+
+Common Common::with_lora(const std::optional<std::filesystem::path>& lora) const {
+  Common common = *this;
+  common.open.lora = lora;
+  return common;
+}
+
 void Common::print_notes(std::span<const std::string> notes) const {
   if (quiet) return;
   for (const std::string& note : notes) {

@@ -20,10 +20,14 @@ struct Common {
   bool quiet = false;
 
   void declare(const Arguments& arguments);
+  [[nodiscard]] Common with_lora(const std::optional<std::filesystem::path>& lora) const;
   void print_notes(std::span<const std::string> notes) const;
   // Runs a long call with a progress bar, and lets a signal stop it in good order.
   void run(const std::function<void(const RunOptions&)>& call) const;
 };
+
+// For a subcommand's first checkpoint.
+void declare_lora(const Arguments& arguments, std::optional<std::filesystem::path>& lora);
 
 // Runs a subcommand after parsing, and returns the exit status.
 using Action = std::function<int(const Common&)>;

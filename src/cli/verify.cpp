@@ -12,6 +12,7 @@ namespace reloom::cli {
 namespace {
 
 struct Request {
+  std::optional<std::filesystem::path> lora;
   std::string a;
   std::string b;  // Empty to check `a` alone.
   VerifyOptions options;
@@ -69,7 +70,7 @@ void print_text(const Request& request, const Verdict& verdict, const OpenOption
   } else if (request.options.logits || request.options.against) {
     print_line("Logits: not compared, because of these findings");
   }
-  if (std::ranges::any_of(verdict.findings, is_fault_of_arrangement)) {
+  if (!request.lora && std::ranges::any_of(verdict.findings, is_fault_of_arrangement)) {
     print_how_to_repair(request, open);
   }
 }
@@ -79,11 +80,12 @@ Verdict reach_verdict(const Request& request, const Common& common) {
   if (request.b.empty()) {
     OpenOptions options = common.open;
     options.tolerant = true;
+    options.lora = request.lora;
     const Weights weights = Weights::open(request.a, options);
     common.print_notes(weights.notes());
     common.run([&](const RunOptions& run) { verdict = verify(weights, request.options, run); });
   } else {
-    const Weights a = open_side(request.a, common, /*tolerant=*/true);
+    const Weights a = open_side(request.a, common.with_lora(request.lora), /*tolerant=*/true);
     const Weights b = open_side(request.b, common, /*tolerant=*/true);
     common.run([&](const RunOptions& run) { verdict = verify(a, b, request.options, run); });
   }
@@ -115,6 +117,7 @@ Action declare_verify(const Arguments& arguments) {
   arguments.option(
       "--max-kl", "X", [&options](const std::string& text) { options.max_kl = parse_number(text); },
       "The largest KL of any token that passes. Default: by what is compared");
+  declare_lora(arguments, request->lora);
   arguments.flag("--json", request->json, "Print one JSON object, with every finding");
   return [request](const Common& common) { return run_verify(*request, common); };
 }

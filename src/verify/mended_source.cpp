@@ -2,35 +2,12 @@
 
 #include <cstring>
 #include <map>
-#include <mutex>
 
 #include "plan/output_tensor.h"
+#include "plan/worker_pool.h"
 
 namespace reloom {
 namespace {
-
-// Lends scratch memory to whichever threads read.
-class WorkerPool {
- public:
-  explicit WorkerPool(CheckedReader& reader) : reader_(reader) {}
-
-  Worker take() {
-    const std::scoped_lock lock(mutex_);
-    if (idle_.empty()) return {Gatherer(reader_)};
-    Worker worker = std::move(idle_.back());
-    idle_.pop_back();
-    return worker;
-  }
-  void give_back(Worker worker) {
-    const std::scoped_lock lock(mutex_);
-    idle_.push_back(std::move(worker));
-  }
-
- private:
-  CheckedReader& reader_;
-  std::mutex mutex_;
-  std::vector<Worker> idle_;
-};
 
 void swap_column_pairs(std::span<std::byte> bytes, Plane plane, int64_t size) {
   if (plane == Plane::kCodes) {

@@ -1,0 +1,75 @@
+#include "checkpoint/lora/patterns.h"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <regex>
+
+#include "base/error.h"
+
+namespace reloom {
+namespace {
+
+// An exporter may list each expert's module by name, and these are too many to try one by one.
+bool is_whole_name(std::string_view key) {
+  const auto plain = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c == '.'; };
+  return key.starts_with("model.layers.") && std::ranges::all_of(key, plain) &&
+         key.find("..") == std::string_view::npos && !key.ends_with('.');
+}
+
+// Whether C++ would accept it and mean something else than Python does.
+bool differs_from_python(std::string_view key) {
+  for (size_t at = 0; at + 1 < key.size(); ++at) {
+    if (key[at] != '\\') continue;
+    const char escaped = key[++at];
+    if (std::isalnum(static_cast<unsigned char>(escaped)) != 0 &&
+        std::string_view("bBdDsSwW").find(escaped) == std::string_view::npos) {
+      return true;
+    }
+  }
+  return std::ranges::any_of(
+      std::array{"[]", "[^]", "[:", "*+", "++", "?+", "}+"},
+      [&](const char* sign) { return key.find(sign) != std::string_view::npos; });
+}
+
+std::regex compile(const std::string& key) {
+  constexpr size_t kLongest = 1000;  // The library's parser recurses.
+  std::string reason = "it is too long, or uses syntax that only Python has";
+  if (key.size() <= kLongest && !differs_from_python(key)) {
+    try {
+      return std::regex(R"((.*\.)?()" + key + ")");
+    } catch (const std::regex_error& error) {
+      reason = error.what();
+    }
+  }
+  fail("the pattern '{}' cannot be used ({}); name the modules in full instead",
+       key.substr(0, kLongest), reason);
+}
+
+}  // namespace
+
+Patterned match_patterns(const std::map<std::string, double>& patterns, double otherwise) {
+  std::map<std::string, double> names;
+  std::vector<std::pair<std::regex, double>> expressions;
+  for (const auto& [key, value] : patterns) {
+    if (is_whole_name(key)) {
+      names.emplace(key, value);
+    } else {
+      expressions.emplace_back(compile(key), value);
+    }
+  }
+  return [names = std::move(names), expressions = std::move(expressions),
+          otherwise](const std::string& name) {
+    std::vector<double> values;
+    if (const auto found = names.find(name); found != names.end()) values.push_back(found->second);
+    for (const auto& [expression, value] : expressions) {
+      if (std::ranges::count(values, value) == 0 && std::regex_match(name, expression)) {
+        values.push_back(value);
+      }
+    }
+    if (values.empty()) values.push_back(otherwise);
+    return values;
+  };
+}
+
+}  // namespace reloom
