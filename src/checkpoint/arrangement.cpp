@@ -7,6 +7,7 @@
 #include "layouts/hf.h"
 #include "layouts/hooked.h"
 #include "layouts/megatron/layout.h"
+#include "layouts/mtp.h"
 #include "layouts/openai.h"
 
 namespace reloom {
@@ -74,6 +75,7 @@ Arrangement::Arrangement(const Checkpoint& checkpoint, const Target& target)
     if (is_all_padding(*tensor.stored)) tensor.dtype = launch_.dtype;
   }
   note_losses(source);
+  if (auto note = mtp_note(source.model(), layout_, *checkpoint.config)) notes_.push_back(*note);
 }
 
 void Arrangement::choose_layout(const Model& model, const Target& target) {
@@ -105,7 +107,7 @@ void Arrangement::choose_layout(const Model& model, const Target& target) {
     return;
   }
   if (form_ != Form::kOpenAi) {
-    HfOptions options{.down_transposed = down_transposed};
+    HfOptions options{.down_transposed = down_transposed, .mtp = form_ == Form::kHf};
     if (packed_) options.expert_forms.assign(architecture.layers.size(), ExpertForm::kMxfp4);
     if (form_ == Form::kModule && find_family(architecture.family).allows(ExpertForm::kFused)) {
       options.expert_forms.assign(architecture.layers.size(), ExpertForm::kFused);

@@ -2,6 +2,7 @@
 
 #include "base/json.h"
 #include "checkpoint/folder.h"
+#include "layouts/mtp.h"
 
 namespace reloom {
 
@@ -9,6 +10,7 @@ Json output_config(const Checkpoint& checkpoint, const Arrangement& arrangement)
   Json config = *checkpoint.config;
   // transformers 4 reads the first, and 5 prefers the second.
   config["torch_dtype"] = config["dtype"] = info(arrangement.main_dtype()).torch;
+  write_mtp_count(checkpoint.model(), arrangement.layout(), config);
   config.erase("quantization_config");
   if (arrangement.packed()) {
     config["quantization_config"] = {{"quant_method", "mxfp4"},

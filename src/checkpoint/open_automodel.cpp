@@ -8,6 +8,7 @@
 #include "containers/dcp.h"
 #include "containers/safetensors.h"
 #include "layouts/hf.h"
+#include "layouts/mtp.h"
 #include "layouts/shard.h"
 #include "models/config.h"
 
@@ -117,10 +118,10 @@ std::optional<Checkpoint> open_automodel(const fs::path& path, const Supplied& s
   if (!config) {
     fail("{} has no {}; give the model's with --config", folder.string(), kConfigFile);
   }
-  const auto model = in_context(config->origin, [&] {
-    return std::make_shared<const Model>(read_architecture(config->values));
-  });
   const auto has = [&](std::string_view name) { return container->contains(name); };
+  const auto model = in_context(config->origin, [&] {
+    return std::make_shared<const Model>(with_stored_mtp(read_architecture(config->values), has));
+  });
   const Layout layout = hf_layout(*model, detect_hf_options(*model, has));
   if (sharded) check_extents(layout, *container, checkpoint);
 

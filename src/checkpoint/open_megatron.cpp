@@ -6,6 +6,7 @@
 #include "containers/dcp.h"
 #include "containers/torch_archive.h"
 #include "layouts/megatron/layout.h"
+#include "layouts/mtp.h"
 
 namespace reloom {
 namespace {
@@ -106,14 +107,20 @@ MegatronModel describe(const MegatronIteration& iteration,
   return resolved;
 }
 
+std::string_view rule_for(std::string_view key) {
+  const std::string_view rule = megatron_set_aside_rule(key);
+  const bool mtp = key.starts_with("mtp.layers.") || key.starts_with("module.mtp.layers.");
+  return rule.empty() && mtp ? kMtpRule : rule;
+}
+
 void open_torch_dist(const MegatronIteration& iteration, const Supplied& supplied,
                      Checkpoint& checkpoint) {
   const fs::path& folder = iteration.folder;
   check_format(folder);
-  DcpCheckpoint dcp =
-      read_dcp(folder, [](std::string_view key) { return megatron_set_aside_rule(key).empty(); });
-  for (const std::string& key : dcp.unwanted) {
-    ++checkpoint.set_aside[std::string(megatron_set_aside_rule(key))];
+  DcpCheckpoint dcp = read_dcp(folder, [](std::string_view key) { return rule_for(key).empty(); });
+  for (const std::string& key : dcp.unwanted) ++checkpoint.set_aside[std::string(rule_for(key))];
+  if (checkpoint.set_aside.contains(std::string(kMtpRule))) {
+    checkpoint.notes.push_back(fmt::format("{} (mtp.layers) is set aside", kMtpRule));
   }
   if (!dcp.objects.empty()) checkpoint.set_aside["trainer state"] += std::ssize(dcp.objects);
 

@@ -5,6 +5,7 @@
 #include "containers/safetensors.h"
 #include "layouts/hf.h"
 #include "layouts/hooked.h"
+#include "layouts/mtp.h"
 #include "layouts/openai.h"
 #include "models/config.h"
 
@@ -93,6 +94,7 @@ Layout detect_layout(const Model& model, const Container& container, std::string
   const auto has = [&](std::string_view tensor) { return container.contains(tensor); };
   if (has("embedding.weight") || has("block.0.attn.qkv.weight")) {
     name = "openai";
+    if (model.architecture().family != kGptOss.model_type) openai_config(model.architecture());
     return openai_layout(model);
   }
   if (has("embed.W_E") || has("blocks.0.attn.W_Q")) {
@@ -129,15 +131,18 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
   if (!config) {
     fail("{} has no {}; give the model's with --config", folder.string(), kConfigFile);
   }
-  const auto model = in_context(config->origin, [&] {
-    return std::make_shared<const Model>(read_architecture(config->values));
-  });
+  const Architecture stated =
+      in_context(config->origin, [&] { return read_architecture(config->values); });
   const StatedSettings& describing = own ? *own : *config;
   // Only to refuse other quantizations early: which tensors are MXFP4, their names tell.
-  in_context(describing.origin, [&] { declares_mxfp4(describing.values, model->architecture()); });
+  in_context(describing.origin, [&] { declares_mxfp4(describing.values, stated); });
 
   Container container = read_weights(folder);
   set_aside_non_weights(container, checkpoint);
+  const auto model = in_context(config->origin, [&] {
+    return std::make_shared<const Model>(
+        with_stored_mtp(stated, [&](std::string_view name) { return container.contains(name); }));
+  });
   const Layout layout = detect_layout(*model, container, checkpoint.layout);
 
   const bool carries = checkpoint.layout != "hf";

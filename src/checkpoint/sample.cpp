@@ -8,6 +8,7 @@
 #include "checkpoint/companions.h"
 #include "checkpoint/opening.h"
 #include "layouts/hf.h"
+#include "layouts/mtp.h"
 #include "models/config.h"
 #include "models/presets.h"
 
@@ -90,7 +91,7 @@ class RandomBlob final : public Blob {
 // Mean and deviation that keep activations near 1 from layer to layer.
 std::pair<double, double> distribution_of(const Parameter& parameter, bool tied) {
   if (parameter.role.is_norm()) return {1, 0.1};
-  if (parameter.role.bias) return {0, 0.1};
+  if (parameter.role.bias || parameter.role.kind == Kind::kRouterCorrection) return {0, 0.1};
   if (parameter.role.kind == Kind::kSinks) return {0, 1};
   if (parameter.role.kind == Kind::kEmbedding && !tied) return {0, 1};
   return {0, 1 / std::sqrt(static_cast<double>(parameter.size[kColumn]))};
@@ -100,8 +101,8 @@ Container random_container(const Model& model, const Layout& layout, std::uint64
   Container container;
   std::map<std::tuple<Plane, double, double>, std::shared_ptr<const Table>> tables;
   const auto add = [&](const std::string& name, const StoredTensor& stored, Plane plane) {
-    const auto [mean, deviation] = distribution_of(model[stored.pieces.front().parameter],
-                                                   model.architecture().tied_embeddings);
+    const Parameter& parameter = model[stored.pieces.front().parameter];
+    const auto [mean, deviation] = distribution_of(parameter, model.architecture().tied_embeddings);
     auto& table = tables[{plane, mean, deviation}];
     if (!table && plane != Plane::kCodes) {
       table = std::make_shared<Table>(plane == Plane::kScales ? mxfp4_scales(deviation)
@@ -109,7 +110,9 @@ Container random_container(const Model& model, const Layout& layout, std::uint64
     }
     std::uint64_t key = random_bits(seed, 1);
     for (const char c : name) key = random_bits(key, static_cast<unsigned char>(c));
-    const DType dtype = plane == Plane::kValues ? DType::kBF16 : DType::kU8;
+    // Two bf16 values make an f32 that is near the second.
+    const DType plain = parameter.role.needs_f32() ? DType::kF32 : DType::kBF16;
+    const DType dtype = plane == Plane::kValues ? plain : DType::kU8;
     const Dims shape = plane_shape(stored.shape, plane);
     const int64_t size = volume(shape) * size_of(dtype);
     container[name] = {
@@ -146,6 +149,7 @@ Checkpoint sample_checkpoint(const SampleOptions& options) {
   if (options.layers) {
     if (*options.layers < 1) fail("a sample needs at least one layer, not {}", *options.layers);
     values["num_hidden_layers"] = *options.layers;
+    values.erase("num_nextn_predict_layers");
     // The pattern of layer types repeats, or is cut short.
     if (const Json* found = find_value(values, "layer_types");
         found && found->is_array() && !found->empty()) {
@@ -156,8 +160,9 @@ Checkpoint sample_checkpoint(const SampleOptions& options) {
       }
     }
   }
-  const auto model = in_context(
-      options.model, [&] { return std::make_shared<const Model>(read_architecture(values)); });
+  const auto model = in_context(options.model, [&] {
+    return std::make_shared<const Model>(with_declared_mtp(read_architecture(values), values));
+  });
 
   HfOptions form;
   if (in_context(options.model, [&] { return declares_mxfp4(values, model->architecture()); })) {

@@ -18,6 +18,7 @@ namespace {
 enum class Severity : std::uint8_t { kFault, kUnexplained, kBenign };
 
 Severity severity_of(const Finding& finding) {
+  if (finding.cause == cause::kSetAside) return Severity::kBenign;
   if (finding.cause != cause::kChanged && finding.cause != cause::kRounded) return Severity::kFault;
   // A matrix that training cannot have made must not be lost among those that it did.
   for (const std::string_view doubt : {"no known arrangement fits", "are there twice"}) {

@@ -7,6 +7,7 @@
 #include "cli/findings.h"
 #include "cli/output.h"
 #include "cli/subcommand.h"
+#include "verify/causes.h"
 
 namespace reloom::cli {
 namespace {
@@ -34,6 +35,9 @@ std::string headline(const Request& request, const Verdict& verdict) {
     return (alone ? "Faulty: " : "Different: ") + count_of(std::ssize(verdict.findings), "finding");
   }
   if (alone) return "Sound: it is complete, with no NaN, no infinity and no tensor of zeros.";
+  if (verdict.findings.size() == 1 && verdict.findings.front().cause == cause::kSetAside) {
+    return "Same, apart from layers that one side sets aside.";
+  }
   if (!verdict.findings.empty()) return "Close: values differ, but the logits pass.";
   return "Same: every weight matches, and every setting that affects the logits.";
 }

@@ -17,7 +17,11 @@ void check_consistency(const Architecture& model) {
     fail("'num_attention_heads' ({}) is not a multiple of 'num_key_value_heads' ({})", model.heads,
          model.kv_heads);
   }
-  if (model.head_dim < 2 || model.head_dim % 2 != 0) {
+  if (model.unrotated_dim != 0 && (model.rotary_dim() < 2 || model.rotary_dim() % 2 != 0)) {
+    fail("'{}' rotates {} values of a head, but rotary embeddings need an even number",
+         model.latent ? "qk_rope_head_dim" : "partial_rotary_factor", model.rotary_dim());
+  }
+  if (model.unrotated_dim == 0 && (model.head_dim < 2 || model.head_dim % 2 != 0)) {
     fail("'head_dim' is {}, but rotary embeddings need an even size", model.head_dim);
   }
   if (model.norm_eps < 0) fail("'rms_norm_eps' is negative: {}", model.norm_eps);
@@ -57,6 +61,10 @@ Architecture read_architecture(const Json& config) {
   model.kv_heads = size_or("num_key_value_heads", model.heads);
   model.head_dim = size_or("head_dim", model.hidden / model.heads);
   model.rope = read_rope(settings, model.max_positions);
+  if (const double share = read_rotary_share(settings).value_or(1);
+      share != 1 && !family.partial_rotary) {
+    fail("'partial_rotary_factor' is {}; {} supports only 1", share, family.model_type);
+  }
   family.read(settings, model);
   check_consistency(model);
   return model;

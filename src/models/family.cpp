@@ -7,13 +7,26 @@
 #include "base/json.h"
 
 namespace reloom {
+namespace {
+
+std::int64_t read_from(std::int64_t least, const Json& config, std::string_view key) {
+  constexpr std::int64_t kLargest = 1 << 24;
+  const auto size = required_value<std::int64_t>(config, key);
+  if (size < least || size > kLargest) {
+    fail("'{}' is {}, outside {} to {}", key, size, least, kLargest);
+  }
+  return size;
+}
+
+}  // namespace
 
 bool Family::allows(ExpertForm form) const {
   return std::ranges::find(expert_forms, form) != expert_forms.end();
 }
 
 std::span<const Family* const> families() {
-  static const std::array all = {&kGptOss, &kQwen3Moe, &kLlama, &kQwen2, &kQwen3};
+  static const std::array all = {&kGptOss,  &kQwen3Moe,   &kLlama,  &kQwen2,  &kQwen3,
+                                 &kMixtral, &kDeepSeekV3, &kKimiK2, &kGlm4Moe};
   return all;
 }
 
@@ -27,10 +40,11 @@ const Family& find_family(std::string_view model_type) {
 }
 
 std::int64_t read_size(const Json& config, std::string_view key) {
-  constexpr std::int64_t kLargest = 1 << 24;
-  const auto size = required_value<std::int64_t>(config, key);
-  if (size < 1 || size > kLargest) fail("'{}' is {}, outside 1 to {}", key, size, kLargest);
-  return size;
+  return read_from(1, config, key);
+}
+
+std::int64_t read_count(const Json& config, std::string_view key) {
+  return read_from(0, config, key);
 }
 
 std::int64_t read_expert_count(const Json& config) {

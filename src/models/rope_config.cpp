@@ -1,5 +1,7 @@
 #include "models/rope_config.h"
 
+#include <cmath>
+
 #include "base/choice.h"
 #include "base/json.h"
 #include "models/family.h"
@@ -68,10 +70,6 @@ void read_yarn(const Json& settings, Rope& rope) {
 
 Rope read_rope(const Json& config, std::int64_t max_positions) {
   const Json& settings = rope_settings(config);
-  for (const Json* place : {&config, &settings}) {
-    const double share = optional_value<double>(*place, "partial_rotary_factor").value_or(1);
-    if (share != 1) fail("'partial_rotary_factor' is {}; only 1 is supported", share);
-  }
   Rope rope;
   rope.theta = read_theta(config, settings);
   const auto older_type = optional_value<std::string>(settings, "type").value_or("default");
@@ -99,6 +97,31 @@ Rope read_rope(const Json& config, std::int64_t max_positions) {
     rope.high_freq_factor = read_positive(settings, "high_freq_factor");
   }
   return rope;
+}
+
+std::optional<double> read_rotary_share(const Json& config) {
+  constexpr std::string_view kKey = "partial_rotary_factor";
+  const auto outer = optional_value<double>(config, kKey);
+  const auto inner = optional_value<double>(rope_settings(config), kKey);
+  // Versions of transformers differ on which wins.
+  if (outer && inner && *outer != *inner) {
+    fail("'{}' is {} at the top level, but {} among the rope settings", kKey, *outer, *inner);
+  }
+  return outer ? outer : inner;
+}
+
+std::int64_t unrotated_dim(std::int64_t head_dim, double share) {
+  if (share <= 0 || share > 1) {
+    fail("the rotated share of a head is {}, but must be above 0 and at most 1", share);
+  }
+  return head_dim - static_cast<std::int64_t>(static_cast<double>(head_dim) * share);
+}
+
+double rotary_share(const Architecture& architecture) {
+  const auto whole = static_cast<double>(architecture.head_dim);
+  const auto rotated = static_cast<double>(architecture.rotary_dim());
+  const double share = rotated / whole;
+  return whole * share < rotated ? std::nextafter(share, 1.0) : share;
 }
 
 void write_rope(const Rope& rope, Json& config) {

@@ -62,7 +62,9 @@ std::vector<OutputTensor> output_tensors(const Source& source, const Layout& lay
       tensors.push_back({&stored, Plane::kCodes, DType::kU8});
       tensors.push_back({&stored, Plane::kScales, DType::kU8});
     } else {
-      tensors.push_back(plain_output_tensor(source, stored, dtype));
+      const size_t first = stored.pieces.front().parameter;
+      const bool wide = dtype && first != Piece::kPadding && source.model()[first].role.needs_f32();
+      tensors.push_back(plain_output_tensor(source, stored, wide ? DType::kF32 : dtype));
     }
   }
   return tensors;

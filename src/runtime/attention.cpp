@@ -1,5 +1,6 @@
 #include "runtime/attention.h"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -28,38 +29,88 @@ Attention::Attention(Projector& projector, int64_t length)
     : projector_(projector),
       architecture_(projector.model().architecture()),
       length_(length),
-      rotary_(architecture_.rope, architecture_.head_dim, length),
+      rotary_(architecture_, length),
       scratch_(projector.team().size()) {}
 
 void Attention::add(int layer, const Activations& normed, Activations& hidden) {
   const Architecture& a = architecture_;
   Team& team = projector_.team();
   const int64_t tokens = normed.count();
-  const auto take_input = [&](const Activations& from) {
-    in_.resize(tokens, from.width());
-    team.for_each(tokens, [&](int64_t token, size_t) { in_.set(token, from.row(token)); });
-  };
-
   take_input(normed);
   queries_.resize(tokens, a.heads * a.head_dim);
   keys_.resize(tokens, a.kv_heads * a.head_dim);
-  values_.resize(tokens, a.kv_heads * a.head_dim);
-  projector_.apply({{{{Kind::kQuery, layer}, &in_, queries_.row(0)},
-                     {{Kind::kKey, layer}, &in_, keys_.row(0)},
-                     {{Kind::kValue, layer}, &in_, values_.row(0)}}});
+  values_.resize(tokens, a.kv_heads * a.value_dim());
+  if (a.latent) {
+    project_latent_heads(layer);
+  } else {
+    project_heads(layer);
+  }
   encode_positions(layer);
 
   const std::vector<float> sinks = projector_.read_vector({Kind::kSinks, layer});
   const int64_t window = a.layers[layer].sliding ? a.window : length_;
+  gathered_.resize(tokens, a.heads * a.value_dim());
   team.for_each(tokens * a.kv_heads, [&](int64_t index, size_t member) {
     attend(index % tokens, index / tokens, window, sinks, scratch_[member]);
   });
 
-  take_input(queries_);
-  out_.resize(tokens, a.hidden);
-  const Product output{{Kind::kOutput, layer}, &in_, out_.row(0)};
-  projector_.apply({&output, 1});
+  take_input(gathered_);
+  project({Kind::kOutput, layer}, out_);
   team.for_each(tokens, [&](int64_t token, size_t) { hidden.add(token, out_.row(token)); });
+}
+
+void Attention::take_input(const Activations& from) {
+  in_.resize(from.count(), from.width());
+  projector_.team().for_each(from.count(),
+                             [&](int64_t token, size_t) { in_.set(token, from.row(token)); });
+}
+
+void Attention::project(Role role, Activations& out) {
+  const Model& model = projector_.model();
+  out.resize(in_.count(), model[model.index(role)].size[kRow]);
+  const Product product{role, &in_, out.row(0)};
+  projector_.apply({&product, 1});
+}
+
+void Attention::take_latent(Role norm, Activations& from) {
+  const std::vector<float> weight = projector_.read_vector(norm);
+  in_.resize(from.count(), std::ssize(weight));
+  projector_.team().for_each(from.count(), [&](int64_t token, size_t) {
+    rms_norm(from.row(token), weight, LatentAttention::kNormEps, from.row(token));
+    in_.set(token, from.row(token));
+  });
+}
+
+void Attention::project_heads(int layer) {
+  projector_.apply({{{{Kind::kQuery, layer}, &in_, queries_.row(0)},
+                     {{Kind::kKey, layer}, &in_, keys_.row(0)},
+                     {{Kind::kValue, layer}, &in_, values_.row(0)}}});
+}
+
+void Attention::project_latent_heads(int layer) {
+  const Architecture& a = architecture_;
+  project({Kind::kLatentDown, layer}, latent_);
+  if (projector_.model().find({Kind::kQueryDown, layer})) {
+    project({Kind::kQueryDown, layer}, query_latent_);
+    take_latent({Kind::kQueryDownNorm, layer}, query_latent_);
+    project({Kind::kQueryUp, layer}, queries_);
+  } else {
+    project({Kind::kQuery, layer}, queries_);
+  }
+  take_latent({Kind::kLatentNorm, layer}, latent_);
+  project({Kind::kLatentUp, layer}, out_);
+  projector_.team().for_each(out_.count(), [&](int64_t token, size_t) {
+    const float* shared = latent_.row(token) + latent_.width() - a.rotary_dim();
+    const float* own = out_.row(token);
+    float* key = keys_.row(token);
+    float* value = values_.row(token);
+    for (int64_t head = 0; head < a.heads; ++head) {
+      key = std::copy_n(own, a.unrotated_dim, key);
+      key = std::copy_n(shared, a.rotary_dim(), key);
+      value = std::copy_n(own + a.unrotated_dim, a.value_dim(), value);
+      own += a.unrotated_dim + a.value_dim();
+    }
+  });
 }
 
 void Attention::encode_positions(int layer) {
@@ -83,7 +134,7 @@ void Attention::attend(int64_t token, int64_t key_head, int64_t window,
   const int64_t group = architecture_.heads / architecture_.kv_heads;
   const int64_t seen = std::min(token % length_ + 1, window);
   const int64_t first = token + 1 - seen;
-  float* heads = queries_.row(token) + key_head * group * size;
+  const float* heads = queries_.row(token) + key_head * group * size;
 
   scratch.queries.resize(group, size);
   for (int64_t head = 0; head < group; ++head) scratch.queries.set(head, heads + head * size);
@@ -93,13 +144,15 @@ void Attention::attend(int64_t token, int64_t key_head, int64_t window,
       keys_.width() * size_of(DType::kF32)};
   multiply({Encoding::kF32, keys, {}, seen, size}, scratch.queries, scratch.scores.row(0), length_);
 
-  const auto scale = static_cast<float>(1 / std::sqrt(static_cast<double>(size)));
-  const FloatLines values{values_.row(first) + key_head * size, values_.width(), seen, size};
+  const auto scale =
+      static_cast<float>(architecture_.score_gain() / std::sqrt(static_cast<double>(size)));
+  const int64_t width = architecture_.value_dim();
+  const FloatLines values{values_.row(first) + key_head * width, values_.width(), seen, width};
   for (int64_t head = 0; head < group; ++head) {
     float* scores = scratch.scores.row(head);
     softmax({scores, static_cast<size_t>(seen)}, scale,
             sinks.empty() ? kNoSink : sinks[key_head * group + head]);
-    blend(values, scores, heads + head * size);
+    blend(values, scores, gathered_.row(token) + (key_head * group + head) * width);
   }
 }
 

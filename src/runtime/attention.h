@@ -22,8 +22,15 @@ class Attention {
     Activations scores;
   };
 
+  void take_input(const Activations& from);
+  void project(Role role, Activations& out);
+  // Takes as the input the first values of each row, as many as the norm has, normalised.
+  void take_latent(Role norm, Activations& from);
+  // Both make the queries, keys and values from the input.
+  void project_heads(int layer);
+  void project_latent_heads(int layer);
   void encode_positions(int layer);
-  // Replaces the token's queries of one key head with what they gather.
+  // Writes what the token's queries of one key head gather.
   void attend(int64_t token, int64_t key_head, int64_t window, std::span<const float> sinks,
               Scratch& scratch);
 
@@ -36,6 +43,9 @@ class Attention {
   Activations queries_;
   Activations keys_;
   Activations values_;
+  Activations query_latent_;
+  Activations latent_;
+  Activations gathered_;
   Activations out_;
 };
 

@@ -1,6 +1,7 @@
 #include "runtime/mlp.h"
 
 #include <cmath>
+#include <limits>
 #include <numeric>
 
 namespace reloom {
@@ -46,6 +47,56 @@ int64_t promote(std::span<const int64_t> chosen, std::vector<int64_t>& experts) 
   return departures;
 }
 
+// Bars the experts outside the token's best groups.
+void bar_groups(const Architecture& a, std::vector<float>& merits) {
+  if (a.groups_per_token == a.expert_groups) return;
+  const int64_t size = a.experts / a.expert_groups;
+  std::vector<int64_t> members(size);
+  std::vector<float> sums;
+  for (int64_t first = 0; first < a.experts; first += size) {
+    rank(&merits[first], 2, members);
+    sums.push_back(merits[first + members[0]] + merits[first + members[1]]);
+  }
+  std::vector<int64_t> groups(a.expert_groups);
+  rank(sums.data(), a.groups_per_token, groups);
+  for (const int64_t group : std::span(groups).subspan(a.groups_per_token)) {
+    std::fill_n(&merits[group * size], size, -std::numeric_limits<float>::infinity());
+  }
+}
+
+// Replaces a token's logits with their sigmoids, and gives what its experts are chosen by.
+std::vector<float> sigmoid_merits(const Architecture& a, float* scores,
+                                  std::span<const float> correction) {
+  std::vector<float> merits(a.experts);
+  for (int64_t expert = 0; expert < a.experts; ++expert) {
+    scores[expert] = 1 / (1 + std::exp(-scores[expert]));
+    merits[expert] = scores[expert] + correction[expert];
+  }
+  bar_groups(a, merits);
+  return merits;
+}
+
+// The weights of the first of `ranked`. A softmax of all, renormalised over the chosen, is a
+// softmax of the chosen.
+std::vector<float> weigh(const Architecture& a, const float* scores,
+                         std::span<const int64_t> ranked, float best) {
+  const auto odds = [&](int64_t place) {
+    const double score = scores[ranked[place]];
+    return a.sigmoid_router ? score : std::exp(score - best);
+  };
+  double sum = 1;
+  if (a.normalize_top_k || !a.sigmoid_router) {
+    sum = a.sigmoid_router ? 1e-20 : 0;  // Sigmoids can all be zero.
+    const int64_t sharing = a.normalize_top_k ? a.experts_per_token : a.experts;
+    for (int64_t place = 0; place < sharing; ++place) sum += odds(place);
+  }
+  std::vector<float> shares(a.experts_per_token);
+  for (int64_t place = 0; float& share : shares) {
+    share = static_cast<float>(odds(place++) / sum * a.routed_scale);
+  }
+  return shares;
+}
+
 }  // namespace
 
 Mlp::Mlp(Projector& projector, Routing* given)
@@ -55,23 +106,24 @@ Mlp::Mlp(Projector& projector, Routing* given)
       in_(1) {}
 
 void Mlp::add(int layer, const Activations& normed, Activations& hidden) {
-  if (!architecture_.layers[layer].moe) {
+  const auto run_for_all = [&](Kind gate, Kind down) {
     Expert all;
     for (int64_t token = 0; token < normed.count(); ++token) all.visits.push_back({token});
-    return run({Kind::kGate, layer}, {&all, 1}, normed, hidden);
-  }
+    run({gate, layer}, down, {&all, 1}, normed, hidden);
+  };
+  if (!architecture_.layers[layer].moe) return run_for_all(Kind::kGate, Kind::kDown);
+  if (architecture_.shared_width > 0) run_for_all(Kind::kSharedGate, Kind::kSharedDown);
   const std::vector<Expert> experts = route(layer, normed);
   for (std::span<const Expert> left = experts; !left.empty();) {
     size_t count = 0;
     for (size_t visits = 0; count < left.size() && visits < kBatchVisits; ++count) {
       visits += left[count].visits.size();
     }
-    run({Kind::kExpertGate, layer}, left.first(count), normed, hidden);
+    run({Kind::kExpertGate, layer}, Kind::kExpertDown, left.first(count), normed, hidden);
     left = left.subspan(count);
   }
 }
 
-// A softmax of all, renormalised over the chosen, is a softmax of the chosen.
 std::vector<Mlp::Expert> Mlp::route(int layer, const Activations& normed) {
   const Architecture& a = architecture_;
   const int64_t tokens = normed.count();
@@ -93,34 +145,35 @@ std::vector<Mlp::Expert> Mlp::route(int layer, const Activations& normed) {
   }
   std::vector<Expert> experts(a.experts);
   std::vector<int64_t> ranked(a.experts);
-  const int64_t sharing = a.normalize_top_k ? a.experts_per_token : a.experts;
+  const std::vector<float> correction = projector_.read_vector({Kind::kRouterCorrection, layer});
   for (int64_t token = 0; token < tokens; ++token) {
-    const float* scores = out_.row(token);
-    rank(scores, a.experts_per_token, ranked);
+    float* scores = out_.row(token);
+    if (a.sigmoid_router) {
+      rank(sigmoid_merits(a, scores, correction).data(), a.experts_per_token, ranked);
+    } else {
+      rank(scores, a.experts_per_token, ranked);
+    }
     const float best = scores[ranked[0]];
     if (!chosen.empty()) {
       given_->choices += a.experts_per_token;
       given_->departures +=
           promote(chosen.subspan(token * a.experts_per_token, a.experts_per_token), ranked);
     }
-    const auto odds = [&](int64_t place) { return std::exp(double{scores[ranked[place]]} - best); };
-    double sum = 0;
-    for (int64_t place = 0; place < sharing; ++place) sum += odds(place);
+    const std::vector<float> shares = weigh(a, scores, ranked, best);
     for (int64_t place = 0; place < a.experts_per_token; ++place) {
       Expert& expert = experts[ranked[place]];
       expert.index = ranked[place];
-      expert.visits.push_back({token, static_cast<float>(odds(place) / sum)});
+      expert.visits.push_back({token, shares[place]});
     }
   }
   std::erase_if(experts, [](const Expert& expert) { return expert.visits.empty(); });
   return experts;
 }
 
-void Mlp::run(Role gate, std::span<const Expert> experts, const Activations& normed,
+void Mlp::run(Role gate, Kind down, std::span<const Expert> experts, const Activations& normed,
               Activations& hidden) {
   const Architecture& a = architecture_;
-  const int64_t width = gate.per_expert() ? a.expert_width : a.dense_width;
-  const Role down = gate.with(gate.per_expert() ? Kind::kExpertDown : Kind::kDown);
+  const int64_t width = projector_.model()[projector_.model().index(gate)].size[kRow];
   if (in_.size() < experts.size()) in_.resize(experts.size());
 
   struct Row {
@@ -154,7 +207,7 @@ void Mlp::run(Role gate, std::span<const Expert> experts, const Activations& nor
   };
   project(gate, a.hidden, gates_, &ups_,
           [&](int64_t row) { return normed.row(rows[row].visit.token); });
-  project(down, width, out_, nullptr, [&](int64_t row) {
+  project(gate.with(down), width, out_, nullptr, [&](int64_t row) {
     activate(a, {gates_.row(row), static_cast<size_t>(width)}, ups_.row(row));
     return gates_.row(row);
   });

@@ -9,7 +9,7 @@
 namespace reloom {
 
 // The dense or MoE half of any layer of one model. A dense one is an expert that every token
-// chooses.
+// chooses, and so is a shared one.
 class Mlp {
  public:
   Mlp(Projector& projector, Routing* given);
@@ -29,7 +29,7 @@ class Mlp {
 
   // Only the experts that some token chose, in order.
   std::vector<Expert> route(int layer, const Activations& normed);
-  void run(Role gate, std::span<const Expert> experts, const Activations& normed,
+  void run(Role gate, Kind down, std::span<const Expert> experts, const Activations& normed,
            Activations& hidden);
 
   Projector& projector_;

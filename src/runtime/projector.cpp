@@ -70,7 +70,8 @@ Projector::Job Projector::plan(const Product& product) {
   };
   add_way(product.role.kind, product.out);
   if (product.up_out != nullptr) {
-    add_way(product.role.per_expert() ? Kind::kExpertUp : Kind::kUp, product.up_out);
+    const Kind dense_up = product.role.kind == Kind::kSharedGate ? Kind::kSharedUp : Kind::kUp;
+    add_way(product.role.per_expert() ? Kind::kExpertUp : dense_up, product.up_out);
   }
 
   const Storage& storage = source_.storage(job.ways.front().parameter);

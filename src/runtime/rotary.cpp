@@ -47,12 +47,15 @@ float frequency(const Rope& rope, float head_dim, float pair) {
 
 }  // namespace
 
-Rotary::Rotary(const Rope& rope, int64_t head_dim, int64_t positions) {
-  const int64_t pairs = head_dim / 2;
+Rotary::Rotary(const Architecture& architecture, int64_t positions)
+    : first_(architecture.latent ? architecture.unrotated_dim : 0),
+      interleaved_(architecture.interleaved_rotary) {
+  const Rope& rope = architecture.rope;
+  const int64_t pairs = architecture.rotary_dim() / 2;
   const float magnitude = single(rope.magnitude());
   turns_.resize(positions, 2 * pairs);
   for (int64_t pair = 0; pair < pairs; ++pair) {
-    const float step = frequency(rope, static_cast<float>(head_dim), static_cast<float>(pair));
+    const float step = frequency(rope, static_cast<float>(2 * pairs), static_cast<float>(pair));
     for (int64_t position = 0; position < positions; ++position) {
       const float angle = static_cast<float>(position) * step;
       turns_.row(position)[pair] = std::cos(angle) * magnitude;
@@ -65,11 +68,13 @@ void Rotary::rotate(float* head, int64_t position) const {
   const int64_t pairs = turns_.width() / 2;
   const float* cosines = turns_.row(position);
   const float* sines = cosines + pairs;
+  const int64_t partner = interleaved_ ? 1 : pairs;
   for (int64_t i = 0; i < pairs; ++i) {
-    const float a = head[i];
-    const float b = head[pairs + i];
-    head[i] = a * cosines[i] - b * sines[i];
-    head[pairs + i] = b * cosines[i] + a * sines[i];
+    float* pair = head + first_ + (interleaved_ ? 2 * i : i);
+    const float a = pair[0];
+    const float b = pair[partner];
+    pair[0] = a * cosines[i] - b * sines[i];
+    pair[partner] = b * cosines[i] + a * sines[i];
   }
 }
 

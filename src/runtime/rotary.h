@@ -9,11 +9,13 @@ namespace reloom {
 // as in transformers, since exact ones would drift away from the trained ones along the sequence.
 class Rotary {
  public:
-  Rotary(const Rope& rope, int64_t head_dim, int64_t positions);
+  Rotary(const Architecture& architecture, int64_t positions);
 
   void rotate(float* head, int64_t position) const;
 
  private:
+  int64_t first_;  // Where in a head the rotated values begin.
+  bool interleaved_;
   Activations turns_;  // For each position, the cosines and then the sines.
 };
 

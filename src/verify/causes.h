@@ -20,5 +20,7 @@ constexpr std::string_view kNonFinite = "non_finite";
 constexpr std::string_view kAllZero = "all_zero";
 constexpr std::string_view kConfig = "config";
 constexpr std::string_view kChanged = "changed";
+// Only one side has multi-token prediction layers, which play no part in the logits.
+constexpr std::string_view kSetAside = "set_aside";
 
 }  // namespace reloom::cause

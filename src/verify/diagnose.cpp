@@ -3,6 +3,7 @@
 #include <map>
 
 #include "base/text.h"
+#include "layouts/mtp.h"
 #include "models/config.h"
 #include "verify/causes.h"
 #include "verify/compare.h"
@@ -61,8 +62,15 @@ class Diagnoser {
       add(role.name(), cause, std::move(detail));
       diagnosis_.alike = false;
     };
+    const bool first_has_mtp = model_.architecture().mtp_layers > 0;
+    const bool lone_mtp = first_has_mtp != (other.architecture().mtp_layers > 0);
+    if (lone_mtp) {
+      add(std::string(kMtpRule), cause::kSetAside,
+          first_has_mtp ? "only in the first" : "only in the second");
+    }
     for (size_t index = 0; index < model_.parameters().size(); ++index) {
       const Role& role = model_[index].role;
+      if (lone_mtp && model_.is_mtp(role)) continue;
       const std::optional<size_t> twin = other.find(role);
       if (!twin) {
         unpaired(role, cause::kMissing, "only in the first");
@@ -79,6 +87,7 @@ class Diagnoser {
       }
     }
     for (const Parameter& parameter : other.parameters()) {
+      if (lone_mtp && other.is_mtp(parameter.role)) continue;
       if (!model_.find(parameter.role))
         unpaired(parameter.role, cause::kMissing, "only in the second");
     }
@@ -105,11 +114,17 @@ class Diagnoser {
     };
     std::vector<MatchJob> jobs;
     for (const Parameter& parameter : model_.parameters()) {
-      if (parameter.role.bias || !held(parameter.role)) continue;
+      const bool follows = parameter.role.bias || parameter.role.kind == Kind::kRouterCorrection;
+      if (follows || !held(parameter.role)) continue;
       MatchJob job{confusable_roles(parameter.role), {}};
       if (!std::ranges::all_of(job.weights, held)) job.weights = {parameter.role};
       if (job.weights.front().kind != parameter.role.kind) continue;
       for (const Role& role : job.weights) job.biases.push_back({role.kind, role.layer, true});
+      // It has a value for each of the router's rows, as a bias would.
+      if (const Role correction = parameter.role.with(Kind::kRouterCorrection);
+          parameter.role.kind == Kind::kRouter && held(correction)) {
+        job.biases = {correction};
+      }
       if (!std::ranges::all_of(job.biases, held)) job.biases.clear();
       job.try_misreadings = std::ranges::any_of(job.weights, far);
       if (std::ranges::any_of(job.weights, unexplained) ||

@@ -72,8 +72,8 @@ class Matcher {
     const Model& model = other_.model();
     auto misreadings =
         known_misreadings(model, roles, other_.storage(model.index(roles[0])).interleaved);
-    if (roles[0].kind == Kind::kRouter) {
-      if (!roles[0].bias) router_places_ = match_router_rows(roles[0]);
+    if (roles[0].kind == Kind::kRouter || roles[0].kind == Kind::kRouterCorrection) {
+      if (leads.empty()) router_places_ = match_router_rows(roles[0]);
       if (!router_places_.empty()) {
         misreadings.push_back(permuted_rows(model, roles[0], router_places_));
       }
@@ -96,7 +96,7 @@ class Matcher {
       }
       // Rows were compared as they lie, which says nothing once the matrix proves to be rearranged.
       const auto& causes = (*misreadings_)[result.experts.front().misreading].causes;
-      if (!roles[0].bias && (causes.empty() || causes.front() == cause::kExpertsPermuted)) {
+      if (leads.empty() && (causes.empty() || causes.front() == cause::kExpertsPermuted)) {
         result.unsure_rows = unsure_rows_;
       }
       matches.push_back(std::move(result));

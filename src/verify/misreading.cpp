@@ -82,11 +82,18 @@ void add_gate_up(const Model& model, const Role& gate, const Role& up,
 // Within each head, rotary pairs side by side, as in Meta's files.
 Rows rotary_pairs(const Model& model, const Role& role) {
   const size_t index = model.index(role);
-  const int64_t half = model.architecture().head_dim / 2;
+  const Architecture& a = model.architecture();
+  const int64_t size = model[index].size[kRow];
+  const int64_t head = role.kind == Kind::kLatentDown ? size : a.head_dim;
+  const int64_t half = a.rotary_dim() / 2;
+  const int64_t unrotated = head - 2 * half;
   Rows rows;
-  for (int64_t first = 0; first < model[index].size[kRow]; first += 2 * half) {
+  for (int64_t start = 0; start < size; start += head) {
+    const int64_t first = a.latent ? start + unrotated : start;
+    const int64_t rest = a.latent ? start : start + 2 * half;
     rows.push_back({index, {first, half}, first, 2});
     rows.push_back({index, {first + half, half}, first + 1, 2});
+    if (unrotated > 0) rows.push_back({index, {rest, unrotated}, rest});
   }
   return rows;
 }
@@ -164,6 +171,9 @@ std::vector<Role> confusable_roles(const Role& role) {
     case Kind::kGate:
     case Kind::kUp:
       return {role.with(Kind::kGate), role.with(Kind::kUp)};
+    case Kind::kSharedGate:
+    case Kind::kSharedUp:
+      return {role.with(Kind::kSharedGate), role.with(Kind::kSharedUp)};
     case Kind::kExpertGate:
     case Kind::kExpertUp:
       return {role.with(Kind::kExpertGate), role.with(Kind::kExpertUp)};
@@ -186,8 +196,11 @@ std::vector<Misreading> known_misreadings(const Model& model, const std::vector<
     add_transposed({{alone}, {alone}}, all);
     add_nibbles({{alone}, {alone}}, all);
   }
-  if (roles[0].kind == Kind::kQueryNorm || roles[0].kind == Kind::kKeyNorm)
+  const Kind kind = roles[0].kind;
+  if (kind == Kind::kQueryNorm || kind == Kind::kKeyNorm || kind == Kind::kQueryUp ||
+      kind == Kind::kLatentDown || (kind == Kind::kQuery && model.architecture().latent)) {
     add_rotary(model, roles[0], all);
+  }
   if (roles.size() == 2) add_gate_up(model, roles[0], roles[1], all);
   if (roles.size() == 3) add_qkv(model, roles[0], roles[1], roles[2], all);
   return all;

@@ -37,7 +37,7 @@ std::vector<std::string> doubts_about_partners(const Model& model, const Diagnos
     return found ? &*found : nullptr;
   };
   std::vector<std::string> doubts;
-  for (int layer = 0; layer < model.layers(); ++layer) {
+  for (int layer = 0; layer < model.all_layers(); ++layer) {
     const ParameterMatch* experts = match_of({Kind::kExpertDown, layer});
     const ParameterMatch* router = match_of({Kind::kRouter, layer});
     const auto moved = [&](int64_t row) {
@@ -131,7 +131,8 @@ RepairReport repair_checkpoint(const Checkpoint& broken, const Checkpoint& base,
   RepairReport report{save_checkpoint(mended, destination, target, options, run), {}};
   std::vector<std::string> kept;
   for (const Finding& finding : diagnosis.findings) {
-    if (finding.cause == cause::kScaled || finding.cause == cause::kConfig) {
+    if (finding.cause == cause::kScaled || finding.cause == cause::kConfig ||
+        finding.cause == cause::kSetAside) {
       kept.push_back(describe(finding));
     } else if (finding.cause != cause::kChanged && finding.cause != cause::kRounded) {
       report.repaired.push_back(finding);

@@ -24,6 +24,7 @@ Verdict judge(std::vector<Finding> findings, std::optional<LogitsReport> logits,
               const VerifyOptions& options) {
   if (logits && options.max_kl) logits->max_kl_allowed = *options.max_kl;
   const auto excused = [&](const Finding& finding) {
+    if (finding.cause == cause::kSetAside) return true;
     return logits && (finding.cause == cause::kRounded || finding.cause == cause::kChanged);
   };
   const bool same = std::ranges::all_of(findings, excused) &&
@@ -55,8 +56,9 @@ Verdict verify_pair(const Source& first, const Source& second, const VerifyOptio
   // Otherwise a finding says why not, and fails the check.
   if (options.logits && can_run(first) && can_run(second) &&
       first.model().architecture().vocab == second.model().architecture().vocab) {
-    const bool same_values = std::ranges::all_of(
-        findings, [](const Finding& finding) { return finding.cause == cause::kConfig; });
+    const bool same_values = std::ranges::all_of(findings, [](const Finding& finding) {
+      return finding.cause == cause::kConfig || finding.cause == cause::kSetAside;
+    });
     logits = compare_logits(first_reader, second_reader, same_values, runner);
   }
   return judge(std::move(findings), logits, options);

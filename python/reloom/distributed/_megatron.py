@@ -36,7 +36,7 @@ class MegatronSource:
 
     def tensors(self) -> list[Mapping[str, Any]]:
         """Each chunk's tensors as they are now."""
-        return [c if self._are_dicts else dict(c.named_parameters()) for c in self._chunks]
+        return [c if self._are_dicts else _weights(c) for c in self._chunks]
 
     def places(self, model: _core.Model, current: Round) -> list[Place]:
         """A collective. For modules, it also checks that they compute what the config says."""
@@ -61,6 +61,12 @@ class MegatronSource:
     def shard(model: _core.Model, place: Place, headers: Any) -> _core.Shard:
         """From any rank's place and headers."""
         return model.megatron_shard(_core.MegatronPlace(**place), headers)
+
+
+def _weights(chunk: Any) -> dict[str, Any]:
+    """A router's correction is trained, but not by gradients, so Megatron makes it a buffer."""
+    buffers = {name: each for name, each in chunk.named_buffers() if name.endswith(".expert_bias")}
+    return dict(chunk.named_parameters()) | buffers
 
 
 def _unwrap(chunk: Any) -> Any:

@@ -158,7 +158,7 @@ class Check:
 
     def _diagnose(self, live: Path) -> None:
         findings = verify(self._saved, live).findings
-        self._findings += [finding for finding in findings if finding.cause != "config"]
+        self._findings += [each for each in findings if each.cause not in ("config", "set_aside")]
 
     def _measure(
         self, seen: _probe.Trace, sequences: int, ids: list[int], max_kl: float | None

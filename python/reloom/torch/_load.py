@@ -96,6 +96,8 @@ def _skeleton(weights: Weights, dtype: torch.dtype, layers: int | None, attentio
     settings = weights.config
     for key in ("quantization_config", "auto_map", "torch_dtype"):
         settings.pop(key, None)
+    if settings["model_type"] == "kimi_k2":  # transformers has the class, but not this name.
+        settings["model_type"] = "deepseek_v3"
     if layers is not None:
         _keep_layers(settings, layers)
     config = transformers.AutoConfig.for_model(**settings)
@@ -161,7 +163,7 @@ def _fill(model: Any, weights: Weights, dtype: torch.dtype, places: Mapping[str,
     if dtype == torch.float16:
         wide.update(model._keep_in_fp32_modules or ())
     wanted = {
-        name: torch.float32 if wide.intersection(name.split(".")) else dtype
+        name: torch.float32 if any(f".{part}." in f".{name}." for part in wide) else dtype
         for name in model.state_dict()
     }
     tensors = {

@@ -32,6 +32,8 @@ enum class When : std::uint8_t {
   kStretched,  // YaRN and Llama 3.
   kYarn,
   kLlama3,
+  kLatent,
+  kSigmoid,
 };
 
 // Calls visit(name, when, field) for each fact that is one field of the Architecture.
@@ -50,6 +52,13 @@ void each_field(Model& model, const Visit& visit) {
   visit(fact::kOutputBias, When::kAlways, model.output_bias);
   visit(fact::kQkNorm, When::kAlways, model.qk_norm);
   visit(fact::kSinks, When::kAlways, model.sinks);
+  visit(fact::kUnrotated, When::kAlways, model.unrotated_dim);
+  visit("rope_interleave", When::kLatent, model.interleaved_rotary);
+  if (model.latent) {
+    visit("q_lora_rank", When::kLatent, model.latent->query_rank);
+    visit("kv_lora_rank", When::kLatent, model.latent->rank);
+    visit("v_head_dim", When::kLatent, model.latent->value_dim);
+  }
   visit("rope_theta", When::kAlways, model.rope.theta);
   visit(fact::kRopeFactor, When::kScaled, model.rope.factor);
   visit(fact::kRopePositions, When::kStretched, model.rope.original_positions);
@@ -66,6 +75,18 @@ void each_field(Model& model, const Visit& visit) {
   visit("num_experts_per_tok", When::kMoe, model.experts_per_token);
   visit("norm_topk_prob", When::kMoe, model.normalize_top_k);
   visit(fact::kRouterBias, When::kMoe, model.router_bias);
+  visit(fact::kSigmoid, When::kMoe, model.sigmoid_router);
+  visit(fact::kSharedWidth, When::kSigmoid, model.shared_width);
+  visit("routed_scaling_factor", When::kSigmoid, model.routed_scale);
+  visit("n_group", When::kSigmoid, model.expert_groups);
+  visit("topk_group", When::kSigmoid, model.groups_per_token);
+}
+
+// For the names and types of all the fields.
+Architecture with_every_field() {
+  Architecture model;
+  model.latent.emplace();
+  return model;
 }
 
 bool has_layer(const Json& facts, const char* pattern, int value) {
@@ -96,6 +117,11 @@ bool applies(When when, const Json& facts) {
       return rope == "yarn";
     case When::kLlama3:
       return rope == "llama3";
+    case When::kLatent:
+      return optional_value<bool>(facts, fact::kLatent).value_or(false);
+    case When::kSigmoid:
+      return has_layer(facts, fact::kMoeLayers, 1) &&
+             optional_value<bool>(facts, fact::kSigmoid).value_or(false);
   }
   return true;
 }
@@ -132,9 +158,14 @@ Json flattened(const Json& config) {
   return flat;
 }
 
+void add_mscales(const Rope& rope, Json& facts) {
+  facts[fact::kMscale] = megatron_mscale(rope);
+  facts[fact::kMscaleAllDim] = rope.mscale_all_dim.value_or(0);
+}
+
 void add_partial_rope(const Json& flat, Json& facts) {
   if (optional_value<double>(flat, "partial_rotary_factor").value_or(1) != 1) {
-    fail("partial_rotary_factor is not supported");
+    fail("partial_rotary_factor is read only from a whole config, with its model_type");
   }
   if (const auto type = optional_value<std::string>(flat, fact::kRopeType)) {
     scaling_named(*type);
@@ -143,11 +174,12 @@ void add_partial_rope(const Json& flat, Json& facts) {
   Rope rope;
   rope.scaling = Scaling::kYarn;
   rope.attention_factor = optional_value<double>(flat, fact::kAttentionFactor);
-  rope.mscale = optional_value<double>(flat, "rope_scaling.mscale");
-  rope.mscale_all_dim = optional_value<double>(flat, "rope_scaling.mscale_all_dim");
+  rope.mscale = optional_value<double>(flat, fact::kMscale);
+  rope.mscale_all_dim = optional_value<double>(flat, fact::kMscaleAllDim);
   if (rope.attention_factor || rope.mscale || rope.mscale_all_dim) {
     rope.factor = required_value<double>(flat, fact::kRopeFactor);
     facts[fact::kAttentionFactor] = attention_factor_fact(rope.factor, rope.magnitude());
+    add_mscales(rope, facts);
   }
 }
 
@@ -179,18 +211,24 @@ Json facts_of(const Architecture& architecture) {
   Json facts = {{fact::kLayers, architecture.layers.size()},
                 {fact::kMoeLayers, layer_pattern(architecture, &LayerRole::moe)},
                 {fact::kSlidingLayers, layer_pattern(architecture, &LayerRole::sliding)},
-                {fact::kClamped, architecture.activation == Activation::kClampedSwiGlu}};
+                {fact::kClamped, architecture.activation == Activation::kClampedSwiGlu},
+                {fact::kLatent, architecture.latent.has_value()}};
   const Rope& rope = architecture.rope;
   for (const auto& [scaling, name] : kRopeTypes) {
     if (scaling == rope.scaling) facts[fact::kRopeType] = name;
   }
   if (rope.scaling == Scaling::kYarn) {
     facts[fact::kAttentionFactor] = attention_factor_fact(rope.factor, rope.magnitude());
+    if (architecture.latent) add_mscales(rope, facts);
   }
   each_field(architecture, [&](const char* name, When when, const auto& field) {
     // A config states these two even where they are unused.
     if (when == When::kNever || when == When::kDense || applies(when, facts)) facts[name] = field;
   });
+  // A choice among all groups is no limit.
+  if (applies(When::kSigmoid, facts) && facts["n_group"] == facts["topk_group"]) {
+    facts["n_group"] = facts["topk_group"] = 1;
+  }
   return facts;
 }
 
@@ -201,7 +239,7 @@ Json facts_of_partial_config(const Json& config, std::optional<int64_t> layers) 
     flat[fact::kQkvBias] = flat[fact::kOutputBias] = *bias;
   }
   Json facts = Json::object();
-  const Architecture typed;
+  const Architecture typed = with_every_field();
   each_field(typed, [&]<typename T>(const char* name, When, const T&) {
     if (const auto value = optional_value<T>(flat, name)) facts[name] = *value;
   });
@@ -215,13 +253,15 @@ Json facts_of_partial_config(const Json& config, std::optional<int64_t> layers) 
 }
 
 std::vector<std::string> deciding_facts(const Json& facts) {
-  std::vector<std::string> names = {fact::kLayers, fact::kMoeLayers, fact::kSlidingLayers,
-                                    fact::kClamped, fact::kRopeType};
-  const Architecture typed;
+  std::vector<std::string> names = {fact::kLayers,  fact::kMoeLayers, fact::kSlidingLayers,
+                                    fact::kClamped, fact::kLatent,    fact::kRopeType};
+  const Architecture typed = with_every_field();
   each_field(typed, [&](const char* name, When when, const auto&) {
     if (applies(when, facts)) names.emplace_back(name);
   });
-  if (applies(When::kYarn, facts) && facts.contains(fact::kAttentionFactor)) {
+  if (applies(When::kYarn, facts) && applies(When::kLatent, facts)) {
+    names.insert(names.end(), {fact::kMscale, fact::kMscaleAllDim});
+  } else if (applies(When::kYarn, facts) && facts.contains(fact::kAttentionFactor)) {
     names.emplace_back(fact::kAttentionFactor);
   }
   return names;
@@ -234,6 +274,7 @@ Architecture architecture_of(const Json& facts) {
   set_roles(model, facts, fact::kMoeLayers, &LayerRole::moe);
   set_roles(model, facts, fact::kSlidingLayers, &LayerRole::sliding);
   if (applies(When::kClamped, facts)) model.activation = Activation::kClampedSwiGlu;
+  if (applies(When::kLatent, facts)) model.latent.emplace();
   model.rope.scaling = scaling_named(required_value<std::string>(facts, fact::kRopeType));
   each_field(model, [&]<typename T>(const char* name, When when, T& field) {
     if (when == When::kNever || applies(when, facts)) field = required_value<T>(facts, name);
@@ -241,7 +282,12 @@ Architecture architecture_of(const Json& facts) {
   model.dense_width =
       optional_value<int64_t>(facts, "intermediate_size").value_or(model.expert_width);
   const Json* magnitude = find_value(facts, fact::kAttentionFactor);
-  if (applies(When::kYarn, facts) && magnitude != nullptr && magnitude->is_number()) {
+  if (Rope& rope = model.rope; applies(When::kYarn, facts) && model.latent) {
+    rope.mscale = required_value<double>(facts, fact::kMscale);
+    rope.mscale_all_dim = required_value<double>(facts, fact::kMscaleAllDim);
+    const double wanted = megatron_yarn_magnitude(rope.factor, rope.mscale, rope.mscale_all_dim);
+    if (!same_fact(wanted, rope.magnitude())) rope.attention_factor = wanted;
+  } else if (applies(When::kYarn, facts) && magnitude != nullptr && magnitude->is_number()) {
     model.rope.attention_factor = magnitude->get<double>();
   }
   return model;
@@ -272,6 +318,17 @@ double megatron_yarn_magnitude(double factor, std::optional<double> mscale,
   const double slope = factor <= 1 ? 0 : 0.1 * std::log(factor);
   if (!mscale || !mscale_all_dim) return 1 + slope;
   return (1 + slope * *mscale) / (1 + slope * *mscale_all_dim);
+}
+
+double megatron_mscale(const Rope& rope) {
+  const double stated = rope.mscale.value_or(1);
+  const double all_dim = rope.mscale_all_dim.value_or(0);
+  if (rope.factor <= 1 ||
+      same_fact(rope.magnitude(), megatron_yarn_magnitude(rope.factor, stated, all_dim))) {
+    return stated;
+  }
+  const double slope = 0.1 * std::log(rope.factor);
+  return (rope.magnitude() * (1 + slope * all_dim) - 1) / slope;
 }
 
 Json attention_factor_fact(double factor, double magnitude) {

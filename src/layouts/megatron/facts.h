@@ -27,6 +27,13 @@ inline constexpr const char* kRouterBias = "the router's bias";
 inline constexpr const char* kQkNorm = "the norm of q and k";
 inline constexpr const char* kSinks = "the attention sinks";
 inline constexpr const char* kClamped = "the clamped activation";
+inline constexpr const char* kUnrotated = "the unrotated part of a head";
+inline constexpr const char* kLatent = "latent attention";
+inline constexpr const char* kSigmoid = "the sigmoid router";
+inline constexpr const char* kSharedWidth = "the width of the shared experts";
+// Latent attention's YaRN has these two in place of an attention factor.
+inline constexpr const char* kMscale = "rope_scaling.mscale";
+inline constexpr const char* kMscaleAllDim = "rope_scaling.mscale_all_dim";
 inline constexpr std::string_view kRopeScaling = "rope_scaling.";
 inline constexpr const char* kRopeType = "rope_scaling.rope_type";
 inline constexpr const char* kRopeFactor = "rope_scaling.factor";
@@ -58,6 +65,9 @@ std::vector<int> layer_pattern(const Architecture& architecture, bool LayerRole:
 // What Megatron's YaRN multiplies cos and sin by. Unlike transformers, it honours a zero.
 double megatron_yarn_magnitude(double factor, std::optional<double> mscale,
                                std::optional<double> mscale_all_dim);
+
+// The mscale that, with the model's own mscale_all_dim, gives its magnitude in Megatron.
+double megatron_mscale(const Rope& rope);
 
 // The value of fact::kAttentionFactor.
 Json attention_factor_fact(double factor, double magnitude);

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "layouts/megatron/facts.h"
 #include "layouts/megatron/model_fields.h"
 
 namespace reloom {
@@ -54,6 +55,31 @@ void check_rope(const Rope& rope, MegatronFlavor flavor) {
   }
 }
 
+void check_latent(const Architecture& model) {
+  if (!model.interleaved_rotary) {
+    fail("Megatron's latent attention always rotates neighbours, but rope_interleave is false");
+  }
+  if (model.rope.scaling == Scaling::kYarn && !model.rope.truncate) {
+    fail("Megatron's latent attention always truncates, but rope_scaling.truncate is false");
+  }
+}
+
+void check_sigmoid_router(const Architecture& model) {
+  if (model.normalize_top_k != (model.experts_per_token > 1)) {
+    fail(
+        "Megatron normalises a sigmoid router's weights exactly when it chooses several experts, "
+        "but norm_topk_prob is {} and num_experts_per_tok is {}",
+        model.normalize_top_k, model.experts_per_token);
+  }
+  const std::int64_t best = model.experts_per_token / model.groups_per_token;
+  if (model.groups_per_token < model.expert_groups && best != 2) {
+    fail(
+        "Megatron would rank a group by its best {} experts (num_experts_per_tok / topk_group), "
+        "but this model ranks it by its best 2",
+        best);
+  }
+}
+
 // Writes the fields of a model config as Megatron-LM's flags.
 class Flags {
  public:
@@ -75,10 +101,14 @@ class Flags {
     }
   }
 
+  [[nodiscard]] bool has(const char* field, const Json& wanted) const {
+    const Json* found = find_value(fields_, field);
+    return found != nullptr && *found == wanted;
+  }
+
   // The bare flag, if the field has this value.
   void when(const char* flag, const char* field, const Json& wanted) {
-    const Json* found = find_value(fields_, field);
-    if (found != nullptr && *found == wanted) add(flag);
+    if (has(field, wanted)) add(flag);
   }
 
   std::vector<std::string> take() { return std::move(words_); }
@@ -91,6 +121,7 @@ class Flags {
 void add_rope_flags(Flags& flags) {
   flags.value("--position-embedding-type", "position_embedding_type");
   flags.value("--rotary-base", "rotary_base");
+  flags.value("--rotary-percent", "rotary_percent");
   flags.value("--rotary-seq-len-interpolation-factor", "seq_len_interpolation_factor");
   flags.when("--use-rope-scaling", "rope_scaling", true);
   flags.value("--rope-scaling-factor", "rope_scaling_factor");
@@ -103,6 +134,61 @@ void add_rope_flags(Flags& flags) {
              false);
   flags.value("--mscale", "yarn_mscale");
   flags.value("--mscale-all-dim", "yarn_mscale_all_dim");
+}
+
+void add_latent_flags(Flags& flags) {
+  flags.add("--multi-latent-attention");
+  flags.value("--q-lora-rank", "q_lora_rank");
+  flags.value("--kv-lora-rank", "kv_lora_rank");
+  flags.value("--qk-head-dim", "qk_head_dim");
+  flags.value("--qk-pos-emb-head-dim", "qk_pos_emb_head_dim");
+  flags.value("--v-head-dim", "v_head_dim");
+  flags.value("--rope-type", "rope_type");
+  flags.value("--rotary-scaling-factor", "rotary_scaling_factor");
+  // Older versions lack the flag, and have this value.
+  if (!flags.has("original_max_position_embeddings", 4096)) {
+    flags.value("--original-max-position-embeddings", "original_max_position_embeddings");
+  }
+  flags.value("--mscale", "mscale");
+  flags.value("--mscale-all-dim", "mscale_all_dim");
+  flags.add("--no-rope-fusion");
+}
+
+void add_expert_flags(Flags& flags) {
+  flags.value("--num-experts", "num_moe_experts");
+  flags.value("--moe-ffn-hidden-size", "moe_ffn_hidden_size");
+  flags.value("--moe-router-topk", "moe_router_topk");
+  flags.when("--moe-router-pre-softmax", "moe_router_pre_softmax", true);
+  flags.value("--moe-router-score-function", "moe_router_score_function");
+  flags.when("--moe-router-enable-expert-bias", "moe_router_enable_expert_bias", true);
+  flags.value("--moe-router-topk-scaling-factor", "moe_router_topk_scaling_factor");
+  flags.value("--moe-router-num-groups", "moe_router_num_groups");
+  flags.value("--moe-router-group-topk", "moe_router_group_topk");
+  flags.value("--moe-router-dtype", "moe_router_dtype");
+  flags.value("--moe-shared-expert-intermediate-size", "moe_shared_expert_intermediate_size");
+  flags.value("--moe-layer-freq", "moe_layer_freq");
+}
+
+void add_latent_notes(const Architecture& model, const LatentAttention& latent, bool bridge,
+                      std::vector<std::string>& notes) {
+  const Rope& rope = model.rope;
+  if (!bridge && rope.scaling == Scaling::kYarn && (rope.beta_fast != 32 || rope.beta_slow != 1)) {
+    notes.push_back(fmt::format(
+        "warning: Megatron-LM has no flags for the betas of latent attention's YaRN, and uses 32 "
+        "and 1; set beta_fast to {} and beta_slow to {} on the MLATransformerConfig in the model "
+        "provider",
+        rope.beta_fast, rope.beta_slow));
+  }
+  if (!same_fact(model.norm_eps, LatentAttention::kNormEps)) {
+    notes.push_back(fmt::format(
+        "Megatron normalises the latent vectors with rms_norm_eps, {}, and transformers with {}",
+        model.norm_eps, LatentAttention::kNormEps));
+  }
+  if (latent.query_rank == 0) {
+    notes.emplace_back(
+        "warning: with no q_lora_rank, recent Megatron fuses a norm into linear_q_proj, which this "
+        "model lacks; the layer spec must build a plain linear there");
+  }
 }
 
 void add_rope_notes(const Rope& rope, MegatronFlavor flavor, std::vector<std::string>& notes) {
@@ -131,6 +217,10 @@ LayerKeys default_layer_keys(const Architecture& architecture, MegatronFlavor fl
 void check_megatron_can_run(const Architecture& architecture, const MegatronLaunch& launch) {
   check_biases(architecture);
   check_rope(architecture.rope, launch.flavor);
+  if (architecture.latent) check_latent(architecture);
+  if (architecture.sigmoid_router && architecture.any_layer(&LayerRole::moe)) {
+    check_sigmoid_router(architecture);
+  }
   if (launch.layer_keys == LayerKeys::kSingleton) fail("singleton keys can only be read");
   if (launch.layer_keys == LayerKeys::kStacked && layers_differ(architecture)) {
     fail("dense and MoE layers cannot be stacked in one tensor; use --layer-keys per-layer");
@@ -145,8 +235,12 @@ std::vector<std::string> megatron_flags(const Architecture& architecture,
   flags.value("--hidden-size", "hidden_size");
   flags.value("--ffn-hidden-size", "ffn_hidden_size");
   flags.value("--num-attention-heads", "num_attention_heads");
-  flags.add("--group-query-attention");
-  flags.value("--num-query-groups", "num_query_groups");
+  if (architecture.latent) {
+    add_latent_flags(flags);
+  } else {
+    flags.add("--group-query-attention");
+    flags.value("--num-query-groups", "num_query_groups");
+  }
   flags.value("--kv-channels", "kv_channels");
   flags.value("--max-position-embeddings", "seq_length");
   flags.value("--vocab-size", "vocab_size");
@@ -173,11 +267,7 @@ std::vector<std::string> megatron_flags(const Architecture& architecture,
   } else {
     flags.add("--swiglu");
   }
-  flags.value("--num-experts", "num_moe_experts");
-  flags.value("--moe-ffn-hidden-size", "moe_ffn_hidden_size");
-  flags.value("--moe-router-topk", "moe_router_topk");
-  flags.when("--moe-router-pre-softmax", "moe_router_pre_softmax", true);
-  flags.value("--moe-layer-freq", "moe_layer_freq");
+  add_expert_flags(flags);
   flags.when("--no-bias-dropout-fusion", "bias_dropout_fusion", false);
   // The fused quick GeGLU clamps before it adds the bias, and some fused RoPE drops YaRN's scale.
   flags.when("--no-bias-gelu-fusion", "glu_linear_offset", 1.0);
@@ -207,12 +297,16 @@ std::vector<std::string> megatron_launch_notes(const Architecture& architecture,
         "it, {}; Megatron fills the new rows with zeros",
         architecture.vocab, bridge ? "set should_pad_vocab" : "round --padded-vocab-size up"));
   }
-  if (bridge && layers_differ(architecture)) {
+  if (bridge && layers_differ(architecture) && !architecture.sigmoid_router) {
     notes.emplace_back(
         "Megatron-Bridge can load this mix of dense and MoE layers, but its own export has no "
         "names for the dense ones");
   }
-  if (!bridge) add_rope_notes(architecture.rope, launch.flavor, notes);
+  if (architecture.latent) {
+    add_latent_notes(architecture, *architecture.latent, bridge, notes);
+  } else if (!bridge) {
+    add_rope_notes(architecture.rope, launch.flavor, notes);
+  }
   return notes;
 }
 

@@ -10,12 +10,18 @@ constexpr std::string_view kHeadKey = "output_layer.weight";
 constexpr std::string_view kEngineNormKey = "pre_mlp_layernorm.weight";
 constexpr std::string_view kLocalNormKey = "mlp.linear_fc1.layer_norm_weight";
 
+bool has_two_norm_keys(const Architecture& architecture, bool moe) {
+  return moe != architecture.latent.has_value();
+}
+
 class Builder {
  public:
   Builder(const Model& model, const MegatronOptions& options) : model_(model), options_(options) {}
 
   Layout build() && {
-    for (const Parameter& parameter : model_.parameters()) add(parameter.role);
+    for (const Parameter& parameter : model_.parameters()) {
+      if (!model_.is_mtp(parameter.role)) add(parameter.role);
+    }
     if (options_.tied_head_stored) {
       add_vocabulary(kHeadKey, {Kind::kEmbedding}, options_.head_rows);
       layout_.back().replica = true;
@@ -26,6 +32,7 @@ class Builder {
  private:
   void add(const Role& role) {
     const std::string suffix = weight_or_bias(role);
+    const bool latent = model_.architecture().latent.has_value();
     switch (role.kind) {
       case Kind::kEmbedding:
         return add_vocabulary(kEmbeddingKey, role, options_.embedding_rows);
@@ -34,8 +41,22 @@ class Builder {
       case Kind::kFinalNorm:
         return add_alone("decoder.final_layernorm.weight", role);
       case Kind::kAttentionNorm:
-        return add_alone("self_attention.linear_qkv.layer_norm_weight", role);
+        return add_alone(
+            latent ? "input_layernorm.weight" : "self_attention.linear_qkv.layer_norm_weight",
+            role);
+      case Kind::kQueryDown:
+        return add_alone("self_attention.linear_q_down_proj." + suffix, role);
+      case Kind::kQueryUp:
+        return add_alone("self_attention.linear_q_up_proj.weight", role);
+      case Kind::kLatentDown:
+        return add_alone("self_attention.linear_kv_down_proj." + suffix, role);
+      case Kind::kLatentUp:
+        return add_alone("self_attention.linear_kv_up_proj.weight", role);
+      case Kind::kQueryDownNorm:
+      case Kind::kLatentNorm:
+        return add_latent_norm(role);
       case Kind::kQuery:
+        if (latent) return add_alone("self_attention.linear_q_proj.weight", role);
         return place(role, join_rows(model_, "self_attention.linear_qkv." + suffix,
                                      grouped_qkv(model_, role)));
       case Kind::kOutput:
@@ -50,11 +71,16 @@ class Builder {
         return add_mlp_norm(role);
       case Kind::kRouter:
         return add_alone("mlp.router." + suffix, role);
+      case Kind::kRouterCorrection:
+        return add_alone("mlp.router.expert_bias", role);
+      case Kind::kSharedGate:
+        return add_gated(role, role.with(Kind::kSharedUp));
       case Kind::kGate:
         return add_gated(role, role.with(Kind::kUp));
       case Kind::kExpertGate:
         return add_gated(role, role.with(Kind::kExpertUp));
       case Kind::kDown:
+      case Kind::kSharedDown:
       case Kind::kExpertDown:
         return add_mlp("linear_fc2." + suffix, role, concatenated(model_, {role}));
       default:
@@ -75,9 +101,19 @@ class Builder {
 
   void add_mlp_norm(const Role& role) {
     const bool moe = model_.find(role.with(Kind::kRouter)).has_value();
-    const bool engine = moe && options_.engine_norm_key;
+    if (!has_two_norm_keys(model_.architecture(), moe)) {
+      return add_alone(moe ? kEngineNormKey : kLocalNormKey, role);
+    }
+    const bool engine = options_.engine_norm_key;
     if (engine) add_alone(kEngineNormKey, role);
     if (!engine || options_.local_norm_key) add_alone(kLocalNormKey, role, engine);
+  }
+
+  void add_latent_norm(const Role& role) {
+    const LatentNormNames names = latent_norm_names(role.kind);
+    const bool engine = options_.engine_latent_keys;
+    if (engine) add_alone(names.engine, role);
+    if (!engine || options_.local_latent_keys) add_alone(names.local, role, engine);
   }
 
   void add_gated(const Role& gate, const Role& up) {
@@ -92,7 +128,8 @@ class Builder {
 
   void add_mlp(const std::string& key, const Role& role, const Rows& rows) {
     if (!role.per_expert()) {
-      place(role, join_rows(model_, "mlp." + key, rows));
+      const bool shared = model_.find(role.with(Kind::kRouter)).has_value();
+      place(role, join_rows(model_, (shared ? "mlp.shared_experts." : "mlp.") + key, rows));
     } else if (options_.layer_keys != LayerKeys::kSingleton) {
       place(role, join_rows(model_, "mlp.experts.experts." + key, rows));
     } else {
@@ -156,6 +193,12 @@ Rows grouped_qkv(const Model& model, const Role& query) {
                  model.architecture().kv_heads);
 }
 
+LatentNormNames latent_norm_names(Kind norm) {
+  const std::string_view vector = norm == Kind::kLatentNorm ? "kv" : "q";
+  return {fmt::format("self_attention.linear_{}_up_proj.layer_norm_weight", vector),
+          fmt::format("self_attention.{}_layernorm.weight", vector)};
+}
+
 Layout megatron_layout(const Model& model, const MegatronOptions& options) {
   const Architecture& architecture = model.architecture();
   if (options.layer_keys == LayerKeys::kStacked && architecture.any_layer(&LayerRole::moe) &&
@@ -183,24 +226,30 @@ MegatronOptions detect_megatron_options(
   options.head_rows = rows_of(kHeadKey);
   options.tied_head_stored = model.architecture().tied_embeddings && find(kHeadKey) != nullptr;
 
-  const auto in_any_layer = [&](std::string_view key, bool moe_only = false) {
+  const auto in_any_layer = [&](std::string_view key, bool two_keys_only = false) {
     for (int layer = 0; const LayerRole& role : model.architecture().layers) {
       const bool found = find(fmt::format("decoder.layers.{}.{}", layer++, key)) != nullptr;
-      if (found && (role.moe || !moe_only)) return true;
+      if (found && (!two_keys_only || has_two_norm_keys(model.architecture(), role.moe)))
+        return true;
     }
     return false;
   };
   if (in_any_layer("mlp.linear_fc1.weight_w") ||
       in_any_layer("mlp.experts.experts.0.linear_fc1.weight_w")) {
     options.layer_keys = LayerKeys::kSingleton;
-  } else if (in_any_layer("self_attention.linear_qkv.weight")) {
+  } else if (in_any_layer("self_attention.linear_qkv.weight") ||
+             in_any_layer("self_attention.linear_kv_up_proj.weight")) {
     options.layer_keys = LayerKeys::kPerLayer;
   }
-  const auto has_norm = [&](std::string_view key) {
-    return find(fmt::format("decoder.layers.{}", key)) != nullptr || in_any_layer(key, true);
+  const auto has_norm = [&](std::string_view key, bool two_keys_only = true) {
+    return find(fmt::format("decoder.layers.{}", key)) != nullptr ||
+           in_any_layer(key, two_keys_only);
   };
   options.local_norm_key = has_norm(kLocalNormKey);
   options.engine_norm_key = has_norm(kEngineNormKey) || !options.local_norm_key;
+  const LatentNormNames latent = latent_norm_names(Kind::kLatentNorm);
+  options.local_latent_keys = has_norm(latent.local, false);
+  options.engine_latent_keys = has_norm(latent.engine, false) || !options.local_latent_keys;
   return options;
 }
 

@@ -20,9 +20,13 @@ struct MegatronOptions {
   int64_t embedding_rows = 0;
   int64_t head_rows = 0;
   // The norm before the experts has one key under Transformer Engine and another in the local
-  // spec. With both, either kind of model loads the checkpoint.
+  // spec. With both, either kind of model loads the checkpoint. Under latent attention it is a
+  // dense layer's norm that has these two keys, and the specs use them the other way round.
   bool engine_norm_key = true;
   bool local_norm_key = true;
+  // Likewise for the norms of the latent vectors.
+  bool engine_latent_keys = true;
+  bool local_latent_keys = true;
   bool tied_head_stored = false;
 };
 
@@ -34,6 +38,13 @@ MegatronOptions detect_megatron_options(
 
 // For each KV group: its query heads, its key head, its value head.
 Rows grouped_qkv(const Model& model, const Role& query);
+
+// The two names of the norm of a latent vector, within a layer.
+struct LatentNormNames {
+  std::string engine;
+  std::string local;
+};
+LatentNormNames latent_norm_names(Kind norm);
 
 constexpr std::string_view kExtraStateRule = "extra state";
 

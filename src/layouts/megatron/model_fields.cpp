@@ -4,6 +4,7 @@
 
 #include "base/json.h"
 #include "layouts/megatron/facts.h"
+#include "models/rope_config.h"
 
 namespace reloom {
 namespace {
@@ -47,6 +48,42 @@ void add_rope(const Rope& rope, Json& fields) {
   }
 }
 
+void add_latent(const Architecture& model, const LatentAttention& latent, Json& fields) {
+  const Rope& rope = model.rope;
+  const bool yarn = rope.scaling == Rope::Scaling::kYarn;
+  fields.update({{"multi_latent_attention", true},
+                 {"q_lora_rank", latent.query_rank == 0 ? Json() : Json(latent.query_rank)},
+                 {"kv_lora_rank", latent.rank},
+                 {"qk_head_dim", model.unrotated_dim},
+                 {"qk_pos_emb_head_dim", model.rotary_dim()},
+                 {"v_head_dim", latent.value_dim},
+                 {"kv_channels", latent.value_dim},
+                 {"qk_layernorm", true},
+                 {"position_embedding_type", "rope"},
+                 {"rotary_base", rope.theta},
+                 {"apply_rope_fusion", false},
+                 {"rope_type", yarn ? "yarn" : "rope"},
+                 {"rotary_scaling_factor", yarn ? rope.factor : 1.0}});
+  if (!yarn) return;
+  fields.update({{"original_max_position_embeddings", rope.original_positions},
+                 {"beta_fast", rope.beta_fast},
+                 {"beta_slow", rope.beta_slow},
+                 {"mscale", megatron_mscale(rope)},
+                 {"mscale_all_dim", rope.mscale_all_dim.value_or(0)}});
+}
+
+void add_sigmoid_router(const Architecture& model, Json& fields) {
+  fields.update({{"moe_router_score_function", "sigmoid"},
+                 {"moe_router_enable_expert_bias", true},
+                 {"moe_router_topk_scaling_factor", model.routed_scale},
+                 {"moe_router_dtype", "fp32"}});
+  if (model.shared_width > 0) fields["moe_shared_expert_intermediate_size"] = model.shared_width;
+  if (model.groups_per_token < model.expert_groups) {
+    fields["moe_router_num_groups"] = model.expert_groups;
+    fields["moe_router_group_topk"] = model.groups_per_token;
+  }
+}
+
 void add_window(const Architecture& model, Json& fields) {
   // transformers counts the token itself in the window; Megatron does not.
   fields["window_size"] = {model.window - 1, 0};
@@ -83,7 +120,12 @@ Json megatron_model_fields(const Architecture& architecture, const MegatronLaunc
                  {"attention_dropout", 0.0},
                  {"bf16", launch.dtype == DType::kBF16},
                  {"fp16", launch.dtype == DType::kF16}};
-  add_rope(model.rope, fields);
+  if (model.latent) {
+    add_latent(model, *model.latent, fields);
+  } else {
+    add_rope(model.rope, fields);
+    if (model.unrotated_dim != 0) fields["rotary_percent"] = rotary_share(model);
+  }
   if (model.sinks) fields["softmax_type"] = "learnable";
   if (model.any_layer(&LayerRole::sliding)) add_window(model, fields);
   if (model.activation == Activation::kClampedSwiGlu) {
@@ -95,6 +137,7 @@ Json megatron_model_fields(const Architecture& architecture, const MegatronLaunc
     fields["moe_ffn_hidden_size"] = model.expert_width;
     fields["moe_router_topk"] = model.experts_per_token;
     fields["moe_router_pre_softmax"] = !model.normalize_top_k;
+    if (model.sigmoid_router) add_sigmoid_router(model, fields);
     // Experts add their own bias, which leaves none for the fused kernel.
     if (model.mlp_bias) fields["bias_dropout_fusion"] = false;
   }

@@ -16,11 +16,15 @@ Cut cut_for(const Role& role) {
     case Kind::kEmbedding:
     case Kind::kHead:
     case Kind::kQuery:
+    case Kind::kQueryUp:
+    case Kind::kLatentUp:
       return {kRow, slices};
     case Kind::kGate:
+    case Kind::kSharedGate:
       return {kRow, 2 * slices};
     case Kind::kOutput:
     case Kind::kDown:
+    case Kind::kSharedDown:
       return {role.bias ? kRow : kColumn, slices};
     case Kind::kExpertGate:
       return {kRow, 2};
@@ -36,6 +40,22 @@ void add_slices(Record record, size_t axis, int64_t parts, std::vector<Record>& 
     record.box.shape[axis] = size * (part + 1) / parts - record.box.origin[axis];
     if (record.box.shape[axis] > 0) records.push_back(record);
   }
+}
+
+// Those that make a layer's queries, keys and values.
+std::vector<const char*> input_modules(const Model& model) {
+  if (!model.architecture().latent) return {"self_attention.linear_qkv"};
+  std::vector<const char*> modules = {"input_layernorm", "self_attention.linear_kv_down_proj",
+                                      "self_attention.linear_kv_up_proj",
+                                      "self_attention.kv_layernorm"};
+  if (model.find({Kind::kQuery, 0})) {
+    modules.push_back("self_attention.linear_q_proj");
+  } else {
+    modules.insert(modules.end(),
+                   {"self_attention.linear_q_down_proj", "self_attention.linear_q_up_proj",
+                    "self_attention.q_layernorm"});
+  }
+  return modules;
 }
 
 }  // namespace
@@ -85,7 +105,7 @@ std::vector<std::string> megatron_extra_state_keys(const Model& model, LayerKeys
       result.push_back(fmt::format("{}{}._extra_state/shard_{}_{}", prefix, module,
                                    stacked ? layer : 0, stacked ? model.layers() : 1));
     };
-    add("self_attention.linear_qkv");
+    for (const char* module : input_modules(model)) add(module);
     add("self_attention.core_attention");
     add("self_attention.linear_proj");
     if (architecture.qk_norm) {
@@ -98,6 +118,10 @@ std::vector<std::string> megatron_extra_state_keys(const Model& model, LayerKeys
       continue;
     }
     add("pre_mlp_layernorm");
+    if (architecture.shared_width > 0) {
+      add("mlp.shared_experts.linear_fc1");
+      add("mlp.shared_experts.linear_fc2");
+    }
     for (int64_t expert = 0; expert < architecture.experts; ++expert) {
       const std::string shard =
           stacked ? fmt::format("{}.{}_{}.{}", layer, expert, model.layers(), architecture.experts)

@@ -47,7 +47,8 @@ Json provider(const Architecture& model, const Json& config, const MegatronLaunc
   Json fields = megatron_model_fields(model, launch);
   fields.update(training_choices(model.family, config));
   fields.update({
-      {"_target_", "megatron.bridge.models.gpt_provider.GPTModelProvider"},
+      {"_target_", model.latent ? "megatron.bridge.models.mla_provider.MLAModelProvider"
+                                : "megatron.bridge.models.gpt_provider.GPTModelProvider"},
       {"activation_func", reference_to(clamped ? "megatron.core.fusions.fused_bias_geglu.quick_gelu"
                                                : "torch.nn.functional.silu")},
       {"params_dtype", torch_dtype(launch.dtype)},

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "layouts/megatron/facts.h"
+#include "layouts/megatron/unsupported.h"
 #include "models/config.h"
 #include "models/family.h"
 
@@ -142,6 +143,10 @@ std::optional<std::int64_t> stated_layers(const std::vector<StatedSettings>& tra
 
 void check_live_settings(const Json& fields, const Json& config) {
   const Json config_facts = facts_of(read_architecture(config));
+  if (const auto layers = optional_value<std::int64_t>(fields, "mtp_num_layers"); layers > 0) {
+    refuse_setting("mtp_num_layers", fields.at("mtp_num_layers"),
+                   "multi-token prediction in a live model");
+  }
   StatedSettings live = settings_from_fields(fields, "the Megatron model");
   accept_vocab_within_padding(config_facts, live.values);
   const Merged merged = merge({{"the config", config_facts}, live});

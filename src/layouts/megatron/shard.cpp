@@ -74,11 +74,27 @@ class Builder {
 
   void add(const Role& role) {
     const std::string suffix = weight_or_bias(role);
+    const bool latent = model_.architecture().latent.has_value();
     switch (role.kind) {
+      case Kind::kQueryDown:
+        return add_latent_down("self_attention.linear_q_down_proj." + suffix, role);
+      case Kind::kLatentDown:
+        return add_latent_down("self_attention.linear_kv_down_proj." + suffix, role);
+      case Kind::kQueryUp:
+        return add_split(alone("self_attention.linear_q_up_proj.weight", role), 0);
+      case Kind::kLatentUp:
+        return add_split(alone("self_attention.linear_kv_up_proj.weight", role), 0);
+      case Kind::kQueryDownNorm:
+      case Kind::kLatentNorm: {
+        const LatentNormNames names = latent_norm_names(role.kind);
+        return layout.push_back(alone(either(names.engine, names.local), role));
+      }
       case Kind::kAttentionNorm:
+        if (latent) return layout.push_back(alone("input_layernorm.weight", role));
         return layout.push_back(alone(
             either("self_attention.linear_qkv.layer_norm_weight", "input_layernorm.weight"), role));
       case Kind::kQuery:
+        if (latent) return add_split(alone("self_attention.linear_q_proj.weight", role), 0);
         // With fewer KV heads than ranks, the cuts go through the groups.
         return add_split(join_rows(model_, prefix_ + "self_attention.linear_qkv." + suffix,
                                    grouped_qkv(model_, role)),
@@ -100,6 +116,14 @@ class Builder {
                   role));
       case Kind::kRouter:
         return layout.push_back(alone("mlp.router." + suffix, role));
+      case Kind::kRouterCorrection:
+        return layout.push_back(alone("mlp.router.expert_bias", role));
+      case Kind::kSharedGate:
+        return layout.push_back(join_rows(model_, prefix_ + "mlp.shared_experts.linear_fc1.weight",
+                                          gated(role, Kind::kSharedUp, place_.tensor)));
+      case Kind::kSharedDown:
+        return layout.push_back(
+            row_parallel(alone("mlp.shared_experts.linear_fc2.weight", role), role, place_.tensor));
       case Kind::kGate:
         return layout.push_back(join_rows(model_, prefix_ + "mlp.linear_fc1." + suffix,
                                           gated(role, Kind::kUp, place_.tensor)));
@@ -112,6 +136,14 @@ class Builder {
       default:
         return;  // Placed with the query or the gate.
     }
+  }
+
+  // Transformer Engine's spec gives each rank all the rows, and the local one a share.
+  void add_latent_down(const std::string& name, const Role& role) {
+    const StoredTensor whole = alone(name, role);
+    const auto found = shapes_.find(whole.name);
+    if (found == shapes_.end() || found->second == whole.shape) return layout.push_back(whole);
+    add_split(whole, 0);
   }
 
   // The rank's share of the gate, then its share of the up.

@@ -12,6 +12,8 @@
 #include "layouts/megatron/settings.h"
 #include "layouts/megatron/unsupported.h"
 #include "layouts/megatron/yaml.h"
+#include "models/family.h"
+#include "models/rope_config.h"
 
 namespace reloom {
 namespace {
@@ -75,8 +77,43 @@ void add_biases(const Json& fields, Json& facts) {
   facts[fact::kQkvBias] = *bias || is_on(fields, "add_qkv_bias");
 }
 
-void add_attention(const Json& fields, int64_t layers, Json& facts) {
+void add_latent_sizes(const Json& fields, Json& facts) {
+  if (!is_on(fields, "qk_layernorm")) {
+    refuse_setting("qk_layernorm", false, "latent attention without its norms");
+  }
+  if (const auto eps = optional_value<double>(fields, "attention_latent_norm_epsilon");
+      eps && !same_fact(*eps, LatentAttention::kNormEps) &&
+      !same_fact(*eps, facts.value("rms_norm_eps", Json()))) {
+    refuse_setting("attention_latent_norm_epsilon", *eps, "an epsilon that no config can state");
+  }
+  facts[fact::kQkNorm] = false;
+  facts["rope_interleave"] = true;
+  copy_fact<int64_t>(fields, "num_attention_heads", facts, "num_key_value_heads");
+  if (fields.contains("q_lora_rank")) {
+    facts["q_lora_rank"] = optional_value<int64_t>(fields, "q_lora_rank").value_or(0);
+  }
+  copy_fact<int64_t>(fields, "kv_lora_rank", facts, "kv_lora_rank");
+  copy_fact<int64_t>(fields, "v_head_dim", facts, "v_head_dim");
+  const auto unrotated = required_value<int64_t>(fields, "qk_head_dim");
+  facts[fact::kUnrotated] = unrotated;
+  facts["head_dim"] =
+      checked_add(unrotated, required_value<int64_t>(fields, "qk_pos_emb_head_dim"));
+}
+
+void add_heads(const Json& fields, Json& facts) {
+  const bool latent = is_on(fields, "multi_latent_attention");
+  const double share = optional_value<double>(fields, "rotary_percent").value_or(1);
+  facts[fact::kLatent] = latent;
+  if (latent) {
+    if (share != 1) refuse_setting("rotary_percent", share, "latent attention rotated in part");
+    return add_latent_sizes(fields, facts);
+  }
   facts[fact::kQkNorm] = is_on(fields, "qk_layernorm");
+  facts[fact::kUnrotated] = share == 1 ? 0 : unrotated_dim(read_size(facts, "head_dim"), share);
+}
+
+void add_attention(const Json& fields, int64_t layers, Json& facts) {
+  add_heads(fields, facts);
   facts[fact::kSinks] = optional_value<std::string>(fields, "softmax_type") == "learnable";
   if (const auto scale = optional_value<double>(fields, "softmax_scale")) {
     if (!same_fact(*scale, 1 / std::sqrt(required_value<double>(facts, "head_dim")))) {
@@ -116,10 +153,41 @@ void add_yarn(const Json& fields, Json& facts) {
   }
 }
 
+// Latent attention has a RoPE of its own. The defaults are MLATransformerConfig's, which apply to
+// what Megatron-LM has no flag for.
+void add_latent_rope(const Json& fields, Json& facts) {
+  const auto factor = required_value<double>(fields, "rotary_scaling_factor");
+  const double all_dim = optional_value<double>(fields, "mscale_all_dim").value_or(0);
+  const std::string type = optional_value<std::string>(fields, "rope_type").value_or("yarn");
+  if (type != "yarn" && type != "rope") refuse_setting("rope_type", type, "another RoPE");
+  if (type == "rope" && factor > 1 && all_dim != 0) {
+    refuse_setting("mscale_all_dim", all_dim, "YaRN's scale of the scores on plain RoPE");
+  }
+  if (type == "rope" || factor == 1) {
+    facts[fact::kRopeType] = "default";
+    return;
+  }
+  facts[fact::kRopeType] = "yarn";
+  facts[fact::kRopeFactor] = factor;
+  facts[fact::kRopePositions] =
+      optional_value<int64_t>(fields, "original_max_position_embeddings").value_or(4096);
+  facts["rope_scaling.beta_fast"] = optional_value<double>(fields, "beta_fast").value_or(32);
+  facts["rope_scaling.beta_slow"] = optional_value<double>(fields, "beta_slow").value_or(1);
+  facts["rope_scaling.truncate"] = true;
+  facts[fact::kMscale] = optional_value<double>(fields, "mscale").value_or(1);
+  facts[fact::kMscaleAllDim] = all_dim;
+}
+
 void add_rope(const Json& fields, Json& facts) {
   copy_fact<double>(fields, "rotary_base", facts, "rope_theta");
   const auto type = optional_value<std::string>(fields, "position_embedding_type");
   if (!type) return;
+  if (is_on(fields, "multi_latent_attention") && (*type == "rope" || *type == "none")) {
+    return add_latent_rope(fields, facts);
+  }
+  if (is_on(fields, "multi_latent_attention")) {
+    refuse_setting("position_embedding_type", *type, "a second encoding beside latent attention's");
+  }
   if (*type == "yarn") {
     add_yarn(fields, facts);
     return;
@@ -181,6 +249,26 @@ void add_activation(const Json& fields, Json& facts) {
   if (limit) facts["swiglu_limit"] = *limit;
 }
 
+void add_sigmoid_router(const Json& fields, Json& facts) {
+  if (!is_on(fields, "moe_router_enable_expert_bias")) {
+    refuse_setting("moe_router_score_function", "sigmoid", "sigmoids with no correction bias");
+  }
+  const auto chosen = required_value<int64_t>(fields, "moe_router_topk");
+  facts["norm_topk_prob"] = chosen > 1;
+  facts[fact::kSharedWidth] =
+      optional_value<int64_t>(fields, "moe_shared_expert_intermediate_size").value_or(0);
+  const double scale = optional_value<double>(fields, "moe_router_topk_scaling_factor").value_or(0);
+  facts["routed_scaling_factor"] = scale == 0 ? 1.0 : scale;
+  const int64_t groups = optional_value<int64_t>(fields, "moe_router_num_groups").value_or(1);
+  const int64_t kept = optional_value<int64_t>(fields, "moe_router_group_topk").value_or(0);
+  const bool limited = kept > 0 && kept != groups;
+  if (limited && chosen / kept != 2) {
+    refuse_setting("moe_router_group_topk", kept, "groups not ranked by their two best experts");
+  }
+  facts["n_group"] = limited ? groups : 1;
+  facts["topk_group"] = limited ? kept : 1;
+}
+
 void add_experts(const Json& fields, int64_t layers, Json& facts) {
   const int64_t experts = optional_value<int64_t>(fields, "num_moe_experts").value_or(0);
   facts[fact::kMoeLayers] = uniform_pattern(layers, experts == 0 ? 0 : 1);
@@ -195,6 +283,10 @@ void add_experts(const Json& fields, int64_t layers, Json& facts) {
   copy_fact<int64_t>(fields, "moe_ffn_hidden_size", facts, "moe_intermediate_size");
   copy_fact<int64_t>(fields, "moe_router_topk", facts, "num_experts_per_tok");
   facts["norm_topk_prob"] = !is_on(fields, "moe_router_pre_softmax");
+  const bool sigmoid =
+      optional_value<std::string>(fields, "moe_router_score_function") == "sigmoid";
+  facts[fact::kSigmoid] = sigmoid;
+  if (sigmoid) add_sigmoid_router(fields, facts);
 }
 
 Json facts_of_fields(const Json& fields) {
@@ -275,6 +367,7 @@ void refuse_foreign_code(const Json& fields, const char* field) {
   constexpr std::array kKnown{
       "megatron.bridge.models.gpt_provider.",
       "megatron.bridge.models.gpt.",
+      "megatron.bridge.models.mla_provider.",
       "megatron.bridge.models.gpt_oss.",
       "megatron.bridge.models.llama.llama_provider.",
       "megatron.bridge.models.qwen.qwen_provider.",

@@ -28,19 +28,16 @@ const std::vector<Feature>& model_features() {
       {"several residual streams",
        {"enable_mhc_connections", "enable_hyper_connections", "wide_residual"}},
       {"interleaved rotary pairs", {"rotary_interleaved"}},
-      {"rotation of part of each head", {"rotary_percent"}, {1}},
       {"layers without rotation", {"no_rope_freq"}},
       {"an L2 norm of q and k", {"qk_l2_norm"}},
       {"a gate on attention's output", {"attention_output_gate", "use_gated_attention"}},
       {"capped logits", {"attn_logit_softcapping", "final_logit_softcapping"}},
       {"another softmax", {"softmax_type"}, {"vanilla", "learnable"}},
-      {"multi-latent attention", {"multi_latent_attention"}},
       {"linear or sparse attention", {"experimental_attention_variant", "linear_attention_type"}},
       {"a hybrid model", {"is_hybrid_model", "hybrid_layer_pattern", "hybrid_override_pattern"}},
       {"layers of different sizes",
        {"heterogeneous_block_specs", "heterogeneous_layers_config_path",
         "heterogeneous_layers_config_encoded_json"}},
-      {"multi-token prediction", {"mtp_num_layers"}},
       {"muP scaling", {"use_mup"}},
       {"muP scaling", {"mup_embedding_mult", "mup_output_mult"}, {1}},
       {"another activation",
@@ -56,22 +53,31 @@ const std::vector<Feature>& model_features() {
 // These do nothing in a model without experts.
 const std::vector<Feature>& expert_features() {
   static const std::vector<Feature> features = {
-      {"router scores other than a softmax", {"moe_router_score_function"}, {"softmax"}},
-      {"scaled router weights", {"moe_router_topk_scaling_factor"}, {0, 1}},
-      {"routing within groups", {"moe_router_group_topk", "moe_router_topk_limited_devices"}},
-      {"a routing correction bias", {"moe_router_enable_expert_bias"}},
+      {"other router scores", {"moe_router_score_function"}, {"softmax", "sigmoid"}},
+      {"routing within groups of devices", {"moe_router_topk_limited_devices"}},
       {"balancing that changes the routing",
        {"moe_router_load_balancing_type"},
        {"none", "aux_loss", "seq_aux_loss", "global_aux_loss"}},
       {"routing that ignores the router",
        {"moe_num_hash_layers", "moe_router_force_load_balancing", "moe_router_force_biased"}},
       {"router weights applied to the experts' input", {"moe_apply_probs_on_input"}},
-      {"shared experts", {"moe_shared_expert_intermediate_size"}},
+      {"a gate on the shared experts", {"moe_shared_expert_gate"}},
       {"experts in a latent space", {"moe_latent_size"}},
       {"shortcut-connected experts", {"moe_shortcut_connection"}},
       {"gate and up rows in alternating blocks, which only some versions of Megatron-LM undo when "
        "they save, leaving no mark",
-       {"moe_mlp_glu_interleave_size"}},
+       {"moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size"}},
+  };
+  return features;
+}
+
+// Only families with a sigmoid router have these.
+const std::vector<Feature>& sigmoid_features() {
+  static const std::vector<Feature> features = {
+      {"scaled softmax weights", {"moe_router_topk_scaling_factor"}, {0, 1}},
+      {"softmax routing within groups", {"moe_router_group_topk"}},
+      {"a correction bias on a softmax", {"moe_router_enable_expert_bias"}},
+      {"shared experts beside a softmax router", {"moe_shared_expert_intermediate_size"}},
   };
   return features;
 }
@@ -109,6 +115,9 @@ void refuse_unsupported_settings(const Json& settings) {
   if (find_value(settings, "num_layers") == nullptr ||
       optional_value<std::int64_t>(settings, "num_moe_experts").value_or(0) != 0) {
     search(expert_features());
+    if (optional_value<std::string>(settings, "moe_router_score_function") != "sigmoid") {
+      search(sigmoid_features());
+    }
   }
   if (!found.empty()) refuse(found);
 }

@@ -48,6 +48,8 @@ TEST(MegatronRecords, TileEachTensor) {
     if (!name.starts_with("tiny")) continue;
     const Model model = preset(name);
     for (const LayerKeys keys : {LayerKeys::kStacked, LayerKeys::kPerLayer}) {
+      const bool mixed = model.find({Kind::kGate, 0}) && model.architecture().experts > 0;
+      if (mixed && keys == LayerKeys::kStacked) continue;
       const Layout layout = megatron_layout(model, {.layer_keys = keys});
       std::vector<std::vector<Lattice>> boxes(layout.size());
       for (const auto& [tensor, box] : megatron_records(model, layout)) {

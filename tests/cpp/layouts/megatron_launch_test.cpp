@@ -99,7 +99,8 @@ TEST(MegatronLaunch, RunConfigStatesTheWholeModel) {
                                 default_layer_keys(model, MegatronFlavor::kBridge)};
     const auto stated = settings_from_run_config(bridge_run_config(model, config, launch), preset);
     const Architecture read = resolve_megatron_model({stated}, {}, Prefer::kNeither).architecture;
-    EXPECT_EQ(read.family, model.family);
+    // Only a config tells Kimi-K2 from DeepSeek-V3.
+    EXPECT_EQ(read.family, model.family == "kimi_k2" ? "deepseek_v3" : model.family);
     EXPECT_THAT(compare_settings(read, model), IsEmpty()) << preset;
   }
 }

@@ -97,8 +97,8 @@ TEST(MegatronSettings, FamilyFollowsFromTheSettings) {
   EXPECT_EQ(family(R"({"num_experts": null, "qk_layernorm": false})"), "llama");
   EXPECT_EQ(family(R"({"num_experts": null, "qk_layernorm": false, "add_qkv_bias": true})"),
             "qwen2");
-  // Mixtral.
-  EXPECT_THAT([&] { family(R"({"qk_layernorm": false})"); }, fails_with("no supported family"));
+  EXPECT_EQ(family(R"({"qk_layernorm": false})"), "mixtral");
+  EXPECT_THAT([&] { family(R"({"rotary_percent": 0.5})"); }, fails_with("no supported family"));
 }
 
 TEST(MegatronSettings, ReadsArgsAsMegatronDoes) {
@@ -201,9 +201,9 @@ TEST(MegatronSettings, OtherMathsIsRefusedByNameWhateverTheConfigSays) {
   const Json settings = parse_json(R"({
     "normalization": "LayerNorm", "apply_layernorm_1p": true, "layernorm_zero_centered_gamma": true,
     "apply_residual_connection_post_layernorm": true, "rotary_interleaved": true,
-    "rotary_percent": 0.5, "no_rope_freq": [0, 0, 0, 1], "softmax_scale": 1.0, "qk_l2_norm": true,
-    "softmax_type": "off-by-one", "attention_output_gate": true, "multi_latent_attention": true,
-    "mtp_num_layers": 1, "use_mup": true, "position_embedding_type": "learned_absolute",
+    "no_rope_freq": [0, 0, 0, 1], "softmax_scale": 1.0, "qk_l2_norm": true,
+    "softmax_type": "off-by-one", "attention_output_gate": true, "moe_shared_expert_gate": true,
+    "use_mup": true, "position_embedding_type": "learned_absolute",
     "window_size": [4, 4], "glu_linear_offset": 1.0, "activation_func_clamp_value": 7.0,
     "squared_relu": true, "moe_router_score_function": "sigmoid", "moe_router_group_topk": 1,
     "moe_router_topk_scaling_factor": 2.5, "moe_router_enable_expert_bias": true,

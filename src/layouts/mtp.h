@@ -1,0 +1,31 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "base/json_fwd.h"
+#include "layouts/layout.h"
+
+namespace reloom {
+
+// Multi-token prediction (MTP) layers. Trainers often drop them and leave the config as it was, so
+// the tensors decide whether a checkpoint has them, and the config that is written follows.
+
+constexpr std::string_view kMtpRule = "multi-token prediction";
+
+// With the MTP layers that these Hugging Face tensor names show.
+Architecture with_stored_mtp(Architecture architecture,
+                             const std::function<bool(std::string_view)>& has);
+
+// With the MTP layers that a release with this config would have.
+Architecture with_declared_mtp(Architecture architecture, const Json& config);
+
+// Makes the config name as many as the layout holds.
+void write_mtp_count(const Model& model, const Layout& layout, Json& config);
+
+// What to tell the user, if the layout holds fewer than the model has or its config names.
+std::optional<std::string> mtp_note(const Model& model, const Layout& layout, const Json& config);
+
+}  // namespace reloom
