@@ -1,6 +1,7 @@
 #include "layouts/megatron/layout.h"
 #include "layouts/hf.h"
 #include "layouts/megatron/records.h"
+#include "layouts/mtp.h"
 #include "layouts/openai.h"
 #include "models/config.h"
 #include "models/presets.h"
@@ -28,6 +29,25 @@ TEST(Layouts, GiveThePublishedTensorCounts) {
   }
   EXPECT_EQ(tensors, 459);
   EXPECT_EQ(bytes, 13'761'264'768);
+}
+
+TEST(Layouts, GiveDeepSeekV3ItsPublishedSizeWithItsMtpLayer) {
+  const Json config = find_preset("deepseek-v3").value_or(Json());
+  const Model model(with_declared_mtp(read_architecture(config), config));
+  const Layout layout = hf_layout(model);
+  int64_t values = 0;
+  for (const StoredTensor& tensor : layout) values += volume(tensor.shape);
+  EXPECT_EQ(layout.size(), 46'183);
+  EXPECT_EQ(values, 684'489'845'504);
+}
+
+TEST(Layouts, LeaveOutAllOfAnMtpLayerOrNone) {
+  const Json config = find_preset("tiny-glm-4.5").value_or(Json());
+  const Model model(with_declared_mtp(read_architecture(config), config));
+  EXPECT_NO_THROW(check_layout(model, hf_layout(model, {.mtp = false})));
+  Layout layout = hf_layout(model);
+  layout.pop_back();
+  EXPECT_THAT([&] { check_layout(model, layout); }, fails_with("layers.4.mtp.head"));
 }
 
 TEST(Layouts, CheckFindsAMisplacedPiece) {

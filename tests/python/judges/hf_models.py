@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from judges.tensors import assert_same_bits, read_config, read_tensors
 
 __all__ = [
+    "LARGE_FAMILIES",
     "MODELS",
     "TOLERANCE",
     "Reference",
@@ -91,6 +92,50 @@ MODELS = {
     "qwen3-tied": _COMMON | {"model_type": "qwen3", "rope_theta": 400000.0} | _TIED,
 }
 
+_SIGMOID = _COMMON | {
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 24,
+    "n_routed_experts": 12,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 4,
+    "n_group": 3,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.75,
+    "num_nextn_predict_layers": 0,
+}
+_DEEPSEEK = {key: value for key, value in _SIGMOID.items() if key != "head_dim"} | {
+    "model_type": "deepseek_v3",
+    "num_key_value_heads": 8,
+    "q_lora_rank": 40,
+    "kv_lora_rank": 28,
+    "qk_nope_head_dim": 10,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 12,
+    "rms_norm_eps": 1e-6,  # With any other, Megatron and transformers norm the latents differently.
+    "rope_theta": 20000.0,
+    "rope_scaling": {
+        "rope_type": "yarn",
+        "factor": 16.0,
+        "original_max_position_embeddings": 8192,
+        "mscale": 1.3,
+        "mscale_all_dim": 0.7,
+    },
+}
+# Apart from MODELS, since most suites have nothing to gain from them.
+LARGE_FAMILIES = {
+    "deepseek-v3": _DEEPSEEK,
+    # No low-rank queries, no groups, no dense layer and no YaRN; square latents and experts.
+    "deepseek-v3-plain": _DEEPSEEK
+    | {"q_lora_rank": None, "kv_lora_rank": 56, "moe_intermediate_size": 64, "n_shared_experts": 1}
+    | {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 0, "rope_scaling": None},
+    "glm-4.5": _SIGMOID
+    | {"model_type": "glm4_moe", "attention_bias": True, "use_qk_norm": True}
+    | {"partial_rotary_factor": 0.34, "rope_theta": 700000.0},
+    "mixtral": _COMMON
+    | {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 3}
+    | {"intermediate_size": 64, "rope_theta": 600000.0},
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class Reference:
@@ -127,6 +172,11 @@ def random_model(settings, seed=0):
         elif not name.endswith("sinks"):
             values /= math.sqrt(config.hidden_size)
         parameter.data.copy_(values.where(values != 0, 0.01))
+    for router in model.modules():
+        if hasattr(router, "e_score_correction_bias"):  # A buffer, which releases keep in fp32.
+            router.e_score_correction_bias = (
+                torch.randn(len(router.weight), generator=generator) / 8
+            )
     return model
 
 
@@ -148,6 +198,13 @@ def load_model(folder):
     return model.float().eval()  # Decoded MXFP4 experts arrive as bf16, whatever was asked.
 
 
+def _last_gap(scores, chosen):
+    if chosen == scores.shape[-1]:
+        return math.inf
+    best = scores.topk(chosen + 1).values
+    return (best[..., -2] - best[..., -1]).min().item()
+
+
 @torch.no_grad()
 def logits_and_router_gap(model, input_ids):
     """The gap is the least by which a chosen expert beat a rejected one, in any layer."""
@@ -157,9 +214,16 @@ def logits_and_router_gap(model, input_ids):
         router = mlp.router if hasattr(mlp, "router") else mlp.gate
         scores = torch.nn.functional.linear(inputs[0], router.weight, getattr(router, "bias", None))
         chosen = model.config.num_experts_per_tok
-        if chosen < scores.shape[-1]:
-            best = scores.topk(chosen + 1).values
-            gaps.append((best[..., -2] - best[..., -1]).min().item())
+        if not hasattr(router, "e_score_correction_bias"):
+            gaps.append(_last_gap(scores, chosen))
+            return
+        merits = scores.sigmoid() + router.e_score_correction_bias
+        merits = merits.unflatten(-1, (model.config.n_group, -1))
+        groups, kept = merits.topk(2).values.sum(-1), model.config.topk_group
+        barred = groups < groups.topk(kept).values[..., -1:]
+        left = merits.masked_fill(barred[..., None], -math.inf).flatten(-2)
+        # In units of a logit, of which a sigmoid passes on a quarter at most.
+        gaps.append(4 * min(_last_gap(groups, kept), _last_gap(left, chosen)))
 
     sparse = [layer.mlp for layer in model.model.layers if hasattr(layer.mlp, "experts")]
     hooks = [mlp.register_forward_pre_hook(measure) for mlp in sparse]
@@ -182,9 +246,11 @@ def reference_of(folder, seed=0):
 
 
 def make_reference(folder, name, seed=0, fused=False, **settings):
-    """Saves MODELS[name] with `settings` changed. `fused` stacks Qwen's experts."""
+    """Saves the named model with `settings` changed. `fused` stacks the experts."""
     options = {"save_original_format": False} if fused else {}
-    random_model(MODELS[name] | settings, seed).save_pretrained(folder, **options)
+    random_model((MODELS | LARGE_FAMILIES)[name] | settings, seed).save_pretrained(
+        folder, **options
+    )
     return reference_of(folder, seed)
 
 

@@ -58,6 +58,10 @@ def load(parallel, spec, twin, checkpoint, input_ids):
     return logits, live.fingerprint()
 
 
+def exported(parallel, spec, twin):
+    return dict(LiveModel(_filled(parallel, spec, twin), spec.config).tensors(dtype="bf16"))
+
+
 def drift(parallel, spec, twin, rank, name, out):
     """One rank's copy of a parameter differs. Returns what each call says."""
     chunks = _filled(parallel, spec, twin)

@@ -2,6 +2,8 @@
 
 import judges.megatron_cpu  # isort: skip  # noqa: F401
 
+import argparse
+
 import torch
 from megatron.core import dist_checkpointing, parallel_state
 
@@ -24,7 +26,9 @@ def load(chunks, spec, checkpoint):
     state = dist_checkpointing.load(_sharded_state(chunks, spec, content_metadata), str(checkpoint))
     for number, chunk in enumerate(chunks):
         chunk.load_state_dict(state[f"model{number}"], strict=False)
-        holes = [name for name, value in chunk.named_parameters() if value.isnan().any()]
+        holes = [
+            name for name, value in megatron_model.weights(chunk).items() if value.isnan().any()
+        ]
         assert not holes, f"not filled by {checkpoint}: {holes}"
 
 
@@ -41,7 +45,8 @@ def load_and_run(parallel, spec, checkpoint, twin, input_ids):
     tensors = read_tensors(twin)
     for chunk in chunks:
         expected = megatron_weights.local_tensors(chunk, tensors, spec.config, padding=0.0)
-        wrong = [n for n, p in chunk.named_parameters() if not torch.equal(p, expected[n].float())]
+        held = megatron_model.weights(chunk)
+        wrong = [n for n, p in held.items() if not torch.equal(p, expected[n].float())]
         assert not wrong, f"{checkpoint} differs from {twin} in {wrong}"
     return megatron_model.forward(chunks, input_ids, spec.config["vocab_size"])
 
@@ -50,5 +55,32 @@ def fill_run_and_save(parallel, spec, checkpoint, twin, input_ids):
     chunks = megatron_model.build(spec, parallel)
     megatron_weights.fill(chunks, read_tensors(twin), spec.config)
     logits = megatron_model.forward(chunks, input_ids, spec.config["vocab_size"])
-    save([chunk.bfloat16() for chunk in chunks], spec, checkpoint)
+    # Not chunk.bfloat16(), which would round the correction biases too.
+    for parameter in (parameter for chunk in chunks for parameter in chunk.parameters()):
+        parameter.data = parameter.data.bfloat16()
+    save(chunks, spec, checkpoint)
     return logits
+
+
+def run_from_flags(parallel, spec, checkpoint, flags, input_ids):
+    """Megatron-LM's own parser makes the config. Returns the logits, and the args it would save."""
+    from megatron.training import argument_utils, arguments
+
+    args = arguments.add_megatron_arguments(argparse.ArgumentParser()).parse_args(flags)
+    saved = argparse.Namespace(**vars(args))
+    # What validate_args would derive, and what a CPU needs.
+    vars(args).update(params_dtype=torch.float32, bf16=False, transformer_impl="local")
+    vars(args).update(use_cpu_initialization=True, no_persist_layer_norm=True)
+    vars(args).update(masked_softmax_fusion=False, gradient_accumulation_fusion=False)
+    vars(args).update(apply_rope_fusion=False, bias_swiglu_fusion=False)
+    chunks = megatron_model.build(
+        spec,
+        parallel,
+        argument_utils.core_transformer_config_from_args(args),
+        position_embedding_type=args.position_embedding_type,
+        rotary_base=args.rotary_base,
+        rotary_percent=args.rotary_percent,
+    )
+    load(chunks, spec, checkpoint)
+    plain = {k: v for k, v in vars(saved).items() if isinstance(v, int | float | str | list | None)}
+    return megatron_model.forward(chunks, input_ids, spec.config["vocab_size"]), plain

@@ -7,7 +7,63 @@ from megatron.core import parallel_state
 from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.multi_latent_attention import MLASelfAttention
+
+
+class _LatentCore(DotProductAttention):
+    """Latent attention passes two sizes that only Transformer Engine's class takes."""
+
+    def __init__(self, *, k_channels, v_channels, **options):
+        super().__init__(**options)
+
+
+class _PlainQueries(MLASelfAttention):
+    """With no q_lora_rank, Megatron would fuse a norm into linear_q_proj. DeepSeek has none."""
+
+    def _resolve_qk_norm_config(self, submodules):
+        return vars(submodules)
+
+
+def _rope(hf):
+    rope = {"rope_theta": hf.get("rope_theta"), "rope_type": "default"}
+    return rope | (hf.get("rope_scaling") or hf.get("rope_parameters") or {})
+
+
+def _latent_settings(hf):
+    rope = _rope(hf)
+    yarn = rope["rope_type"] == "yarn"
+    return {
+        "q_lora_rank": hf["q_lora_rank"],
+        "kv_lora_rank": hf["kv_lora_rank"],
+        "qk_head_dim": hf["qk_nope_head_dim"],
+        "qk_pos_emb_head_dim": hf["qk_rope_head_dim"],
+        "v_head_dim": hf["v_head_dim"],
+        "qk_layernorm": True,
+        "rope_type": "yarn" if yarn else "rope",
+        "rotary_base": rope["rope_theta"],
+        "rotary_scaling_factor": rope.get("factor", 1),
+        "original_max_position_embeddings": rope.get("original_max_position_embeddings", 4096),
+        "beta_fast": rope.get("beta_fast", 32),
+        "beta_slow": rope.get("beta_slow", 1),
+        "mscale": rope.get("mscale", 1),
+        "mscale_all_dim": rope.get("mscale_all_dim", 0),
+    }
+
+
+def _sigmoid_settings(hf):
+    grouped = hf["n_group"] > 1
+    return {
+        "activation_func": torch.nn.functional.silu,
+        "add_bias_linear": False,
+        "moe_router_score_function": "sigmoid",
+        "moe_router_enable_expert_bias": True,
+        "moe_router_topk_scaling_factor": hf["routed_scaling_factor"],
+        "moe_router_num_groups": hf["n_group"] if grouped else None,
+        "moe_router_group_topk": hf["topk_group"] if grouped else None,
+        "moe_shared_expert_intermediate_size": hf["n_shared_experts"] * hf["moe_intermediate_size"],
+    }
 
 
 def _family_settings(hf):
@@ -22,7 +78,12 @@ def _family_settings(hf):
             "window_size": (hf["sliding_window"] - 1, 0),  # Megatron counts earlier tokens only.
             "window_attn_skip_freq": [int(t == "sliding_attention") for t in hf["layer_types"]],
         }
-    assert family in ("llama", "qwen2", "qwen3", "qwen3_moe"), family
+    if family == "deepseek_v3":
+        return _sigmoid_settings(hf) | _latent_settings(hf)
+    if family == "glm4_moe":
+        attention = {"add_qkv_bias": hf["attention_bias"], "qk_layernorm": hf["use_qk_norm"]}
+        return _sigmoid_settings(hf) | attention
+    assert family in ("llama", "mixtral", "qwen2", "qwen3", "qwen3_moe"), family
     return {
         "activation_func": torch.nn.functional.silu,
         "add_bias_linear": hf.get("mlp_bias", False),
@@ -38,7 +99,7 @@ def _expert_settings(spec):
         return {}
     sparse = [
         int(
-            n not in hf.get("mlp_only_layers", [])
+            n not in hf.get("mlp_only_layers", range(hf.get("first_k_dense_replace", 0)))
             and (n + 1) % hf.get("decoder_sparse_step", 1) == 0
         )
         for n in range(hf["num_hidden_layers"])
@@ -56,13 +117,14 @@ def _expert_settings(spec):
 
 def _transformer_config(spec, parallel):
     hf = spec.config
-    return TransformerConfig(
+    head = hf.get("v_head_dim") or hf.get("head_dim")
+    return (MLATransformerConfig if "kv_lora_rank" in hf else TransformerConfig)(
         num_layers=hf["num_hidden_layers"],
         hidden_size=hf["hidden_size"],
         ffn_hidden_size=hf["intermediate_size"],
         num_attention_heads=hf["num_attention_heads"],
         num_query_groups=hf["num_key_value_heads"],
-        kv_channels=hf.get("head_dim") or hf["hidden_size"] // hf["num_attention_heads"],
+        kv_channels=head or hf["hidden_size"] // hf["num_attention_heads"],
         normalization="RMSNorm",
         layernorm_epsilon=hf["rms_norm_eps"],
         gated_linear_unit=True,
@@ -83,9 +145,11 @@ def _transformer_config(spec, parallel):
 
 def _set_up_rope(hf, config):
     """Returns GPTModel's rotary arguments. It takes YaRN's from `config` instead."""
-    rope = {"rope_theta": hf.get("rope_theta"), "rope_type": "default"}
-    rope |= hf.get("rope_scaling") or hf.get("rope_parameters") or {}
+    rope = _rope(hf)
     arguments = {"position_embedding_type": "rope", "rotary_base": rope["rope_theta"]}
+    if config.multi_latent_attention:
+        return arguments
+    arguments["rotary_percent"] = (hf | rope).get("partial_rotary_factor", 1.0)
     if rope["rope_type"] == "llama3":
         return arguments | {"rope_scaling": True, "rope_scaling_factor": rope["factor"]}
     if rope["rope_type"] == "yarn":
@@ -103,9 +167,28 @@ def _set_up_rope(hf, config):
     return arguments
 
 
-def build(spec, parallel):
-    """This rank's chunks, one for each virtual stage, with every parameter NaN."""
-    hf, config = spec.config, _transformer_config(spec, parallel)
+def _block_spec(config, virtual):
+    block = get_gpt_decoder_block_spec(config, False, normalization="RMSNorm", vp_stage=virtual)
+    for layer in block.layer_specs if config.multi_latent_attention else ():
+        attention = layer.submodules.self_attention
+        attention.submodules.core_attention = _LatentCore
+        if config.q_lora_rank is None:
+            attention.module = _PlainQueries
+    return block
+
+
+def weights(chunk):
+    """Its parameters, and the routers' correction biases, which are buffers."""
+    buffers = {name: each for name, each in chunk.named_buffers() if name.endswith("expert_bias")}
+    return dict(chunk.named_parameters()) | buffers
+
+
+def build(spec, parallel, config=None, **arguments):
+    """This rank's chunks, one for each virtual stage, with every weight NaN.
+
+    `config` and GPTModel's rotary `arguments` replace those that the spec gives.
+    """
+    hf, config = spec.config, config or _transformer_config(spec, parallel)
     multiple = spec.vocab_multiple * parallel.tp
     stage = parallel_state.get_pipeline_model_parallel_rank()
     chunks = []
@@ -114,7 +197,7 @@ def build(spec, parallel):
         place = index * parallel.pp + stage
         chunk = GPTModel(
             config,
-            get_gpt_decoder_block_spec(config, False, normalization="RMSNorm", vp_stage=virtual),
+            _block_spec(config, virtual),
             vocab_size=math.ceil(hf["vocab_size"] / multiple) * multiple,
             max_sequence_length=hf["max_position_embeddings"],
             pre_process=place == 0,
@@ -122,12 +205,12 @@ def build(spec, parallel):
             parallel_output=False,
             share_embeddings_and_output_weights=hf["tie_word_embeddings"],
             vp_stage=virtual,
-            **_set_up_rope(hf, config),
+            **(arguments or _set_up_rope(hf, config)),
         )
         for layer in chunk.decoder.layers:
             if spec.te_norm_keys and hasattr(layer.mlp, "router"):
                 layer.submodules_config.sharded_state_dict_keys_map.pop("pre_mlp_layernorm.", None)
-        for parameter in chunk.parameters():
+        for parameter in weights(chunk).values():
             parameter.data.fill_(math.nan)
         chunks.append(chunk.eval())
     return chunks

@@ -50,7 +50,8 @@ class Spec:
 
     @property
     def experts(self):
-        return self.config.get("num_experts") or self.config.get("num_local_experts")
+        keys = ("num_experts", "num_local_experts", "n_routed_experts")
+        return next(filter(None, map(self.config.get, keys)), None)
 
 
 class RankError(Exception):

@@ -6,11 +6,20 @@ The mapping shares nothing with Reloom's, and each use of it is checked by logit
 import torch
 from megatron.core import parallel_state
 
+from judges.megatron_model import weights
+
 _NORMS = {
     "input_layernorm": "input_layernorm",
     "pre_mlp_layernorm": "post_attention_layernorm",
     "self_attention.q_layernorm": "self_attn.q_norm",
     "self_attention.k_layernorm": "self_attn.k_norm",
+}
+_LATENT_MATRICES = {
+    "linear_q_proj": "q_proj",
+    "linear_q_down_proj": "q_a_proj",
+    "linear_q_up_proj": "q_b_proj",
+    "linear_kv_down_proj": "kv_a_proj_with_mqa",
+    "linear_kv_up_proj": "kv_b_proj",
 }
 
 
@@ -35,6 +44,13 @@ def _attention(hf, groups, tp):
         "linear_proj.weight": _share(hf["o_proj.weight"], 1, tp),
         "linear_proj.bias": hf.get("o_proj.bias"),
     }
+    if "kv_b_proj.weight" in hf:
+        for ours, name in _LATENT_MATRICES.items():
+            if f"{name}.weight" in hf:
+                local[f"{ours}.weight"] = _share(hf[f"{name}.weight"], 0, tp)
+        for latent in ("q", "kv"):
+            local[f"{latent}_layernorm.weight"] = hf.get(f"{latent}_a_layernorm.weight")
+        return _present(local)
     for kind in ("weight", "bias"):
         if f"q_proj.{kind}" in hf:
             q, k, v = (hf[f"{part}_proj.{kind}"].chunk(groups) for part in "qkv")
@@ -70,14 +86,20 @@ def _gpt_oss_expert(experts, number):
     }
 
 
-def _moe(hf, expert_numbers, family):
+def _moe(hf, expert_numbers, family, tp):
     local = _prefixed("router.", _within("router." if family == "gpt_oss" else "gate.", hf))
+    if "router.e_score_correction_bias" in local:
+        local["router.expert_bias"] = local.pop("router.e_score_correction_bias")
+        local |= _prefixed("shared_experts.", _mlp(_within("shared_experts.", hf), tp))
     experts = _within("experts.", hf)
     for index, number in enumerate(expert_numbers):
         if family == "gpt_oss":
             expert = _gpt_oss_expert(experts, number)
         else:
             expert = _within(f"{number}.", experts)
+        if family == "mixtral":
+            names = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+            expert = {f"{name}.weight": expert[f"{own}.weight"] for name, own in names.items()}
         etp = parallel_state.get_expert_tensor_parallel_group()
         local |= _prefixed(f"experts.local_experts.{index}.", _mlp(expert, etp))
     return local
@@ -87,7 +109,8 @@ def _layer(layer, hf, config, tp):
     local = _present({f"{ours}.weight": hf.get(f"{name}.weight") for ours, name in _NORMS.items()})
     attention = _attention(_within("self_attn.", hf), config["num_key_value_heads"], tp)
     if hasattr(layer.mlp, "router"):
-        mlp = _moe(_within("mlp.", hf), layer.mlp.local_expert_indices, config["model_type"])
+        block = _within("mlp.", hf) or _within("block_sparse_moe.", hf)
+        mlp = _moe(block, layer.mlp.local_expert_indices, config["model_type"], tp)
     else:
         mlp = _mlp(_within("mlp.", hf), tp)
     return local | _prefixed("self_attention.", attention) | _prefixed("mlp.", mlp)
@@ -114,7 +137,7 @@ def local_tensors(chunk, hf, config, padding):
     for index, layer in enumerate(chunk.decoder.layers):
         tensors = _within(f"model.layers.{layer.layer_number - 1}.", hf)
         local |= _prefixed(f"decoder.layers.{index}.", _layer(layer, tensors, config, tp))
-    assert local.keys() == dict(chunk.named_parameters()).keys()
+    assert local.keys() == weights(chunk).keys()
     return local
 
 
@@ -122,6 +145,6 @@ def fill(chunks, hf, config):
     """Gives the model these tensors. Its padding rows get a value that would be noticed."""
     for chunk in chunks:
         for name, tensor in local_tensors(chunk, hf, config, padding=99.0).items():
-            parameter = chunk.get_parameter(name)
+            parameter = weights(chunk)[name]
             assert parameter.shape == tensor.shape, name
             parameter.data.copy_(tensor)

@@ -1,0 +1,332 @@
+"""DeepSeek-V3, Kimi-K2, GLM-4.5 and Mixtral, judged by transformers and by megatron-core."""
+
+import argparse
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import reloom
+import reloom.torch
+from judges import dcp, folders
+from judges.hf_models import (
+    LARGE_FAMILIES,
+    TOLERANCE,
+    assert_transformers_agrees,
+    load_model,
+    make_reference,
+)
+from judges.megatron import Load, Parallel, assert_megatron_agrees, iteration_folder
+from judges.megatron_ranks import Spec, launch
+from judges.tensors import assert_same_bits, edit_config, read_config, read_tensors
+
+SPREAD = Parallel(tp=2, ep=2)
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+CORRECTION = "model.layers.2.mlp.gate.e_score_correction_bias"
+each_family = pytest.mark.parametrize("name", LARGE_FAMILIES)
+
+
+@pytest.fixture(scope="module")
+def references(tmp_path_factory):
+    home = tmp_path_factory.mktemp("families")
+    return {name: make_reference(home / name, name) for name in LARGE_FAMILIES}
+
+
+def assert_logits(logits, reference):
+    torch.testing.assert_close(logits, reference.logits, rtol=0, atol=TOLERANCE)
+
+
+def assert_reloom_agrees(source, reference):
+    assert_logits(reloom.open(source).logits(reference.input_ids), reference)
+
+
+def converted(source, folder, layout, **options):
+    reloom.open(source).save(folder, layout, fsync=False, **options)
+    return folder
+
+
+def with_tensors(source, folder, tensors, **settings):
+    folder.mkdir()
+    save_file({k: v.contiguous().clone() for k, v in tensors.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(read_config(source) | settings))
+    return folder
+
+
+def spec_of(reference):
+    return Spec(
+        reference.config, per_layer_keys=reference.config.get("first_k_dense_replace", 0) > 0
+    )
+
+
+@each_family
+def test_the_forward_pass_and_the_hf_layout(references, tmp_path, name):
+    reference = references[name]
+    assert_reloom_agrees(reference.folder, reference)
+    out = converted(reference.folder, tmp_path / "out", "hf")
+    assert_same_bits(out, reference.folder)
+    assert_transformers_agrees(out, reference)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("deepseek-v3", {"rope_interleave": False, "attention_bias": True, "rms_norm_eps": 1e-2}),
+        ("deepseek-v3", {"norm_topk_prob": False, "topk_group": 1, "v_head_dim": 24}),
+        ("deepseek-v3", {"rope_scaling": YARN | {"mscale_all_dim": 2.0}, "fused": True}),
+        ("glm-4.5", {"rope_scaling": YARN, "partial_rotary_factor": 0.5, "use_qk_norm": False}),
+        ("mixtral", {"sliding_window": 5, "intermediate_size": 32, "fused": True}),
+    ],
+)
+def test_other_settings(tmp_path, name, settings):
+    reference = make_reference(tmp_path / "hf", name, **settings)
+    assert_reloom_agrees(reference.folder, reference)
+    assert_transformers_agrees(converted(reference.folder, tmp_path / "out", "hf"), reference)
+
+
+def test_kimi_k2_is_deepseek_v3_under_its_own_name(references, tmp_path):
+    reference = references["deepseek-v3"]
+    kimi = folders.copy(reference.folder, tmp_path / "kimi")
+    edit_config(kimi, model_type="kimi_k2")
+    assert_reloom_agrees(kimi, reference)
+    out = converted(converted(kimi, tmp_path / "megatron", "megatron"), tmp_path / "out", "hf")
+    assert read_config(out)["model_type"] == "kimi_k2"
+    model = reloom.torch.load(out, dtype="f32")
+    assert_logits(model(reference.input_ids).logits, reference)
+    assert reloom.verify(kimi, model).same
+
+
+@each_family
+@pytest.mark.parametrize("experts", ["decoded", "packed"])
+def test_transformers_models_are_built_and_read(references, name, experts):
+    reference = references[name]
+    model = reloom.torch.load(reference.folder, dtype="f32", experts=experts)
+    assert_logits(model(reference.input_ids).logits, reference)
+    assert reloom.open(model).fingerprint() == reloom.open(reference.folder).fingerprint()
+
+
+def test_a_bf16_model_has_the_dtypes_that_transformers_gives_it(references):
+    folder = references["glm-4.5"].folder
+    ours = reloom.torch.load(folder, dtype="bf16", n_layers=3).state_dict()
+    theirs = type(load_model(folder)).from_pretrained(folder, dtype=torch.bfloat16).state_dict()
+    assert_same_bits(ours, {k: v for k, v in theirs.items() if ".layers.3." not in k})
+
+
+def test_dtype_leaves_the_correction_bias_in_f32(references, tmp_path):
+    folder = references["deepseek-v3"].folder
+    found = read_tensors(converted(folder, tmp_path / "out", "hf", dtype="f16"))
+    assert torch.equal(found[CORRECTION], read_tensors(folder)[CORRECTION])
+    wide = {name.rpartition(".")[2] for name, each in found.items() if each.dtype != torch.float16}
+    assert wide == {"e_score_correction_bias"}
+
+
+def test_automodels_names_in_memory(references):
+    reference = references["deepseek-v3"]
+    model = load_model(reference.folder)
+    for layer in model.model.layers[1:]:
+        experts = layer.mlp.experts
+        experts.gate_and_up_projs = torch.nn.Parameter(experts.gate_up_proj.mT.contiguous())
+        experts.down_projs = torch.nn.Parameter(experts.down_proj.mT.contiguous())
+        del experts.gate_up_proj, experts.down_proj
+    assert_reloom_agrees(model, reference)
+
+
+@each_family
+@pytest.mark.parametrize("layout", ["openai", "hooked"])
+def test_layouts_that_cannot_hold_a_family_refuse_it(references, tmp_path, name, layout):
+    with pytest.raises(reloom.Error, match=r"GPT-OSS only|HookedTransformer cannot compute"):
+        converted(references[name].folder, tmp_path / "out", layout)
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.fixture(scope="module")
+def for_megatron(references, tmp_path_factory):
+    home = tmp_path_factory.mktemp("for-megatron")
+    return {name: converted(r.folder, home / name, "megatron") for name, r in references.items()}
+
+
+def test_megatron_loads_what_reloom_wrote(references, for_megatron):
+    loads = [
+        Load(for_megatron[name], reference, {"per_layer_keys": spec_of(reference).per_layer_keys})
+        for name, reference in references.items()
+    ]
+    assert_megatron_agrees(loads, SPREAD)
+
+
+def test_megatron_lm_builds_the_model_from_the_flags(references, for_megatron, tmp_path):
+    cases = [
+        {
+            "spec": spec_of(reference),
+            "checkpoint": iteration_folder(for_megatron[name]),
+            "flags": reloom.open(for_megatron[name]).megatron_args(),
+            "input_ids": reference.input_ids,
+        }
+        for name, reference in references.items()
+    ]
+    results = launch("judges.megatron_jobs:run_from_flags", cases, Parallel())
+    for (name, reference), [(logits, args)] in zip(references.items(), results, strict=True):
+        assert_logits(logits, reference)
+        # A trainer's args alone give the model back.
+        trained = folders.copy(iteration_folder(for_megatron[name]), tmp_path / name)
+        (trained / "hf/config.json").unlink()
+        torch.save({"args": argparse.Namespace(**args)}, trained / "common.pt")
+        assert_transformers_agrees(converted(trained, tmp_path / f"{name}-hf", "hf"), reference)
+
+
+def test_reloom_reads_what_megatron_saved(references, tmp_path):
+    cases = [
+        {
+            "spec": spec_of(reference),
+            "checkpoint": tmp_path / name,
+            "twin": reference.folder,
+            "input_ids": reference.input_ids,
+        }
+        for name, reference in references.items()
+    ]
+    for case in cases:
+        case["checkpoint"].mkdir()
+    results = launch("judges.megatron_jobs:fill_run_and_save", cases, SPREAD)
+    for (name, reference), ranks in zip(references.items(), results, strict=True):
+        assert_logits(ranks[0], reference)
+        saved = reloom.open(tmp_path / name, reference.folder)
+        assert_logits(saved.logits(reference.input_ids), reference)
+        saved.save(tmp_path / f"{name}-hf", "hf", fsync=False)
+        assert_same_bits(tmp_path / f"{name}-hf", reference.folder)
+
+
+def test_live_megatron_ranks_are_exported_and_loaded(references):
+    cases = []
+    for reference in references.values():
+        case = {"spec": spec_of(reference), "twin": reference.folder}
+        load = {"job": "load", "checkpoint": reference.folder, "input_ids": reference.input_ids}
+        cases += [case | {"job": "exported"}, case | load]
+    results = iter(launch("judges.live_jobs:run", cases, SPREAD))
+    for reference in references.values():
+        assert_same_bits(next(results)[0], reference.folder)
+        assert_logits(next(results)[0][0], reference)
+
+
+def test_transformer_engines_norm_keys_are_written_too(for_megatron):
+    keys = dcp.read_index(iteration_folder(for_megatron["deepseek-v3"])).state_dict_metadata
+    for module in ("self_attention.linear_q_up_proj", "self_attention.linear_kv_up_proj"):
+        assert f"decoder.layers.1.{module}.layer_norm_weight" in keys
+    assert "decoder.layers.0.mlp.linear_fc1.layer_norm_weight" in keys
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"rope_interleave": False}, "rope_interleave is false"),
+        ({"norm_topk_prob": False}, "norm_topk_prob is false"),
+        ({"topk_group": 1}, "by its best 4"),
+        ({"rope_scaling": YARN | {"truncate": False}, "rope_theta": 2e4}, "truncate is false"),
+        ({"scoring_func": "softmax"}, "'scoring_func' is"),
+        ({"n_group": 5}, "equal groups"),
+        ({"topk_group": 4}, "'n_group' is 3"),
+        ({"num_key_value_heads": 2}, "'num_key_value_heads' is 2"),
+    ],
+)
+def test_what_would_compute_something_else_is_refused(references, tmp_path, settings, message):
+    folder = folders.copy(references["deepseek-v3"].folder, tmp_path / "hf")
+    edit_config(folder, **settings)
+    with pytest.raises(reloom.Error, match=message):
+        converted(folder, tmp_path / "out", "megatron")
+
+
+def mtp_tensors(tensors, vocabulary):
+    """Layer 4, as the releases name it."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = {k.split(".", 3)[3]: v.shape for k, v in tensors.items() if ".layers.3." in k}
+    shapes |= {f"{norm}.weight": (64,) for norm in ("enorm", "hnorm", "shared_head.norm")}
+    shapes["eh_proj.weight"] = (64, 128)
+    if vocabulary:
+        shapes |= {"embed_tokens.weight": (104, 64), "shared_head.head.weight": (104, 64)}
+    return {
+        f"model.layers.4.{name}": torch.randn(shape, generator=generator).bfloat16()
+        for name, shape in shapes.items()
+    }
+
+
+@pytest.mark.parametrize(("name", "vocabulary"), [("deepseek-v3", True), ("glm-4.5", False)])
+def test_mtp_is_kept_or_set_aside_by_name(run, references, tmp_path, name, vocabulary):
+    reference = references[name]
+    tensors = read_tensors(reference.folder)
+    tensors |= mtp_tensors(tensors, vocabulary)
+    full = with_tensors(reference.folder, tmp_path / "full", tensors, num_nextn_predict_layers=1)
+    assert_reloom_agrees(full, reference)
+    assert_logits(reloom.torch.load(full, dtype="f32")(reference.input_ids).logits, reference)
+    assert_same_bits(converted(full, tmp_path / "kept", "hf"), tensors)
+    assert read_config(tmp_path / "kept")["num_nextn_predict_layers"] == 1
+
+    done = run("convert", full, tmp_path / "megatron", "--to", "megatron")
+    assert "(model.layers.4) is set aside" in done.stderr
+    verdict = reloom.verify(full, tmp_path / "megatron")
+    assert verdict.same
+    assert [finding.cause for finding in verdict.findings] == ["set_aside"]
+    back = converted(tmp_path / "megatron", tmp_path / "back", "hf")
+    assert_same_bits(back, reference.folder)
+    assert read_config(back)["num_nextn_predict_layers"] == 0
+
+    del tensors["model.layers.4.hnorm.weight"]
+    with pytest.raises(reloom.Error, match=r"missing tensor model\.layers\.4\.hnorm"):
+        reloom.open(with_tensors(full, tmp_path / "torn", tensors))
+
+
+def test_a_config_that_names_an_absent_mtp_layer_is_corrected(run, references, tmp_path):
+    folder = folders.copy(references["deepseek-v3"].folder, tmp_path / "trained")
+    edit_config(folder, num_nextn_predict_layers=1)
+    done = run("convert", folder, tmp_path / "out", "--to", "hf", "--max-shard-size", "200KB")
+    assert "num_nextn_predict_layers is 1 in the config" in done.stderr
+    assert_same_bits(tmp_path / "out", folder)
+    assert read_config(tmp_path / "out")["num_nextn_predict_layers"] == 0
+
+
+def test_megatrons_mtp_layers_are_set_aside_with_a_note(for_megatron, references, tmp_path):
+    state = dcp.read_dcp(iteration_folder(for_megatron["glm-4.5"]))
+    state["mtp.layers.0.eh_proj.weight"] = torch.ones(64, 128)
+    weights = reloom.open(dcp.write_dcp(tmp_path / "trained", state), references["glm-4.5"].folder)
+    assert weights.describe()["set_aside"]["multi-token prediction"] == 1
+    assert any("mtp.layers" in note for note in weights.notes)
+    assert weights.fingerprint() == reloom.open(references["glm-4.5"].folder).fingerprint()
+
+
+def swap(tensors, first, second):
+    tensors[first], tensors[second] = tensors[second], tensors[first]
+
+
+def test_faults_in_the_new_parameters_are_named_and_repaired(references, tmp_path):
+    base = references["deepseek-v3"].folder
+    tensors = read_tensors(base)
+    mlp, attention = "model.layers.2.mlp.", "model.layers.1.self_attn."
+    swap(tensors, mlp + "shared_experts.gate_proj.weight", mlp + "shared_experts.up_proj.weight")
+    for matrix in ("gate", "up", "down"):
+        swap(tensors, *(f"{mlp}experts.{expert}.{matrix}_proj.weight" for expert in (0, 7)))
+    for name in (mlp + "gate.weight", CORRECTION):
+        tensors[name][[0, 7]] = tensors[name][[7, 0]]
+    halves = [0, 2, 4, 6, 1, 3, 5, 7]
+    queries = tensors[attention + "q_b_proj.weight"].view(8, 18, 40)[:, 10:]
+    keys = tensors[attention + "kv_a_proj_with_mqa.weight"][28:]
+    queries.copy_(queries[:, halves])
+    keys.copy_(keys[halves])
+    broken = with_tensors(base, tmp_path / "broken", tensors)
+
+    found = {finding.parameter: finding.cause for finding in reloom.verify(broken, base).findings}
+    moved = ["experts.gate", "experts.up", "experts.down", "router", "router.correction"]
+    assert found == {f"layers.2.{name}": "experts_permuted" for name in moved} | {
+        "layers.2.shared.gate": "gate_up_swapped",
+        "layers.2.shared.up": "gate_up_swapped",
+        "layers.1.attention.q_up": "qkv_order",
+        "layers.1.attention.kv_down": "qkv_order",
+    }
+    reloom.repair(broken, tmp_path / "mended", like=base)
+    assert_same_bits(tmp_path / "mended", base)
+
+
+@pytest.mark.parametrize("preset", ["tiny-deepseek-v3", "tiny-glm-4.5", "tiny-mixtral"])
+def test_transformers_runs_the_samples(run, tmp_path, preset):
+    run("sample", tmp_path / "sample", "--model", preset, "--layers", 3, "--no-fsync")
+    input_ids = torch.arange(12)[None]
+    with torch.no_grad():
+        expected = load_model(tmp_path / "sample")(input_ids).logits
+    logits = reloom.open(tmp_path / "sample").logits(input_ids)
+    torch.testing.assert_close(logits, expected, rtol=0, atol=TOLERANCE)
