@@ -11,8 +11,10 @@ from inputs import Inputs
 from measure import Contender
 
 
-def convert(inputs: Inputs, source: Path, layout: str, *options: str) -> Contender:
-    command = ["convert", str(source), str(inputs.output), "--to", layout, "--quant", "none"]
+def convert(
+    inputs: Inputs, source: Path, layout: str, *options: str, quant: str = "none"
+) -> Contender:
+    command = ["convert", str(source), str(inputs.output), "--to", layout, "--quant", quant]
     return Contender([inputs.reloom, *command, *options], warm=source)
 
 
@@ -71,6 +73,13 @@ def live(inputs: Inputs, job: str) -> Contender:
     )
 
 
+def encode(stack: str, quant: str, source: Path) -> Contender:
+    return Contender(
+        [sys.executable, Path(__file__).with_name("encode.py"), stack, quant, source],
+        figures=lambda printed: {"seconds": float(printed.split()[-1])},
+    )
+
+
 def plan(inputs: Inputs, experts: int) -> Contender:
     return Contender(convert(inputs, inputs.hollow_qwen(experts), "megatron", "--dry-run").command)
 
@@ -116,6 +125,13 @@ CONTENDERS: dict[str, Callable[[Inputs], Contender]] = {
     "arrange-torch": lambda i: live(i, "arrange-torch"),
     "export": lambda i: live(i, "export"),
     "export-all-gather": lambda i: live(i, "export-all-gather"),
+    "to-mxfp4": lambda i: convert(i, i.bf16, "hf", quant="mxfp4"),
+    "qwen-hf": lambda i: convert(i, i.qwen, "hf"),
+    "to-fp8": lambda i: convert(i, i.qwen, "hf", quant="fp8-block"),
+    "encode-mxfp4": lambda i: encode("reloom", "mxfp4", i.bf16),
+    "encode-mxfp4-torch": lambda i: encode("torch", "mxfp4", i.bf16),
+    "encode-fp8": lambda i: encode("reloom", "fp8-block", i.qwen),
+    "encode-fp8-torch": lambda i: encode("torch", "fp8-block", i.qwen),
     "kernels": kernels,
     "plan": lambda i: plan(i, 128),
     "plan-doubled": lambda i: plan(i, 256),

@@ -153,7 +153,11 @@ class Inputs:
 
     @functools.cached_property
     def qwen_megatron(self) -> Path:
-        return self._converted("qwen-megatron", self._sample("qwen", QWEN3_30B), "megatron")
+        return self._converted("qwen-megatron", self.qwen, "megatron")
+
+    @functools.cached_property
+    def qwen(self) -> Path:
+        return self._sample("qwen", QWEN3_30B)
 
     @functools.cached_property
     def one_layer(self) -> Path:

@@ -162,6 +162,24 @@ ROWS = {
         "export",
         "export-all-gather",
     ),
+    "quantize-mxfp4": at_most(
+        2, "bf16 to MXFP4, against a plain conversion", "to-mxfp4", "bf16-hf"
+    ),
+    "quantize-fp8": at_most(
+        2, "Qwen3-MoE, bf16 to FP8, against a plain conversion", "to-fp8", "qwen-hf"
+    ),
+    "encode-mxfp4": faster_by(
+        10,
+        "In memory: encoding MXFP4, against the same rule in torch",
+        "encode-mxfp4",
+        "encode-mxfp4-torch",
+    ),
+    "encode-fp8": faster_by(
+        10,
+        "In memory: encoding FP8, against the same rule in torch",
+        "encode-fp8",
+        "encode-fp8-torch",
+    ),
     "kernel-decode": kernel(0.8, "decode", "decode"),
     "kernel-decode-transpose": kernel(0.35, "decode and transpose", "decode_transpose"),
     "kernel-interleave": kernel(0.35, "interleave and transpose", "interleave_transpose"),

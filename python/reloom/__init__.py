@@ -4,13 +4,14 @@ from reloom import _core
 from reloom._error import Error
 from reloom._ranks import MegatronParallel, from_megatron_ranks
 from reloom._verify import Finding, LogitsReport, RepairReport, Verdict, repair, verify
-from reloom._weights import SaveReport, Weights, convert, open
+from reloom._weights import QuantizationError, SaveReport, Weights, convert, open
 
 __all__ = [
     "Error",
     "Finding",
     "LogitsReport",
     "MegatronParallel",
+    "QuantizationError",
     "RepairReport",
     "SaveReport",
     "Verdict",

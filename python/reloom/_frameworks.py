@@ -8,7 +8,13 @@ from reloom._error import Error
 
 Wrapper = Callable[[object, str, list[int]], Any]
 
-_DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "u8": "uint8"}
+_DTYPES = {
+    "bf16": "bfloat16",
+    "f16": "float16",
+    "f32": "float32",
+    "u8": "uint8",
+    "f8e4m3": "float8_e4m3fn",
+}
 
 
 def wrapper(framework: str) -> Wrapper:
@@ -19,9 +25,9 @@ def wrapper(framework: str) -> Wrapper:
 
     def wrap(data: object, dtype: str, shape: list[int]) -> Any:
         owner = module
-        if framework == "numpy" and dtype == "bf16":
+        if framework == "numpy" and dtype in ("bf16", "f8e4m3"):
             owner = _require(
-                "ml_dtypes", "NumPy has no bf16; pass dtype='f32', or pip install ml_dtypes"
+                "ml_dtypes", f"NumPy has no {dtype}; pass dtype='f32', or pip install ml_dtypes"
             )
         return module.from_dlpack(data).view(getattr(owner, _DTYPES[dtype])).reshape(shape)
 

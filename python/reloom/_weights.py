@@ -3,13 +3,24 @@
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from reloom import _core, _frameworks, _options, _tokens
 from reloom._error import Error
 from reloom._options import Size, Source, StrPath
+
+
+@dataclass(frozen=True)
+class QuantizationError:
+    """What quantizing did to one kind of parameter, over all layers."""
+
+    parameter: str
+    error: float
+    """The norm of the change, over that of the values."""
+    survived: float | None
+    """With a base or an adapter: the share of the update that is left, measured along it."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +35,7 @@ class SaveReport:
     """Choices made on the way, and warnings."""
     megatron_args: list[str]
     """For Megatron layouts: the launch flags that match."""
+    quantization: list[QuantizationError] = field(default_factory=list)
 
 
 class Weights:
@@ -103,6 +115,7 @@ class Weights:
         dtype: str | None = None,
         quant: str | None = None,
         layer_keys: str | None = None,
+        base: "Weights | StrPath | None" = None,
         max_shard_size: Size = "5GB",
         dry_run: bool = False,
         overwrite: bool = False,
@@ -110,20 +123,23 @@ class Weights:
         threads: int | None = None,
         max_memory: Size | None = None,
     ) -> SaveReport:
-        """Writes the folder `dst` in the layout `to`. It appears whole or not at all."""
-        report = self._core.save(
-            dst,
-            _options.target(to, dtype, quant, layer_keys),
-            _core.SaveOptions(_options.size(max_shard_size), dry_run, overwrite, fsync),
-            _options.resources(threads, max_memory),
-        )
+        """Writes the folder `dst` in the layout `to`. It appears whole or not at all.
+
+        When quantizing a fine-tune, `base` is the model that it was trained from.
+        """
+        options = _core.SaveOptions(_options.size(max_shard_size), dry_run, overwrite, fsync)
+        if base is not None:
+            options.set_base((base if isinstance(base, Weights) else open(base))._core)
+        target = _options.target(to, dtype, quant, layer_keys)
+        report = self._core.save(dst, target, options, _options.resources(threads, max_memory))
         return save_report(self._core, report)
 
 
 def save_report(source: _core.Weights, report: _core.SaveReport) -> SaveReport:
     notes = source.notes() + report.notes
+    errors = [QuantizationError(e.parameter, e.error, e.survived) for e in report.quantization]
     return SaveReport(
-        report.path, report.files, report.tensors, report.bytes, notes, report.megatron_args
+        report.path, report.files, report.tensors, report.bytes, notes, report.megatron_args, errors
     )
 
 

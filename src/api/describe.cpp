@@ -1,6 +1,7 @@
 #include "api/state.h"
 #include "base/json.h"
 #include "layouts/megatron/layout.h"
+#include "plan/fp8_source.h"
 
 namespace reloom {
 
@@ -15,8 +16,12 @@ std::string Weights::describe() const {
     encodings[std::string(name_of(source.storage(index++).origin))] += parameter.values();
   }
   int64_t bytes = 0;
+  size_t scales = 0;
   for (const SourceChunk& chunk : source.chunks()) {
-    bytes += volume(chunk.box().shape) * size_of(chunk.dtype());
+    const auto* fp8 = dynamic_cast<const Fp8Blob*>(&chunk.blob());
+    scales += fp8 == nullptr ? 0 : 1;
+    bytes += fp8 == nullptr ? volume(chunk.box().shape) * size_of(chunk.dtype())
+                            : fp8->codes().chunks[0].length + fp8->scales().chunks[0].length;
   }
   std::vector<std::string> companions;
   for (const auto& [name, path] : checkpoint.companions) companions.push_back(name);
@@ -33,7 +38,7 @@ std::string Weights::describe() const {
       {"experts_per_token", architecture.experts_per_token},
       {"vocab_size", architecture.vocab},
       {"parameters", values},
-      {"tensors", source.container().size()},
+      {"tensors", source.container().size() + scales},
       {"bytes", bytes},
       {"encodings", encodings},
       {"set_aside", checkpoint.set_aside},

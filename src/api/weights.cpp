@@ -4,6 +4,7 @@
 #include "checkpoint/sample.h"
 #include "checkpoint/save.h"
 #include "models/presets.h"
+#include "plan/fp8_source.h"
 
 namespace reloom {
 
@@ -21,9 +22,15 @@ std::vector<std::string> Weights::notes() const { return state_->checkpoint.note
 
 std::vector<TensorInfo> Weights::stored_tensors() const {
   std::vector<TensorInfo> tensors;
-  for (const auto& [name, tensor] : state_->checkpoint.source->container()) {
+  const auto add = [&](const std::string& name, const ContainerTensor& tensor) {
     tensors.push_back(
         {name, std::string(name_of(tensor.dtype)), {tensor.shape.begin(), tensor.shape.end()}});
+  };
+  for (const auto& [name, tensor] : state_->checkpoint.source->container()) {
+    const auto* fp8 =
+        tensor.chunks.empty() ? nullptr : dynamic_cast<const Fp8Blob*>(tensor.chunks[0].blob.get());
+    add(name, fp8 == nullptr ? tensor : fp8->codes());
+    if (fp8 != nullptr) add(name + std::string(kFp8ScalesSuffix), fp8->scales());
   }
   return tensors;
 }
@@ -42,8 +49,9 @@ std::vector<std::string> Weights::megatron_args() const {
 
 SaveReport Weights::save(const fs::path& destination, const Target& target,
                          const SaveOptions& options, const RunOptions& run) const {
+  const Checkpoint* base = options.base ? &options.base->state_->checkpoint : nullptr;
   return public_call(
-      [&] { return save_checkpoint(state_->checkpoint, destination, target, options, run); });
+      [&] { return save_checkpoint(state_->checkpoint, destination, target, options, run, base); });
 }
 
 std::vector<std::string> sample_presets() { return preset_names(); }
@@ -51,7 +59,11 @@ std::vector<std::string> sample_presets() { return preset_names(); }
 SaveReport sample(const fs::path& destination, const SampleOptions& sample,
                   const SaveOptions& options, const RunOptions& run) {
   return public_call([&] {
-    return save_checkpoint(sample_checkpoint(sample), destination, {.layout = "hf"}, options, run);
+    const Checkpoint checkpoint = sample_checkpoint(sample);
+    const auto declared = read_quantization(*checkpoint.config, checkpoint.model().architecture());
+    const Target target{.layout = "hf",
+                        .quant = std::string(declared ? name_of(declared->encoding) : "")};
+    return save_checkpoint(checkpoint, destination, target, options, run);
   });
 }
 

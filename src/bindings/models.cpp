@@ -12,6 +12,7 @@
 #include "bindings/arrays.h"
 #include "checkpoint/shards.h"
 #include "checkpoint/tensor_reader.h"
+#include "plan/encoder.h"
 #include "runtime/expert_store.h"
 #include "verify/logits.h"
 
@@ -142,6 +143,17 @@ void bind_models(nb::module_& module) {
       "model"_a);
   module.def(
       "unwrapped_name", [](const std::string& name) { return unwrapped_name(name); }, "name"_a);
+  module.def(
+      "encode_mxfp4",
+      [](const InBytes& values, const std::string& dtype, const Shape& shape, const OutBytes& codes,
+         const OutBytes& scales, const Resources& resources) {
+        run(resources, [&](Runner& runner) {
+          encode_mxfp4_experts(bytes_of(values), dtype_named(dtype), Dims(shape), bytes_of(codes),
+                               bytes_of(scales), runner);
+        });
+      },
+      "values"_a, "dtype"_a, "shape"_a, "codes"_a.noconvert(), "scales"_a.noconvert(),
+      "resources"_a);
   module.def("companions", companions, "weights"_a);
   module.def(
       "main_dtype",

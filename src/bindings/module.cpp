@@ -127,20 +127,31 @@ void bind_options(nb::module_& module) {
            "dtype"_a, "quant"_a, "layer_keys"_a, "down_proj"_a = "");
   nb::class_<SaveOptions>(module, "SaveOptions")
       .def(nb::init<std::int64_t, bool, bool, bool>(), "max_shard_size"_a, "dry_run"_a,
-           "overwrite"_a, "fsync"_a);
+           "overwrite"_a, "fsync"_a)
+      .def(
+          "set_base",
+          [](SaveOptions& self, const Weights& base) {
+            self.base = std::make_shared<Weights>(base);
+          },
+          "base"_a);
   nb::class_<VerifyOptions>(module, "VerifyOptions")
       .def(nb::init<bool, std::optional<fs::path>, std::optional<double>>(), "logits"_a,
            "against"_a.none(), "max_kl"_a.none());
 }
 
 void bind_results(nb::module_& module) {
+  nb::class_<QuantizationError>(module, "QuantizationError")
+      .def_ro("parameter", &QuantizationError::parameter)
+      .def_ro("error", &QuantizationError::error)
+      .def_ro("survived", &QuantizationError::survived);
   nb::class_<SaveReport>(module, "SaveReport")
       .def_ro("path", &SaveReport::path)
       .def_ro("files", &SaveReport::files)
       .def_ro("tensors", &SaveReport::tensors)
       .def_ro("bytes", &SaveReport::bytes)
       .def_ro("notes", &SaveReport::notes)
-      .def_ro("megatron_args", &SaveReport::megatron_args);
+      .def_ro("megatron_args", &SaveReport::megatron_args)
+      .def_ro("quantization", &SaveReport::quantization);
   nb::class_<Finding>(module, "Finding")
       .def_ro("parameter", &Finding::parameter)
       .def_ro("cause", &Finding::cause)

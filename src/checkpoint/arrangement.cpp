@@ -4,6 +4,7 @@
 
 #include "base/choice.h"
 #include "base/json.h"
+#include "checkpoint/quantizing.h"
 #include "layouts/hf.h"
 #include "layouts/hooked.h"
 #include "layouts/megatron/layout.h"
@@ -37,16 +38,6 @@ std::optional<DType> parse_dtype(const std::string& name) {
       {{"keep", std::nullopt}, {"bf16", DType::kBF16}, {"f16", DType::kF16}, {"f32", DType::kF32}});
 }
 
-bool experts_are_mxfp4(const Source& source) {
-  bool any = false;
-  for (size_t index = 0; const Parameter& parameter : source.model().parameters()) {
-    const bool packed = source.storage(index++).encoding == Encoding::kMxfp4;
-    if (parameter.role.is_expert_matrix() && !packed) return false;
-    any |= packed;
-  }
-  return any;
-}
-
 }  // namespace
 
 DType main_dtype(const Source& source) {
@@ -63,14 +54,17 @@ Arrangement::Arrangement(const Checkpoint& checkpoint, const Target& target)
     : form_(parse_layout(target.layout).first) {
   const Source& source = *checkpoint.source;
   const std::optional<DType> dtype = parse_dtype(target.dtype);
-  const bool keep_quantized =
-      choose<bool>("quantization", target.quant, {{"", !dtype}, {"keep", true}, {"none", false}});
   const bool holds_blocks = form_ == Form::kHf || form_ == Form::kOpenAi || form_ == Form::kEngine;
-  packed_ = keep_quantized && holds_blocks && experts_are_mxfp4(source);
+  quantization_ = choose_quantization(checkpoint, target, holds_blocks);
   launch_.flavor = parse_layout(target.layout).second;
   launch_.dtype = dtype.value_or(reloom::main_dtype(source));
   choose_layout(source.model(), target);
-  tensors_ = output_tensors(source, layout_, dtype);
+  std::optional<Fp8Block> block;
+  if (quantization_ && quantization_->encoding == Encoding::kFp8) {
+    mark_fp8(source, target.quant == "fp8-block", layout_);
+    block = quantization_->block;
+  }
+  tensors_ = output_tensors(source, layout_, dtype, block);
   for (OutputTensor& tensor : tensors_) {
     if (is_all_padding(*tensor.stored)) tensor.dtype = launch_.dtype;
   }
@@ -87,8 +81,9 @@ void Arrangement::choose_layout(const Model& model, const Target& target) {
         "the order of down_proj's axes is a choice of the sglang and vllm layouts; saved "
         "checkpoints never change");
   }
-  if (packed_ && down_transposed == true)
-    fail("MXFP4 blocks cannot be transposed; decode them first");
+  const bool mxfp4 = quantization_ && quantization_->encoding == Encoding::kMxfp4;
+  if (quantization_ && down_transposed == true)
+    fail("quantized blocks cannot be transposed; decode them first");
   if (form_ == Form::kMegatron) {
     launch_.layer_keys = choose<LayerKeys>("key scheme", target.layer_keys,
                                            {{"", default_layer_keys(architecture, launch_.flavor)},
@@ -108,7 +103,7 @@ void Arrangement::choose_layout(const Model& model, const Target& target) {
   }
   if (form_ != Form::kOpenAi) {
     HfOptions options{.down_transposed = down_transposed, .mtp = form_ == Form::kHf};
-    if (packed_) options.expert_forms.assign(architecture.layers.size(), ExpertForm::kMxfp4);
+    if (mxfp4) options.expert_forms.assign(architecture.layers.size(), ExpertForm::kMxfp4);
     if (form_ == Form::kModule && find_family(architecture.family).allows(ExpertForm::kFused)) {
       options.expert_forms.assign(architecture.layers.size(), ExpertForm::kFused);
     }
@@ -116,28 +111,33 @@ void Arrangement::choose_layout(const Model& model, const Target& target) {
     return;
   }
   openai_config(architecture);  // Refuses another family, or a setting that it cannot state.
-  if (!packed_) {
+  if (!mxfp4) {
     fail(
-        "OpenAI's code loads MXFP4 experts only, so the openai layout needs a source that has "
-        "them, and --quant keep");
+        "OpenAI's code loads MXFP4 experts only, so the openai layout needs --quant mxfp4, or a "
+        "source that has them");
   }
   layout_ = openai_layout(model);
 }
 
 void Arrangement::note_losses(const Source& source) {
   std::set<std::string> notes;
-  std::set<std::pair<Encoding, DType>> seen;
+  std::set<std::tuple<Encoding, Encoding, DType>> seen;
   for (const OutputTensor& tensor : tensors_) {
     if (is_all_padding(*tensor.stored)) continue;
-    const Encoding from = source.storage(tensor.stored->pieces.front().parameter).encoding;
-    if (tensor.plane != Plane::kValues || !seen.emplace(from, tensor.dtype).second) continue;
+    const Storage& storage = source.storage(tensor.stored->pieces.front().parameter);
+    const Encoding from = storage.encoding;
+    if (tensor.plane != Plane::kValues || !seen.emplace(storage.origin, from, tensor.dtype).second)
+      continue;
     const bool exact = tensor.dtype == DType::kF32 || tensor.dtype == exact_dtype(from);
-    if (is_quantized(from)) {
-      notes.insert(fmt::format("MXFP4 experts are decoded to {}{}", name_of(tensor.dtype),
-                               exact ? ", which holds them exactly" : ""));
+    if (is_quantized(storage.origin)) {
+      notes.insert(fmt::format("{} are decoded to {}, which {}",
+                               storage.origin == Encoding::kFp8 ? "FP8 weights" : "MXFP4 experts",
+                               name_of(tensor.dtype),
+                               exact ? "holds them exactly" : "rounds them"));
     } else if (!exact) {
-      notes.insert(
-          fmt::format("{} values are rounded to {}", name_of(from), name_of(tensor.dtype)));
+      notes.insert(fmt::format("{} values are rounded to {}",
+                               from == storage.origin ? name_of(from) : "merged",
+                               name_of(tensor.dtype)));
     }
   }
   notes_.assign(notes.begin(), notes.end());

@@ -6,6 +6,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "layouts/megatron/launch.h"
+#include "models/quantization.h"
 #include "plan/output_tensor.h"
 
 namespace reloom {
@@ -26,7 +27,7 @@ class Arrangement {
   [[nodiscard]] const std::vector<OutputTensor>& tensors() const { return tensors_; }
   // The dtype of most of the unquantized values.
   [[nodiscard]] DType main_dtype() const { return launch_.dtype; }
-  [[nodiscard]] bool packed() const { return packed_; }
+  [[nodiscard]] const std::optional<Quantization>& quantization() const { return quantization_; }
   // For Megatron's forms.
   [[nodiscard]] const MegatronLaunch& launch() const { return launch_; }
   [[nodiscard]] const std::vector<std::string>& notes() const { return notes_; }
@@ -36,7 +37,7 @@ class Arrangement {
   void note_losses(const Source& source);
 
   Form form_;
-  bool packed_ = false;
+  std::optional<Quantization> quantization_;
   MegatronLaunch launch_;
   Layout layout_;
   std::vector<OutputTensor> tensors_;

@@ -2,6 +2,7 @@
 
 #include "base/json.h"
 #include "checkpoint/folder.h"
+#include "checkpoint/quantizing.h"
 #include "layouts/mtp.h"
 
 namespace reloom {
@@ -12,11 +13,9 @@ Json output_config(const Checkpoint& checkpoint, const Arrangement& arrangement)
   config["torch_dtype"] = config["dtype"] = info(arrangement.main_dtype()).torch;
   write_mtp_count(checkpoint.model(), arrangement.layout(), config);
   config.erase("quantization_config");
-  if (arrangement.packed()) {
-    config["quantization_config"] = {{"quant_method", "mxfp4"},
-                                     {"modules_to_not_convert",
-                                      {"model.layers.*.self_attn", "model.layers.*.mlp.router",
-                                       "model.embed_tokens", "lm_head"}}};
+  if (const auto& quantization = arrangement.quantization()) {
+    config["quantization_config"] =
+        quantization_config(checkpoint, *quantization, arrangement.tensors());
   }
   return config;
 }

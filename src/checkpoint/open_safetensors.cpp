@@ -8,6 +8,8 @@
 #include "layouts/mtp.h"
 #include "layouts/openai.h"
 #include "models/config.h"
+#include "models/quantization.h"
+#include "plan/fp8_source.h"
 
 namespace reloom {
 namespace {
@@ -134,10 +136,15 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
   const Architecture stated =
       in_context(config->origin, [&] { return read_architecture(config->values); });
   const StatedSettings& describing = own ? *own : *config;
-  // Only to refuse other quantizations early: which tensors are MXFP4, their names tell.
-  in_context(describing.origin, [&] { declares_mxfp4(describing.values, stated); });
+  // Which tensors are quantized, their names and dtypes tell.
+  const auto declared =
+      in_context(describing.origin, [&] { return read_quantization(describing.values, stated); });
+  const bool fp8 = declared && declared->encoding == Encoding::kFp8;
+  Json settings = config->values;
+  if (fp8) settings["quantization_config"] = describing.values["quantization_config"];
 
   Container container = read_weights(folder);
+  decode_fp8_tensors(container, fp8 ? std::optional(declared->block) : std::nullopt);
   set_aside_non_weights(container, checkpoint);
   const auto model = in_context(config->origin, [&] {
     return std::make_shared<const Model>(
@@ -147,8 +154,7 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
 
   const bool carries = checkpoint.layout != "hf";
   add_companions(supplied.beside({folder, carries ? folder / kCarriedFolder : ""}), checkpoint);
-  bind_checkpoint(checkpoint, model, config->values, layout, std::move(container),
-                  supplied.tolerant);
+  bind_checkpoint(checkpoint, model, settings, layout, std::move(container), supplied.tolerant);
   in_context(folder.string(), [&] { check_absent_biases(layout, checkpoint.source->container()); });
   return checkpoint;
 }

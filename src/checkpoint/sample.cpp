@@ -11,6 +11,7 @@
 #include "layouts/mtp.h"
 #include "models/config.h"
 #include "models/presets.h"
+#include "models/quantization.h"
 
 namespace reloom {
 namespace {
@@ -165,7 +166,9 @@ Checkpoint sample_checkpoint(const SampleOptions& options) {
   });
 
   HfOptions form;
-  if (in_context(options.model, [&] { return declares_mxfp4(values, model->architecture()); })) {
+  const auto declared =
+      in_context(options.model, [&] { return read_quantization(values, model->architecture()); });
+  if (declared && declared->encoding == Encoding::kMxfp4) {
     form.expert_forms.assign(model->architecture().layers.size(), ExpertForm::kMxfp4);
   }
   const Layout layout = hf_layout(*model, form);

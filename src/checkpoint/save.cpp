@@ -2,7 +2,9 @@
 
 #include "checkpoint/companions.h"
 #include "checkpoint/folder_plan.h"
+#include "checkpoint/quantizing.h"
 #include "checkpoint/staging.h"
+#include "plan/encoder.h"
 #include "plan/executor.h"
 #include "plan/replicas.h"
 
@@ -17,6 +19,23 @@ void copy_blob(const Blob& blob, const fs::path& path, bool flush) {
   }
   if (flush) file.flush();
   file.close();
+}
+
+// What the update that is being quantized is measured from, if anything.
+const Source* choose_base(const Checkpoint& checkpoint, const Arrangement& arrangement,
+                          const Checkpoint* base) {
+  if (base == nullptr) return checkpoint.unmerged.get();
+  if (std::ranges::none_of(arrangement.tensors(), &OutputTensor::encodes)) {
+    fail("--base measures what quantizing loses, but nothing is being quantized; give --quant");
+  }
+  base->source->require_flawless();
+  const auto same = [](const Parameter& a, const Parameter& b) {
+    return a.role.name() == b.role.name() && a.size == b.size;
+  };
+  if (!std::ranges::equal(base->model().parameters(), checkpoint.model().parameters(), same)) {
+    fail("the base {} has other parameters or sizes than the model", base->path.string());
+  }
+  return base->source.get();
 }
 
 }  // namespace
@@ -58,7 +77,8 @@ void write_small_files(const FolderPlan& plan, Staging& staging, bool flush) {
 }
 
 SaveReport save_checkpoint(const Checkpoint& checkpoint, const fs::path& path, const Target& target,
-                           const SaveOptions& options, const RunOptions& run) {
+                           const SaveOptions& options, const RunOptions& run,
+                           const Checkpoint* base) {
   checkpoint.source->require_flawless();
   Runner runner(run);
   if (options.max_shard_size < 1) fail("the largest shard size must be above 0");
@@ -67,7 +87,10 @@ SaveReport save_checkpoint(const Checkpoint& checkpoint, const fs::path& path, c
       arrangement.form() == Arrangement::Form::kModule) {
     fail("{} is a layout for tensors in memory; to serve from disk, save as hf", target.layout);
   }
-  const Destination destination(path, options.overwrite, checkpoint.inputs);
+  const Source* start = choose_base(checkpoint, arrangement, base);
+  std::vector<fs::path> inputs = checkpoint.inputs;
+  if (base != nullptr) inputs.insert(inputs.end(), base->inputs.begin(), base->inputs.end());
+  const Destination destination(path, options.overwrite, inputs);
   const bool megatron = arrangement.form() == Arrangement::Form::kMegatron;
   const FolderPlan plan =
       megatron ? plan_megatron_folder(checkpoint, arrangement, options.max_shard_size)
@@ -88,7 +111,13 @@ SaveReport save_checkpoint(const Checkpoint& checkpoint, const fs::path& path, c
   check_replicas(reader, runner);
   Staging staging(destination, options.fsync);
   for (const PlannedFile& file : plan.weights) staging.make_folders_for(file.path);
-  write_planned_files(reader, plan.weights, tasks, staging.path(), options.fsync, runner);
+  const auto base_reader = start == nullptr ? nullptr : std::make_unique<CheckedReader>(*start);
+  Losses losses(base_reader.get());
+  write_planned_files(reader, plan.weights, tasks, staging.path(), options.fsync, runner, &losses);
+  if (base_reader) base_reader->settle();
+  report.quantization = losses.report();
+  for (std::string& note : quantization_notes(report.quantization))
+    report.notes.push_back(std::move(note));
   write_small_files(plan, staging, options.fsync);
   runner.poll();
   staging.publish();

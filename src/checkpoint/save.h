@@ -6,9 +6,10 @@
 
 namespace reloom {
 
-// Plans every byte, checks the destination, and only then writes.
+// Plans every byte, checks the destination, and only then writes. `base` is `options.base`.
 SaveReport save_checkpoint(const Checkpoint& checkpoint, const fs::path& path, const Target& target,
-                           const SaveOptions& options, const RunOptions& run);
+                           const SaveOptions& options, const RunOptions& run,
+                           const Checkpoint* base = nullptr);
 
 // Two steps of that, for a save that several ranks share.
 SaveReport describe_output(const Checkpoint& checkpoint, const Arrangement& arrangement,

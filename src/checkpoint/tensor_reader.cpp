@@ -28,9 +28,27 @@ Tensor TensorReader::read(size_t index, Runner& runner) {
   if (!replicas_checked_) check_replicas(reader_, runner);
   replicas_checked_ = true;
   const OutputTensor& output = arrangement_.tensors().at(index);
-  Tensor tensor{info(index), allocate(output.bytes(output.stored->shape))};
-  read_tensor(reader_, output, tensor.data.get(), runner);
-  return tensor;
+  Tensor tensor;
+  if (!output.encodes) {
+    tensor = allocated(index);
+    read_tensor(reader_, output, tensor.data.get(), runner);
+    return tensor;
+  }
+  const bool wants_scales = output.plane == Plane::kScales;
+  if (!wants_scales || !scales_ || scales_->info.name != output.name()) {
+    const size_t codes = wants_scales ? index - 1 : index;
+    tensor = allocated(codes);
+    Tensor scales = allocated(codes + 1);
+    read_tensor(reader_, arrangement_.tensors()[codes], tensor.data.get(), runner,
+                scales.data.get());
+    scales_ = std::move(scales);
+  }
+  return wants_scales ? std::exchange(scales_, std::nullopt).value_or(Tensor{}) : tensor;
+}
+
+Tensor TensorReader::allocated(size_t index) const {
+  const OutputTensor& output = arrangement_.tensors()[index];
+  return {info(index), allocate(output.bytes(output.stored->shape))};
 }
 
 }  // namespace reloom

@@ -19,11 +19,14 @@ class TensorReader {
   Tensor read(size_t index, Runner& runner);
 
  private:
+  [[nodiscard]] Tensor allocated(size_t index) const;
+
   std::shared_ptr<const Source> source_;
   Arrangement arrangement_;
   CheckedReader reader_;
   std::mutex mutex_;
   bool replicas_checked_ = false;
+  std::optional<Tensor> scales_;  // Of the codes that were encoded last.
 };
 
 }  // namespace reloom

@@ -1,5 +1,6 @@
 #include <memory>
 
+#include "cli/comparing.h"
 #include "cli/saving.h"
 #include "cli/subcommand.h"
 
@@ -10,6 +11,7 @@ struct Request {
   std::optional<std::filesystem::path> lora;
   std::string source;
   std::string destination;
+  std::string base;
   Target target;
   Saving saving;
 };
@@ -17,7 +19,13 @@ struct Request {
 int convert(const Request& request, const Common& common) {
   const Weights weights = Weights::open(request.source, common.open);
   common.print_notes(weights.notes());
-  request.saving.run(common, [&](const SaveOptions& options, const RunOptions& run) {
+  request.saving.run(common, [&](SaveOptions options, const RunOptions& run) {
+    if (!request.base.empty()) {
+      options.base = std::make_shared<Weights>(
+          open_to_compare(request.base, {.config = common.open.config,
+                                         .prefer = common.open.prefer,
+                                         .download = common.open.download}));
+    }
     return weights.save(request.destination, request.target, options, run);
   });
   return kDone;
@@ -33,6 +41,9 @@ Action declare_convert(const Arguments& arguments) {
   arguments.required("--to", "LAYOUT", target.layout,
                      "hf, openai, automodel, hooked, megatron, slime or megatron-bridge");
   declare_form(arguments, target);
+  arguments.option(
+      "--base", "MODEL", store_text(request->base),
+      "When quantizing a fine-tune, report how much of its change from MODEL survives");
   request->saving.declare(arguments);
   declare_lora(arguments, request->lora);
   return [request](const Common& common) {

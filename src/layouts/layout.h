@@ -14,7 +14,7 @@ struct StoredTensor {
   std::string name;
   Dims shape;  // In values, whatever the encoding.
   std::vector<Piece> pieces;
-  // If set, the tensor is MXFP4 along its last axis: `name` holds the codes and this the scales.
+  // If set, `name` holds codes and this their scales. In a source it is MXFP4 along its last axis.
   std::string scales_name{};
   // It repeats values that another tensor holds, and must equal them.
   bool replica = false;

@@ -70,18 +70,6 @@ Architecture read_architecture(const Json& config) {
   return model;
 }
 
-bool declares_mxfp4(const Json& config, const Architecture& architecture) {
-  const Json* quantization = find_value(config, "quantization_config");
-  if (quantization == nullptr) return false;
-  const auto method =
-      optional_value<std::string>(*quantization, "quant_method").value_or("unnamed");
-  if (method != "mxfp4" || !find_family(architecture.family).allows(ExpertForm::kMxfp4)) {
-    fail("unsupported quantization '{}' for {}; Reloom reads bf16, f16, f32 and GPT-OSS's mxfp4",
-         method, architecture.family);
-  }
-  return true;
-}
-
 Json write_config(const Architecture& architecture, const Json& base) {
   const Family& family = find_family(architecture.family);
   Json config = base.is_object() ? base : Json::object();

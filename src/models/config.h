@@ -18,9 +18,6 @@ Architecture read_architecture(const Json& config);
 // 5 both read it right. Other keys, such as token ids, stay.
 Json write_config(const Architecture& architecture, const Json& base);
 
-// Whether the config has a `quantization_config` for MXFP4. Any other one is an error.
-bool declares_mxfp4(const Json& config, const Architecture& architecture);
-
 struct SettingDifference {
   std::string setting;  // As config.json names it, such as "rope_theta" or "rope_scaling.factor".
   std::string first;

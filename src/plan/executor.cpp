@@ -5,13 +5,15 @@
 
 #include "base/crc32.h"
 #include "base/file_writer.h"
-#include "plan/gatherer.h"
+#include "plan/encoder.h"
 
 namespace reloom {
 namespace {
 
 // So that the cores have work while other tasks wait for the disk.
 constexpr int kWaitingWriters = 2;
+// From here up, buffers start on a page.
+constexpr int64_t kPageAlignedSize = 256 * kKiB;
 
 // One output file, open from its first task to its last.
 class OpenFile {
@@ -53,6 +55,62 @@ class OpenFile {
   std::atomic<size_t> tasks_left_ = 0;
 };
 
+// Adds the band's requests, unless it is a copy, which is made at once.
+void request(const OutputTensor& tensor, const Box& band, std::byte* out, Worker& worker) {
+  if (tensor.verbatim == nullptr) return tensor.request(band, out, worker.requests);
+  tensor.verbatim->blob->read(tensor.verbatim->offset + tensor.offset_of(band),
+                              {out, static_cast<size_t>(tensor.bytes(band.shape))});
+}
+
+// The scales that a task's encoding made, which lie elsewhere in its file.
+class ScaleRuns {
+ public:
+  void encode(const Task& task, std::byte* data, Encoder& encoder) {
+    runs_.clear();
+    int64_t used = 0;
+    for (const Band& band : task.bands) {
+      if (!band.segment->tensor->encodes) continue;
+      const OutputTensor scales = band.segment->tensor->scales();
+      Run run{&band, band.segment->scales_offset + scales.offset_of(band.box), used,
+              scales.bytes(band.box.shape)};
+      const int64_t page = FileWriter::alignment();
+      if (run.size >= page) run.start = round_up(used, page) + run.offset % page;
+      used = run.start + run.size;
+      runs_.push_back(run);
+    }
+    if (runs_.empty()) return;
+    data_ = buffer_.reserve(std::max(used, kPageAlignedSize));
+    for (const auto& [band, offset, start, size] : runs_) {
+      encoder.encode(*band->segment->tensor, band->box, data + (band->offset - task.begin()),
+                     data_ + start);
+    }
+  }
+
+  void write(FileWriter& writer) const {
+    for (const Run& run : runs_)
+      writer.write(run.offset, {data_ + run.start, static_cast<size_t>(run.size)});
+  }
+
+ private:
+  struct Run {
+    const Band* band;
+    int64_t offset;  // In the file.
+    int64_t start;   // In the buffer.
+    int64_t size;
+  };
+
+  std::vector<Run> runs_;
+  Buffer buffer_;
+  std::byte* data_ = nullptr;
+};
+
+std::vector<Encoder> make_encoders(int count, CheckedReader& reader, Losses& losses) {
+  std::vector<Encoder> encoders;
+  encoders.reserve(static_cast<size_t>(count));
+  for (int i = 0; i < count; ++i) encoders.emplace_back(reader, losses);
+  return encoders;
+}
+
 void build(const Task& task, std::byte* data, Worker& worker, OpenFile& file) {
   const auto at = [&, begin = task.begin()](int64_t offset) { return data + (offset - begin); };
   const auto put = [&](int64_t offset, const std::string& bytes) {
@@ -60,7 +118,8 @@ void build(const Task& task, std::byte* data, Worker& worker, OpenFile& file) {
   };
   worker.requests.clear();
   for (const Band& band : task.bands) {
-    band.segment->tensor->request(band.box, at(band.offset), worker.requests);
+    const OutputTensor& tensor = *band.segment->tensor;
+    if (!tensor.encodes) request(tensor, band.box, at(band.offset), worker);
   }
   worker.gatherer.gather(worker.requests);
 
@@ -101,16 +160,24 @@ class Cores {
 
 void write_planned_files(CheckedReader& reader, std::span<const PlannedFile> files,
                          std::span<const Task> tasks, const fs::path& folder, bool flush,
-                         Runner& runner) {
+                         Runner& runner, Losses* losses) {
   std::vector<OpenFile> open_files(files.size());
-  int64_t largest = 256 * kKiB;  // From here up, buffers start on a page.
+  int64_t largest = kPageAlignedSize;
+  int64_t scratch = Gatherer::kScratch;
   for (const Task& task : tasks) {
     open_files[task.file].add_task();
     largest = std::max(largest, task.end() - task.begin() + FileWriter::alignment());
     runner.expect(task.end() - task.begin());
+    for (const Band& band : task.bands) {
+      if (band.segment->tensor->encodes) scratch = Gatherer::kScratch + Encoder::kScratch;
+    }
   }
-  const int count = runner.workers_for(largest + Gatherer::kScratch, kWaitingWriters);
+  const int count = runner.workers_for(largest + scratch, kWaitingWriters);
   std::vector<Worker> workers = make_workers(count, reader);
+  Losses unreported;
+  std::vector<Encoder> encoders =
+      make_encoders(count, reader, losses == nullptr ? unreported : *losses);
+  std::vector<ScaleRuns> scales(workers.size());
   Cores cores(runner.threads());
 
   runner.for_each(tasks.size(), count, [&](size_t index, size_t worker) {
@@ -121,32 +188,35 @@ void write_planned_files(CheckedReader& reader, std::span<const PlannedFile> fil
         workers[worker].buffer.reserve(largest) + task.begin() % FileWriter::alignment();
     {
       const std::scoped_lock turn(cores);
+      scales[worker].encode(task, data, encoders[worker]);
       build(task, data, workers[worker], file);
     }
-    file.writer(files[task.file], folder, flush)
-        .write(task.begin(), {data, static_cast<size_t>(size)});
+    FileWriter& writer = file.writer(files[task.file], folder, flush);
+    writer.write(task.begin(), {data, static_cast<size_t>(size)});
+    scales[worker].write(writer);
     file.task_done(files[task.file]);
     runner.advance(size);
   });
   reader.settle();
 }
 
-void read_tensor(CheckedReader& reader, const OutputTensor& tensor, std::byte* out,
-                 Runner& runner) {
+void read_tensor(CheckedReader& reader, const OutputTensor& tensor, std::byte* out, Runner& runner,
+                 std::byte* scales) {
   const Box whole = Box::whole(tensor.stored->shape);
   const std::vector<Box> bands =
       cut_into_bands(tensor, whole, BandLimits(runner.memory()).for_box(tensor, whole));
-  std::vector<std::byte*> starts;
-  starts.reserve(bands.size());
-  for (const Box& band : bands)
-    starts.push_back(std::exchange(out, out + tensor.bytes(band.shape)));
-
-  const int count = runner.workers_for(Gatherer::kScratch);
+  const int count = runner.workers_for(tensor.encodes ? Encoder::kScratch : Gatherer::kScratch);
   std::vector<Worker> workers = make_workers(count, reader);
+  Losses unreported;
+  std::vector<Encoder> encoders = make_encoders(tensor.encodes ? count : 0, reader, unreported);
   runner.for_each(bands.size(), count, [&](size_t index, size_t number) {
+    const Box& band = bands[index];
+    std::byte* to = out + tensor.offset_of(band);
+    if (tensor.encodes)
+      return encoders[number].encode(tensor, band, to, scales + tensor.scales().offset_of(band));
     Worker& worker = workers[number];
     worker.requests.clear();
-    tensor.request(bands[index], starts[index], worker.requests);
+    request(tensor, band, to, worker);
     worker.gatherer.gather(worker.requests);
   });
   reader.settle();

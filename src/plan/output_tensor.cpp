@@ -1,5 +1,7 @@
 #include "plan/output_tensor.h"
 
+#include "plan/fp8_source.h"
+
 namespace reloom {
 namespace {
 
@@ -13,7 +15,58 @@ bool continues(const Request& last, const Request& next) {
          next.to - last.to == columns.size * last.strides[kColumn] * size_of(last.dtype);
 }
 
+// The source's own blocks of this matrix, if it has them on the same grid.
+const Fp8Blob* same_fp8_blocks(const Source& source, const StoredTensor& stored, Fp8Block block) {
+  const Piece& piece = stored.pieces.front();
+  const auto fragments = source.fragments(piece.parameter, piece.region[kExpert].begin);
+  if (fragments.size() != 1 || fragments[0].piece.transposed()) return nullptr;
+  const auto* blob = dynamic_cast<const Fp8Blob*>(&fragments[0].values->blob());
+  const bool same =
+      blob != nullptr && blob->block() == block && blob->codes().shape == stored.shape;
+  return same ? blob : nullptr;
+}
+
+void add_planes(const Source& source, const StoredTensor& stored, std::optional<Fp8Block> block,
+                std::vector<OutputTensor>& tensors) {
+  OutputTensor codes{&stored, Plane::kCodes, block ? DType::kF8E4M3 : DType::kU8, false, block};
+  OutputTensor scales = codes.scales();
+  if (const Fp8Blob* blob = block ? same_fp8_blocks(source, stored, *block) : nullptr) {
+    codes.verbatim = &blob->codes().chunks.front();
+    scales.verbatim = &blob->scales().chunks.front();
+    scales.dtype = blob->scales().dtype;
+  } else if (block || std::ranges::any_of(stored.pieces, [&](const Piece& piece) {
+               return source.storage(piece.parameter).encoding != Encoding::kMxfp4;
+             })) {
+    codes.encodes = scales.encodes = true;
+    codes.transposes = plain_output_tensor(source, stored, {}).transposes;
+  }
+  tensors.insert(tensors.end(), {codes, scales});
+}
+
 }  // namespace
+
+Dims OutputTensor::shape() const {
+  if (!block) return plane_shape(stored->shape, plane);
+  return plane == Plane::kScales ? fp8_scales_shape(stored->shape, *block) : stored->shape;
+}
+
+int64_t OutputTensor::bytes(const Dims& values) const {
+  if (!block) return volume(values) / values_per_element(plane) * size_of(dtype);
+  return volume(plane == Plane::kScales ? fp8_scales_shape(values, *block) : values) *
+         size_of(dtype);
+}
+
+int64_t OutputTensor::offset_of(const Box& band) const {
+  if (block) return bytes({band.origin[0], stored->shape[1]});
+  const Dims strides = row_major_strides(stored->shape);
+  int64_t before = 0;
+  for (size_t axis = 0; axis < strides.size(); ++axis) before += band.origin[axis] * strides[axis];
+  return bytes({before});
+}
+
+OutputTensor OutputTensor::scales() const {
+  return {stored, Plane::kScales, block ? DType::kF32 : DType::kU8, false, block, encodes};
+}
 
 void OutputTensor::request(const Box& box, std::byte* out, std::vector<Request>& requests) const {
   const int64_t share = values_per_element(plane);
@@ -54,13 +107,13 @@ OutputTensor plain_output_tensor(const Source& source, const StoredTensor& store
 }
 
 std::vector<OutputTensor> output_tensors(const Source& source, const Layout& layout,
-                                         std::optional<DType> dtype) {
+                                         std::optional<DType> dtype,
+                                         std::optional<Fp8Block> block) {
   check_layout(source.model(), layout);
   std::vector<OutputTensor> tensors;
   for (const StoredTensor& stored : layout) {
     if (stored.packed()) {
-      tensors.push_back({&stored, Plane::kCodes, DType::kU8});
-      tensors.push_back({&stored, Plane::kScales, DType::kU8});
+      add_planes(source, stored, block, tensors);
     } else {
       const size_t first = stored.pieces.front().parameter;
       const bool wide = dtype && first != Piece::kPadding && source.model()[first].role.needs_f32();
@@ -82,6 +135,16 @@ int64_t BandLimits::for_box(const OutputTensor& tensor, const Box& box) const {
 
 std::vector<Box> cut_into_bands(const OutputTensor& tensor, const Box& box, int64_t limit) {
   if (tensor.bytes(box.shape) <= limit) return {box};
+  if (tensor.block) {
+    // Whole rows of blocks.
+    const int64_t rows = tensor.block->rows;
+    const int64_t step = std::max<int64_t>(limit / tensor.bytes({rows, box.shape[1]}), 1) * rows;
+    std::vector<Box> bands;
+    for (int64_t row = 0; row < box.shape[0]; row += step) {
+      bands.push_back({{row, 0}, {std::min(step, box.shape[0] - row), box.shape[1]}});
+    }
+    return bands;
+  }
   // The outermost axis on which one index is within the limit.
   Box band = box;
   size_t axis = 0;

@@ -13,15 +13,21 @@ struct OutputTensor {
   const StoredTensor* stored = nullptr;
   Plane plane = Plane::kValues;
   DType dtype = DType::kBF16;
-  bool transposes = false;  // Its rows are the source's columns.
+  bool transposes = false;          // Its rows are the source's columns.
+  std::optional<Fp8Block> block{};  // If it is a plane of an FP8 tensor.
+  // Its blocks are made by an Encoder, both planes at once. The scales follow the codes in a list.
+  bool encodes = false;
+  const Chunk* verbatim = nullptr;  // If it is these bytes of an FP8 source.
 
   [[nodiscard]] const std::string& name() const {
     return plane == Plane::kScales ? stored->scales_name : stored->name;
   }
-  [[nodiscard]] Dims shape() const { return plane_shape(stored->shape, plane); }
-  [[nodiscard]] int64_t bytes(const Dims& values) const {
-    return volume(values) / values_per_element(plane) * size_of(dtype);
-  }
+  [[nodiscard]] Dims shape() const;
+  [[nodiscard]] int64_t bytes(const Dims& values) const;
+  // Where a band starts, in bytes.
+  [[nodiscard]] int64_t offset_of(const Box& band) const;
+  // Of a tensor that encodes.
+  [[nodiscard]] OutputTensor scales() const;
 
   // Adds the requests that fill `out` with this box, row-major.
   void request(const Box& box, std::byte* out, std::vector<Request>& requests) const;
@@ -31,10 +37,11 @@ struct OutputTensor {
 OutputTensor plain_output_tensor(const Source& source, const StoredTensor& stored,
                                  std::optional<DType> dtype);
 
-// The result
-// points into `layout`, which is checked here.
+// The result points into `layout`, which is checked here. With a `block`, its packed tensors are
+// FP8.
 std::vector<OutputTensor> output_tensors(const Source& source, const Layout& layout,
-                                         std::optional<DType> dtype);
+                                         std::optional<DType> dtype,
+                                         std::optional<Fp8Block> block = {});
 
 // How much of the output one task holds in memory.
 struct BandLimits {

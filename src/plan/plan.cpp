@@ -1,5 +1,7 @@
 #include "plan/plan.h"
 
+#include <utility>
+
 namespace reloom {
 namespace {
 
@@ -15,6 +17,11 @@ class TaskList {
 
   void add_file(size_t file, std::span<const Segment> segments) {
     while (!segments.empty()) {
+      if (segments[0].tensor->encodes && segments[0].tensor->plane == Plane::kScales) {
+        segments = segments.subspan(1);
+        after_gap_ = true;
+        continue;
+      }
       // Transposed parts of a matrix read the same source lines, so they go in one task.
       size_t count = 1;
       int64_t size = segments[0].size();
@@ -47,7 +54,8 @@ class TaskList {
   void make_room(size_t file, int64_t size) {
     // The bound on bands keeps a task's list of moves small where tensors are tiny.
     constexpr size_t kMostBands = 1024;
-    if (tasks_.empty() || tasks_.back().file != file || tasks_.back().bands.size() >= kMostBands ||
+    if (std::exchange(after_gap_, false) || tasks_.empty() || tasks_.back().file != file ||
+        tasks_.back().bands.size() >= kMostBands ||
         tasks_.back().end() - tasks_.back().begin() + size > limits_.plain) {
       tasks_.push_back({file, {}});
     }
@@ -63,6 +71,7 @@ class TaskList {
   BandLimits limits_;
   std::vector<Task> tasks_;
   int64_t next_offset_ = 0;
+  bool after_gap_ = false;
 };
 
 }  // namespace

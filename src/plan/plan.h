@@ -15,6 +15,7 @@ struct Segment {
   Box box;
   std::shared_ptr<const Frame> frame{};  // Null if the payload stands bare.
   int64_t offset = 0;                    // Of the frame, or else of the payload.
+  int64_t scales_offset = 0;             // In the same file, for codes that are encoded.
 
   [[nodiscard]] int64_t head_size() const { return frame ? std::ssize(frame->head) : 0; }
   [[nodiscard]] int64_t payload_size() const { return tensor->bytes(box.shape); }
@@ -66,7 +67,8 @@ struct Task {
   [[nodiscard]] int64_t end() const { return bands.back().end(); }
 };
 
-// In file order. Together they cover every segment once.
+// In file order. Together they cover every segment once, but for scales that are encoded: the tasks
+// of their codes write those.
 std::vector<Task> plan_tasks(std::span<const PlannedFile> files, const BandLimits& limits);
 
 }  // namespace reloom

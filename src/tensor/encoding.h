@@ -15,6 +15,13 @@ enum class Encoding : std::uint8_t { kBF16, kF16, kF32, kMxfp4, kFp8 };
 constexpr std::int64_t kMxfp4Block = 32;
 constexpr std::int64_t kMxfp4BlockBytes = 16;
 
+// The values of a matrix that share one FP8 scale. Blocks at its edges may be smaller.
+struct Fp8Block {
+  std::int64_t rows = 128;
+  std::int64_t columns = 128;
+  bool operator==(const Fp8Block&) const = default;
+};
+
 constexpr bool is_quantized(Encoding encoding) { return encoding >= Encoding::kMxfp4; }
 
 // For a weight dtype.

@@ -129,6 +129,9 @@ class Mender {
       add_plane(actual.scales_name, Plane::kScales, DType::kU8);
     } else {
       add_plane(name, Plane::kValues, exact_dtype(encoding));
+      if (const Storage& storage = source_.storage(first); storage.origin != storage.encoding) {
+        container_[name].computed_from = storage.origin;
+      }
     }
     std::vector<Piece> pieces = std::exchange(actual.pieces, {});
     layout_.push_back(std::move(actual));

@@ -11,6 +11,7 @@ import torch
 import reloom
 from judges import folders, mxfp4
 from judges.hf_models import load_model, make_reference
+from judges.quantizers import in_mxfp4
 from judges.tensors import edit_config, read_config, read_tensors
 from reloom.sync import SGLang
 
@@ -142,6 +143,15 @@ def test_another_model_or_encoding_is_refused(start_engine, generations, packed)
         assert_refused(engine, plain, "would drop unquantized")
         assert_refused(engine, plain, "would drop unquantized", serves=plain)
         assert_refused(engine, packed, "repacks MXFP4")
+
+
+def test_bf16_experts_are_encoded_for_an_mxfp4_server(start_engine, generations, packed, tmp_path):
+    plain = generations(GPT_OSS)[1]
+    engine = start_engine(packed, moe_runner_backend="deep_gemm")
+    with client_of(engine, quant="mxfp4") as client:
+        client.update(reloom.open(plain), version="encoded")
+    folders.write_shards(folders.copy(packed, tmp_path / "twin"), in_mxfp4(read_tensors(plain)))
+    assert engine.holds(tmp_path / "twin") and engine.status == ("running", "encoded")
 
 
 def test_a_mix_of_encodings_is_refused(start_engine, generations, packed, tmp_path):

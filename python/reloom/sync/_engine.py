@@ -57,6 +57,7 @@ class Engine(ABC):
         serves: Any = None,
         api_key: str | None = None,
         dtype: str | None = None,
+        quant: str | None = None,
         bucket_size: _options.Size = "512MiB",
         timeout: float = 300.0,
         master_address: str | None = None,
@@ -66,6 +67,9 @@ class Engine(ABC):
             raise Error(f"timeout is {timeout}; it must be a positive number of seconds")
         if dtype not in (None, "bf16", "f16", "f32"):
             raise Error(f"unknown dtype {dtype!r}; choose bf16, f16, f32 or None")
+        if quant not in (None, "mxfp4"):
+            raise Error(f"unknown quant {quant!r}; choose mxfp4 or None")
+        self._quant = quant
         listed = [urls] if isinstance(urls, str) else urls
         self._servers = [Server(url, api_key, timeout) for url in listed]
         if not self._servers or len({server.url for server in self._servers}) < len(self._servers):
@@ -92,7 +96,7 @@ class Engine(ABC):
 
         Engines resume only when all of them hold every tensor. After an error, call it again.
         """
-        model = source_of(source, self._dtype)
+        model = source_of(source, self._dtype, self._quant)
         served: list[Served] = []
         with model.together():
             if model.sends:
@@ -159,6 +163,7 @@ class Engine(ABC):
         ]
         if tolerance is None:
             exact = isinstance(reference, _weights.Weights) and self._dtype in (None, "f32")
+            exact = exact and self._quant is None
             dtypes = self._each("asking the engine", lambda server: self._describe(server).dtype)
             exact = exact and all(dtype in ("float32", "torch.float32") for dtype in dtypes)
             tolerance = _check.FP32_TOLERANCE if exact else _check.TOLERANCE

@@ -74,6 +74,9 @@ def quantization_of(config: Config) -> str | None:
 
 def offer_of(weights: Weights, *, decoded: bool = False, from_disk: bool = False) -> Offer:
     facts, config = weights.describe(), weights.config
+    if "fp8-block" in facts["encodings"] and not decoded:
+        remedy = "convert the folder with --dtype bf16" if from_disk else "pass dtype='bf16'"
+        raise Error(f"FP8 weights cannot be synced; {remedy}, for a server of unquantized ones")
     packed = 0 if decoded else facts["encodings"].get("mxfp4", 0)
     if packed:
         matrices = 3 * facts["moe_layers"] * facts["experts"]
@@ -99,7 +102,8 @@ def require_match(served: Served, config: Config, offer: Offer) -> None:
     if method == "mxfp4":
         raise Error(
             "it serves MXFP4 experts, and would drop unquantized ones while reporting success. "
-            "Launch it on a bf16 copy: reloom convert MODEL COPY --to hf --dtype bf16"
+            "Launch it on a bf16 copy: reloom convert MODEL COPY --to hf --dtype bf16. Or quantize "
+            "what is sent, with quant='mxfp4'"
         )
     if method:
         raise Error(f"it serves weights quantized with {method!r}; launch it on a bf16 copy")

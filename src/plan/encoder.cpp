@@ -1,0 +1,220 @@
+#include "plan/encoder.h"
+
+#include <cmath>
+#include <cstring>
+#include <tuple>
+
+namespace reloom {
+namespace {
+
+constexpr int64_t kTileValues = kMiB;
+// Source lines in a tile. A transposition needs this many at once.
+constexpr int64_t kTileLines = 128;
+
+[[noreturn]] void fail_unencodable(std::string_view what) {
+  fail("{} holds NaN, infinity or a value near the largest float, and cannot be quantized", what);
+}
+
+const std::byte* gather_box(const StoredTensor& stored, const Box& box, DType dtype,
+                            Worker& worker) {
+  std::byte* values = worker.buffer.reserve(kTileValues * size_of(dtype));
+  worker.requests.clear();
+  OutputTensor{&stored, Plane::kValues, dtype}.request(box, values, worker.requests);
+  worker.gatherer.gather(worker.requests);
+  return values;
+}
+
+}  // namespace
+
+void Losses::add(const Role& role, const Loss& loss, const Survival& survival) {
+  const std::scoped_lock lock(mutex_);
+  auto& [all, kept] = sums_[role.kind];
+  all = {all.values + loss.values, all.errors + loss.errors};
+  kept = {kept.update + survival.update, kept.left + survival.left};
+}
+
+std::vector<QuantizationError> Losses::report() const {
+  std::vector<QuantizationError> report;
+  for (const auto& [kind, sums] : sums_) {
+    const auto& [loss, survival] = sums;
+    report.push_back(
+        {Role{kind}.name(), loss.values > 0 ? std::sqrt(loss.errors / loss.values) : 0, {}});
+    if (survival.update > 0) report.back().survived = survival.left / survival.update;
+  }
+  return report;
+}
+
+// Whole blocks of one matrix, and where their codes and scales go.
+struct Encoder::Tile {
+  const OutputTensor& tensor;
+  Box box;
+  Lines<std::byte> codes;
+  Lines<std::byte> scales;
+
+  [[nodiscard]] int64_t rows() const { return box.shape[box.shape.size() - 2]; }
+  [[nodiscard]] int64_t columns() const { return box.shape.back(); }
+};
+
+Encoder::Encoder(CheckedReader& reader, Losses& losses)
+    : source_(reader.source()),
+      losses_(losses),
+      worker_{Gatherer(reader)},
+      base_{losses.base() == nullptr ? Gatherer() : Gatherer(*losses.base())} {}
+
+void Encoder::encode(const OutputTensor& tensor, const Box& band, std::byte* codes,
+                     std::byte* scales) {
+  const size_t row_axis = band.shape.size() - 2;
+  const int64_t rows = band.shape[row_axis];
+  const int64_t columns = band.shape.back();
+  const Fp8Block block = tensor.block.value_or(Fp8Block{1, kMxfp4Block});
+  const int64_t share = tensor.block ? 1 : values_per_element(Plane::kCodes);
+  const int64_t scale_bytes = tensor.block ? size_of(DType::kF32) : 1;
+  const int64_t scale_stride = ceil_div(columns, block.columns) * scale_bytes;
+
+  // A tile is a few whole lines of the source, so that this is read once and in order.
+  const auto within = [](int64_t most, int64_t unit) { return std::max(most / unit * unit, unit); };
+  int64_t height = within(kTileLines, block.rows);
+  int64_t width = within(kTileValues / height, block.columns);
+  if (tensor.transposes) {
+    width = within(kTileLines, block.columns);
+    height = within(kTileValues / width, block.rows);
+  }
+  Box box = band;
+  for (int64_t matrix = 0; matrix < volume(band.shape) / rows / columns; ++matrix) {
+    if (row_axis > 0) std::tie(box.origin[0], box.shape[0]) = std::pair(band.origin[0] + matrix, 1);
+    for (int64_t row = 0; row < rows; row += height) {
+      for (int64_t column = 0; column < columns; column += width) {
+        box.origin[row_axis] = band.origin[row_axis] + row;
+        box.shape[row_axis] = std::min(height, rows - row);
+        box.origin.back() = band.origin.back() + column;
+        box.shape.back() = std::min(width, columns - column);
+        const int64_t line = matrix * rows + row;
+        encode_tile(
+            {tensor,
+             box,
+             {{codes + (line * columns + column) / share}, columns / share},
+             {{scales + line / block.rows * scale_stride + column / block.columns * scale_bytes},
+              scale_stride}});
+      }
+    }
+  }
+}
+
+void Encoder::encode_tile(const Tile& tile) {
+  const StoredTensor& stored = *tile.tensor.stored;
+  const std::vector<Piece> pieces = stored.pieces_in(tile.box);
+  const bool narrow =
+      losses_.base() == nullptr && std::ranges::all_of(pieces, [&](const Piece& piece) {
+        return exact_dtype(source_.storage(piece.parameter).encoding) == DType::kBF16;
+      });
+  const DType dtype = narrow ? DType::kBF16 : DType::kF32;
+  const std::byte* values = gather_box(stored, tile.box, dtype, worker_);
+  const std::byte* base =
+      losses_.base() == nullptr ? nullptr : gather_box(stored, tile.box, dtype, base_);
+  const int64_t stride = tile.columns() * size_of(dtype);
+
+  // Each piece is whole rows, and an FP8 tensor has only one.
+  for (const Piece& piece : pieces) {
+    const Range lines{piece.origin[piece.origin.size() - 2], piece.region[kRow].size};
+    const int64_t step = piece.along[kRow].step;
+    Loss loss;
+    bool encoded = true;
+    if (const std::optional<Fp8Block> block = tile.tensor.block) {
+      for (int64_t row = 0; row < tile.rows(); row += block->rows) {
+        for (int64_t column = 0; column < tile.columns(); column += block->columns) {
+          const SourceLines in{plain_encoding(dtype),
+                               {{values + row * stride + column * size_of(dtype)}, stride},
+                               {},
+                               std::min(block->rows, tile.rows() - row),
+                               std::min(block->columns, tile.columns() - column)};
+          float scale = 0;
+          encoded &=
+              encode_fp8(in, {{tile.codes.line(row) + column}, tile.codes.stride}, scale, loss);
+          std::memcpy(tile.scales.line(row / block->rows) + column / block->columns * sizeof(scale),
+                      &scale, sizeof(scale));
+        }
+      }
+    } else {
+      encoded = encode_mxfp4({plain_encoding(dtype),
+                              {{values + lines.begin * stride}, step * stride},
+                              {},
+                              lines.size,
+                              tile.columns()},
+                             {{tile.codes.line(lines.begin)}, step * tile.codes.stride},
+                             {{tile.scales.line(lines.begin)}, step * tile.scales.stride}, loss);
+    }
+    const Role& role = source_.model()[piece.parameter].role;
+    if (!encoded) {
+      fail_unencodable(role.per_expert()
+                           ? fmt::format("{}, expert {},", role.name(), piece.region[kExpert].begin)
+                           : role.name());
+    }
+    losses_.add(role, loss,
+                base == nullptr
+                    ? Survival{}
+                    : measure_survival(tile, lines, step, reinterpret_cast<const float*>(values),
+                                       reinterpret_cast<const float*>(base)));
+  }
+}
+
+Survival Encoder::measure_survival(const Tile& tile, Range lines, int64_t step, const float* tuned,
+                                   const float* base) {
+  const auto columns = static_cast<size_t>(tile.columns());
+  decoded_.resize(columns);
+  auto* out = reinterpret_cast<std::byte*>(decoded_.data());
+  std::vector<float> scales;
+  Survival survival;
+  for (int64_t row = lines.begin; row < lines.begin + lines.size * step; row += step) {
+    if (const std::optional<Fp8Block> block = tile.tensor.block) {
+      scales.resize(static_cast<size_t>(ceil_div(tile.columns(), block->columns)));
+      std::memcpy(scales.data(), tile.scales.line(row / block->rows),
+                  scales.size() * sizeof(float));
+      decode_fp8({{tile.codes.line(row), columns}, scales.data(), block->columns}, out);
+    } else {
+      std::ignore = convert_lines({Encoding::kMxfp4,
+                                   {{tile.codes.line(row)}},
+                                   {{tile.scales.line(row)}},
+                                   1,
+                                   tile.columns()},
+                                  DType::kF32, {{out}});
+    }
+    add_survival({base + row * columns, columns}, tuned + row * columns, decoded_.data(), survival);
+  }
+  return survival;
+}
+
+void encode_mxfp4_experts(std::span<const std::byte> values, DType dtype, const Dims& shape,
+                          std::span<std::byte> codes, std::span<std::byte> scales, Runner& runner) {
+  const int64_t count = volume(shape);
+  if (shape.size() != 3 || shape[1] % kMxfp4Block != 0 || !is_weight_dtype(dtype) ||
+      std::ssize(values) != count * size_of(dtype) || std::ssize(codes) * 2 != count ||
+      std::ssize(scales) * kMxfp4Block != count) {
+    fail("{} experts of shape {} are not whole MXFP4 blocks", name_of(dtype), to_string(shape));
+  }
+  const int64_t inputs = shape[1];
+  const int64_t outputs = shape[2];
+  const DType exact = dtype == DType::kBF16 ? dtype : DType::kF32;
+  const int64_t bands = ceil_div(inputs, kTileLines);
+  const int workers = runner.workers_for(kTileLines * outputs * size_of(exact));
+  std::vector<Buffer> buffers(static_cast<size_t>(workers));
+  runner.for_each(shape[0] * bands, workers, [&](int64_t task, size_t worker) {
+    const int64_t expert = task / bands;
+    const Range band = intersect({0, inputs}, {task % bands * kTileLines, kTileLines});
+    const int64_t stride = band.size * size_of(exact);
+    std::byte* turned = buffers[worker].reserve(outputs * kTileLines * size_of(exact));
+    const std::byte* from =
+        values.data() + (expert * inputs + band.begin) * outputs * size_of(dtype);
+    std::ignore = transpose_lines(
+        {plain_encoding(dtype), {{from}, outputs * size_of(dtype)}, {}, band.size, outputs}, exact,
+        {{turned}, stride});
+    const int64_t first = expert * outputs * inputs + band.begin;
+    Loss loss;
+    if (!encode_mxfp4({plain_encoding(exact), {{turned}, stride}, {}, outputs, band.size},
+                      {{codes.data() + first / 2}, inputs / 2},
+                      {{scales.data() + first / kMxfp4Block}, inputs / kMxfp4Block}, loss)) {
+      fail_unencodable(fmt::format("expert {}", expert));
+    }
+  });
+}
+
+}  // namespace reloom
