@@ -191,6 +191,12 @@ void bind_model(nb::module_& module) {
             self.checkpoint.companions = other.checkpoint.companions;
           },
           "model"_a)
+      .def(
+          "add_companion",
+          [](ModelDescription& self, const std::string& name, const std::string& text) {
+            self.checkpoint.companions[name] = string_blob(name, text);
+          },
+          "name"_a, "text"_a)
       .def("join", join, "shards"_a, "data"_a, "layout"_a, "experts"_a.none() = nb::none());
 }
 

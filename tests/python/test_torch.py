@@ -18,6 +18,7 @@ from judges.mxfp4 import save_mxfp4
 from judges.tensors import assert_same_bits, read_tensors
 from reloom.torch import PackedExperts, PackedTensor
 from reloom.torch._experts import add_hook_points
+from reloom.torch._source import keeps_packed
 
 # A checkpoint, and the folder of it that transformers can read.
 SOURCES = {
@@ -175,8 +176,34 @@ def test_a_packed_tensor_acts_as_a_frozen_tensor(fixtures):
             packed[key]
     with pytest.raises(reloom.Error, match="frozen"):
         packed[0] = 0
-    with pytest.raises(reloom.Error, match="frozen"):
-        torch.nn.init.normal_(packed)
+    for edit in [
+        lambda: torch.nn.init.normal_(packed),
+        lambda: packed[0].zero_(),
+        lambda: packed[0].data.T.__imul__(0),
+        lambda: packed[0][:, 3].__setitem__(..., 0),
+    ]:
+        with pytest.raises(reloom.Error, match="frozen"):
+            edit()
+    assert not packed[0].clone().zero_().any() and type(packed[0] * 2) is torch.Tensor
+    assert not keeps_packed(reloom.open(fixtures / "hf/gpt-oss-mxfp4"), "auto", 0)
+
+
+def test_a_hook_may_not_change_the_rows(fixtures):
+    model = load(fixtures, "mxfp4")
+    experts_of(model)[0].hook_post.register_forward_hook(lambda _, __, out: out[1:])
+    experts_of(model)[1].hook_post.register_forward_hook(
+        lambda _, __, out: torch.cat([out, out[:1]])
+    )
+    with pytest.raises(reloom.Error, match="hook_post of expert 0"):
+        model(IDS)
+
+
+def test_moved_layers_are_not_saved_with_other_experts(fixtures, opaque):
+    for model in (load(fixtures, "mxfp4"), opaque):
+        first, second = model.model.layers[:2]
+        first.mlp, second.mlp = second.mlp, first.mlp
+        with pytest.raises(reloom.Error, match=r"layers\.0\.mlp\.experts"):
+            reloom.open(model)
 
 
 @pytest.mark.parametrize("experts", ["packed", "decoded"])
@@ -270,7 +297,9 @@ def test_a_damaged_record_stops_the_forward_pass(fixtures, tmp_path):
 def test_save_pretrained_keeps_packed_experts(fixtures, tmp_path):
     model = copy.deepcopy(load(fixtures, "mxfp4", dtype=None))
     model.model.norm.weight.data += 1
+    model.generation_config.eos_token_id = [7, 9]
     model.save_pretrained(tmp_path / "out")
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [7, 9]
     expected = read_tensors(fixtures / "hf/gpt-oss-mxfp4")
     expected["model.norm.weight"] += 1
     assert_same_bits(tmp_path / "out", expected)

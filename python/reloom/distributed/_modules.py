@@ -12,7 +12,7 @@ from reloom._ranks import headers_of, model_of
 from reloom.distributed._placements import cuts_of, runs_of
 from reloom.distributed._round import Round
 from reloom.torch._packed import Frozen
-from reloom.torch._state import opaque_experts, reshard, state_of, unwrap
+from reloom.torch._state import add_generation_config, opaque_experts, reshard, state_of, unwrap
 
 # The distinct cuts, and which of them each tensor has, in the order of the names.
 Place = dict[str, Any]
@@ -51,6 +51,7 @@ class ModuleSource:
             model.take_companions(origin._core)
         elif folder and os.path.isfile(os.path.join(folder, "config.json")):
             model.take_companions(model_of(folder))
+        add_generation_config(inner, model)
         return model
 
     def tensors(self) -> list[Mapping[str, Any]]:

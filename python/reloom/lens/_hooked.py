@@ -30,7 +30,7 @@ def load(
     """Without a `dtype`, the model takes the checkpoint's, and likewise its tokenizer."""
     settings = _first_layers(json.loads(weights._core.hooked_config()), n_layers)
     _require_support(settings)
-    device = torch.device(device or "cpu")
+    device = torch.device("cpu" if device is None else device)
     packed = _source.keeps_packed(weights, experts, device)
     head = _read_head(weights, dtype)
     settings.update(dtype=head.dtype, device=str(device))

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from reloom._error import Error
 from reloom.torch._packed import Counts, ExpertStore, Frozen, PackedTensor
 
 
@@ -67,9 +68,8 @@ class HookedExperts(torch.nn.Module):  # type: ignore[misc]
             return hidden_states * 0
 
         def show(hook: str, rows: torch.Tensor) -> torch.Tensor:
-            # Copies, since a hook may edit in place, which autograd forbids for split's views.
             parts = zip(numbers, rows.split(sizes), strict=True)
-            return torch.cat([getattr(self[n], hook)(part.clone()) for n, part in parts])
+            return torch.cat([self._show(number, hook, part) for number, part in parts])
 
         gate, up = self._project("gate_up", counts, hidden_states[tokens])
         if self._clamped:
@@ -81,6 +81,16 @@ class HookedExperts(torch.nn.Module):  # type: ignore[misc]
             out = out + self.down_proj_bias[chosen]
         out = show("hook_out", out) * top_k_weights.T.flatten()[order, None]
         return torch.zeros_like(hidden_states).index_add(0, tokens, out.to(hidden_states.dtype))
+
+    def _show(self, number: int, hook: str, rows: torch.Tensor) -> torch.Tensor:
+        # A copy, since a hook may edit in place, which autograd forbids for split's views.
+        result = getattr(self[number], hook)(rows.clone())
+        if result.shape != rows.shape:
+            raise Error(
+                f"{hook} of expert {number} was given the shape {list(rows.shape)}, a row for each "
+                f"token that chose it, but returned {list(result.shape)}"
+            )
+        return result
 
     def _activate(self, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
         if not self._clamped:

@@ -13,6 +13,8 @@ from reloom.torch._indexing import Picks, narrow
 # Each expert, and how many of the next vectors go to it.
 Counts = Sequence[tuple[int, int]]
 
+_FROZEN = 'packed experts are frozen; edit a clone(), use a hook, or load with experts="decoded"'
+_EDITORS = {f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "itruediv", "ipow")}
 _DECODED = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -73,9 +75,38 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
         return _Product.apply(tangent, *context.matrix, context.transposed)
 
 
+def _refuse_edits(function: Any, args: Any, kwargs: Any, kind: type) -> None:
+    """An edit would land in a copy, and be lost."""
+    name = getattr(function, "__name__", "")
+    edits = name in _EDITORS or (name.endswith("_") and not name.endswith("__"))
+    first = kwargs.get("tensor", args[0] if args else None)
+    target = kwargs.get("out", first if edits and name != "requires_grad_" else None)
+    if isinstance(target, kind):
+        raise Error(_FROZEN)
+
+
+class _Slice(torch.Tensor):  # type: ignore[misc]
+    """Decoded values. It and its views refuse edits; whatever else is made from it is plain."""
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        _refuse_edits(function, args, kwargs or {}, cls)
+        with torch._C.DisableTorchFunctionSubclass():
+            result = function(*args, **(kwargs or {}))
+            is_view = (
+                type(result) is torch.Tensor
+                and args
+                and isinstance(args[0], cls)
+                and torch._C._is_alias_of(result, args[0])
+            )
+            return result.as_subclass(cls) if is_view else result
+
+
 class PackedTensor:
-    """Stands for a tensor of expert weights. Indexing decodes what it selects into a new CPU
-    tensor. Torch functions and `decode()` take the whole."""
+    """Stands for a tensor of expert weights. Indexing decodes what it selects into a read-only
+    CPU tensor. Torch functions and `decode()` take the whole."""
 
     requires_grad = False
     device = torch.device("cpu")
@@ -115,30 +146,23 @@ class PackedTensor:
         return int(self.shape.numel())
 
     def decode(self) -> torch.Tensor:
-        return self[...]
+        return self[...].as_subclass(torch.Tensor)
 
     def __getitem__(self, key: Any) -> torch.Tensor:
         picks, rest = narrow(self.shape, key)
         if isinstance(self._experts, int):
-            return self._read([self._experts], *picks)[0][rest]
-        return self._read(*picks)[rest]
+            return self._read([self._experts], *picks)[0][rest].as_subclass(_Slice)
+        return self._read(*picks)[rest].as_subclass(_Slice)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        raise Error('packed experts are frozen; use a hook, or load with experts="decoded"')
+        raise Error(_FROZEN)
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        # An edit would land in a copy, and be lost.
-        name = getattr(function, "__name__", "")
-        edits = name.endswith("_") and not name.endswith("__")
-        target = kwargs.get(
-            "out", kwargs.get("tensor", args[0] if args else None) if edits else None
-        )
-        if isinstance(target, cls):
-            target[...] = None
+        _refuse_edits(function, args, kwargs, cls)
         return function(*_decoded(args), **{key: _decoded(value) for key, value in kwargs.items()})
 
     def __matmul__(self, other: Any) -> torch.Tensor:

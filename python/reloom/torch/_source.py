@@ -40,7 +40,8 @@ def keeps_packed(weights: Weights, experts: str, device: Any) -> bool:
     if experts != "auto":
         return experts == "packed" and facts["moe_layers"] > 0
     quantized = not set(facts["encodings"]) <= set(_DTYPES.values())
-    return quantized and facts["moe_layers"] > 0 and torch.device(device or "cpu").type == "cpu"
+    on_cpu = device is None or (not isinstance(device, int) and torch.device(device).type == "cpu")
+    return quantized and facts["moe_layers"] > 0 and on_cpu
 
 
 def read_tensors(

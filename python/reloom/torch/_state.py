@@ -1,6 +1,7 @@
 """Reads a transformers model in this process as if it were a checkpoint."""
 
 import json
+import os
 from typing import Any
 
 import torch
@@ -8,7 +9,9 @@ import torch
 from reloom import _core, _options
 from reloom._error import Error
 from reloom._ranks import bytes_of, headers_of, model_of
+from reloom._weights import Weights
 from reloom.torch._packed import Frozen
+from reloom.torch._source import read_tensors
 
 _MATRICES = ("gate_up_proj", "down_proj")
 
@@ -59,12 +62,14 @@ def open_model(wrapped: Any) -> _core.Weights:
     stores = {module._store for module in model.modules() if isinstance(module, Frozen)}
     if len(stores) > 1 or any(store.weights is not origin for store in stores):
         raise Error("the model has packed experts of another model; load it with decoded ones")
+    _require_own_places(model)
     if opaque := opaque_experts(model):
-        source = _checkpoint_of(model, description)
+        source = _checkpoint_of(model, description, state)
         owners = tuple(f"{name}." for name in opaque)
         state = {k: v for k, v in state.items() if not k.startswith(owners) or k.endswith("_bias")}
     if source is not None:
         description.take_companions(source)
+    add_generation_config(model, description)
 
     if stores:
         # What is not packed is small, so FSDP2's shards can be gathered.
@@ -83,6 +88,31 @@ def open_model(wrapped: Any) -> _core.Weights:
     return description.join([("the model", shard)], [data], "hf", lender)
 
 
+def add_generation_config(model: Any, description: _core.Model) -> None:
+    if settings := getattr(model, "generation_config", None):
+        description.add_companion("generation_config.json", settings.to_json_string())
+
+
+def _require_own_places(model: Any) -> None:
+    """Packed experts are taken from the checkpoint by their layer's number."""
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, Frozen) and _core.unwrapped_name(name).split(".")[2] != str(
+            module._layer
+        ):
+            raise Error(
+                f"{name} holds the packed experts of layer {module._layer}; to save a model whose "
+                'layers were moved, load it with experts="decoded"'
+            )
+
+
+def _require_same_biases(weights: _core.Weights, state: dict[str, Any], path: str) -> None:
+    """They are the only part of opaque experts that can be compared."""
+    biases = {_core.unwrapped_name(n): t for n, t in state.items() if n.endswith("_proj_bias")}
+    for name, stored in read_tensors(Weights(weights), "transformers", "f32", biases.__contains__):
+        if not torch.equal(stored.to(biases[name].dtype), biases[name].detach().cpu()):
+            raise Error(f"{name} differs in {path}, which may hold other experts")
+
+
 def _whole(tensor: Any) -> Any:
     return tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
@@ -97,10 +127,10 @@ def _is_opaque(matrix: Any) -> bool:
     return matrix is not None
 
 
-def _checkpoint_of(model: Any, description: _core.Model) -> _core.Weights:
+def _checkpoint_of(model: Any, description: _core.Model, state: dict[str, Any]) -> _core.Weights:
     path = getattr(model.config, "name_or_path", "")
     if revision := getattr(model.config, "_commit_hash", None):
-        path = f"{path}@{revision}" if not path.startswith(("/", ".")) else path
+        path = path if os.path.exists(path) else f"{path}@{revision}"
     try:
         if not path:
             raise Error("it does not say where that is")
@@ -109,6 +139,7 @@ def _checkpoint_of(model: Any, description: _core.Model) -> _core.Weights:
             raise Error(f"{path} holds none, so they were quantized while loading")
         for setting, ours, theirs in description.differences(_core.Model.parse(weights.config())):
             raise Error(f"'{setting}' is {theirs} in {path}, but {ours} in the model")
+        _require_same_biases(weights, state, path)
     except Error as error:
         raise Error(
             f"the model's experts are packed MXFP4 objects, which can be read only from its "
