@@ -20,6 +20,7 @@ from judges.hf_models import (
 from judges.megatron import Load, Parallel, assert_megatron_agrees, iteration_folder
 from judges.megatron_ranks import Spec, launch
 from judges.tensors import assert_same_bits, edit_config, read_config, read_tensors
+from reloom.distributed import LiveModel
 
 SPREAD = Parallel(tp=2, ep=2)
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -110,6 +111,18 @@ def test_a_bf16_model_has_the_dtypes_that_transformers_gives_it(references):
     ours = reloom.torch.load(folder, dtype="bf16", n_layers=3).state_dict()
     theirs = type(load_model(folder)).from_pretrained(folder, dtype=torch.bfloat16).state_dict()
     assert_same_bits(ours, {k: v for k, v in theirs.items() if ".layers.3." not in k})
+
+
+def test_the_pass_follows_a_live_models_routing(references):
+    folder = references["deepseek-v3"].folder
+    model = load_model(folder)
+    report = LiveModel(model).verify(folder)
+    assert (report.cause, report.rerouted) == ("none", 0)
+    for layer in model.model.layers[1:]:
+        layer.mlp.gate.topk_group = 3  # Other choices, each with its right weight.
+    report = LiveModel(model).verify(folder)
+    assert report.rerouted > 0.05
+    assert report.logits_routed_alike.max_kl < 1e-7 < 1e-3 < report.logits.max_kl
 
 
 def test_dtype_leaves_the_correction_bias_in_f32(references, tmp_path):

@@ -204,6 +204,18 @@ def test_a_quantized_server_is_refused(slime, fixtures):
         init(fixtures / MXFP4)
 
 
+def test_low_rank_queries_are_refused(slime, tmp_path):
+    with pytest.raises(reloom.Error, match="q_lora_rank"):
+        init(make_reference(tmp_path, "deepseek-v3").folder)
+
+
+def test_a_correction_bias_is_imported_in_f32(slime, tmp_path):
+    init(folder := make_reference(tmp_path, "glm-4.5").folder)
+    bias = read_tensors(folder)["model.layers.2.mlp.gate.e_score_correction_bias"]
+    expected = {"decoder.layers.2.mlp.router.expert_bias": bias}
+    assert_same_bits(slime.load(folder, "glm4_moe", expected), expected)
+
+
 def test_a_slime_without_a_hook_is_refused_and_left_alone(slime, models):
     module = slime.modules[UPDATES + "update_weight_from_distributed"]
     del module.UpdateWeightFromDistributed._iter_expert_chunks

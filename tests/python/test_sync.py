@@ -107,6 +107,11 @@ def assert_refused(engine, folder, naming, disk_too=True, **options):
     assert changes(engine) == []
 
 
+def test_low_rank_queries_are_not_streamed(start_engine, tmp_path):
+    folder = make_reference(tmp_path, "deepseek-v3").folder
+    assert_refused(start_engine(folder), folder, "use update_from_disk", disk_too=False)
+
+
 @pytest.mark.parametrize(
     ("launch", "naming", "disk_too"),
     [

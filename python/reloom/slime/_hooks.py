@@ -103,6 +103,11 @@ def init(args: Namespace) -> None:
             "unquantized, and an MXFP4 server drops those without a word. Serve from a copy: "
             "reloom convert SRC DST --to hf --dtype bf16"
         )
+    if config.get("q_lora_rank"):
+        raise Error(
+            "with q_lora_rank, SGLang drops q_a_proj and kv_a_proj_with_mqa when they arrive apart, "
+            "and Reloom does not pair them; leave out --custom-megatron-init-path for this model"
+        )
 
     # All are found before any is replaced.
     updates = _BACKEND + "update_weight."

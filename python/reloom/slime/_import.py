@@ -30,7 +30,8 @@ class Importer:
         if name not in self._tensors:
             raise Error(f"loading {reader.path}: {_names.unknown_name(name)}")
         index, shape = self._tensors[name]
-        tensor = torch.empty(shape, dtype=self._dtype, device="cpu")
+        dtype = torch.float32 if _names.is_correction(name) else self._dtype
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
         data = tensor.view(-1).view(torch.uint8)
         reader.reloom_loader.read(index, data, _options.resources(None, None))
         return tensor

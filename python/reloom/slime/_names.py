@@ -11,11 +11,19 @@ def unwrapped(name: str) -> str:
     return re.sub(r"^(module\.)+", "", name)
 
 
+def is_correction(name: str) -> bool:
+    """Megatron keeps a router's correction bias in fp32, whatever the model's dtype."""
+    return name.endswith(".expert_bias")
+
+
 def whole_shard(model: _core.Model, dtype: str) -> _core.Shard:
     """The shard of a rank that holds everything, with no padding."""
     layers = json.loads(model.config())["num_hidden_layers"]
     [place] = MegatronParallel()._core().places(layers, 0, 1)
-    headers = [(name, dtype, shape) for name, shape in model.megatron_shapes(place)]
+    headers = [
+        (name, "f32" if is_correction(name) else dtype, shape)
+        for name, shape in model.megatron_shapes(place)
+    ]
     return model.megatron_shard(place, headers)
 
 

@@ -80,6 +80,11 @@ class SGLang(Engine):
             )
         if offer.from_disk:
             return
+        if offer.config.get("q_lora_rank"):
+            raise Error(
+                "SGLang drops a layer's q_a_proj and kv_a_proj_with_mqa, and reports success, when "
+                "they arrive in different requests; use update_from_disk"
+            )
         # A worker's rank in the group is the offset plus its TP rank, so these would collide.
         replicas = 1 if launch.get("enable_dp_attention") else launch.get("dp_size", 1)
         for name, size in (("dp_size", replicas), ("pp_size", launch.get("pp_size", 1))):
