@@ -105,7 +105,7 @@ def init(args: Namespace) -> None:
         )
     if config.get("q_lora_rank"):
         raise Error(
-            "with q_lora_rank, SGLang drops q_a_proj and kv_a_proj_with_mqa when they arrive apart, "
+            "with q_lora_rank, SGLang drops q_a_proj and kv_a_proj_with_mqa if they arrive apart, "
             "and Reloom does not pair them; leave out --custom-megatron-init-path for this model"
         )
 

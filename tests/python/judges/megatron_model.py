@@ -15,7 +15,7 @@ from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 class _LatentCore(DotProductAttention):
     """Latent attention passes two sizes that only Transformer Engine's class takes."""
 
-    def __init__(self, *, k_channels, v_channels, **options):
+    def __init__(self, *, k_channels=None, v_channels=None, **options):
         super().__init__(**options)
 
 
