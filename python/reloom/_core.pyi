@@ -16,8 +16,20 @@ class Target:
 class SaveOptions:
     def __init__(self, max_shard_size: int, dry_run: bool, overwrite: bool, fsync: bool) -> None: ...
 
+    def set_base(self, base: Weights) -> None: ...
+
 class VerifyOptions:
     def __init__(self, logits: bool, against: str | os.PathLike | None, max_kl: float | None) -> None: ...
+
+class QuantizationError:
+    @property
+    def parameter(self) -> str: ...
+
+    @property
+    def error(self) -> float: ...
+
+    @property
+    def survived(self) -> float | None: ...
 
 class SaveReport:
     @property
@@ -37,6 +49,9 @@ class SaveReport:
 
     @property
     def megatron_args(self) -> list[str]: ...
+
+    @property
+    def quantization(self) -> list[QuantizationError]: ...
 
 class Finding:
     @property
@@ -276,6 +291,8 @@ def compare_live(weights: Weights, sequences: int, ids: Sequence[int], logits: A
 def default_tokens(model: Model) -> list[int]: ...
 
 def unwrapped_name(name: str) -> str: ...
+
+def encode_mxfp4(values: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu', writable=False)], dtype: str, shape: Sequence[int], codes: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu')], scales: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu')], resources: Resources) -> None: ...
 
 def companions(weights: Weights) -> dict[str, bytes]: ...
 
