@@ -138,6 +138,15 @@ std::vector<std::string> signs_of(ExpertForm form, const Family& family, int lay
   return {gate + "_blocks", gate + "_scales", down + "_blocks", down + "_scales"};
 }
 
+// Packed experts are no tensors, but a router that is not where per-expert names put it still
+// tells.
+ExpertForm form_without_experts(const Family& family, int layer,
+                                const std::function<bool(std::string_view)>& has) {
+  const bool moved = family.per_expert_names.module != "mlp" &&
+                     has(fmt::format("model.layers.{}.mlp.{}.weight", layer, family.router_name));
+  return moved ? ExpertForm::kFused : family.expert_forms.front();
+}
+
 }  // namespace
 
 Layout hf_layout(const Model& model, const HfOptions& options) {
@@ -185,7 +194,8 @@ HfOptions detect_hf_options(const Model& model, const std::function<bool(std::st
     });
     options.automodel |= has(experts_prefix(layer) + "gate_and_up_projs");
     options.softmax_offset |= has(fmt::format("model.layers.{}.{}", layer, kOffsetName));
-    options.expert_forms.push_back(found == forms.end() ? forms.front() : *found);
+    options.expert_forms.push_back(found == forms.end() ? form_without_experts(family, layer, has)
+                                                        : *found);
   }
   return options;
 }

@@ -53,10 +53,17 @@ def _define_names_missing_from_core_0_15():
         vars(importlib.import_module(module)).setdefault(name, value)
 
 
+def _let_latent_attention_run():
+    """Without Transformer Engine, core 0.21 passes None to isinstance."""
+    latent = importlib.import_module("megatron.core.transformer.multi_latent_attention")
+    latent.QuantizedTensor = getattr(latent, "QuantizedTensor", None) or ()
+
+
 def join(rank, parallel, store):
     """Makes this process one rank of the job."""
     _stand_in_for_cuda()
     _define_names_missing_from_core_0_15()
+    _let_latent_attention_run()
     torch.distributed.init_process_group(
         "gloo", init_method=f"file://{store}", rank=rank, world_size=parallel.world
     )

@@ -73,6 +73,7 @@ def run_from_flags(parallel, spec, checkpoint, flags, input_ids):
     vars(args).update(use_cpu_initialization=True, no_persist_layer_norm=True)
     vars(args).update(masked_softmax_fusion=False, gradient_accumulation_fusion=False)
     vars(args).update(apply_rope_fusion=False, bias_swiglu_fusion=False)
+    args.moe_token_dispatcher_type = "allgather"
     chunks = megatron_model.build(
         spec,
         parallel,
