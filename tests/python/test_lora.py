@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import reloom
-from judges.hf_models import MODELS, load_model, random_model
+from judges.hf_models import LARGE_FAMILIES, MODELS, load_model, random_model
 from judges.tensors import assert_same_bits, read_config, read_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -29,7 +29,8 @@ def base(tmp_path_factory):
 
     def folder(name):
         if not (home / name).exists():
-            random_model(MODELS[name] | {"num_hidden_layers": 2}).save_pretrained(home / name)
+            settings = (MODELS | LARGE_FAMILIES)[name] | {"num_hidden_layers": 2}
+            random_model(settings).save_pretrained(home / name)
         return home / name
 
     return folder
@@ -49,8 +50,10 @@ def train(model, folder, **settings):
 
 def assert_merges_to(merged, source, adapter, **options):
     weights = reloom.open(source, lora=adapter, **options)
-    found = dict(weights.tensors("transformers", dtype="f32", framework="torch"))
-    expected = merged if isinstance(merged, dict) else dict(merged.named_parameters())
+    found = dict(weights.tensors("transformers", dtype="f32"))
+    expected = merged if isinstance(merged, dict) else merged.state_dict()
+    if "lm_head.weight" not in found:
+        found["lm_head.weight"] = found["model.embed_tokens.weight"]
     assert found.keys() == expected.keys()
     for name, tensor in expected.items():
         assert (found[name] - tensor).abs().max() <= TOLERANCE, name
@@ -111,6 +114,7 @@ SETTINGS = {
     ),
     "router": ("gpt-oss", {"target_modules": [], "target_parameters": ["router.weight"]}),
     "all-linear": ("qwen3-moe-mixed", {"target_modules": "all-linear"}),
+    **{name: (name, {"target_modules": "all-linear"}) for name in LARGE_FAMILIES},
     "rslora": ("qwen3-moe", EVERYTHING | {"use_rslora": True}),
     "patterns": (
         "gpt-oss",
@@ -213,10 +217,17 @@ def test_an_adapter_for_each_expert(name, settings, base, tmp_path):
     fused = tmp_path / "fused"
     load_model(base(name)).save_pretrained(fused, save_original_format=False)
     for source in [base(name), fused]:
-        found = dict(
-            reloom.open(source, lora=tmp_path).tensors("hf", dtype="f32", framework="torch")
-        )
+        found = dict(reloom.open(source, lora=tmp_path).tensors("hf", dtype="f32"))
         torch.testing.assert_close(found, merged.state_dict(), atol=TOLERANCE, rtol=0)
+
+
+def test_mixtrals_saved_names(base, tmp_path):
+    targets = ["gate", "w1", "w2", "w3"]
+    merged = train(
+        as_linear_layers(base("mixtral")), tmp_path, target_modules=targets
+    ).merge_and_unload()
+    found = dict(reloom.open(base("mixtral"), lora=tmp_path).tensors("hf", dtype="f32"))
+    torch.testing.assert_close(found, merged.state_dict(), atol=TOLERANCE, rtol=0)
 
 
 @pytest.mark.parametrize(
