@@ -11,9 +11,10 @@ from safetensors.torch import load_file, save_file
 
 import reloom
 from judges.hf_models import LARGE_FAMILIES, MODELS, load_model, random_model
+from judges.quantizers import decoded, in_fp8, in_mxfp4
 from judges.tensors import assert_same_bits, read_config, read_tensors
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
 TOLERANCE = 1e-6
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
@@ -286,10 +287,29 @@ def test_automodels_own_expert_tensors(name, base, tmp_path):
     assert_merges_to(expected, base(name), tmp_path)
 
 
-def test_quantized_experts(fixtures, tmp_path):
-    source = fixtures / "hf/gpt-oss-mxfp4"
-    merged = train(load_model(source), tmp_path, **EVERYTHING).merge_and_unload()
-    assert_merges_to(merged, source, tmp_path)
+@pytest.mark.parametrize(
+    ("name", "quant", "encode"),
+    [("gpt-oss", "mxfp4", in_mxfp4), ("qwen3-moe", "fp8-block", in_fp8)],
+)
+def test_a_quantized_base_is_decoded_merged_and_encoded_once(name, quant, encode, base, tmp_path):
+    source, plain, adapter = (tmp_path / part for part in ["source", "plain", "adapter"])
+    reloom.convert(base(name), source, "hf", quant=quant)
+    shutil.copytree(base(name), plain)
+    save_file(
+        {key: value.contiguous() for key, value in decoded(read_tensors(source)).items()},
+        plain / "model.safetensors",
+    )
+    merged = train(load_model(plain), adapter, **EVERYTHING).merge_and_unload()
+    assert_merges_to(merged, source, adapter)
+
+    report = reloom.convert(source, tmp_path / "out", "hf", lora=adapter)
+    assert report.quantization and all(0.5 < each.survived < 1.5 for each in report.quantization)
+    exact = encode(dict(reloom.open(source, lora=adapter).tensors("hf", dtype="f32")))
+    found = read_tensors(tmp_path / "out")
+    assert_same_bits(found, {key: value.to(found[key].dtype) for key, value in exact.items()})
+    assert {key: value.dtype for key, value in found.items()} == {
+        key: value.dtype for key, value in read_tensors(source).items()
+    }
 
 
 def test_quantized_experts_that_the_adapter_leaves_keep_their_bytes(fixtures, tmp_path):
@@ -345,7 +365,7 @@ def test_long_lines_and_factors_of_several_blocks(tmp_path):
 def test_damage_to_the_base_is_found_under_a_merge(base, trained, tmp_path):
     source = tmp_path / "source"
     reloom.convert(base("gpt-oss"), source, "megatron")
-    row = read_tensors(base("gpt-oss"))["model.layers.1.self_attn.o_proj.weight"][5]
+    row = read_tensors(base("gpt-oss"))["model.layers.1.self_attn.o_proj.weight"][5, :8]
     wanted = row.view(torch.uint8).numpy().tobytes()
     (file,) = (path for path in source.rglob("*.distcp") if wanted in path.read_bytes())
     file.write_bytes(file.read_bytes().replace(wanted, bytes(len(wanted))))
