@@ -21,7 +21,7 @@ _BOUNDS = _MIDDLES.where(torch.arange(7) % 2 == 0, _MIDDLES.nextafter(torch.zero
 def torch_mxfp4(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     blocks = matrix.T.contiguous().float().unflatten(-1, (-1, 32))
     magnitudes = blocks.abs()
-    exponents = (magnitudes.amax(-1, keepdim=True) / 6).log2().ceil().clamp(min=-127)
+    exponents = (magnitudes.amax(-1, keepdim=True) / 3.5).log2().floor().clamp(min=-127)
     codes = torch.bucketize(magnitudes * (-exponents).exp2(), _BOUNDS, out_int32=True).byte()
     codes |= blocks.signbit().byte() << 3
     return codes[..., ::2] | codes[..., 1::2] << 4, (exponents[..., 0] + 127).byte()

@@ -57,10 +57,11 @@ void add_survival(std::span<const float> base, const float* tuned, const float* 
 constexpr std::int32_t kUnencodable = 0x7F600000;
 constexpr float kLargestFp8 = 448;
 
-// The least power of two, with 127 added, that brings the magnitude to 6 or below.
+// The least power of two, with 127 added, that brings the magnitude below 7, from where it
+// rounds to 6 at most.
 constexpr std::int32_t mxfp4_scale(std::int32_t largest) {
-  // A significand above 1.5 carries into the exponent.
-  const std::int32_t scale = ((largest + 0x3FFFFF) >> 23) - 2;
+  // A significand of 1.75 or more carries into the exponent.
+  const std::int32_t scale = ((largest + 0x200000) >> 23) - 2;
   return scale < 0 ? 0 : scale;
 }
 float fp8_scale(std::int32_t largest);

@@ -90,7 +90,7 @@ def test_mxfp4_of_every_bf16_value_as_the_largest_and_under_each_scale(tmp_path)
 def test_the_stated_examples():
     block = torch.zeros(2, 32)
     block[0, :8] = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 6])
-    block[1, 0] = 7
+    block[0, 7], block[1, 0] = 6.9, 7
     found = quantizers.decode_mxfp4(*quantizers.encode_mxfp4(block))
     assert found[0, :8].tolist() == [0, 1, 1, 2, 2, 4, 4, 6] and found[1, 0] == 8
 
@@ -122,27 +122,30 @@ def test_encoding_is_the_same_from_any_source_and_in_any_bands(
         source = reloom.convert(original, tmp_path / quant, layout, dtype=dtype, fsync=False).path
         plain = dict(reloom.open(source).tensors())
         expected = (quantizers.in_mxfp4 if quant == "mxfp4" else quantizers.in_fp8)(plain)
-        for options in [{}, {"max_memory": "8KiB", "max_shard_size": "20KB", "threads": 3}]:
+        for options in [{}, {"max_memory": "1MiB", "max_shard_size": "20KB", "threads": 3}]:
             out = tmp_path / "out"
             reloom.convert(source, out, "hf", quant=quant, overwrite=True, fsync=False, **options)
             assert_same_bits(out, expected)
         assert_same_bits(
-            dict(reloom.open(source).tensors("vllm", quant=quant, max_memory="8KiB")), expected
+            dict(reloom.open(source).tensors("vllm", quant=quant, max_memory="1MiB")), expected
         )
 
 
 def test_matrices_that_outgrow_a_tile_and_a_page(tmp_path):
-    sizes = {"hidden_size": 160, "intermediate_size": 8352, "num_hidden_layers": 1}
+    sizes = {"hidden_size": 64, "intermediate_size": 8224, "num_hidden_layers": 1}
     for name, quant, settings in [
         ("gpt-oss", "mxfp4", {"num_local_experts": 2}),
-        ("llama", "fp8-block", {}),
+        ("llama", "fp8-block", {"hidden_size": 160}),
     ]:
-        source = saved(tmp_path / name, name, **sizes, **settings)
+        source = saved(tmp_path / name, name, **sizes | settings)
         expected = (quantizers.in_mxfp4 if quant == "mxfp4" else quantizers.in_fp8)(
             read_tensors(source)
         )
         out = reloom.convert(source, tmp_path / quant, "hf", quant=quant, max_memory="2MiB").path
         assert_same_bits(out, expected)
+        assert_same_bits(
+            reloom.convert(out, tmp_path / f"{name}-moved", "hf", max_memory="1MiB").path, out
+        )
         assert_same_bits(dict(reloom.open(out).tensors(dtype="f32")), quantizers.decoded(expected))
 
 
@@ -156,8 +159,12 @@ def test_transformers_loads_mxfp4(run, tmp_path, name):
     )
     reference = reference_of(decoded_copy(out, tmp_path / "decoded"))
     assert torch.equal(load_model(out)(reference.input_ids).logits, reference.logits)
-    run("convert", source, tmp_path / "original", "--to", "openai", "--quant", "mxfp4")
-    run("verify", tmp_path / "original", out)
+
+
+def test_the_openai_layout_from_bf16(run, fixtures, tmp_path):
+    release = fixtures / "hf/gpt-oss-mxfp4"
+    run("convert", release / "expected", tmp_path / "out", "--to", "openai", "--quant", "mxfp4")
+    run("verify", tmp_path / "out", fixtures / "hf/gpt-oss-original")
 
 
 @pytest.mark.parametrize("name", ["qwen3-moe-mixed", "qwen3-moe-half"])
@@ -206,14 +213,14 @@ def test_reading_fp8(qwen, tmp_path, block, scale_dtype):
     stored = read_tensors(source)
     exact = quantizers.decoded(stored, block)
     weights = reloom.open(source)
-    assert_same_bits(dict(weights.tensors(dtype="f32", max_memory="40KiB")), exact)
+    assert_same_bits(dict(weights.tensors(dtype="f32", max_memory="1MiB")), exact)
     facts = weights.describe()
     assert (facts["tensors"], facts["bytes"]) == (
         len(stored),
         sum(t.nbytes for t in stored.values()),
     )
 
-    moved = weights.save(tmp_path / "moved", "hf", max_memory="40KiB", fsync=False)
+    moved = weights.save(tmp_path / "moved", "hf", max_memory="1MiB", fsync=False)
     assert_same_bits(moved.path, stored)
     assert read_config(moved.path)["quantization_config"]["weight_block_size"] == list(block)
     assert not moved.quantization

@@ -8,8 +8,8 @@ FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
 def encode_mxfp4(values):
     """[..., in] to blocks [..., in / 32, 16] and scales [..., in / 32]."""
     blocks = values.double().unflatten(-1, (-1, 32))
-    fraction, exponent = torch.frexp(blocks.abs().amax(-1, keepdim=True) / 6)
-    exponent = (exponent - (fraction == 0.5).int()).clamp(min=-127).where(fraction != 0, -127)
+    fraction, exponent = torch.frexp(blocks.abs().amax(-1, keepdim=True) / 7)
+    exponent = exponent.clamp(min=-127).where(fraction != 0, -127)
     distances = (blocks.abs() / 2.0 ** exponent.double()).unsqueeze(-1).sub(FP4).abs()
     even_first = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])
     codes = even_first[distances[..., even_first].argmin(-1)] + 8 * blocks.signbit()
