@@ -14,6 +14,8 @@ export CMAKE_CXX_COMPILER_LAUNCHER := ccache
 export CCACHE_BASEDIR := $(CURDIR)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 export RELOOM_COMMAND := $(CURDIR)/build/reloom
+# Without its caches, every process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 env_bin = $(RELOOM_CACHE)/envs/$(1)/bin
 python = PYTHONPATH="$(CURDIR)/build/python:$(CURDIR)/tests/python" "$(call env_bin,$(1))/python"

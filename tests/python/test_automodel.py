@@ -59,7 +59,8 @@ def test_every_form_converts_bit_for_bit(run, fixtures, tmp_path, family, form):
 @pytest.mark.parametrize("rank", [1, 2, 3, 4])
 def test_a_missing_rank_is_an_error(run, step, tmp_path, rank):
     next(step.glob(f"model/shard-0000{rank}*")).unlink()
-    words = "last rank's file is missing" if rank == 4 else "incomplete"
+    # The fourth rank's share of the sinks is empty, so they end with the third's.
+    words = "last rank's file is missing" if rank > 2 else "incomplete"
     folders.assert_refused(
         run, tmp_path, "convert", step, tmp_path / "out", "--to", "hf", naming=[words]
     )
