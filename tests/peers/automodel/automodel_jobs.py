@@ -1,0 +1,149 @@
+"""What each rank does with Automodel's own loader, parallelizer and checkpointer."""
+
+import automodel_cpu  # isort: skip  # noqa: F401
+
+import torch
+import torch.distributed as dist
+import transformers
+from nemo_automodel import NeMoAutoModelForCausalLM
+from nemo_automodel.components._peft.lora import PeftConfig
+from nemo_automodel.components.checkpoint.checkpointing import Checkpointer
+from nemo_automodel.components.checkpoint.config import CheckpointingConfig
+from nemo_automodel.components.config.loader import ConfigNode
+from nemo_automodel.components.distributed.config import DistributedSetup, FSDP2Config
+from nemo_automodel.components.distributed.mesh import ParallelismSizes
+from nemo_automodel.components.models.common import BackendConfig
+from nemo_automodel.recipes.base_recipe import BaseRecipe
+from torch.distributed.fsdp import MixedPrecisionPolicy
+
+import reloom
+from judges.tensors import read_config
+from reloom.distributed import LiveModel
+
+
+class Run:
+    """A model as a recipe builds it: on the meta device, then wrapped, sharded and filled."""
+
+    def __init__(self, folder, ep=1, recompute=False, dtype=torch.float32, compute=None, peft=None):
+        torch.set_num_threads(1)
+        policy = MixedPrecisionPolicy(compute or dtype, torch.float32, cast_forward_inputs=False)
+        setup = DistributedSetup.build(
+            FSDP2Config(mp_policy=policy),
+            ParallelismSizes(ep_size=ep),
+            activation_checkpointing=recompute,
+        )
+        attention = "flex" if read_config(folder)["model_type"] == "gpt_oss" else "sdpa"
+        self.folder, self.peft, self.moe_mesh = folder, peft, setup.mesh_context.moe_mesh
+        self.model = NeMoAutoModelForCausalLM.from_pretrained(
+            str(folder),
+            distributed_setup=setup,
+            torch_dtype=dtype,
+            backend=BackendConfig(attn=attention),
+            peft_config=peft,
+        )
+        assert hasattr(self.model, "state_dict_adapter"), "it fell back to transformers' model"
+        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        self.optimizer = torch.optim.AdamW(trained, lr=2e-3)
+
+    def train(self, steps):
+        generator = torch.Generator().manual_seed(dist.get_rank())
+        ids, losses = torch.randint(100, (2, 16), generator=generator), []
+        self.model.train()
+        for _ in range(steps):
+            self.optimizer.zero_grad()
+            logits = self.model(ids).logits[:, :-1].float()
+            loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
+            loss.backward()
+            self.optimizer.step()
+            losses.append(loss.item())
+        return losses
+
+    @torch.no_grad()
+    def logits(self, ids):
+        return self.model.eval()(ids).logits
+
+    def checkpointer(self, root, **options):
+        config = CheckpointingConfig(
+            checkpoint_dir=str(root),
+            model_repo_id=str(self.folder),
+            is_peft=self.peft is not None,
+            **options,
+        )
+        return Checkpointer(config, dist.get_rank(), 0, 0, self.moe_mesh)
+
+    def save(self, root, step, **options):
+        """Writes the step's folder and LATEST, through the code that all recipes share."""
+        recipe = BaseRecipe()
+        recipe.model, recipe.optimizer, recipe.peft_config = self.model, self.optimizer, self.peft
+        recipe.cfg, recipe.checkpointer = ConfigNode({}), self.checkpointer(root, **options)
+        if (self.folder / "tokenizer.json").exists():
+            recipe.tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(self.folder)
+        recipe.save_checkpoint(0, step, 0.0)
+
+    @torch.no_grad()
+    def erase(self):
+        for parameter in self.model.parameters():
+            parameter.fill_(torch.nan)
+
+    def placements(self):
+        name = "experts.gate_and_up_projs"
+        experts = next(value for key, value in self.model.named_parameters() if key.endswith(name))
+        return dict(zip(experts.device_mesh.mesh_dim_names, experts.placements, strict=True))
+
+    def wrapped(self):
+        """The names of the modules that are recomputed."""
+        suffix = "._checkpoint_wrapped_module"
+        names = (name for name, _ in self.model.named_modules() if name.endswith(suffix))
+        return [name.removesuffix(suffix) for name in names]
+
+
+def train_and_export(rank, ids, out, steps, **options):
+    run = Run(**options)
+    live = LiveModel(run.model)
+    run.save(out / "run", 0)
+    losses = run.train(steps)
+    run.save(out / "run", steps, save_consolidated="every")
+    run.save(out / "dcp", steps, model_save_format="torch_save")
+    logits = run.logits(ids)
+    live.save(out / "live", fsync=False)
+    return {
+        "wrapped": run.wrapped(),
+        "placements": run.placements(),
+        "losses": losses,
+        "logits": logits,
+        "fingerprint": live.fingerprint(),
+        "report": live.verify(out / "run"),
+        "stale": live.verify(out / "run/epoch_0_step_0"),
+    }
+
+
+def resume(rank, ids, step, **options):
+    run = Run(**options)
+    run.erase()
+    run.checkpointer(step.parent).load_model(run.model, str(step / "model"))
+    return run.logits(ids)
+
+
+def load_live(rank, ids, source, **options):
+    run = Run(**options)
+    run.erase()
+    LiveModel(run.model).load(source)
+    return {"placements": run.placements(), "logits": run.logits(ids)}
+
+
+def check(rank, out, steps, **options):
+    run = Run(**options)
+    run.train(steps)
+    run.save(out, steps, save_consolidated="every")
+    live = LiveModel(run.model)
+    return [live.verify(path) for path in (out, out / "LATEST/model/consolidated")]
+
+
+def train_adapter(rank, out, **options):
+    run = Run(peft=PeftConfig(target_modules=["*q_proj"]), **options)
+    run.train(1)
+    run.save(out / "run", 1)
+    try:
+        LiveModel(run.model).save(out / "live")
+    except reloom.Error as error:
+        return str(error)
