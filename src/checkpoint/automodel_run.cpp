@@ -57,9 +57,9 @@ std::optional<std::string> latest(const fs::path& root) {
 std::optional<std::string> highest_step(const fs::path& root) {
   std::optional<std::pair<int64_t, std::string>> best;
   for (const std::string& name : list_folder(root)) {
-    const size_t start = name.rfind("step_");
-    const auto step =
-        start == std::string::npos ? std::nullopt : numbered(name.substr(start), "step_");
+    // Not NeMo-RL's tmp_step_N, which is being written.
+    const size_t start = name.starts_with("epoch_") ? name.rfind('_', name.rfind('_') - 1) + 1 : 0;
+    const auto step = numbered(name.substr(start), "step_");
     if (step && (!best || *step > best->first)) best = {*step, name};
   }
   return best ? std::optional(best->second) : std::nullopt;
@@ -81,7 +81,12 @@ bool is_rank_shard(std::string_view name) {
 std::optional<SavedModel> find_saved_model(const fs::path& path) {
   require_finished(path);
   if (auto found = weights_of_step(path)) {
-    require_finished(fs::weakly_canonical(path).parent_path());
+    fs::path above = fs::weakly_canonical(path);
+    while (above.filename() == "model" || above.filename() == "weights" ||
+           above.filename() == "policy") {
+      above = above.parent_path();
+      require_finished(above);
+    }
     return found;
   }
   const std::optional<std::string> named = latest(path);

@@ -100,8 +100,9 @@ Layout detect_layout(const Model& model, const Container& container, std::string
     hooked_config(model.architecture());  // Refuses what HookedTransformer cannot have computed.
     return hooked_layout(model, !has("blocks.0.attn.W_K"));
   }
-  name = "hf";
-  return hf_layout(model, detect_hf_options(model, has));
+  const HfOptions options = detect_hf_options(model, has);
+  name = options.automodel || options.softmax_offset ? "automodel" : "hf";
+  return hf_layout(model, options);
 }
 
 }  // namespace

@@ -163,6 +163,16 @@ class Comparer {
   std::vector<Tally> tallies_;
 };
 
+// As when Automodel consolidates some experts into bf16 and leaves others in f32.
+bool mixes_dtypes(const Source& source, size_t parameter) {
+  for (int64_t expert = 0; expert < source.model()[parameter].size[kExpert]; ++expert) {
+    for (const Fragment& fragment : source.fragments(parameter, expert)) {
+      if (fragment.encoding() != source.storage(parameter).encoding) return true;
+    }
+  }
+  return false;
+}
+
 Difference conclude(const Tally& tally) {
   Difference difference = tally.difference;
   for (size_t index = 0; index < kRoundings.size() && difference.count != 0; ++index) {
@@ -185,6 +195,9 @@ std::vector<Difference> compare_values(CheckedReader& first, CheckedReader& seco
   for (const Tally& tally : Comparer(first, second, pairs, true).run(runner)) {
     differences.push_back(conclude(tally));
     if (!differences.back().rounded_to || !tally.skipped) continue;
+    const ParameterPair& pair = pairs[differences.size() - 1];
+    if (mixes_dtypes(first.source(), pair.first) || mixes_dtypes(second.source(), pair.second))
+      continue;
     places.push_back(differences.size() - 1);
     doubtful.push_back(pairs[places.back()]);
   }

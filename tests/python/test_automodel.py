@@ -91,6 +91,8 @@ def test_a_run_root(run, step):
     root = step.parent
     later = folders.copy(step, root / "epoch_1_step_10")
 
+    folders.copy(step, root / "tmp_step_20")
+
     def chosen():
         return reloom.open(root).describe()["path"]
 
@@ -155,7 +157,7 @@ def test_overwrite_spares_a_trainers_save(run, gpt_oss, step, tmp_path):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_automodels_names_in_memory(fixtures, family):
+def test_automodels_names_in_memory(fixtures, tmp_path, family):
     folder, state = fixtures / "hf" / family / "hf", {}
     for name, tensor in load_model(folder).state_dict().items():
         if name.endswith(("gate_up_proj", "down_proj")):
@@ -164,6 +166,37 @@ def test_automodels_names_in_memory(fixtures, family):
         name = name.replace("router", "gate").replace("sinks", "attn_module.softmax_offset")
         state[name] = tensor
     assert_same_bits(dict(LiveModel(state, folder).tensors(dtype="bf16")), folder)
+    native = folders.copy(folder, tmp_path / "native")
+    folders.write_shards(native, state)
+    report = LiveModel(state, folder).verify(native)
+    assert not report and "transformers would not load" in str(report)
     empty = {name: torch.zeros_like(tensor) for name, tensor in state.items()}
     LiveModel(empty, folder).load(folder)
     assert_same_bits(empty, state)
+
+
+def test_the_reload_check_reads_the_consolidated_copy_too(gpt_oss, tmp_path):
+    step, live = (
+        folders.copy(gpt_oss / "safetensors-ep2", tmp_path / "step"),
+        LiveModel(load_model(gpt_oss / "hf")),
+    )
+    assert live.verify(step).cause == "none"
+    name = "model.layers.0.mlp.experts.gate_up_proj"
+    folders.edit_tensors(step / "model/consolidated", {name: -read_tensors(gpt_oss / "hf")[name]})
+    report = live.verify(step)
+    assert report.cause == "weights" and "in consolidated/" in str(report)
+    report = live.verify(gpt_oss / "dcp-ep2")
+    assert report and "no config" in str(report)
+
+
+def test_experts_that_were_rounded_in_part(fixtures, tmp_path):
+    source = fixtures / "hf/automodel-qwen3-moe/hf"
+    exact = {name: tensor.float() * 1.001 for name, tensor in read_tensors(source).items()}
+    mixed = {
+        name: tensor.bfloat16() if "experts.1" in name else tensor for name, tensor in exact.items()
+    }
+    for name, tensors in [("exact", exact), ("mixed", mixed)]:
+        folders.write_shards(folders.copy(source, tmp_path / name), tensors)
+    assert {f.cause for f in reloom.verify(tmp_path / "exact", tmp_path / "mixed").findings} == {
+        "rounded"
+    }

@@ -86,7 +86,7 @@ def test_fifty_steps_reload_from_the_live_model_and_the_saved_one(
         assert largest_kl(first["logits"], reloaded) < 1e-6
     assert_same_bits(first["engine"], out / "from-dcp")
     assert second["fingerprint"] == reloom.open(out / "from-dcp").fingerprint()
-    assert first["report"] == second["report"]
+    assert first["report"] == second["report"] and first["left sharded"]
     assert first["report"].cause == "none", str(first["report"])
 
 
@@ -166,6 +166,49 @@ def test_a_runtime_that_departs_from_its_config(references, fault, dtype):
     report = LiveModel(model.train()).verify(folder)
     assert not report and named(report) == {(fault, "config")}
     assert model.model.layers[0].training
+
+
+def test_a_config_that_does_not_fit_its_weights_is_named(references, tmp_path):
+    folder = folders.copy(references["qwen3-moe-mixed"].folder, tmp_path / "saved")
+    live = LiveModel(load_model(folder))
+    edit_config(folder, moe_intermediate_size=8)
+    assert named(live.verify(folder)) == {("moe_intermediate_size", "config")}
+    edit_config(folder, hidden_act="gelu")
+    assert named(live.verify(folder)) == {("config.json", "config")}
+    (folder / "config.json").unlink()
+    assert named(live.verify(folder)) == {("config.json", "config")}
+
+
+def test_lost_training_and_nan_do_not_pass(fixtures, tmp_path):
+    folder = fixtures / "hf/gpt-oss-mxfp4-square"
+    model = reloom.torch.load(folder, dtype="f32", experts="decoded")
+    live = LiveModel(model)
+    model.model.layers[0].mlp.experts.down_proj.data *= 1 - torch.rand(8, 64, 64) / 50
+    report = live.verify(folder, scratch=tmp_path)
+    assert not report and named(report) == {("layers.0.experts.down", "quantized")}
+    model.model.norm.weight.data[0] = torch.nan
+    assert named(live.verify(live.save(tmp_path / "nan").path)) == {("logits", "non_finite")}
+
+
+def test_late_changes_to_the_config(references, tmp_path):
+    model = load_model(references["qwen3-moe-mixed"].folder)
+    live = LiveModel(model)
+    live.save(tmp_path / "early")
+    model.config.eos_token_id = model.generation_config.eos_token_id = 77
+    reloaded = load_model(live.save(tmp_path / "late").path)
+    assert reloaded.config.eos_token_id == reloaded.generation_config.eos_token_id == 77
+    model.config.norm_topk_prob = False
+    with pytest.raises(reloom.Error, match="norm_topk_prob"):
+        live.save(tmp_path / "other")
+
+
+def test_a_sharded_model_syncs_to_an_engine(start_engine, generations):
+    first, second, _ = generations("gpt-oss-square")
+    engine = start_engine(first)
+    launch(
+        "judges.fsdp_jobs:run", 2, cases={"sync": ("sync", {"folder": second, "url": engine.url})}
+    )
+    assert engine.holds(second) and engine.status == ("running", "1")
 
 
 def test_models_that_cannot_be_live(references, fixtures):

@@ -60,10 +60,11 @@ class LiveModel:
                 if parallel is None and has_hf_names(model)
                 else MegatronSource(model, parallel)
             )
+            self._settings: str | None = None
             if config is not None:
                 self._model = model_of(config)
             elif isinstance(self._source, ModuleSource):
-                self._model = self._source.description()
+                self._model, self._settings = self._source.description(), self._source.settings()
             else:
                 raise Error("a Megatron model needs its Hugging Face config as the second argument")
             self._shards = Shards(self._source, self._model, current)
@@ -107,6 +108,7 @@ class LiveModel:
         appears whole or not at all."""
         # Files are removed after the ranks have agreed on the error, or their loss would be it.
         with contextlib.ExitStack() as cleanup, self._team.together() as current:
+            self._follow_config()
             plan = ("hf", dtype, None, _options.size(bucket_size))
             options = _core.SaveOptions(_options.size(max_shard_size), False, overwrite, fsync)
             held = self._agree(current, "save", os.fspath(dst), dtype, max_shard_size, plan[-1])
@@ -159,6 +161,7 @@ class LiveModel:
         """
         with self._team.together() as current:
             held = self._agree(current, "verify", os.fspath(checkpoint), max_kl, forward is None)
+            self._follow_config()
             check = _reload.Check(self._model, checkpoint, current)
             check.compare_weights(
                 lambda dtype: self._digests.fingerprint(current, held, dtype),
@@ -168,6 +171,15 @@ class LiveModel:
             modules = self._source.modules if isinstance(self._source, ModuleSource) else []
             check.compare_logits(modules, forward, input_ids, device_of(held), max_kl)
             return check.report()
+
+    def _follow_config(self) -> None:
+        """Trainers set token ids late. A setting that changes the logits needs a new LiveModel."""
+        if not isinstance(self._source, ModuleSource):
+            return
+        self._source.require_config(self._model)
+        if self._settings is not None and self._settings != self._source.settings():
+            self._model, self._settings = self._source.description(), self._source.settings()
+            self._exchanges.clear()
 
     def _together(self) -> contextlib.AbstractContextManager[Round]:
         return self._team.together()

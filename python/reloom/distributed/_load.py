@@ -14,19 +14,29 @@ from reloom.distributed._round import Round
 from reloom.distributed._shards import Shards
 
 
-def open_checkpoint(source: Any, model: _core.Model, *, tolerant: bool = False) -> _weights.Weights:
+def open_checkpoint(source: Any, model: _core.Model) -> _weights.Weights:
     if isinstance(source, _weights.Weights):
         return source
     if not isinstance(source, str | os.PathLike):
         raise Error(f"load needs a path, a hub id or a Weights, not {type(source).__name__}")
     try:
-        return _weights.Weights(_options.open_core(source, None, None, tolerant=tolerant))
+        return _weights.open(source)
     except Error:
         # A trainer's checkpoint often does not describe its model. Any other fault will recur.
-        with tempfile.TemporaryDirectory() as folder:
-            config = Path(folder) / "config.json"
-            config.write_text(model.config())
-            return _weights.Weights(_options.open_core(source, config, None, tolerant=tolerant))
+        return open_as(source, model)
+
+
+def open_as(
+    source: _options.StrPath, model: _core.Model, prefer: str | None = None, tolerant: bool = False
+) -> _weights.Weights:
+    with tempfile.TemporaryDirectory() as folder:
+        config = Path(folder) / "config.json"
+        config.write_text(model.config())
+        try:
+            return _weights.Weights(_options.open_core(source, config, prefer, tolerant=tolerant))
+        except Error as error:
+            message = str(error).replace(str(config), "the live model's config")
+            raise Error(message.partition(". Choose with --prefer")[0]) from None
 
 
 def load(

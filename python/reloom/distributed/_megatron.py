@@ -70,8 +70,8 @@ def _unwrap(chunk: Any) -> Any:
         inner = inner.module
     if not all(hasattr(inner, name) for name in ("decoder", "pre_process", "config")):
         raise Error(
-            "the model should be a Megatron GPTModel, a transformers or Automodel model, a dict of "
-            f"its tensors, or a list of those, not {type(chunk).__name__}"
+            "the model should be a Megatron GPTModel, a transformers or Automodel model with its "
+            f"head, a dict of its tensors, or a list of those, not {type(chunk).__name__}"
         )
     return inner
 

@@ -63,10 +63,18 @@ class ModuleSource:
             raise Error("its tensors or their sharding changed; make a new LiveModel")
         return states
 
-    def places(self, model: _core.Model, current: Round) -> list[Place]:
+    def require_config(self, model: _core.Model) -> None:
         for module in self.modules:
             for setting, ours, given in model_of(unwrap(module).config).differences(model):
                 raise Error(f"'{setting}' is {ours} in the model, but {given} in the config")
+
+    def settings(self) -> str:
+        """Changes when the description would."""
+        inner = unwrap(self.modules[0])
+        return repr((inner.config, getattr(inner, "generation_config", None)))
+
+    def places(self, model: _core.Model, current: Round) -> list[Place]:
+        self.require_config(model)
         self._places = [_place(state) for state in self.tensors()]
         return self._places
 

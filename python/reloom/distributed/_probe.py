@@ -11,6 +11,7 @@ import torch
 from reloom import _core
 from reloom._error import Error
 from reloom._verify import Finding
+from reloom.torch._state import reshard
 
 _ROUTER = re.compile(r"model\.layers\.(\d+)\.mlp\.(?:router|gate)")
 _NARROW = (torch.bfloat16, torch.float16)
@@ -42,6 +43,9 @@ def trace(modules: list[Any], forward: Callable[[torch.Tensor], Any], ids: torch
         undo.enter_context(torch.no_grad())
         # Compiled code would not see the new hooks.
         undo.enter_context(torch.compiler.set_stance("force_eager"))
+        for module in modules:
+            # Or FSDP2's root would stay gathered, and miss the optimizer's next step.
+            undo.callback(reshard, module)
         for name, module in _named(modules):
             router = _ROUTER.fullmatch(_core.unwrapped_name(name))
             undo.enter_context(

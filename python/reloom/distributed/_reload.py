@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable
 from concurrent import futures
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,7 +19,7 @@ from reloom._error import Error
 from reloom._options import StrPath
 from reloom._verify import Finding, LogitsReport, logits_report, verify
 from reloom._weights import Weights
-from reloom.distributed import _load, _probe
+from reloom.distributed import _probe, _saved
 from reloom.distributed._round import Round, in_background
 
 T = TypeVar("T")
@@ -30,7 +31,7 @@ _MEANINGS = {
     "arithmetic": "the checkpoint is this model, but for 16-bit rounding",
     "routing": "the checkpoint is this model, but rounding sends some tokens to other experts",
     "config": "the weights are right, but the checkpoint's config is not what the model computes",
-    "weights": "the checkpoint's weights are not this model's",
+    "weights": "the checkpoint's weights are not this model's, or are not finite",
 }
 
 
@@ -48,6 +49,8 @@ class ReloadReport:
     """The same, with the checkpoint taking the live model's experts. If there, it decides."""
     rerouted: float
     """The share of the live routers' choices that the checkpoint's would not make."""
+    notes: list[str]
+    """What was read, and what could not be compared."""
 
     def __bool__(self) -> bool:
         return self.same
@@ -66,7 +69,7 @@ class ReloadReport:
                 f", and {self.logits_routed_alike.max_kl:.3g} with the live model's routing, "
                 f"which departs in {self.rerouted:.2%} of its choices"
             )
-        return "\n".join(lines)
+        return "\n".join(lines + self.notes)
 
 
 class Check:
@@ -79,8 +82,11 @@ class Check:
         self._alike: LogitsReport | None = None
         self._rerouted = 0.0
         self._rounded = False
-        self._saved: Weights
-        self._lead(self._open)
+        self._notes: list[str] = []
+        self._runnable = True
+        # The checkpoint, and then any copy of it that Automodel consolidated.
+        self._copies: list[Weights] = []
+        self._count = self._lead(self._open)
 
     def compare_weights(
         self,
@@ -88,23 +94,28 @@ class Check:
         save: Callable[[Path], object],
         scratch: StrPath | None,
     ) -> None:
-        saved, dtype = self._lead(self._fingerprint)
-        live = fingerprint(None)["parameters"]
-        differing = [name for name in live | saved if live.get(name) != saved.get(name)]
-        if not differing:
+        live, unexplained = fingerprint(None)["parameters"], []
+        for copy in range(self._count):
+            saved, dtype = self._lead(partial(self._fingerprint, copy))
+            differing = [name for name in live | saved if live.get(name) != saved.get(name)]
+            if differing and dtype != "f32":
+                rounded = fingerprint(torch.bfloat16 if dtype == "bf16" else torch.float16)
+                if all(
+                    rounded["parameters"].get(name, "") == saved.get(name) for name in differing
+                ):
+                    self._add(copy, [Finding(name, "rounded", f"to {dtype}") for name in differing])
+                    continue
+            unexplained += [copy] if differing else []
+        if not unexplained:
             return
-        if dtype != "f32":
-            rounded = fingerprint(torch.bfloat16 if dtype == "bf16" else torch.float16)
-            if all(rounded["parameters"].get(name, "") == saved.get(name) for name in differing):
-                self._findings += [Finding(name, "rounded", f"to {dtype}") for name in differing]
-                return
         # Naming a cause takes both sides' values, and a file holds them in no rank's memory.
         beside = Path(self._path).absolute().parent if os.path.exists(self._path) else "."
         place = beside if scratch is None else scratch
         folder = self._lead(lambda: os.path.abspath(tempfile.mkdtemp(prefix=".reloom-", dir=place)))
         try:
             save(Path(folder, "live"))
-            self._lead(lambda: self._diagnose(Path(folder, "live")))
+            for copy in unexplained:
+                self._lead(partial(self._diagnose, copy, Path(folder, "live")))
         finally:
             if self._round.rank == 0:
                 shutil.rmtree(folder, ignore_errors=True)
@@ -114,7 +125,7 @@ class Check:
     ) -> None:
         if max_kl is not None and not 0 <= max_kl < math.inf:
             raise Error(f"max_kl must be a number from 0 up, not {max_kl}")
-        self._findings += _probe.rotary_findings(modules)
+        self._add(0, _probe.rotary_findings(modules))
         if forward is None and len(modules) != 1:
             return
         flat, shape = _tokens.flatten(
@@ -142,39 +153,58 @@ class Check:
         shared: T = self._round.gather(result)[0]
         return shared
 
-    def _open(self) -> None:
-        self._saved = _load.open_checkpoint(self._path, self._model, tolerant=True)
-        saved = _core.Model.parse(self._saved._core.config())
-        for setting, theirs, ours in saved.differences(self._model):
-            detail = f"{theirs} in the checkpoint, but {ours} in the live model"
-            self._findings.append(Finding(setting, "config", detail))
+    def _add(self, copy: int, findings: list[Finding]) -> None:
+        if copy == 0:
+            self._rounded |= any(finding.cause == "rounded" for finding in findings)
+        where = ", in consolidated/" if copy else ""
+        self._findings += [Finding(f.parameter, f.cause, f.detail + where) for f in findings]
 
-    def _fingerprint(self) -> tuple[dict[str, str], str]:
+    def _open(self) -> int:
+        paths = [self._path]
+        for copy, path in enumerate(paths):
+            saved = _saved.open_saved(path, self._model)
+            self._copies.append(saved.weights)
+            self._notes += saved.notes
+            self._runnable &= saved.runnable or copy > 0
+            self._add(copy, saved.findings)
+            paths += [saved.consolidated] if saved.consolidated else []
+        return len(paths)
+
+    def _fingerprint(self, copy: int) -> tuple[dict[str, str], str]:
         try:
-            digests = self._saved.fingerprint()["parameters"]
+            digests = self._copies[copy].fingerprint()["parameters"]
         except Error:
             digests = {}  # A tensor is missing or turned, which the diagnosis names.
-        return digests, _core.main_dtype(self._saved._core)
+        return digests, _core.main_dtype(self._copies[copy]._core)
 
-    def _diagnose(self, live: Path) -> None:
-        findings = verify(self._saved, live).findings
-        self._findings += [finding for finding in findings if finding.cause != "config"]
+    def _diagnose(self, copy: int, live: Path) -> None:
+        findings = []
+        for finding in verify(self._copies[copy], live).findings:
+            # Rounding to a 4-bit grid can undo all of the training.
+            if finding.cause == "rounded" and "mxfp4" in finding.detail.lower():
+                findings.append(dataclasses.replace(finding, cause="quantized"))
+            elif finding.cause != "config":
+                findings.append(finding)
+        self._add(copy, findings)
 
     def _measure(
         self, seen: _probe.Trace, sequences: int, ids: list[int], max_kl: float | None
     ) -> None:
         if seen.logits is None:
             raise Error("forward gave no logits on rank 0")
-        vocab = self._saved.config["vocab_size"]
-        if any(f.cause == "missing" or f.parameter == "vocab_size" for f in self._findings):
+        saved = self._copies[0]
+        vocab = saved.config["vocab_size"]
+        if not self._runnable or any(
+            f.cause == "missing" or f.parameter == "vocab_size" for f in self._findings
+        ):
             return
-        self._rounded = seen.rounded or any(f.cause == "rounded" for f in self._findings)
+        self._rounded |= seen.rounded
         logits = seen.logits[..., :vocab].contiguous()  # Less any padding.
 
         def compare(experts: dict[int, list[int]] | None) -> tuple[LogitsReport | None, float]:
             resources = _options.resources(None, None)
             core, share = _core.compare_live(
-                self._saved._core, sequences, ids, logits, self._rounded, experts, resources
+                saved._core, sequences, ids, logits, self._rounded, experts, resources
             )
             report = logits_report(core)
             if report is not None and max_kl is not None:
@@ -182,7 +212,7 @@ class Check:
             return report, share
 
         self._logits, _ = compare(None)
-        facts = self._saved.describe()
+        facts = saved.describe()
         choices = [len(ids) * facts["experts_per_token"]] * facts["moe_layers"]
         same_config = all(finding.cause != "config" for finding in self._findings)
         if choices and same_config and [len(each) for each in seen.experts.values()] == choices:
@@ -193,7 +223,7 @@ class Check:
         causes = {finding.cause for finding in findings}
         if causes <= {"rounded"} and (fault := self._unexplained(deciding)):
             findings.append(fault)
-            causes.add("config")
+            causes.add(fault.cause)
         if causes - {"rounded", "config"}:
             cause = "weights"
         elif "config" in causes:
@@ -203,9 +233,13 @@ class Check:
         else:
             cause = "arithmetic" if causes or self._rounded else "none"
         same = cause not in ("weights", "config")
-        return ReloadReport(same, cause, findings, self._logits, self._alike, self._rerouted)
+        return ReloadReport(
+            same, cause, findings, self._logits, self._alike, self._rerouted, self._notes
+        )
 
     def _unexplained(self, logits: LogitsReport | None) -> Finding | None:
+        if logits is not None and not math.isfinite(logits.max_kl):
+            return Finding("logits", "non_finite", "they hold NaN or infinity")
         if logits is not None and not logits.max_kl <= logits.max_kl_allowed:
             detail = (
                 f"with the same weights, the KL is {logits.max_kl:.3g}, above "

@@ -16,13 +16,10 @@ def assert_only_rounding(report):
 
 @pytest.mark.parametrize("name", ["gpt-oss", "qwen3-moe-mixed"])
 @pytest.mark.parametrize(("dtype", "ep"), [(torch.bfloat16, 2), (torch.float32, 1)])
-def test_a_clean_bf16_run_passes(request, launch, reference, tmp_path, name, dtype, ep):
+def test_a_clean_bf16_run_passes(launch, reference, tmp_path, name, dtype, ep):
     case = {"folder": reference(name).folder, "ep": ep, "dtype": dtype, "compute": torch.bfloat16}
     sharded, consolidated = launch("check", out=tmp_path, steps=3, recompute=True, **case)[-1]
     assert_only_rounding(sharded)
-    if (name, dtype) == ("qwen3-moe-mixed", torch.float32):
-        reason = "Automodel rounds only some of a layer's experts, which Reloom calls a change"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     assert_only_rounding(consolidated)
 
 

@@ -14,6 +14,7 @@ import reloom
 import reloom.torch
 from judges.hf_models import load_model
 from reloom.distributed import LiveModel
+from reloom.sync import SGLang
 
 STEPS = 50
 
@@ -73,6 +74,7 @@ def train_and_export(rank, folder, wrap, ids, out):
         "engine": dict(live.tensors("sglang")),
         "fingerprint": live.fingerprint(),
         "report": live.verify(out / "dcp"),
+        "left sharded": hasattr(model.lm_head.weight, "placements"),
     }
 
 
@@ -127,6 +129,12 @@ def check_mixed_precision(rank, folder, out, others):
     train(model, rank, steps=3)
     live.save(out, dtype="bf16", fsync=False)
     return reports | {"clean": live.verify(out), "stale": live.verify(folder)}
+
+
+def sync(rank, folder, url):
+    live = LiveModel(sharded(checkpointed(load_model(folder), "block")))
+    with SGLang(url, dtype="bf16") as engine:
+        engine.update(live, version=1)
 
 
 def train_packed(rank, folder, ids, out):
