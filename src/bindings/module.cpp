@@ -191,6 +191,8 @@ void bind_weights(nb::module_& module) {
 }
 
 void bind(nb::module_& module) {
+  // Objects that a model holds in a cycle outlive the interpreter, which is no leak of ours.
+  nb::set_leak_warnings(false);
   translate_errors();
   bind_options(module);
   bind_results(module);

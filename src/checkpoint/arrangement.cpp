@@ -67,6 +67,7 @@ Arrangement::Arrangement(const Checkpoint& checkpoint, const Target& target)
   tensors_ = output_tensors(source, layout_, dtype, block);
   for (OutputTensor& tensor : tensors_) {
     if (is_all_padding(*tensor.stored)) tensor.dtype = launch_.dtype;
+    tensor.power_of_two_scales = tensor.encodes && has_power_of_two_scales(checkpoint);
   }
   note_losses(source);
   if (auto note = mtp_note(source.model(), layout_, *checkpoint.config)) notes_.push_back(*note);

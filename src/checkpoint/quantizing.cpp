@@ -43,11 +43,7 @@ Json fp8_config(const Checkpoint& checkpoint, Fp8Block block,
                    {"activation_scheme", "dynamic"},
                    {"weight_block_size", {block.rows, block.columns}},
                    {"modules_to_not_convert", std::move(plain)}};
-  // It promises scales that are powers of two, which holds only while they are the source's.
-  const Json* own = find_value(*checkpoint.config, "quantization_config");
-  const Json* format = own == nullptr ? nullptr : find_value(*own, "scale_fmt");
-  if (format != nullptr && std::ranges::none_of(tensors, &OutputTensor::encodes))
-    settings["scale_fmt"] = *format;
+  if (has_power_of_two_scales(checkpoint)) settings["scale_fmt"] = "ue8m0";
   return settings;
 }
 
@@ -67,6 +63,11 @@ std::optional<Quantization> choose_quantization(const Checkpoint& checkpoint, co
   const Encoding encoding = wish == Wish::kFp8 ? Encoding::kFp8 : Encoding::kMxfp4;
   require_encoding(encoding, checkpoint.model().architecture());
   return Quantization{encoding};
+}
+
+bool has_power_of_two_scales(const Checkpoint& checkpoint) {
+  const Json* own = find_value(*checkpoint.config, "quantization_config");
+  return own != nullptr && optional_value<std::string>(*own, "scale_fmt") == "ue8m0";
 }
 
 void mark_fp8(const Source& source, bool all, Layout& layout) {
@@ -100,7 +101,9 @@ std::vector<std::string> quantization_notes(std::span<const QuantizationError> e
   for (const auto& [parameter, error, survived] : errors) {
     std::string note =
         fmt::format("{}: quantized with an error of {:.2f}%", parameter, 100 * error);
-    if (survived) {
+    if (survived && *survived > 2 - kLeastSurvival) {
+      note = fmt::format("warning: {}, which outweighs the update", note);
+    } else if (survived) {
       note = fmt::format("{}{}; {:.1f}% of the update survived, and {:.1f}% was lost",
                          *survived < kLeastSurvival ? "warning: " : "", note, 100 * *survived,
                          100 * std::max(1 - *survived, 0.0));

@@ -18,6 +18,10 @@ std::optional<Quantization> choose_quantization(const Checkpoint& checkpoint, co
 // FP8, or with `all` to every projection.
 void mark_fp8(const Source& source, bool all, Layout& layout);
 
+// Whether the source's config promises such scales. Encoding then keeps to them, so that values
+// which did not change keep their place on the grid.
+bool has_power_of_two_scales(const Checkpoint& checkpoint);
+
 Json quantization_config(const Checkpoint& checkpoint, const Quantization& quantization,
                          std::span<const OutputTensor> tensors);
 

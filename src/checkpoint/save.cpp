@@ -29,11 +29,19 @@ const Source* choose_base(const Checkpoint& checkpoint, const Arrangement& arran
     fail("--base measures what quantizing loses, but nothing is being quantized; give --quant");
   }
   base->source->require_flawless();
-  const auto same = [](const Parameter& a, const Parameter& b) {
-    return a.role.name() == b.role.name() && a.size == b.size;
-  };
-  if (!std::ranges::equal(base->model().parameters(), checkpoint.model().parameters(), same)) {
-    fail("the base {} has other parameters or sizes than the model", base->path.string());
+  const std::vector<Parameter>& theirs = base->model().parameters();
+  for (const OutputTensor& tensor : arrangement.tensors()) {
+    if (!tensor.encodes) continue;
+    for (const Piece& piece : tensor.stored->pieces) {
+      const Parameter& ours = checkpoint.model()[piece.parameter];
+      if (base->model().find(ours.role) != piece.parameter ||
+          theirs[piece.parameter].size != ours.size) {
+        fail(
+            "the base {} has other parameters or sizes than the model, from {} on; give the model "
+            "that it was trained from",
+            base->path.string(), ours.role.name());
+      }
+    }
   }
   return base->source.get();
 }

@@ -26,8 +26,9 @@ bool to_mxfp4(const SourceLines& in, const Lines<std::byte>& codes, const Lines<
   return scalar::encode_mxfp4(in, codes, scales, loss);
 }
 
-bool to_fp8(const SourceLines& in, const Lines<std::byte>& codes, float& scale, Loss& loss) {
-  return scalar::encode_fp8(in, codes, scale, loss);
+bool to_fp8(const SourceLines& in, const Lines<std::byte>& codes, bool power_of_two, float& scale,
+            Loss& loss) {
+  return scalar::encode_fp8(in, codes, power_of_two, scale, loss);
 }
 
 void from_fp8(const Fp8Run& run, std::byte* out) { scalar::decode_fp8(run, out); }
@@ -181,7 +182,8 @@ bool to_mxfp4(const SourceLines& in, const Lines<std::byte>& codes, const Lines<
 }
 
 template <int kSize>
-bool fp8_block(const SourceLines& in, const Lines<std::byte>& codes, float& scale, Loss& loss) {
+bool fp8_block(const SourceLines& in, const Lines<std::byte>& codes, bool power_of_two,
+               float& scale, Loss& loss) {
   const int64_t length = in.length;
   Words top = all(0);
   for (int64_t line = 0; line < in.count; ++line) {
@@ -192,7 +194,7 @@ bool fp8_block(const SourceLines& in, const Lines<std::byte>& codes, float& scal
   }
   const int32_t largest = hn::GetLane(hn::MaxOfLanes(kWords, top));
   if (largest >= scalar::kUnencodable) return false;
-  scale = scalar::fp8_scale(largest);
+  scale = scalar::fp8_scale(largest, power_of_two);
   const Floats factor = hn::Set(kFloats, scale);
   Squares squares{hn::Zero(kFloats), hn::Zero(kFloats)};
   for (int64_t line = 0; line < in.count; ++line) {
@@ -218,8 +220,10 @@ bool fp8_block(const SourceLines& in, const Lines<std::byte>& codes, float& scal
   return true;
 }
 
-bool to_fp8(const SourceLines& in, const Lines<std::byte>& codes, float& scale, Loss& loss) {
-  return (in.encoding == Encoding::kF32 ? fp8_block<4> : fp8_block<2>)(in, codes, scale, loss);
+bool to_fp8(const SourceLines& in, const Lines<std::byte>& codes, bool power_of_two, float& scale,
+            Loss& loss) {
+  return (in.encoding == Encoding::kF32 ? fp8_block<4> : fp8_block<2>)(in, codes, power_of_two,
+                                                                       scale, loss);
 }
 
 HWY_INLINE Floats widen_fp8(const std::byte* from) {
@@ -297,9 +301,10 @@ bool encode_mxfp4(const SourceLines& in, const Lines<std::byte>& codes,
   return HWY_DYNAMIC_DISPATCH(to_mxfp4)(in, codes, scales, loss);
 }
 
-bool encode_fp8(const SourceLines& in, const Lines<std::byte>& codes, float& scale, Loss& loss) {
+bool encode_fp8(const SourceLines& in, const Lines<std::byte>& codes, bool power_of_two,
+                float& scale, Loss& loss) {
   require_encodable(in, 1);
-  return HWY_DYNAMIC_DISPATCH(to_fp8)(in, codes, scale, loss);
+  return HWY_DYNAMIC_DISPATCH(to_fp8)(in, codes, power_of_two, scale, loss);
 }
 
 void decode_fp8(const Fp8Run& run, std::byte* out) { HWY_DYNAMIC_DISPATCH(from_fp8)(run, out); }

@@ -28,8 +28,8 @@ struct Survival {
 [[nodiscard]] bool encode_mxfp4(const SourceLines& in, const Lines<std::byte>& codes,
                                 const Lines<std::byte>& scales, Loss& loss);
 // The lines are one block.
-[[nodiscard]] bool encode_fp8(const SourceLines& in, const Lines<std::byte>& codes, float& scale,
-                              Loss& loss);
+[[nodiscard]] bool encode_fp8(const SourceLines& in, const Lines<std::byte>& codes,
+                              bool power_of_two, float& scale, Loss& loss);
 
 // Part of a row, to f32 at any alignment. `skip` of the first block's `width` values lie before it.
 struct Fp8Run {
@@ -47,8 +47,8 @@ namespace scalar {
 
 [[nodiscard]] bool encode_mxfp4(const SourceLines& in, const Lines<std::byte>& codes,
                                 const Lines<std::byte>& scales, Loss& loss);
-[[nodiscard]] bool encode_fp8(const SourceLines& in, const Lines<std::byte>& codes, float& scale,
-                              Loss& loss);
+[[nodiscard]] bool encode_fp8(const SourceLines& in, const Lines<std::byte>& codes,
+                              bool power_of_two, float& scale, Loss& loss);
 void decode_fp8(const Fp8Run& run, std::byte* out);
 void add_survival(std::span<const float> base, const float* tuned, const float* quantized,
                   Survival& sums);
@@ -64,7 +64,7 @@ constexpr std::int32_t mxfp4_scale(std::int32_t largest) {
   const std::int32_t scale = ((largest + 0x200000) >> 23) - 2;
   return scale < 0 ? 0 : scale;
 }
-float fp8_scale(std::int32_t largest);
+float fp8_scale(std::int32_t largest, bool power_of_two);
 
 }  // namespace scalar
 }  // namespace reloom

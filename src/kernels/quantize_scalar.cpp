@@ -60,8 +60,13 @@ void add_loss(double value, double magnitude, Loss& loss) {
 
 }  // namespace
 
-float fp8_scale(int32_t largest) {
+float fp8_scale(int32_t largest, bool power_of_two) {
   if (largest == 0) return 1;
+  if (power_of_two) {
+    // Up to 464 rounds to 448, so a significand above 464 / 256 carries into the exponent.
+    const int32_t exponent = ((largest + 0x17FFFF) >> kF32Fraction) - 8;
+    return std::bit_cast<float>(std::max(exponent, 1) << kF32Fraction);
+  }
   return std::max(std::bit_cast<float>(largest) / kLargestFp8, std::numeric_limits<float>::min());
 }
 
@@ -88,13 +93,14 @@ bool encode_mxfp4(const SourceLines& in, const Lines<std::byte>& codes,
   return true;
 }
 
-bool encode_fp8(const SourceLines& in, const Lines<std::byte>& codes, float& scale, Loss& loss) {
+bool encode_fp8(const SourceLines& in, const Lines<std::byte>& codes, bool power_of_two,
+                float& scale, Loss& loss) {
   int32_t largest = 0;
   for (int64_t line = 0; line < in.count; ++line) {
     largest = std::max(largest, largest_of(values_of(in, line, 0, in.length)));
   }
   if (largest >= kUnencodable) return false;
-  scale = fp8_scale(largest);
+  scale = fp8_scale(largest, power_of_two);
   for (int64_t line = 0; line < in.count; ++line) {
     std::byte* out = codes.line(line);
     for (const float value : values_of(in, line, 0, in.length)) {

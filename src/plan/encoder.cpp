@@ -128,8 +128,8 @@ void Encoder::encode_tile(const Tile& tile) {
                                std::min(block->rows, tile.rows() - row),
                                std::min(block->columns, tile.columns() - column)};
           float scale = 0;
-          encoded &=
-              encode_fp8(in, {{tile.codes.line(row) + column}, tile.codes.stride}, scale, loss);
+          encoded &= encode_fp8(in, {{tile.codes.line(row) + column}, tile.codes.stride},
+                                tile.tensor.power_of_two_scales, scale, loss);
           std::memcpy(tile.scales.line(row / block->rows) + column / block->columns * sizeof(scale),
                       &scale, sizeof(scale));
         }

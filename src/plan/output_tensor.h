@@ -17,6 +17,7 @@ struct OutputTensor {
   std::optional<Fp8Block> block{};  // If it is a plane of an FP8 tensor.
   // Its blocks are made by an Encoder, both planes at once. The scales follow the codes in a list.
   bool encodes = false;
+  bool power_of_two_scales = false;
   const Chunk* verbatim = nullptr;  // If it is these bytes of an FP8 source.
 
   [[nodiscard]] const std::string& name() const {

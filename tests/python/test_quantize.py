@@ -341,6 +341,26 @@ def test_a_sample_follows_an_fp8_config(run, tmp_path):
     run("verify", tmp_path / "out")
 
 
+def test_power_of_two_scales_keep_every_value_through_a_repair(tmp_path):
+    base = saved(tmp_path / "base", "qwen3-moe-square")
+    source = fp8_copy(base, tmp_path / "fp8")
+    tensors = read_tensors(source)
+    for number, name in enumerate(name for name in tensors if name.endswith("_scale_inv")):
+        codes = tensors[name.removesuffix("_scale_inv")]
+        codes.copy_(codes.float() * (1 - number % 8 / 16))  # Each significand as the largest.
+        tensors[name] = tensors[name].log2().round().exp2()
+    folders.edit_tensors(source, tensors)
+    settings = FP8 | {"weight_block_size": [128, 128], "scale_fmt": "ue8m0"}
+    edit_config(source, quantization_config=settings)
+    broken = folders.copy(source, tmp_path / "broken")
+    folders.edit_tensors(broken, {EXPERT: tensors[EXPERT].T})
+    reloom.repair(broken, tmp_path / "out", like=source)
+    found = read_tensors(tmp_path / "out")
+    assert_same_bits(quantizers.decoded(found), quantizers.decoded(tensors))
+    assert found[f"{EXPERT}_scale_inv"].frexp().mantissa == 0.5
+    assert read_config(tmp_path / "out")["quantization_config"]["scale_fmt"] == "ue8m0"
+
+
 def test_repair_keeps_fp8(tmp_path):
     base = make_reference(tmp_path / "base", "qwen3-moe-square").folder
     broken = folders.copy(base, tmp_path / "broken")

@@ -74,8 +74,9 @@ TEST_P(Quantize, Fp8EqualsItsTwinOnRaggedBlocks) {
       std::array<Bytes, 2> out{Bytes(5 * (length + 1)), Bytes(5 * (length + 1))};
       std::array<float, 2> scales{};
       Loss loss;
-      ASSERT_TRUE(encode_fp8(in, {{out[0].data()}, length + 1}, scales[0], loss));
-      ASSERT_TRUE(scalar::encode_fp8(in, {{out[1].data()}, length + 1}, scales[1], loss));
+      ASSERT_TRUE(encode_fp8(in, {{out[0].data()}, length + 1}, length % 2 == 0, scales[0], loss));
+      ASSERT_TRUE(
+          scalar::encode_fp8(in, {{out[1].data()}, length + 1}, length % 2 == 0, scales[1], loss));
       ASSERT_EQ(std::pair(out[0], scales[0]), std::pair(out[1], scales[1])) << at;
       at += 5 * length;
     }
@@ -93,7 +94,7 @@ TEST_P(Quantize, RefusesWhatWouldNotDecode) {
       Loss loss;
       float scale = 0;
       EXPECT_FALSE(encode_mxfp4(in, {{out.data()}}, {{&out[64]}}, loss));
-      EXPECT_FALSE(encode_fp8(in, {{out.data()}}, scale, loss));
+      EXPECT_FALSE(encode_fp8(in, {{out.data()}}, false, scale, loss));
     }
   }
 }
