@@ -115,6 +115,21 @@ HWY_INLINE Words cast_vector(const std::byte* from, std::byte* to) {
   }
 }
 
+// Rounds f32 to bf16 in half the steps, but rightly only where the result is finite. Returns
+// whether every one was.
+HWY_INLINE bool narrow_finite(const std::byte* from, int64_t count, std::byte* to) {
+  constexpr int32_t kHalfStep = 1 << (kBF16Dropped - 1);
+  constexpr hn::Rebind<std::int16_t, decltype(kWords)> kSignedHalves;
+  Words largest = all(0);
+  for (int64_t i = 0; i < count; i += kWordLanes) {
+    const Words bits = load(kWords, from + i * 4);
+    largest = hn::Max(largest, bits & all(kF32Magnitude));
+    const Words bias = all(kHalfStep - 1) + (hn::ShiftRight<kBF16Dropped>(bits) & all(1));
+    store(hn::DemoteTo(kSignedHalves, hn::ShiftRight<kBF16Dropped>(bits + bias)), to + i * 2);
+  }
+  return hn::AllTrue(kWords, largest < all(kF32Infinity - kHalfStep));
+}
+
 template <DType kFrom, DType kTo>
 bool cast_lines(const SourceLines& in, const Lines<std::byte>& out) {
   const int64_t whole = in.length - in.length % kWordLanes;
@@ -126,7 +141,9 @@ bool cast_lines(const SourceLines& in, const Lines<std::byte>& out) {
     if constexpr (kFrom == kTo) {
       std::memcpy(to, from, static_cast<size_t>(in.length * kSize<kTo>));
     } else {
-      for (int64_t i = 0; i < whole; i += kWordLanes) {
+      const bool done =
+          kFrom == DType::kF32 && kTo == DType::kBF16 && narrow_finite(from, whole, to);
+      for (int64_t i = done ? whole : 0; i < whole; i += kWordLanes) {
         overflow = overflow | cast_vector<kFrom, kTo>(from + i * kSize<kFrom>, to + i * kSize<kTo>);
       }
       if (whole < in.length) {

@@ -136,6 +136,13 @@ TEST_P(Values, EveryF16) { expect_nearest_casts(every_half(), DType::kF16); }
 
 TEST_P(Values, F32Ties) { expect_nearest_casts(f32_ties(), DType::kF32); }
 
+// A line whose results are all finite takes a shorter way to bf16.
+TEST_P(Values, F32TiesThatStayFinite) {
+  Bits bits = f32_ties();
+  std::erase_if(bits, [](uint32_t value) { return (value & 0x7FFFFFFF) >= 0x7F7F8000; });
+  expect_nearest_casts(bits, DType::kF32);
+}
+
 TEST_P(Values, RandomF32) {
   std::mt19937 random(1);
   Bits bits(100'003);
