@@ -88,19 +88,37 @@ class CodeBook {
 
 #else
 
-// Looks up the two bytes of a bf16. A lane's other bytes look up code 0, which is zero.
+// Looks up the two bytes of each bf16, for a whole vector of codes at once, and zips them.
 class CodeBook {
  public:
-  [[nodiscard]] HWY_INLINE Floats look_up(size_t scale, Words codes) const {
-    const Words top = hn::ShiftRight<4>(hn::ShiftLeft<28>(codes));
-    const auto high = hn::LoadDup128(kBytes, table_[scale].high.data());
-    const auto low = hn::LoadDup128(kBytes, table_[scale].low.data());
-    return hn::BitCast(kFloats,
-                       hn::TableLookupBytes(high, hn::BitCast(kBytes, top)) |
-                           hn::TableLookupBytes(low, hn::BitCast(kBytes, hn::ShiftRight<8>(top))));
+  // The values from `first` on, of a block whose codes start at `from`, as bf16 in memory would be.
+  // A vector has room for twice as many codes, so the compiler shares all but the last step between
+  // two neighbouring calls.
+  [[nodiscard]] HWY_INLINE Words look_up(size_t scale, const uint8_t* from, int64_t first) const {
+    constexpr hn::Repartition<std::uint16_t, decltype(kBytes)> kPairs;
+    const auto spread = hn::Load(kBytes, &kSpread[first / (4 * kLanes) * (4 * kLanes)]);
+    const auto pairs =
+        hn::BitCast(kPairs, hn::TableLookupBytesOr0(hn::LoadDup128(kBytes, from), spread));
+    const auto codes = hn::BitCast(kBytes, pairs | hn::ShiftLeft<4>(pairs)) & hn::Set(kBytes, 15);
+    const auto low = hn::TableLookupBytes(hn::LoadDup128(kBytes, table_[scale].low.data()), codes);
+    const auto high =
+        hn::TableLookupBytes(hn::LoadDup128(kBytes, table_[scale].high.data()), codes);
+    return hn::BitCast(kWords, first % (4 * kLanes) == 0 ? hn::InterleaveLower(kBytes, low, high)
+                                                         : hn::InterleaveUpper(kBytes, low, high));
   }
 
  private:
+  // Gives each byte of codes a 16-bit lane. Zipping stays within 128 bits, so in a 256-bit vector
+  // the second and third quarters of the block trade places beforehand.
+  alignas(32) static constexpr std::array<uint8_t, kGroup> kSpread = [] {
+    constexpr std::array<uint8_t, 4> kQuarters = {0, kLanes == 8 ? 8 : 4, kLanes == 8 ? 4 : 8, 12};
+    std::array<uint8_t, kGroup> spread{};
+    for (size_t i = 0; i < spread.size(); ++i) {
+      spread[i] = i % 2 == 0 ? static_cast<uint8_t>(kQuarters[i / 8] + i % 8 / 2) : 0x80;
+    }
+    return spread;
+  }();
+
   Mxfp4Table table_ = mxfp4_bf16_table();
 };
 
@@ -121,6 +139,11 @@ HWY_INLINE Floats load_in_order(const uint8_t* from) {
   }
 }
 
+HWY_INLINE Pair widen(Words bf16) {
+  return {hn::BitCast(kFloats, hn::ShiftLeft<16>(bf16)),
+          hn::BitCast(kFloats, bf16 & hn::Set(kWords, 0xFFFF0000))};
+}
+
 struct Row {
   const uint8_t* values = nullptr;
   const uint8_t* scales = nullptr;
@@ -132,14 +155,16 @@ HWY_INLINE Pair decode(const Row& row, int64_t group, int64_t first, const CodeB
   const uint8_t* from =
       row.values + group * bytes_of(kEncoding, kGroup) + bytes_of(kEncoding, first);
   if constexpr (kEncoding == Encoding::kMxfp4) {
+    const size_t scale = row.scales[group];
+#if HWY_TARGET == HWY_AVX3
     constexpr hn::Rebind<uint8_t, decltype(kWords)> kCodes;
     const Words codes = hn::PromoteTo(kWords, hn::LoadU(kCodes, from));
-    const size_t scale = row.scales[group];
     return {book.look_up(scale, codes), book.look_up(scale, hn::ShiftRight<4>(codes))};
+#else
+    return widen(book.look_up(scale, from - bytes_of(kEncoding, first), first));
+#endif
   } else if constexpr (kEncoding == Encoding::kBF16) {
-    const Words both = hn::BitCast(kWords, hn::LoadU(kBytes, from));
-    return {hn::BitCast(kFloats, hn::ShiftLeft<16>(both)),
-            hn::BitCast(kFloats, both & hn::Set(kWords, 0xFFFF0000))};
+    return widen(hn::BitCast(kWords, hn::LoadU(kBytes, from)));
   } else {
     const Floats lower = load_in_order<kEncoding>(from);
     const Floats upper = load_in_order<kEncoding>(from + bytes_of(kEncoding, kLanes));
@@ -154,6 +179,7 @@ using Sums = std::array<std::array<Floats, kTileRows>, kInputs>;
 template <Encoding kEncoding, int kInputs>
 HWY_INLINE void add_group(const Rows& rows, int64_t group, const CodeBook& book, const float* in,
                           int64_t in_stride, Sums<kInputs>& sums) {
+  HWY_UNROLL(4)
   for (int64_t lane = 0; lane < kGroup / 2; lane += kLanes) {
     std::array<Pair, kTileRows> weights;
     HWY_UNROLL(8)

@@ -411,6 +411,7 @@ INNER = f"{LAYER}mlp.experts.base_layer.lora_"
         (lambda t: t.update({f"{Q}extra": torch.ones(3)}), "no place for .*lora_extra"),
         (lambda t: t.pop(f"{Q}B.weight"), "missing tensor .*q_proj.lora_B"),
         (lambda t: [t.pop(f"{INNER}{side}.weight") for side in "AB"], "incomplete"),
+        (lambda t: [t.pop(name) for name in list(t) if ".experts." in name], "incomplete"),
         (lambda t: t.update({f"{Q}B.weight": t[f"{Q}B.weight"][1:]}), "has shape"),
         (lambda t: t.update({f"{Q}B.weight": t[f"{Q}B.weight"].long()}), "must be bf16"),
         (lambda t: t[f"{INNER}A.weight"][-1, -1].fill_(torch.nan), "NaN"),

@@ -17,7 +17,7 @@ def narrow(shape: Sequence[int], key: Any) -> tuple[list[Picks], tuple[Any, ...]
     if used > len(shape):
         raise IndexError(f"too many indices for a tensor of {len(shape)} dimensions")
     picks: list[Picks] = []
-    rest = []
+    rest: list[Any] = []
     for item in items:
         left = shape[len(picks) :]
         if isinstance(item, slice):

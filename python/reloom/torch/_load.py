@@ -166,13 +166,11 @@ def _fill(model: Any, weights: Weights, dtype: torch.dtype, places: Mapping[str,
         name: torch.float32 if any(f".{part}." in f".{name}." for part in wide) else dtype
         for name in model.state_dict()
     }
-    tensors = {
-        name: tensor.to(_place(places, name))
-        for each in set(wanted.values())
-        for name, tensor in read_tensors(
-            weights, "transformers", each, lambda name, each=each: wanted.get(name) == each
-        )
-    }
+    tensors = {}
+    for each in set(wanted.values()):
+        names = {name for name, kind in wanted.items() if kind == each}
+        for name, tensor in read_tensors(weights, "transformers", each, names.__contains__):
+            tensors[name] = tensor.to(_place(places, name))
     if model.config.tie_word_embeddings:
         tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
     expected = {name for name in _names(weights) if _is_kept(name, model)}

@@ -113,12 +113,33 @@ class Finder {
     }
     add_automodel_experts();
     add_replacements();
+    require_changed(settings_.target_parameters);
+    require_changed(settings_.modules_to_save);
     return std::move(changes_);
   }
 
  private:
   [[nodiscard]] const Role& role_of(const StoredTensor& tensor) const {
     return model_[tensor.pieces.front().parameter].role;
+  }
+
+  // Each of these that the model has must be changed somewhere.
+  void require_changed(std::span<const std::string> targets) const {
+    std::set<size_t> changed;
+    for (const Update& update : changes_.updates) changed.insert(update.parameter);
+    for (const Replacement& each : changes_.replacements)
+      changed.insert(each.place.pieces.front().parameter);
+    for (const std::string& target : targets) {
+      bool present = false;
+      bool found = false;
+      for (const StoredTensor* tensor : in_order_) {
+        if (("." + tensor->name + ".").find("." + target + ".") == std::string::npos) continue;
+        present = true;
+        found |= changed.contains(tensor->pieces.front().parameter);
+      }
+      if (present && !found)
+        fail("the config lists {}, but no tensor changes it; the adapter is incomplete", target);
+    }
   }
 
   const Entry* take(const std::string& name) {

@@ -100,6 +100,11 @@ AdapterSettings read_peft(const Json& config) {
     }
     std::ranges::sort(settings.target_parameters);
   }
+  if (const Json* modules = find_value(config, "modules_to_save")) {
+    for (const Json& module : *modules) {
+      settings.modules_to_save.push_back(json_as<std::string>(module, "modules_to_save"));
+    }
+  }
   return settings;
 }
 

@@ -36,6 +36,7 @@ struct AdapterSettings {
   bool divides_expert_rank = false;  // By the number of experts for each token.
   ExpertRule expert_rule = ExpertRule::kUnversioned;
   std::vector<std::string> target_parameters;  // Sorted.
+  std::vector<std::string> modules_to_save;
 
   [[nodiscard]] bool targets_parameter(std::string_view name) const;
 };
