@@ -1,5 +1,7 @@
 #include "live/shard_io.h"
 
+#include <algorithm>
+
 #include "base/buffer.h"
 #include "kernels/reductions.h"
 #include "models/config.h"
@@ -16,6 +18,18 @@ ShardLoader::ShardLoader(std::shared_ptr<const Source> source, const Model& mode
        compare_settings(source_->model().architecture(), model.architecture())) {
     fail("the checkpoint is of another model: '{}' is {} there, but {} in the config", setting,
          theirs, ours);
+  }
+  for (size_t i = 0; i < shard_->layout.size(); ++i) {
+    const StoredTensor& stored = shard_->layout[i];
+    const DType held = shard_->dtypes[i];
+    const bool needs_f32 = std::ranges::any_of(stored.pieces, [&](const Piece& piece) {
+      return piece.parameter != Piece::kPadding && model[piece.parameter].role.needs_f32();
+    });
+    if (needs_f32 && held != DType::kF32 &&
+        held != plain_output_tensor(*source_, stored, std::nullopt).dtype) {
+      fail("{} is {} in the model, and rounding it changes which experts are chosen; make it f32",
+           stored.name, name_of(held));
+    }
   }
 }
 

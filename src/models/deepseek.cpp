@@ -115,7 +115,9 @@ void read_glm(const Json& config, Architecture& model) {
   read_experts(config, model);
   model.qkv_bias = is_on(config, "attention_bias");
   model.qk_norm = is_on(config, "use_qk_norm");
-  model.unrotated_dim = unrotated_dim(model.head_dim, read_rotary_share(config).value_or(0.5));
+  // transformers fills in its default only where the key is absent. A null rotates the whole head.
+  const double unstated = config.contains("partial_rotary_factor") ? 1 : 0.5;
+  model.unrotated_dim = unrotated_dim(model.head_dim, read_rotary_share(config).value_or(unstated));
 }
 
 void write_glm(const Architecture& model, Json& config) {

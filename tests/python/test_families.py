@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from judges import dcp, folders
 from judges.hf_models import (
     LARGE_FAMILIES,
     TOLERANCE,
+    Reference,
     assert_transformers_agrees,
     load_model,
     make_reference,
@@ -21,6 +23,7 @@ from judges.megatron import Load, Parallel, assert_megatron_agrees, iteration_fo
 from judges.megatron_ranks import Spec, launch
 from judges.tensors import assert_same_bits, edit_config, read_config, read_tensors
 from reloom.distributed import LiveModel
+from reloom.sync._served import Offer, Served, require_match
 
 SPREAD = Parallel(tp=2, ep=2)
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -95,6 +98,31 @@ def test_kimi_k2_is_deepseek_v3_under_its_own_name(references, tmp_path):
     model = reloom.torch.load(out, dtype="f32")
     assert_logits(model(reference.input_ids).logits, reference)
     assert reloom.verify(kimi, model).same
+    offer = Offer(LiveModel(model).config, None)
+    require_match(Served(model_type="kimi_k2"), read_config(kimi), offer)
+    with pytest.raises(reloom.Error, match="serves a 'glm4_moe' model"):
+        require_match(Served(model_type="glm4_moe"), read_config(kimi), offer)
+
+
+@pytest.mark.parametrize("share", [{}, {"partial_rotary_factor": None}])
+def test_glms_rotary_share_may_be_absent_or_null(references, tmp_path, share):
+    reference = references["glm-4.5"]
+    folder = folders.copy(reference.folder, tmp_path / "hf")
+    edit_config(folder, ["partial_rotary_factor", "rope_parameters"], rope_theta=7e5, **share)
+    with torch.no_grad():
+        logits = load_model(folder)(reference.input_ids).logits
+    expected = Reference(folder, reference.input_ids, logits)
+    assert_reloom_agrees(folder, expected)
+    assert_transformers_agrees(converted(folder, tmp_path / "out", "hf"), expected)
+
+
+def test_a_load_that_would_round_the_correction_bias_is_refused(references, tmp_path):
+    folder = references["glm-4.5"].folder
+    live = LiveModel(load_model(folder).bfloat16())
+    with pytest.raises(reloom.Error, match=r"e_score_correction_bias is bf16 .* make it f32"):
+        live.load(folder)
+    narrow = {name: each.bfloat16() for name, each in read_tensors(folder).items()}
+    live.load(with_tensors(folder, tmp_path / "narrow", narrow))  # Nothing is left to round.
 
 
 @each_family
@@ -183,7 +211,56 @@ def test_megatron_lm_builds_the_model_from_the_flags(references, for_megatron, t
         trained = folders.copy(iteration_folder(for_megatron[name]), tmp_path / name)
         (trained / "hf/config.json").unlink()
         torch.save({"args": argparse.Namespace(**args)}, trained / "common.pt")
-        assert_transformers_agrees(converted(trained, tmp_path / f"{name}-hf", "hf"), reference)
+        config = None
+        if name == "deepseek-v3":  # But for the betas, which code may have set.
+            with pytest.raises(reloom.Error, match=r"not state rope_scaling\.beta_fast, rope_sc"):
+                reloom.open(trained)
+            config = tmp_path / "betas.json"
+            config.write_text(json.dumps({"rope_scaling": {"beta_fast": 1, "beta_slow": 1}}))
+            assert reloom.open(trained, config).config["rope_scaling"]["beta_fast"] == 1
+            config.write_text(json.dumps({"rope_scaling": {"beta_fast": 32, "beta_slow": 1}}))
+        reloom.open(trained, config).save(tmp_path / f"{name}-hf", "hf", fsync=False)
+        assert_transformers_agrees(tmp_path / f"{name}-hf", reference)
+
+
+def test_slimes_provider_imposes_rope_and_keeps_the_correction_wide(references, tmp_path):
+    rope = references["deepseek-v3"].config["rope_parameters"] | {"beta_fast": 1.0}
+    kimi = make_reference(tmp_path / "kimi", "deepseek-v3", rope_scaling=rope)
+    chosen, cases = [kimi, references["glm-4.5"]], []
+    extra = ["--rotary-percent", "0.75", "--rotary-scaling-factor", "2", "--mscale", "3"]
+    extra += ["--moe-router-load-balancing-type", "none"]  # The judge expects this flag.
+    for index, each in enumerate(chosen):
+        flags = reloom.open(converted(each.folder, tmp_path / str(index), "slime")).megatron_args()
+        cases.append({"folder": each.folder, "input_ids": each.input_ids, "flags": flags + extra})
+    results = launch("judges.slime_jobs:provide_and_narrow", cases, Parallel())
+    for reference, beta, [(logits, *rest)] in zip(chosen, [1, None], results, strict=True):
+        assert_logits(logits, reference)
+        assert rest == [beta, {torch.float32}]
+
+
+@pytest.mark.parametrize(
+    ("name", "provider"),
+    [
+        ("deepseek-v3", "deepseek.deepseek_provider.DeepSeekV3ModelProvider"),
+        ("deepseek-v3", "kimi.kimi_provider.KimiK2Provider"),
+        ("glm-4.5", "glm.glm45_provider.GLMMoEModelProvider"),
+    ],
+)
+def test_bridges_providers_of_these_families_are_read(references, tmp_path, name, provider):
+    out = converted(references[name].folder, tmp_path / "out", "megatron-bridge")
+    [file] = out.rglob("run_config.yaml")
+    text, count = re.subn(r"(mla|gpt)_provider\.\w+ModelProvider", provider, file.read_text())
+    assert count == 1
+    file.write_text(text)
+    assert_reloom_agrees(out, references[name])
+
+
+def test_what_megatron_does_differently_is_noted(run, references, tmp_path):
+    folder = folders.copy(references["deepseek-v3"].folder, tmp_path / "hf")
+    edit_config(folder, rms_norm_eps=1e-5)
+    done = run("convert", folder, tmp_path / "out", "--to", "megatron", "--no-fsync")
+    assert "--moe-router-bias-update-rate to 0" in done.stderr
+    assert any("latent norms" in note for note in reloom.open(tmp_path / "out").notes)
 
 
 def test_reloom_reads_what_megatron_saved(references, tmp_path):
@@ -213,10 +290,13 @@ def test_live_megatron_ranks_are_exported_and_loaded(references):
         case = {"spec": spec_of(reference), "twin": reference.folder}
         load = {"job": "load", "checkpoint": reference.folder, "input_ids": reference.input_ids}
         cases += [case | {"job": "exported"}, case | load]
+    glm = references["glm-4.5"]
+    cases.append({"job": "loaded_in_bf16", "spec": spec_of(glm), "twin": glm.folder})
     results = iter(launch("judges.live_jobs:run", cases, SPREAD))
     for reference in references.values():
         assert_same_bits(next(results)[0], reference.folder)
         assert_logits(next(results)[0][0], reference)
+    assert_same_bits(next(results)[0], glm.folder)
 
 
 def test_transformer_engines_norm_keys_are_written_too(for_megatron):

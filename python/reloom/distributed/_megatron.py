@@ -65,6 +65,10 @@ class MegatronSource:
 
 def _weights(chunk: Any) -> dict[str, Any]:
     """A router's correction is trained, but not by gradients, so Megatron makes it a buffer."""
+    # Float16Module narrows it, and the router widens it again only at its first step.
+    for module in chunk.modules():
+        if widen := getattr(module, "_maintain_float32_expert_bias", None):
+            widen()
     buffers = {name: each for name, each in chunk.named_buffers() if name.endswith(".expert_bias")}
     return dict(chunk.named_parameters()) | buffers
 

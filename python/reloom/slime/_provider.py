@@ -1,5 +1,6 @@
 """Builds slime's GPTModel with the positions and the window of the Hugging Face config."""
 
+import functools
 import json
 from importlib import import_module
 from typing import Any
@@ -11,6 +12,17 @@ from reloom.distributed._megatron import _settings
 
 # Flags of slime's own provider that this one would otherwise ignore.
 _UNSUPPORTED_FLAGS = ("spec", "mtp_num_layers", "fp8_param_gather")
+# Latent attention has a RoPE of its own, and Megatron-LM has no flags for some of it.
+_LATENT_ROPE = (
+    "rope_type",
+    "rotary_scaling_factor",
+    "original_max_position_embeddings",
+    "beta_fast",
+    "beta_slow",
+    "mscale",
+    "mscale_all_dim",
+    "apply_rope_fusion",
+)
 
 
 def _imposed_settings(model: _core.Model) -> dict[str, Any]:
@@ -19,6 +31,7 @@ def _imposed_settings(model: _core.Model) -> dict[str, Any]:
     settings = {
         "position_embedding_type": fields["position_embedding_type"],
         "rotary_base": fields["rotary_base"],
+        "rotary_percent": fields.get("rotary_percent", 1.0),
         "window_size": tuple(fields.get("window_size", ())) or None,
         "window_attn_skip_freq": fields.get("window_attn_skip_freq"),
     }
@@ -28,6 +41,8 @@ def _imposed_settings(model: _core.Model) -> dict[str, Any]:
         settings |= {name: value for name, value in fields.items() if name.startswith("yarn_")}
         # On packed sequences, the fused kernel leaves that magnitude out.
         settings["apply_rope_fusion"] = False
+    if fields.get("multi_latent_attention"):
+        settings |= {name: fields[name] for name in _LATENT_ROPE if name in fields}
     if "activation_func_clamp_value" in fields:
         # The fused activation clamps before it adds the bias of an ungrouped expert.
         settings["bias_gelu_fusion"] = False
@@ -41,6 +56,19 @@ def _mark_sinks_as_sharded(chunk: Any) -> None:
             parameter.tensor_model_parallel = True
             parameter.partition_dim = 0
             parameter.partition_stride = 1
+
+
+def _cast_router(router: Any, *args: Any, **options: Any) -> Any:
+    type(router)._apply(router, *args, **options)
+    router._maintain_float32_expert_bias()
+    return router
+
+
+def _keep_corrections_in_f32(chunk: Any) -> None:
+    """Float16Module narrows them after the provider returns, and slime would load into that."""
+    for module in chunk.modules():
+        if getattr(module, "expert_bias", None) is not None:
+            module._apply = functools.partial(_cast_router, module)
 
 
 def model_provider(
@@ -81,4 +109,5 @@ def model_provider(
     )
     model.check_megatron_settings(json.dumps(_settings(chunk)))
     _mark_sinks_as_sharded(chunk)
+    _keep_corrections_in_f32(chunk)
     return chunk

@@ -89,7 +89,7 @@ def require_match(served: Served, config: Config, offer: Offer) -> None:
     """Engines drop what they do not expect, and report success."""
     ours = offer.config.get("model_type")
     for theirs in (served.model_type or ours, config.get("model_type")):
-        if theirs != ours:
+        if theirs != ours and {theirs, ours} != {"kimi_k2", "deepseek_v3"}:  # Two names for one.
             raise Error(f"it serves a {theirs!r} model, but the weights are {ours!r}")
     models = [model_of({k: v for k, v in c.items() if k != "quantization_config"})
               for c in (config, offer.config)]  # fmt: skip

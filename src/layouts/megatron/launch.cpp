@@ -302,6 +302,12 @@ std::vector<std::string> megatron_launch_notes(const Architecture& architecture,
         "Megatron-Bridge can load this mix of dense and MoE layers, but its own export has no "
         "names for the dense ones");
   }
+  if (architecture.sigmoid_router && architecture.any_layer(&LayerRole::moe)) {
+    notes.push_back(fmt::format(
+        "Megatron moves the routers' correction bias at every step, by 1e-3 unless told otherwise "
+        "and whatever the learning rate; to keep it as it is, set {} to 0",
+        bridge ? "moe_router_bias_update_rate" : "--moe-router-bias-update-rate"));
+  }
   if (architecture.latent) {
     add_latent_notes(architecture, *architecture.latent, bridge, notes);
   } else if (!bridge) {

@@ -197,6 +197,13 @@ MegatronModel resolve_megatron_model(const std::vector<StatedSettings>& trainer,
   for (const std::string& disagreement : merged.disagreements) {
     model.notes.push_back(disagreement + "; the first was taken");
   }
+  if (const Architecture& found = model.architecture;
+      found.latent && !same_fact(found.norm_eps, LatentAttention::kNormEps)) {
+    model.notes.push_back(fmt::format(
+        "by default Megatron trains the latent norms with an epsilon of {}, but transformers and "
+        "Reloom run them with {}, so the logits differ a little",
+        found.norm_eps, LatentAttention::kNormEps));
+  }
   if (positions == nullptr) {
     model.notes.push_back(fmt::format(
         "max_position_embeddings is the trainer's {}; --config can give the model's own",

@@ -153,8 +153,8 @@ void add_yarn(const Json& fields, Json& facts) {
   }
 }
 
-// Latent attention has a RoPE of its own. The defaults are MLATransformerConfig's, which apply to
-// what Megatron-LM has no flag for.
+// Latent attention has a RoPE of its own. What Megatron-LM has no flag for may have been set in
+// code, as Kimi-K2 needs, so it is a fact only if it was recorded.
 void add_latent_rope(const Json& fields, Json& facts) {
   const auto factor = required_value<double>(fields, "rotary_scaling_factor");
   const double all_dim = optional_value<double>(fields, "mscale_all_dim").value_or(0);
@@ -169,10 +169,9 @@ void add_latent_rope(const Json& fields, Json& facts) {
   }
   facts[fact::kRopeType] = "yarn";
   facts[fact::kRopeFactor] = factor;
-  facts[fact::kRopePositions] =
-      optional_value<int64_t>(fields, "original_max_position_embeddings").value_or(4096);
-  facts["rope_scaling.beta_fast"] = optional_value<double>(fields, "beta_fast").value_or(32);
-  facts["rope_scaling.beta_slow"] = optional_value<double>(fields, "beta_slow").value_or(1);
+  copy_fact<int64_t>(fields, "original_max_position_embeddings", facts, fact::kRopePositions);
+  copy_fact<double>(fields, "beta_fast", facts, "rope_scaling.beta_fast");
+  copy_fact<double>(fields, "beta_slow", facts, "rope_scaling.beta_slow");
   facts["rope_scaling.truncate"] = true;
   facts[fact::kMscale] = optional_value<double>(fields, "mscale").value_or(1);
   facts[fact::kMscaleAllDim] = all_dim;
@@ -368,6 +367,9 @@ void refuse_foreign_code(const Json& fields, const char* field) {
       "megatron.bridge.models.gpt_provider.",
       "megatron.bridge.models.gpt.",
       "megatron.bridge.models.mla_provider.",
+      "megatron.bridge.models.deepseek.deepseek_provider.",
+      "megatron.bridge.models.glm.glm45_provider.",
+      "megatron.bridge.models.kimi.kimi_provider.",
       "megatron.bridge.models.gpt_oss.",
       "megatron.bridge.models.llama.llama_provider.",
       "megatron.bridge.models.qwen.qwen_provider.",

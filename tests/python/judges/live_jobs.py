@@ -62,6 +62,16 @@ def exported(parallel, spec, twin):
     return dict(LiveModel(_filled(parallel, spec, twin), spec.config).tensors(dtype="bf16"))
 
 
+def loaded_in_bf16(parallel, spec, twin):
+    """What a mixed-precision model holds after a load, and after what its first step does."""
+    [chunk] = megatron_model.build(spec, parallel)
+    chunk.config.bf16 = True
+    live = LiveModel(Float16Module(chunk.config, chunk), twin)
+    live.load(twin)
+    chunk.decoder.layers[-1].mlp.router._maintain_float32_expert_bias()
+    return dict(live.tensors())
+
+
 def drift(parallel, spec, twin, rank, name, out):
     """One rank's copy of a parameter differs. Returns what each call says."""
     chunks = _filled(parallel, spec, twin)

@@ -139,6 +139,18 @@ def provide_and_run(parallel, folder, input_ids, flags=None):
     }
 
 
+def provide_and_narrow(parallel, folder, input_ids, flags):
+    """The logits, beta_fast, and the corrections' dtypes after the cast that Float16Module does."""
+    specs = "megatron.core.models.gpt.gpt_layer_specs.get_gpt_decoder_block_spec"
+    with mock.patch(specs, lambda config, **_: megatron_model._block_spec(config, None)):
+        args, [chunk] = _provide(parallel, folder, flags)
+    config = read_config(folder)
+    megatron_weights.fill([chunk], read_tensors(folder), config)
+    logits = megatron_model.forward([chunk], input_ids, config["vocab_size"])
+    dtypes = {b.dtype for n, b in chunk.bfloat16().named_buffers() if n.endswith(".expert_bias")}
+    return logits, getattr(args, "beta_fast", None), dtypes
+
+
 def provider_error(parallel, folder, flags):
     """Builds the model with no memory behind it."""
     with torch.device("meta"):
