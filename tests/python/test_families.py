@@ -228,7 +228,7 @@ def test_slimes_provider_imposes_rope_and_keeps_the_correction_wide(references, 
     kimi = make_reference(tmp_path / "kimi", "deepseek-v3", rope_scaling=rope)
     chosen, cases = [kimi, references["glm-4.5"]], []
     extra = ["--rotary-percent", "0.75", "--rotary-scaling-factor", "2", "--mscale", "3"]
-    extra += ["--moe-router-load-balancing-type", "none"]  # The judge expects this flag.
+    extra += ["--moe-router-load-balancing-type", "none", "--no-rope-fusion"]  # For the judge.
     for index, each in enumerate(chosen):
         flags = reloom.open(converted(each.folder, tmp_path / str(index), "slime")).megatron_args()
         cases.append({"folder": each.folder, "input_ids": each.input_ids, "flags": flags + extra})
