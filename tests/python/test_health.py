@@ -29,6 +29,8 @@ def findings(run, tmp_path):
 
 def test_what_the_real_stacks_wrote_is_sound(run, fixtures):
     for folder in (fixtures / "hf").iterdir():
+        if folder.name.startswith("automodel"):
+            folder /= "safetensors-ep2-shard2"
         assert run("verify", folder).stdout.startswith("Sound")
     for home in (fixtures / "megatron").iterdir():
         assert reloom.verify(home / "megatron", config=home / "hf") == reloom.Verdict(True, [])

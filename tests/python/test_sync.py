@@ -32,7 +32,7 @@ def changes(engine):
 
 @pytest.fixture(scope="module")
 def packed(tmp_path_factory):
-    return mxfp4.save_mxfp4(tmp_path_factory.mktemp("mxfp4"), GPT_OSS)
+    return mxfp4.save_mxfp4(tmp_path_factory.mktemp("mxfp4"), GPT_OSS, rms_norm_eps=1e-5)
 
 
 @pytest.mark.parametrize("name", [GPT_OSS, "gpt-oss", QWEN, "qwen3-moe-half"])
@@ -198,7 +198,9 @@ def test_a_folder_that_engines_would_misread_is_refused(start_engine, generation
     first, second, _ = generations(QWEN)
     engine = start_engine(first)
     client = client_of(engine)
-    stacked = make_reference(tmp_path / "stacked", QWEN, seed=5, fused=True).folder
+    stacked = make_reference(
+        tmp_path / "stacked", QWEN, seed=5, fused=True, rms_norm_eps=1e-5
+    ).folder
     with pytest.raises(reloom.Error, match=r"experts\.down_proj.*drop silently"):
         client.update_from_disk(stacked)
     reloom.convert(second, tmp_path / "megatron", "megatron")

@@ -216,8 +216,9 @@ class Finder {
     for (const auto& [module, tensors] : by_module) {
       std::string wrapper = module;
       size_t found = 0;
-      for (auto tensor = tensors.rbegin(); tensor != tensors.rend(); ++tensor) {
-        found += add_peft_layer(**tensor, wrapper, (*tensor)->name) ? 1 : 0;
+      for (size_t left = tensors.size(); left > 0; --left) {
+        const StoredTensor& tensor = *tensors[left - 1];
+        found += add_peft_layer(tensor, wrapper, tensor.name) ? 1 : 0;
         wrapper += kLayerWrapper;
       }
       if (found != 0 && found != tensors.size()) {
