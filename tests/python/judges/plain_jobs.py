@@ -83,7 +83,9 @@ def load_in_pairs(rank, config, folders):
     live = LiveModel(state, config, parallel=PARALLEL, group=pairs[rank % 2])
     weights, before = reloom.open(folders[rank % 2]), _bytes_read()
     live.load(weights)
-    return _bytes_read() - before, dict(live.tensors(dst=1))
+    result = _bytes_read() - before, dict(live.tensors(dst=1))
+    dist.barrier()  # The other pair needs rank 0's store until it is done.
+    return result
 
 
 def _bytes_read():
