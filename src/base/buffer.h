@@ -10,6 +10,10 @@ namespace reloom {
 // and go straight back to the system.
 std::shared_ptr<std::byte> allocate(std::int64_t size);
 
+// The same, for a result that is handed out. A block of up to a few MiB comes from the heap, which
+// reuses it once it is dropped: fresh pages cost more than filling them does.
+std::shared_ptr<std::byte> allocate_result(std::int64_t size);
+
 // Memory that is reused from task to task.
 class Buffer {
  public:

@@ -4,7 +4,6 @@
 #include "checkpoint/folder_plan.h"
 #include "checkpoint/quantizing.h"
 #include "checkpoint/staging.h"
-#include "plan/encoder.h"
 #include "plan/executor.h"
 #include "plan/replicas.h"
 
@@ -120,8 +119,8 @@ SaveReport save_checkpoint(const Checkpoint& checkpoint, const fs::path& path, c
   Staging staging(destination, options.fsync);
   for (const PlannedFile& file : plan.weights) staging.make_folders_for(file.path);
   const auto base_reader = start == nullptr ? nullptr : std::make_unique<CheckedReader>(*start);
-  Losses losses(base_reader.get());
-  write_planned_files(reader, plan.weights, tasks, staging.path(), options.fsync, runner, &losses);
+  const Losses losses = write_planned_files(reader, plan.weights, tasks, staging.path(),
+                                            options.fsync, runner, base_reader.get());
   if (base_reader) base_reader->settle();
   report.quantization = losses.report();
   for (std::string& note : quantization_notes(report.quantization))

@@ -48,7 +48,7 @@ Tensor TensorReader::read(size_t index, Runner& runner) {
 
 Tensor TensorReader::allocated(size_t index) const {
   const OutputTensor& output = arrangement_.tensors()[index];
-  return {info(index), allocate(output.bytes(output.stored->shape))};
+  return {info(index), allocate_result(output.bytes(output.stored->shape))};
 }
 
 }  // namespace reloom

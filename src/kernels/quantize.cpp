@@ -4,6 +4,8 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <type_traits>
+#include <vector>
 
 #include "base/error.h"
 #include "kernels/float_bits.h"
@@ -26,9 +28,9 @@ bool to_mxfp4(const SourceLines& in, const Lines<std::byte>& codes, const Lines<
   return scalar::encode_mxfp4(in, codes, scales, loss);
 }
 
-bool to_fp8(const SourceLines& in, const Lines<std::byte>& codes, bool power_of_two, float& scale,
-            Loss& loss) {
-  return scalar::encode_fp8(in, codes, power_of_two, scale, loss);
+bool to_fp8(const SourceLines& in, const Fp8Rule& rule, const Lines<std::byte>& codes,
+            std::byte* scales, Loss* loss) {
+  return scalar::encode_fp8(in, rule, codes, scales, loss);
 }
 
 void from_fp8(const Fp8Run& run, std::byte* out) { scalar::decode_fp8(run, out); }
@@ -64,22 +66,6 @@ HWY_INLINE Words load_words(const std::byte* from) {
 
 HWY_INLINE void store_codes(Words codes, std::byte* to) {
   hn::StoreU(hn::DemoteTo(kCodes, codes), kCodes, reinterpret_cast<uint8_t*>(to));
-}
-
-// The f32 bits of values of kSize bytes. Past `count`, lanes are zero.
-template <int kSize>
-HWY_INLINE Words load_values(const std::byte* from, int64_t count) {
-  std::array<std::byte, kLanes * kSize> padded;
-  if (HWY_UNLIKELY(count < kLanes)) {
-    padded.fill(std::byte{0});
-    std::memcpy(padded.data(), from, static_cast<size_t>(count * kSize));
-    from = padded.data();
-  }
-  if constexpr (kSize == 4) return load_words(from);
-  constexpr hn::Rebind<std::uint16_t, decltype(kWords)> kHalves;
-  constexpr hn::Repartition<uint8_t, decltype(kHalves)> kHalfBytes;
-  const auto halves = hn::LoadU(kHalfBytes, reinterpret_cast<const uint8_t*>(from));
-  return hn::ShiftLeft<kBF16Dropped>(hn::PromoteTo(kWords, hn::BitCast(kHalves, halves)));
 }
 
 // The even and the odd ones of twice as many values as there are lanes.
@@ -181,49 +167,119 @@ bool to_mxfp4(const SourceLines& in, const Lines<std::byte>& codes, const Lines<
   return (in.encoding == Encoding::kF32 ? mxfp4_lines<4> : mxfp4_lines<2>)(in, codes, scales, loss);
 }
 
+// Each block's scale, or none if a value is unencodable. Like the encoding, it goes along whole
+// lines, which the prefetcher follows.
 template <int kSize>
-bool fp8_block(const SourceLines& in, const Lines<std::byte>& codes, bool power_of_two,
-               float& scale, Loss& loss) {
+std::vector<float> fp8_scales(const SourceLines& in, const Fp8Rule& rule) {
+  using Bits = std::conditional_t<kSize == 4, int32_t, std::int16_t>;
+  constexpr hn::ScalableTag<Bits> kBits;
+  constexpr int64_t kStep = hn::MaxLanes(kBits);
+  const auto magnitude = hn::Set(kBits, hwy::LimitsMax<Bits>());
+  const auto load = [&](const std::byte* from)
+                        HWY_ATTR { return hn::BitCast(kBits, load_words(from)) & magnitude; };
   const int64_t length = in.length;
-  Words top = all(0);
+  const int64_t width = rule.width;
+  std::vector<float> scales(static_cast<size_t>((length + width - 1) / width));
+  std::vector<Bits> tops(scales.size() * kStep);
   for (int64_t line = 0; line < in.count; ++line) {
     const std::byte* from = in.values.line(line);
-    for (int64_t at = 0; at < length; at += kLanes) {
-      top = hn::Max(top, load_values<kSize>(from + at * kSize, length - at) & all(kF32Magnitude));
+    Bits* lanes = tops.data();
+    for (int64_t at = 0; at < length; lanes += kStep) {
+      const int64_t end = std::min(at + width, length);
+      auto top = hn::LoadU(kBits, lanes);
+      for (; at + kStep <= end; at += kStep) top = hn::Max(top, load(from + at * kSize));
+      if (HWY_UNLIKELY(at < end)) {
+        std::array<std::byte, kStep * kSize> padded{};
+        std::memcpy(padded.data(), from + at * kSize, static_cast<size_t>((end - at) * kSize));
+        top = hn::Max(top, load(padded.data()));
+        at = end;
+      }
+      hn::StoreU(top, kBits, lanes);
     }
   }
-  const int32_t largest = hn::GetLane(hn::MaxOfLanes(kWords, top));
-  if (largest >= scalar::kUnencodable) return false;
-  scale = scalar::fp8_scale(largest, power_of_two);
-  const Floats factor = hn::Set(kFloats, scale);
-  Squares squares{hn::Zero(kFloats), hn::Zero(kFloats)};
+  for (size_t block = 0; block < scales.size(); ++block) {
+    const Bits* lanes = &tops[block * kStep];
+    const int32_t largest = *std::max_element(lanes, lanes + kStep) << (32 - 8 * kSize);
+    if (largest >= scalar::kUnencodable) return {};
+    scales[block] = scalar::fp8_scale(largest, rule.power_of_two);
+  }
+  return scales;
+}
+
+// Twice as many values as there are lanes. No scale lets a quotient round past the largest code.
+template <int kSize, bool kMeasures>
+HWY_INLINE void fp8_pairs(const std::byte* from, Floats scale, std::byte* to, Squares& squares) {
+  constexpr hn::Repartition<std::int16_t, decltype(kWords)> kHalves;
+  constexpr hn::Rebind<uint8_t, decltype(kHalves)> kPairCodes;
+  // As round_to, but the steps are left in each sum's low half and the exponent in its high one,
+  // so that one addition of halves makes both codes. The shifter's low half cancels the bias.
+  constexpr int32_t kLowest = (127 - 6) << kF32Fraction;
+  constexpr int32_t kShift = (kF32Fraction - 3) << kF32Fraction;
+  constexpr int32_t kUnbias = 0x10000 - ((kLowest + kShift) >> 20);
+  const std::array<Words, 2> pair = load_pairs<kSize>(from);
+  std::array<hn::Vec<decltype(kHalves)>, 2> sums;
+  HWY_UNROLL(2)
+  for (int odd = 0; odd < 2; ++odd) {
+    const Floats magnitude = as_floats(pair[odd] & all(kF32Magnitude));
+    const Floats quotient = magnitude / scale;
+    const Words exponent = hn::Max(hn::BitCast(kWords, quotient) & all(kF32Infinity), all(kLowest));
+    const Floats shifter = as_floats(exponent + all(kShift + kUnbias));
+    if constexpr (kMeasures) squares.add(magnitude, quotient + shifter - shifter, scale);
+    sums[odd] = hn::BitCast(kHalves, quotient + shifter);
+  }
+  const auto steps = hn::OddEven(hn::ShiftLeftLanes<1>(kHalves, sums[1]), sums[0]);
+  const auto exponents = hn::OddEven(sums[1], hn::ShiftRightLanes<1>(kHalves, sums[0]));
+  const Words signs = kSize == 2 ? hn::ShiftRight<8>(load_words(from)) & all(0x800080)
+                                 : (hn::ShiftRight<24>(pair[0]) & all(0x80)) |
+                                       (hn::ShiftRight<8>(pair[1]) & all(0x800000));
+  const auto both = (steps + hn::ShiftRight<4>(exponents)) | hn::BitCast(kHalves, signs);
+  hn::StoreU(hn::DemoteTo(kPairCodes, both), kPairCodes, reinterpret_cast<uint8_t*>(to));
+}
+
+template <int kSize, bool kMeasures>
+bool fp8_lines(const SourceLines& in, const Fp8Rule& rule, const Lines<std::byte>& codes,
+               std::byte* scales, Loss* loss) {
+  constexpr int64_t kStep = 2 * kLanes;
+  const std::vector<float> factors = fp8_scales<kSize>(in, rule);
+  if (factors.empty()) return false;
+  std::memcpy(scales, factors.data(), factors.size() * sizeof(float));
+  // The next row of blocks is fetched from memory while this one is computed.
+  const int64_t ahead = in.count * in.values.stride;
+  const int64_t length = in.length;
+  const int64_t width = rule.width;
   for (int64_t line = 0; line < in.count; ++line) {
     const std::byte* from = in.values.line(line);
     std::byte* to = codes.line(line);
-    for (int64_t at = 0; at < length; at += kLanes) {
-      const Words bits = load_values<kSize>(from + at * kSize, length - at);
-      const Floats magnitude = as_floats(bits & all(kF32Magnitude));
-      const Rounded rounded =
-          round_to<3, -6>(hn::Min(magnitude / factor, hn::Set(kFloats, scalar::kLargestFp8)));
-      squares.add(magnitude, rounded.magnitude, factor);
-      const Words code = rounded.code | (hn::ShiftRight<24>(bits) & all(128));
-      if (HWY_LIKELY(length - at >= kLanes)) {
-        store_codes(code, to + at);
-      } else {
-        std::array<std::byte, kLanes> last;
-        store_codes(code, last.data());
-        std::memcpy(to + at, last.data(), static_cast<size_t>(length - at));
+    Squares squares{hn::Zero(kFloats), hn::Zero(kFloats)};
+    const float* factor = factors.data();
+    for (int64_t at = 0; at < length; ++factor) {
+      const int64_t end = std::min(at + width, length);
+      const Floats scale = hn::Set(kFloats, *factor);
+      for (; at + kStep <= end; at += kStep) {
+        __builtin_prefetch(from + ahead + at * kSize, 0, 1);
+        fp8_pairs<kSize, kMeasures>(from + at * kSize, scale, to + at, squares);
+      }
+      if (HWY_UNLIKELY(at < end)) {
+        std::array<std::byte, kStep * kSize> padded{};
+        std::array<std::byte, kStep> last;
+        std::memcpy(padded.data(), from + at * kSize, static_cast<size_t>((end - at) * kSize));
+        fp8_pairs<kSize, kMeasures>(padded.data(), scale, last.data(), squares);
+        std::memcpy(to + at, last.data(), static_cast<size_t>(end - at));
+        at = end;
       }
     }
+    if constexpr (kMeasures) squares.add_to(*loss);
   }
-  squares.add_to(loss);
   return true;
 }
 
-bool to_fp8(const SourceLines& in, const Lines<std::byte>& codes, bool power_of_two, float& scale,
-            Loss& loss) {
-  return (in.encoding == Encoding::kF32 ? fp8_block<4> : fp8_block<2>)(in, codes, power_of_two,
-                                                                       scale, loss);
+bool to_fp8(const SourceLines& in, const Fp8Rule& rule, const Lines<std::byte>& codes,
+            std::byte* scales, Loss* loss) {
+  const bool wide = in.encoding == Encoding::kF32;
+  if (loss == nullptr) {
+    return (wide ? fp8_lines<4, false> : fp8_lines<2, false>)(in, rule, codes, scales, loss);
+  }
+  return (wide ? fp8_lines<4, true> : fp8_lines<2, true>)(in, rule, codes, scales, loss);
 }
 
 HWY_INLINE Floats widen_fp8(const std::byte* from) {
@@ -301,10 +357,10 @@ bool encode_mxfp4(const SourceLines& in, const Lines<std::byte>& codes,
   return HWY_DYNAMIC_DISPATCH(to_mxfp4)(in, codes, scales, loss);
 }
 
-bool encode_fp8(const SourceLines& in, const Lines<std::byte>& codes, bool power_of_two,
-                float& scale, Loss& loss) {
+bool encode_fp8(const SourceLines& in, const Fp8Rule& rule, const Lines<std::byte>& codes,
+                std::byte* scales, Loss* loss) {
   require_encodable(in, 1);
-  return HWY_DYNAMIC_DISPATCH(to_fp8)(in, codes, power_of_two, scale, loss);
+  return HWY_DYNAMIC_DISPATCH(to_fp8)(in, rule, codes, scales, loss);
 }
 
 void decode_fp8(const Fp8Run& run, std::byte* out) { HWY_DYNAMIC_DISPATCH(from_fp8)(run, out); }

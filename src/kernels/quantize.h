@@ -27,9 +27,15 @@ struct Survival {
 // Lines of whole blocks.
 [[nodiscard]] bool encode_mxfp4(const SourceLines& in, const Lines<std::byte>& codes,
                                 const Lines<std::byte>& scales, Loss& loss);
-// The lines are one block.
-[[nodiscard]] bool encode_fp8(const SourceLines& in, const Lines<std::byte>& codes,
-                              bool power_of_two, float& scale, Loss& loss);
+
+struct Fp8Rule {
+  std::int64_t width = 1;  // Of a block. The last may be narrower.
+  bool power_of_two = false;
+};
+// The lines are one row of blocks, whose f32 scales go to `scales` at any alignment. It is faster
+// without a `loss`.
+[[nodiscard]] bool encode_fp8(const SourceLines& in, const Fp8Rule& rule,
+                              const Lines<std::byte>& codes, std::byte* scales, Loss* loss);
 
 // Part of a row, to f32 at any alignment. `skip` of the first block's `width` values lie before it.
 struct Fp8Run {
@@ -47,8 +53,8 @@ namespace scalar {
 
 [[nodiscard]] bool encode_mxfp4(const SourceLines& in, const Lines<std::byte>& codes,
                                 const Lines<std::byte>& scales, Loss& loss);
-[[nodiscard]] bool encode_fp8(const SourceLines& in, const Lines<std::byte>& codes,
-                              bool power_of_two, float& scale, Loss& loss);
+[[nodiscard]] bool encode_fp8(const SourceLines& in, const Fp8Rule& rule,
+                              const Lines<std::byte>& codes, std::byte* scales, Loss* loss);
 void decode_fp8(const Fp8Run& run, std::byte* out);
 void add_survival(std::span<const float> base, const float* tuned, const float* quantized,
                   Survival& sums);

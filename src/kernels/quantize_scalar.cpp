@@ -93,20 +93,24 @@ bool encode_mxfp4(const SourceLines& in, const Lines<std::byte>& codes,
   return true;
 }
 
-bool encode_fp8(const SourceLines& in, const Lines<std::byte>& codes, bool power_of_two,
-                float& scale, Loss& loss) {
-  int32_t largest = 0;
-  for (int64_t line = 0; line < in.count; ++line) {
-    largest = std::max(largest, largest_of(values_of(in, line, 0, in.length)));
-  }
-  if (largest >= kUnencodable) return false;
-  scale = fp8_scale(largest, power_of_two);
-  for (int64_t line = 0; line < in.count; ++line) {
-    std::byte* out = codes.line(line);
-    for (const float value : values_of(in, line, 0, in.length)) {
-      const int code = nearest_code(fp8_magnitudes(), std::abs(value) / scale);
-      add_loss(value, fp8_magnitudes()[code] * scale, loss);
-      *out++ = static_cast<std::byte>(code | (std::signbit(value) ? 128 : 0));
+bool encode_fp8(const SourceLines& in, const Fp8Rule& rule, const Lines<std::byte>& codes,
+                std::byte* scales, Loss* loss) {
+  for (int64_t begin = 0; begin < in.length; begin += rule.width) {
+    const int64_t width = std::min(rule.width, in.length - begin);
+    int32_t largest = 0;
+    for (int64_t line = 0; line < in.count; ++line) {
+      largest = std::max(largest, largest_of(values_of(in, line, begin, width)));
+    }
+    if (largest >= kUnencodable) return false;
+    const float scale = fp8_scale(largest, rule.power_of_two);
+    std::memcpy(scales + begin / rule.width * sizeof scale, &scale, sizeof scale);
+    for (int64_t line = 0; line < in.count; ++line) {
+      std::byte* out = codes.line(line) + begin;
+      for (const float value : values_of(in, line, begin, width)) {
+        const int code = nearest_code(fp8_magnitudes(), std::abs(value) / scale);
+        if (loss != nullptr) add_loss(value, fp8_magnitudes()[code] * scale, *loss);
+        *out++ = static_cast<std::byte>(code | (std::signbit(value) ? 128 : 0));
+      }
     }
   }
   return true;

@@ -1,6 +1,5 @@
 #include "plan/encoder.h"
 
-#include <cmath>
 #include <cstring>
 #include <tuple>
 
@@ -26,24 +25,6 @@ const std::byte* gather_box(const StoredTensor& stored, const Box& box, DType dt
 
 }  // namespace
 
-void Losses::add(const Role& role, const Loss& loss, const Survival& survival) {
-  const std::scoped_lock lock(mutex_);
-  auto& [all, kept] = sums_[role.kind];
-  all = {all.values + loss.values, all.errors + loss.errors};
-  kept = {kept.update + survival.update, kept.left + survival.left};
-}
-
-std::vector<QuantizationError> Losses::report() const {
-  std::vector<QuantizationError> report;
-  for (const auto& [kind, sums] : sums_) {
-    const auto& [loss, survival] = sums;
-    report.push_back(
-        {Role{kind}.name(), loss.values > 0 ? std::sqrt(loss.errors / loss.values) : 0, {}});
-    if (survival.update > 0) report.back().survived = survival.left / survival.update;
-  }
-  return report;
-}
-
 // Whole blocks of one matrix, and where their codes and scales go.
 struct Encoder::Tile {
   const OutputTensor& tensor;
@@ -55,14 +36,14 @@ struct Encoder::Tile {
   [[nodiscard]] int64_t columns() const { return box.shape.back(); }
 };
 
-Encoder::Encoder(CheckedReader& reader, Losses& losses)
+Encoder::Encoder(CheckedReader& reader, CheckedReader* base)
     : source_(reader.source()),
-      losses_(losses),
+      has_base_(base != nullptr),
       worker_{Gatherer(reader)},
-      base_{losses.base() == nullptr ? Gatherer() : Gatherer(*losses.base())} {}
+      base_{has_base_ ? Gatherer(*base) : Gatherer()} {}
 
 void Encoder::encode(const OutputTensor& tensor, const Box& band, std::byte* codes,
-                     std::byte* scales) {
+                     std::byte* scales, Losses* losses) {
   const size_t row_axis = band.shape.size() - 2;
   const int64_t rows = band.shape[row_axis];
   const int64_t columns = band.shape.back();
@@ -94,54 +75,59 @@ void Encoder::encode(const OutputTensor& tensor, const Box& band, std::byte* cod
              box,
              {{codes + (line * columns + column) / share}, columns / share},
              {{scales + line / block.rows * scale_stride + column / block.columns * scale_bytes},
-              scale_stride}});
+              scale_stride}},
+            losses);
       }
     }
   }
 }
 
-void Encoder::encode_tile(const Tile& tile) {
+SourceLines Encoder::load(const Tile& tile, std::span<const Piece> pieces) {
+  const bool narrow = !has_base_ && std::ranges::all_of(pieces, [&](const Piece& piece) {
+    return exact_dtype(source_.storage(piece.parameter).encoding) == DType::kBF16;
+  });
+  const DType dtype = narrow ? DType::kBF16 : DType::kF32;
+  if (!has_base_ && pieces.size() == 1 && !pieces[0].transposed()) {
+    const auto lines = worker_.gatherer.view(pieces[0].parameter, pieces[0].region);
+    if (lines && lines->encoding == plain_encoding(dtype)) return *lines;
+  }
+  const std::byte* values = gather_box(*tile.tensor.stored, tile.box, dtype, worker_);
+  return {plain_encoding(dtype),
+          {{values}, tile.columns() * size_of(dtype)},
+          {},
+          tile.rows(),
+          tile.columns()};
+}
+
+void Encoder::encode_tile(const Tile& tile, Losses* losses) {
   const StoredTensor& stored = *tile.tensor.stored;
   const std::vector<Piece> pieces = stored.pieces_in(tile.box);
-  const bool narrow =
-      losses_.base() == nullptr && std::ranges::all_of(pieces, [&](const Piece& piece) {
-        return exact_dtype(source_.storage(piece.parameter).encoding) == DType::kBF16;
-      });
-  const DType dtype = narrow ? DType::kBF16 : DType::kF32;
-  const std::byte* values = gather_box(stored, tile.box, dtype, worker_);
-  const std::byte* base =
-      losses_.base() == nullptr ? nullptr : gather_box(stored, tile.box, dtype, base_);
-  const int64_t stride = tile.columns() * size_of(dtype);
+  const SourceLines all = load(tile, pieces);
+  const auto some = [&](int64_t first, int64_t count, int64_t step) {
+    return SourceLines{
+        all.encoding, {{all.values.line(first)}, step * all.values.stride}, {}, count, all.length};
+  };
+  const std::byte* base = has_base_ ? gather_box(stored, tile.box, DType::kF32, base_) : nullptr;
 
   // Each piece is whole rows, and an FP8 tensor has only one.
   for (const Piece& piece : pieces) {
     const Range lines{piece.origin[piece.origin.size() - 2], piece.region[kRow].size};
     const int64_t step = piece.along[kRow].step;
-    Loss loss;
+    Losses::Sums sums;
     bool encoded = true;
     if (const std::optional<Fp8Block> block = tile.tensor.block) {
       for (int64_t row = 0; row < tile.rows(); row += block->rows) {
-        for (int64_t column = 0; column < tile.columns(); column += block->columns) {
-          const SourceLines in{plain_encoding(dtype),
-                               {{values + row * stride + column * size_of(dtype)}, stride},
-                               {},
-                               std::min(block->rows, tile.rows() - row),
-                               std::min(block->columns, tile.columns() - column)};
-          float scale = 0;
-          encoded &= encode_fp8(in, {{tile.codes.line(row) + column}, tile.codes.stride},
-                                tile.tensor.power_of_two_scales, scale, loss);
-          std::memcpy(tile.scales.line(row / block->rows) + column / block->columns * sizeof(scale),
-                      &scale, sizeof(scale));
-        }
+        encoded &= encode_fp8(some(row, std::min(block->rows, tile.rows() - row), 1),
+                              {block->columns, tile.tensor.power_of_two_scales},
+                              {{tile.codes.line(row)}, tile.codes.stride},
+                              tile.scales.line(row / block->rows),
+                              losses == nullptr ? nullptr : &sums.loss);
       }
     } else {
-      encoded = encode_mxfp4({plain_encoding(dtype),
-                              {{values + lines.begin * stride}, step * stride},
-                              {},
-                              lines.size,
-                              tile.columns()},
-                             {{tile.codes.line(lines.begin)}, step * tile.codes.stride},
-                             {{tile.scales.line(lines.begin)}, step * tile.scales.stride}, loss);
+      encoded =
+          encode_mxfp4(some(lines.begin, lines.size, step),
+                       {{tile.codes.line(lines.begin)}, step * tile.codes.stride},
+                       {{tile.scales.line(lines.begin)}, step * tile.scales.stride}, sums.loss);
     }
     const Role& role = source_.model()[piece.parameter].role;
     if (!encoded) {
@@ -149,11 +135,12 @@ void Encoder::encode_tile(const Tile& tile) {
                            ? fmt::format("{}, expert {},", role.name(), piece.region[kExpert].begin)
                            : role.name());
     }
-    losses_.add(role, loss,
-                base == nullptr
-                    ? Survival{}
-                    : measure_survival(tile, lines, step, reinterpret_cast<const float*>(values),
-                                       reinterpret_cast<const float*>(base)));
+    if (base != nullptr) {
+      sums.survival =
+          measure_survival(tile, lines, step, reinterpret_cast<const float*>(all.values.line(0)),
+                           reinterpret_cast<const float*>(base));
+    }
+    if (losses != nullptr) losses->add(Role{role.kind}.name(), sums);
   }
 }
 

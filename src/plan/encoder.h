@@ -1,31 +1,11 @@
 #pragma once
 
-#include <map>
-#include <mutex>
-
 #include "base/runner.h"
-#include "kernels/quantize.h"
 #include "plan/gatherer.h"
+#include "plan/losses.h"
 #include "plan/output_tensor.h"
-#include "reloom/reloom.h"
 
 namespace reloom {
-
-// What one operation's quantizing has cost, by kind of parameter. Any thread may add to it.
-class Losses {
- public:
-  // `base` holds the same parameters before training, or is null.
-  explicit Losses(CheckedReader* base = nullptr) : base_(base) {}
-
-  [[nodiscard]] CheckedReader* base() const { return base_; }
-  void add(const Role& role, const Loss& loss, const Survival& survival);
-  [[nodiscard]] std::vector<QuantizationError> report() const;
-
- private:
-  CheckedReader* base_;
-  std::mutex mutex_;
-  std::map<Kind, std::pair<Loss, Survival>> sums_;
-};
 
 // Quantizes a source's values, a tile at a time. One for each thread.
 class Encoder {
@@ -33,20 +13,23 @@ class Encoder {
   // The most that it holds.
   static constexpr int64_t kScratch = 8 * kMiB + 2 * Gatherer::kScratch;
 
-  Encoder(CheckedReader& reader, Losses& losses);
+  // `base` holds the same parameters before training, or is null.
+  Encoder(CheckedReader& reader, CheckedReader* base);
 
-  // Fills both planes of a band, row-major. `tensor` is the codes.
-  void encode(const OutputTensor& tensor, const Box& band, std::byte* codes, std::byte* scales);
+  // Fills both planes of a band, row-major. `tensor` is the codes. `losses` may be null.
+  void encode(const OutputTensor& tensor, const Box& band, std::byte* codes, std::byte* scales,
+              Losses* losses);
 
  private:
   struct Tile;
 
-  void encode_tile(const Tile& tile);
+  void encode_tile(const Tile& tile, Losses* losses);
+  SourceLines load(const Tile& tile, std::span<const Piece> pieces);
   Survival measure_survival(const Tile& tile, Range lines, int64_t step, const float* tuned,
                             const float* base);
 
   const Source& source_;
-  Losses& losses_;
+  bool has_base_;
   Worker worker_;
   Worker base_;
   std::vector<float> decoded_;

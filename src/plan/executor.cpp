@@ -5,6 +5,7 @@
 
 #include "base/crc32.h"
 #include "base/file_writer.h"
+#include "base/team.h"
 #include "plan/encoder.h"
 
 namespace reloom {
@@ -14,6 +15,9 @@ namespace {
 constexpr int kWaitingWriters = 2;
 // From here up, buffers start on a page.
 constexpr int64_t kPageAlignedSize = 256 * kKiB;
+
+// Less is not worth a thread.
+constexpr int64_t kLeastBand = 256 * kKiB;
 
 // One output file, open from its first task to its last.
 class OpenFile {
@@ -65,7 +69,7 @@ void request(const OutputTensor& tensor, const Box& band, std::byte* out, Worker
 // The scales that a task's encoding made, which lie elsewhere in its file.
 class ScaleRuns {
  public:
-  void encode(const Task& task, std::byte* data, Encoder& encoder) {
+  void encode(const Task& task, std::byte* data, Encoder& encoder, Losses& losses) {
     runs_.clear();
     int64_t used = 0;
     for (const Band& band : task.bands) {
@@ -82,7 +86,7 @@ class ScaleRuns {
     data_ = buffer_.reserve(std::max(used, kPageAlignedSize));
     for (const auto& [band, offset, start, size] : runs_) {
       encoder.encode(*band->segment->tensor, band->box, data + (band->offset - task.begin()),
-                     data_ + start);
+                     data_ + start, &losses);
     }
   }
 
@@ -104,10 +108,10 @@ class ScaleRuns {
   std::byte* data_ = nullptr;
 };
 
-std::vector<Encoder> make_encoders(int count, CheckedReader& reader, Losses& losses) {
+std::vector<Encoder> make_encoders(int count, CheckedReader& reader, CheckedReader* base) {
   std::vector<Encoder> encoders;
   encoders.reserve(static_cast<size_t>(count));
-  for (int i = 0; i < count; ++i) encoders.emplace_back(reader, losses);
+  for (int i = 0; i < count; ++i) encoders.emplace_back(reader, base);
   return encoders;
 }
 
@@ -158,9 +162,9 @@ class Cores {
 
 }  // namespace
 
-void write_planned_files(CheckedReader& reader, std::span<const PlannedFile> files,
-                         std::span<const Task> tasks, const fs::path& folder, bool flush,
-                         Runner& runner, Losses* losses) {
+Losses write_planned_files(CheckedReader& reader, std::span<const PlannedFile> files,
+                           std::span<const Task> tasks, const fs::path& folder, bool flush,
+                           Runner& runner, CheckedReader* base) {
   std::vector<OpenFile> open_files(files.size());
   int64_t largest = kPageAlignedSize;
   int64_t scratch = Gatherer::kScratch;
@@ -174,9 +178,8 @@ void write_planned_files(CheckedReader& reader, std::span<const PlannedFile> fil
   }
   const int count = runner.workers_for(largest + scratch, kWaitingWriters);
   std::vector<Worker> workers = make_workers(count, reader);
-  Losses unreported;
-  std::vector<Encoder> encoders =
-      make_encoders(count, reader, losses == nullptr ? unreported : *losses);
+  std::vector<Encoder> encoders = make_encoders(count, reader, base);
+  std::vector<Losses> losses(workers.size());
   std::vector<ScaleRuns> scales(workers.size());
   Cores cores(runner.threads());
 
@@ -188,7 +191,7 @@ void write_planned_files(CheckedReader& reader, std::span<const PlannedFile> fil
         workers[worker].buffer.reserve(largest) + task.begin() % FileWriter::alignment();
     {
       const std::scoped_lock turn(cores);
-      scales[worker].encode(task, data, encoders[worker]);
+      scales[worker].encode(task, data, encoders[worker], losses[worker]);
       build(task, data, workers[worker], file);
     }
     FileWriter& writer = file.writer(files[task.file], folder, flush);
@@ -198,22 +201,30 @@ void write_planned_files(CheckedReader& reader, std::span<const PlannedFile> fil
     runner.advance(size);
   });
   reader.settle();
+  Losses all;
+  for (const Losses& some : losses) all.add(some);
+  return all;
 }
 
 void read_tensor(CheckedReader& reader, const OutputTensor& tensor, std::byte* out, Runner& runner,
                  std::byte* scales) {
   const Box whole = Box::whole(tensor.stored->shape);
-  const std::vector<Box> bands =
-      cut_into_bands(tensor, whole, BandLimits(runner.memory()).for_box(tensor, whole));
-  const int count = runner.workers_for(tensor.encodes ? Encoder::kScratch : Gatherer::kScratch);
+  int count = runner.workers_for(tensor.encodes ? Encoder::kScratch : Gatherer::kScratch);
+  int64_t limit = BandLimits(runner.memory()).for_box(tensor, whole);
+  // A small tensor is shared out too, unless each band would then read all of it.
+  if (!tensor.transposes) {
+    limit = std::min(limit, std::max(tensor.bytes(whole.shape) / count / 4, kLeastBand));
+  }
+  const std::vector<Box> bands = cut_into_bands(tensor, whole, limit);
+  count = std::min(count, static_cast<int>(bands.size()));
   std::vector<Worker> workers = make_workers(count, reader);
-  Losses unreported;
-  std::vector<Encoder> encoders = make_encoders(tensor.encodes ? count : 0, reader, unreported);
-  runner.for_each(bands.size(), count, [&](size_t index, size_t number) {
+  std::vector<Encoder> encoders = make_encoders(tensor.encodes ? count : 0, reader, nullptr);
+  Team(runner, count).for_each(bands.size(), [&](size_t index, size_t number) {
     const Box& band = bands[index];
     std::byte* to = out + tensor.offset_of(band);
     if (tensor.encodes)
-      return encoders[number].encode(tensor, band, to, scales + tensor.scales().offset_of(band));
+      return encoders[number].encode(tensor, band, to, scales + tensor.scales().offset_of(band),
+                                     nullptr);
     Worker& worker = workers[number];
     worker.requests.clear();
     request(tensor, band, to, worker);

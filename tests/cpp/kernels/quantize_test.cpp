@@ -72,11 +72,13 @@ TEST_P(Quantize, Fp8EqualsItsTwinOnRaggedBlocks) {
       const auto first = values.begin() + at;
       const SourceLines in = lines_of({first, first + 5 * length}, encoding, length, storage);
       std::array<Bytes, 2> out{Bytes(5 * (length + 1)), Bytes(5 * (length + 1))};
-      std::array<float, 2> scales{};
+      std::array<Bytes, 2> scales{Bytes(4 * length + 1), Bytes(4 * length + 1)};
+      const Fp8Rule rule{std::array{1, 7, 32, 50, 128}[at / 5 % 5], length % 2 == 0};
       Loss loss;
-      ASSERT_TRUE(encode_fp8(in, {{out[0].data()}, length + 1}, length % 2 == 0, scales[0], loss));
+      ASSERT_TRUE(encode_fp8(in, rule, {{out[0].data()}, length + 1}, &scales[0][1],
+                             length % 3 == 0 ? &loss : nullptr));
       ASSERT_TRUE(
-          scalar::encode_fp8(in, {{out[1].data()}, length + 1}, length % 2 == 0, scales[1], loss));
+          scalar::encode_fp8(in, rule, {{out[1].data()}, length + 1}, &scales[1][1], &loss));
       ASSERT_EQ(std::pair(out[0], scales[0]), std::pair(out[1], scales[1])) << at;
       at += 5 * length;
     }
@@ -92,9 +94,9 @@ TEST_P(Quantize, RefusesWhatWouldNotDecode) {
       Bytes out(66);
       const SourceLines in = lines_of(values, Encoding::kBF16, 64, storage);
       Loss loss;
-      float scale = 0;
+      Bytes scales(8);
       EXPECT_FALSE(encode_mxfp4(in, {{out.data()}}, {{&out[64]}}, loss));
-      EXPECT_FALSE(encode_fp8(in, {{out.data()}}, false, scale, loss));
+      EXPECT_FALSE(encode_fp8(in, {40}, {{out.data()}}, scales.data(), &loss));
     }
   }
 }
