@@ -6,17 +6,23 @@
 #include "base/checked.h"
 #include "base/error.h"
 #include "base/file.h"
+#include "base/json_members.h"
 
 namespace reloom {
 namespace {
 
 constexpr size_t kMaxDepth = 64;
+// Parsed, each takes up to 170 bytes.
+constexpr int64_t kMostValues = int64_t{1} << 22;
 constexpr int64_t kMaxFileSize = 256 * kMiB;
 
 // Builds the document, with the checks that nlohmann's own builder lacks. Its callback parser
 // could make them too, but takes quadratic time on an object of objects.
 class Builder final : public nlohmann::json_sax<Json> {
  public:
+  // With `take_member`, the outermost object is left empty.
+  explicit Builder(const TakeMember* take_member) : take_member_(take_member) {}
+
   Json take() { return std::move(open_.front().value.front()); }
 
   bool null() override { return add(nullptr); }
@@ -31,7 +37,7 @@ class Builder final : public nlohmann::json_sax<Json> {
   bool end_object() override { return end(); }
   bool end_array() override { return end(); }
   bool key(string_t& name) override {
-    open_.back().key = std::move(name);
+    open_.back().key = name;
     return true;
   }
   bool parse_error(size_t /*position*/, const std::string& /*token*/,
@@ -57,19 +63,25 @@ class Builder final : public nlohmann::json_sax<Json> {
     return add(std::move(value));
   }
   bool add(Json value) {
+    if (++values_ > kMostValues) fail("the JSON has more values than the limit of {}", kMostValues);
     auto& [parent, name] = open_.back();
     if (parent.is_array()) {
       parent.push_back(std::move(value));
-    } else if (const auto earlier = parent.find(name); earlier == parent.end()) {
-      parent[name] = std::move(value);
-    } else if (*earlier != value) {
-      fail("the key '{}' appears twice, as {} and as {}", name, json_brief(*earlier),
+    } else if (take_member_ != nullptr && open_.size() == 2) {
+      (*take_member_)(name, value);
+    } else if (const auto [place, added] = parent.get_ref<Json::object_t&>().try_emplace(name);
+               added) {
+      place->second = std::move(value);
+    } else if (place->second != value) {
+      fail("the key '{}' appears twice, as {} and as {}", name, json_brief(place->second),
            json_brief(value));
     }
     return true;
   }
 
+  const TakeMember* take_member_;
   std::vector<Open> open_{{Json::array(), {}}};
+  int64_t values_ = 0;
 };
 
 // Windows PowerShell redirects output as UTF-16 with a byte order mark.
@@ -89,16 +101,22 @@ std::optional<std::u16string> as_utf16(std::string_view text) {
   fail("'{}' should be {}, but is {}", what, expected, json_brief(value));
 }
 
-}  // namespace
-
-Json parse_json(std::string_view text) {
-  Builder builder;
+Json build(std::string_view text, const TakeMember* take_member) {
+  Builder builder(take_member);
   if (const auto units = as_utf16(text)) {
     Json::sax_parse(*units, &builder);
   } else {
     Json::sax_parse(text, &builder);
   }
   return builder.take();
+}
+
+}  // namespace
+
+Json parse_json(std::string_view text) { return build(text, nullptr); }
+
+bool for_each_json_member(std::string_view text, const TakeMember& take) {
+  return build(text, &take).is_object();
 }
 
 Json read_json_object(const std::filesystem::path& path) {

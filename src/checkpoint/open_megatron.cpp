@@ -40,7 +40,7 @@ void check_format(const fs::path& folder) {
 std::vector<StatedSettings> trainer_settings(const fs::path& folder, const DcpCheckpoint& dcp) {
   std::vector<StatedSettings> settings;
   if (const fs::path file = folder / kRunConfigFile; is_present(file)) {
-    settings.push_back(settings_from_run_config(read_file(file, 16 * kMiB), file.string()));
+    settings.push_back(settings_from_run_config(read_file(file, kMiB), file.string()));
   }
   DcpObject common;
   if (const fs::path file = folder / kCommonStateFile; is_present(file)) {

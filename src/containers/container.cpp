@@ -5,6 +5,11 @@
 
 namespace reloom {
 
+void check_tensor_count(size_t count) {
+  constexpr size_t kMostTensors = size_t{1} << 19;
+  if (count > kMostTensors) fail("there are more tensors than the limit of {}", kMostTensors);
+}
+
 int64_t byte_extent(DType dtype, const Dims& shape, const Dims& strides) {
   if (strides.size() != shape.size() ||
       std::ranges::any_of(strides, [](int64_t stride) { return stride < 0; })) {

@@ -48,6 +48,9 @@ struct ContainerTensor {
 // The tensors of a checkpoint, by name. It knows nothing of models.
 using Container = std::map<std::string, ContainerTensor, std::less<>>;
 
+// Throws if one checkpoint may not have so many.
+void check_tensor_count(size_t count);
+
 // Where a chunk's elements are in its blob. All of them lie inside it, and inside the checksum's
 // range if there is one.
 struct Payload {

@@ -120,6 +120,7 @@ class IndexReader {
     }
     if (entry.description.is_instance(kModule, "TensorStorageMetadata")) {
       result_.tensors.emplace(key, tensor(entry.description, records));
+      check_tensor_count(result_.tensors.size());
     } else if (entry.description.is_instance(kModule, "BytesStorageMetadata")) {
       if (records.size() != 1)
         fail("the object should have one record, but has {}", records.size());

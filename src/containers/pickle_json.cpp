@@ -18,7 +18,7 @@ constexpr size_t kMaxDepth = 48;
 constexpr size_t kNodeWeight = 64;
 constexpr size_t kFreeWeight = 8 * kMiB;
 constexpr size_t kWeightPerByte = 256;
-constexpr size_t kMaxWeight = kGiB;
+constexpr size_t kMaxWeight = 256 * kMiB;
 
 Json opaque(std::string_view description) { return {{"__opaque__", description}}; }
 

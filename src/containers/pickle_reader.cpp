@@ -10,7 +10,7 @@
 namespace reloom::pickle {
 namespace {
 
-constexpr size_t kMaxStack = size_t{1} << 25;
+constexpr size_t kMaxStack = size_t{1} << 22;
 constexpr size_t kMaxOpenMarks = 10'000;
 constexpr size_t kMaxLength = size_t{1} << 30;  // Of a string or a collection.
 constexpr size_t kMemoPage = 256;

@@ -3,9 +3,12 @@
 #include <algorithm>
 #include <set>
 #include <tuple>
+#include <unordered_map>
+#include <utility>
 
 #include "base/file.h"
 #include "base/json.h"
+#include "base/json_members.h"
 #include "containers/bytes.h"
 
 namespace reloom {
@@ -101,6 +104,7 @@ std::map<std::string, std::string> parse_metadata(const Json& table) {
 
 void join_into(Container& all, Container more) {
   all.merge(more);
+  check_tensor_count(all.size());
   if (more.empty()) return;
   const auto& [name, tensor] = *more.begin();
   fail("the tensor '{}' is in both {} and {}; remove the file that does not belong", name,
@@ -113,6 +117,7 @@ std::map<fs::path, std::set<std::string>> parse_index(const Json& index, const f
   if (table == nullptr || !table->is_object() || table->empty()) {
     fail("its 'weight_map' is missing or lists no tensors");
   }
+  check_tensor_count(table->size());
   std::map<std::string, std::set<std::string>> by_name;
   for (const auto& item : table->items()) {
     by_name[json_as<std::string>(item.value(), item.key())].insert(item.key());
@@ -126,19 +131,31 @@ std::map<fs::path, std::set<std::string>> parse_index(const Json& index, const f
   return by_path;
 }
 
-void add_piece(const std::string& name, ContainerTensor piece, const Json& origins,
-               Container& all) {
-  Box& box = piece.chunks.front().box;
-  if (!origins.is_null()) {
-    const Json* entry = find_value(origins, name);
-    if (entry == nullptr) fail("{} does not say where it lies", kPiecesKey);
-    box.origin = numbers_at(*entry, kOriginKey);
-  }
+void place_pieces(std::string_view origins, Container& pieces) {
+  // An origin of another rank marks a piece that has no place yet.
+  for (auto& [name, piece] : pieces)
+    piece.chunks.front().box.origin = Dims::zeros(piece.shape.empty() ? 1 : 0);
+  for_each_json_member(origins, [&](const std::string& name, const Json& entry) {
+    const auto found = pieces.find(name);
+    if (found == pieces.end()) return;
+    in_context(name, [&] {
+      Box& box = found->second.chunks.front().box;
+      if (box.origin.size() == box.shape.size()) fail("it appears twice in {}", kPiecesKey);
+      box.origin = numbers_at(entry, kOriginKey);
+      if (box.origin.size() != box.shape.size() ||
+          std::ranges::any_of(box.origin, [](auto at) { return at < 0; })) {
+        fail("a piece of shape {} cannot lie at {}", to_string(box.shape), to_string(box.origin));
+      }
+    });
+  });
+}
+
+using Wholes = std::unordered_map<std::string, ContainerTensor>;
+
+void add_piece(const std::string& name, ContainerTensor piece, Wholes& all) {
+  const Box& box = piece.chunks.front().box;
   const size_t rank = box.shape.size();
-  if (box.origin.size() != rank ||
-      std::ranges::any_of(box.origin, [](auto at) { return at < 0; })) {
-    fail("a piece of shape {} cannot lie at {}", to_string(box.shape), to_string(box.origin));
-  }
+  if (box.origin.size() != rank) fail("{} does not say where it lies", kPiecesKey);
   if (volume(box.shape) == 0) return;
   ContainerTensor& whole =
       all.try_emplace(name, ContainerTensor{piece.dtype, Dims::zeros(rank), {}}).first->second;
@@ -162,19 +179,21 @@ const std::string& checked_name(const std::string& name) {
 SafetensorsFile read_safetensors(const BlobPtr& blob) {
   return in_context(blob->name(), [&] {
     const std::string text = read_header(*blob);
-    const Json header = parse_json(text);
-    if (!header.is_object()) fail("not a safetensors file: its header is not a JSON object");
     const int64_t data_start = kLengthSize + std::ssize(text);
     SafetensorsFile file;
-    for (const auto& item : header.items()) {
-      in_context(item.key(), [&] {
-        if (item.key() == kMetadataKey) {
-          file.metadata = parse_metadata(item.value());
-        } else {
-          file.tensors.emplace(item.key(), parse_tensor(item.value(), blob, data_start));
-        }
-      });
-    }
+    bool has_metadata = false;
+    const bool is_object =
+        for_each_json_member(text, [&](const std::string& key, const Json& value) {
+          const bool is_new = in_context(key, [&] {
+            if (key != kMetadataKey)
+              return file.tensors.emplace(key, parse_tensor(value, blob, data_start)).second;
+            file.metadata = parse_metadata(value);
+            return !std::exchange(has_metadata, true);
+          });
+          if (!is_new) fail("the key '{}' appears twice", key);
+          check_tensor_count(file.tensors.size());
+        });
+    if (!is_object) fail("not a safetensors file: its header is not a JSON object");
     check_filled(file.tensors, data_start, blob->size());
     return file;
   });
@@ -187,19 +206,19 @@ Container read_safetensors_files(std::span<const fs::path> paths) {
 }
 
 Container read_safetensors_pieces(std::span<const fs::path> paths) {
-  Container all;
+  Wholes all;
   for (const fs::path& path : paths) {
     SafetensorsFile file = read_safetensors(open_blob(path));
     in_context(path.string(), [&] {
       const auto stated = file.metadata.find(std::string(kPiecesKey));
-      const Json origins = stated == file.metadata.end() ? Json() : parse_json(stated->second);
+      if (stated != file.metadata.end()) place_pieces(stated->second, file.tensors);
       for (auto& entry : file.tensors) {
-        in_context(entry.first,
-                   [&] { add_piece(entry.first, std::move(entry.second), origins, all); });
+        in_context(entry.first, [&] { add_piece(entry.first, std::move(entry.second), all); });
       }
+      check_tensor_count(all.size());
     });
   }
-  return all;
+  return {std::make_move_iterator(all.begin()), std::make_move_iterator(all.end())};
 }
 
 Container read_sharded_safetensors(const fs::path& index_path) {

@@ -178,6 +178,7 @@ std::map<std::string, Container> read_torch_state_dicts(
   return in_context(blob->name(), [&] {
     const Archive archive(*blob, 0, blob->size(), kMaxObjectPickle);
     std::map<std::string, Container> dicts;
+    size_t count = 0;
     const std::span<const Value> top = dict_entries(archive.document().root());
     for (size_t i = 0; i + 1 < top.size(); i += 2) {
       if (top[i].kind != Kind::kText || !wanted_dict(top[i].as_text())) continue;
@@ -186,6 +187,7 @@ std::map<std::string, Container> read_torch_state_dicts(
       for (size_t j = 0; j + 1 < entries.size(); j += 2) {
         const std::string name(entries[j].as_text());
         if (!wanted_tensor(name)) continue;
+        check_tensor_count(++count);
         tensors[name] =
             in_context("tensor " + name, [&] { return locate_in(archive, blob, entries[j + 1]); });
       }

@@ -12,7 +12,7 @@ namespace reloom::zip {
 namespace {
 
 constexpr int64_t kWindow = 2 * kKiB;
-constexpr int64_t kMaxDirectorySize = 256 * kMiB;
+constexpr int64_t kMaxDirectorySize = 64 * kMiB;
 
 int64_t take_size(ByteReader& fields, size_t width) {
   const std::uint64_t value = fields.number(width);

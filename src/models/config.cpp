@@ -10,7 +10,8 @@ namespace {
 
 // Far above any model, and low enough that a hostile config cannot exhaust memory.
 constexpr std::int64_t kMostLayers = 4096;
-constexpr std::int64_t kMostExpertsInAll = 1 << 20;
+constexpr std::int64_t kMostExpertsInAll = 1 << 17;
+constexpr std::int64_t kMostHeadsInAll = 1 << 17;
 
 void check_consistency(const Architecture& model) {
   if (model.heads % model.kv_heads != 0) {
@@ -32,6 +33,10 @@ void check_consistency(const Architecture& model) {
   if (model.experts * std::ssize(model.layers) > kMostExpertsInAll) {
     fail("{} layers of {} experts are over the limit of {} in all", model.layers.size(),
          model.experts, kMostExpertsInAll);
+  }
+  if (model.heads * std::ssize(model.layers) > kMostHeadsInAll) {
+    fail("{} layers of {} heads are over the limit of {} in all", model.layers.size(), model.heads,
+         kMostHeadsInAll);
   }
 }
 

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include "base/json_fwd.h"
+
+namespace reloom {
+
+using TakeMember = std::function<void(const std::string& key, const Json& value)>;
+
+// As parse_json, but hands over an object's members one at a time, which is several times as fast
+// for a large one. Their keys may repeat. False if the text is no object.
+bool for_each_json_member(std::string_view text, const TakeMember& take);
+
+}  // namespace reloom
