@@ -54,6 +54,12 @@ struct Target {
   std::string down_proj{};
 };
 
+/// One of several calls, on any machines and in any order, that write one output together.
+struct Part {
+  int index = 0;  ///< From 0.
+  int count = 1;
+};
+
 struct SaveOptions {
   std::int64_t max_shard_size = 5'000'000'000;
   bool dry_run = false;
@@ -61,6 +67,11 @@ struct SaveOptions {
   bool fsync = true;
   /// When quantizing a fine-tune: the model that it was trained from, to report what survives.
   std::shared_ptr<const Weights> base{};
+  /// Goes on from where an interrupted call stopped, if there was one. The weights must be from
+  /// `Weights::open`. A source or a target that has changed since is an error.
+  bool resume = false;
+  /// Writes only this share of the files, and resumes it. The last part to finish publishes.
+  std::optional<Part> part{};
 };
 
 /// Sequences of one length, each starting at position 0.

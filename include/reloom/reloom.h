@@ -59,6 +59,7 @@ struct SaveReport {
   std::vector<std::string> notes;          ///< Choices made on the way, and warnings.
   std::vector<std::string> megatron_args;  ///< For Megatron layouts: the launch flags that match.
   std::vector<QuantizationError> quantization;
+  bool published = false;  ///< False in a dry run, and for each part but the last.
 };
 
 struct Finding {

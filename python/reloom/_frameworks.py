@@ -21,12 +21,12 @@ def wrapper(framework: str) -> Wrapper:
     """Returns a function from a DLPack array of bytes, a dtype and a shape to a tensor."""
     if framework not in ("torch", "numpy"):
         raise Error(f"unknown framework {framework!r}; choose torch or numpy")
-    module = _require(framework, f"the result needs {framework}; install it")
+    module = require(framework, f"the result needs {framework}; install it")
 
     def wrap(data: object, dtype: str, shape: list[int]) -> Any:
         owner = module
         if framework == "numpy" and dtype in ("bf16", "f8e4m3"):
-            owner = _require(
+            owner = require(
                 "ml_dtypes", f"NumPy has no {dtype}; pass dtype='f32', or pip install ml_dtypes"
             )
         return module.from_dlpack(data).view(getattr(owner, _DTYPES[dtype])).reshape(shape)
@@ -34,7 +34,7 @@ def wrapper(framework: str) -> Wrapper:
     return wrap
 
 
-def _require(name: str, message: str) -> Any:
+def require(name: str, message: str) -> Any:
     try:
         return import_module(name)
     except ModuleNotFoundError as error:

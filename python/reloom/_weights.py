@@ -36,6 +36,8 @@ class SaveReport:
     megatron_args: list[str]
     """For Megatron layouts: the launch flags that match."""
     quantization: list[QuantizationError] = field(default_factory=list)
+    published: bool = True
+    """False in a dry run, and for each part but the last."""
 
 
 class Weights:
@@ -120,26 +122,56 @@ class Weights:
         dry_run: bool = False,
         overwrite: bool = False,
         fsync: bool = True,
+        resume: bool = False,
+        part: tuple[int, int] | None = None,
         threads: int | None = None,
         max_memory: Size | None = None,
     ) -> SaveReport:
         """Writes the folder `dst` in the layout `to`. It appears whole or not at all.
 
-        When quantizing a fine-tune, `base` is the model that it was trained from.
+        When quantizing a fine-tune, `base` is the model that it was trained from. `resume` goes on
+        from where an interrupted call stopped. `part=(i, n)` writes share `i` of `n`, from 0; the
+        last part to finish publishes the folder.
         """
-        options = _core.SaveOptions(_options.size(max_shard_size), dry_run, overwrite, fsync)
-        if base is not None:
-            options.set_base((base if isinstance(base, Weights) else open(base))._core)
+        options = save_options(max_shard_size, dry_run, overwrite, fsync, base, resume, part)
         target = _options.target(to, dtype, quant, layer_keys)
-        report = self._core.save(dst, target, options, _options.resources(threads, max_memory))
-        return save_report(self._core, report)
+        resources = _options.resources(threads, max_memory)
+        return save_report(self._core, self._core.save(dst, target, options, resources, "all"))
+
+
+def save_options(
+    max_shard_size: Size,
+    dry_run: bool,
+    overwrite: bool,
+    fsync: bool,
+    base: Weights | StrPath | None,
+    resume: bool,
+    part: tuple[int, int] | None,
+) -> _core.SaveOptions:
+    options = _core.SaveOptions(_options.size(max_shard_size), dry_run, overwrite, fsync)
+    options.resume = bool(resume)
+    if base is not None:
+        options.set_base((base if isinstance(base, Weights) else open(base))._core)
+    if part is not None:
+        try:
+            options.set_part(*part)
+        except TypeError:
+            raise Error(f"part is {part!r}; give (index, count), such as (0, 8)") from None
+    return options
 
 
 def save_report(source: _core.Weights, report: _core.SaveReport) -> SaveReport:
     notes = source.notes() + report.notes
     errors = [QuantizationError(e.parameter, e.error, e.survived) for e in report.quantization]
     return SaveReport(
-        report.path, report.files, report.tensors, report.bytes, notes, report.megatron_args, errors
+        report.path,
+        report.files,
+        report.tensors,
+        report.bytes,
+        notes,
+        report.megatron_args,
+        errors,
+        report.published,
     )
 
 

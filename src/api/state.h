@@ -9,6 +9,8 @@
 
 namespace reloom {
 
+enum class SaveStep : std::uint8_t;
+
 struct Weights::State {
   Checkpoint checkpoint;
 };
@@ -18,6 +20,8 @@ struct WeightsAccess {
     return Weights(std::make_shared<Weights::State>(Weights::State{std::move(checkpoint)}));
   }
   static const Checkpoint& checkpoint(const Weights& weights) { return weights.state_->checkpoint; }
+  static SaveReport save(const Weights& weights, const fs::path& destination, const Target& target,
+                         const SaveOptions& options, const RunOptions& run, SaveStep step);
 };
 
 // Runs a public call, so that the system's refusals reach the caller as Error too. What a caller's

@@ -49,9 +49,16 @@ std::vector<std::string> Weights::megatron_args() const {
 
 SaveReport Weights::save(const fs::path& destination, const Target& target,
                          const SaveOptions& options, const RunOptions& run) const {
-  const Checkpoint* base = options.base ? &options.base->state_->checkpoint : nullptr;
-  return public_call(
-      [&] { return save_checkpoint(state_->checkpoint, destination, target, options, run, base); });
+  return WeightsAccess::save(*this, destination, target, options, run, SaveStep::kAll);
+}
+
+SaveReport WeightsAccess::save(const Weights& weights, const fs::path& destination,
+                               const Target& target, const SaveOptions& options,
+                               const RunOptions& run, SaveStep step) {
+  const Checkpoint* base = options.base ? &checkpoint(*options.base) : nullptr;
+  return public_call([&] {
+    return save_checkpoint(checkpoint(weights), destination, target, options, run, base, step);
+  });
 }
 
 std::vector<std::string> sample_presets() { return preset_names(); }

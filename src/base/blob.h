@@ -9,6 +9,8 @@
 
 namespace reloom {
 
+class Runner;
+
 // Bytes that can be read at any offset, from any thread.
 class Blob {
  public:
@@ -24,7 +26,7 @@ class Blob {
   [[nodiscard]] virtual const std::byte* data() const { return nullptr; }
 
   // For bytes that are computed from others: returns once all of those have passed their CRCs.
-  virtual void settle() const {}
+  virtual void settle(const Runner* /*runner*/) const {}
 
   // A range that does not lie inside the blob is an error.
   void check_range(std::int64_t offset, std::int64_t length) const;

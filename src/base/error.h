@@ -10,6 +10,12 @@
 
 namespace reloom {
 
+// The system refused a file operation. The input may be fine, so it is worth trying again.
+class SystemError : public Error {
+ public:
+  using Error::Error;
+};
+
 // Throws Error. Control characters in `message` are escaped, as it may quote a stranger's file.
 [[noreturn]] void throw_error(std::string_view message);
 
@@ -17,6 +23,8 @@ template <typename... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> format, Args&&... args) {
   throw_error(fmt::format(format, std::forward<Args>(args)...));
 }
+
+[[noreturn]] void throw_in_context(std::string_view context, const Error& error);
 
 // Runs `action`, and puts `context` (a file or tensor name) in front of any Error from it.
 template <typename Action>
@@ -26,7 +34,7 @@ decltype(auto) in_context(std::string_view context, Action&& action) {
   } catch (const Cancelled&) {
     throw;
   } catch (const Error& error) {
-    fail("{}: {}", context, error.what());
+    throw_in_context(context, error);
   }
 }
 

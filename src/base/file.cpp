@@ -29,20 +29,30 @@ struct stat status_of(int descriptor, const fs::path& path) {
   return status;
 }
 
-File::Identity identity_from(const struct stat& status) {
-  const auto modified = static_cast<std::uint64_t>(status.st_mtim.tv_sec) * 1'000'000'000 +
-                        static_cast<std::uint64_t>(status.st_mtim.tv_nsec);
-  return {status.st_ino, status.st_size, static_cast<std::int64_t>(modified)};
+std::int64_t nanoseconds(const timespec& time) {
+  return static_cast<std::int64_t>(static_cast<std::uint64_t>(time.tv_sec) * 1'000'000'000 +
+                                   static_cast<std::uint64_t>(time.tv_nsec));
 }
+
+File::Identity identity_from(const struct stat& status) {
+  return {status.st_ino, status.st_size, nanoseconds(status.st_mtim)};
+}
+
+thread_local FileStamps* stamping = nullptr;
 
 }  // namespace
 
 void fail_system(std::string_view action, const fs::path& path) {
   const int code = errno;
   const bool full = code == ENOSPC || code == EDQUOT;
-  fail("cannot {} {}: {}{}", action, path.string(), std::generic_category().message(code),
-       full ? "; free some space or choose another destination" : "");
+  throw SystemError(printable(fmt::format(
+      "cannot {} {}: {}{}", action, path.string(), std::generic_category().message(code),
+      full ? "; free some space or choose another destination" : "")));
 }
+
+FileStamps::FileStamps() : outer_(std::exchange(stamping, this)) {}
+
+FileStamps::~FileStamps() { stamping = outer_; }
 
 File::File(int descriptor, fs::path path) : descriptor_(descriptor), path_(std::move(path)) {}
 
@@ -64,12 +74,23 @@ File File::open(const fs::path& path) {
   const int descriptor = open_descriptor(path, O_RDONLY | O_NONBLOCK);
   if (descriptor < 0) fail_system("open", path);
   File file(descriptor, path);
-  if (!S_ISREG(status_of(descriptor, path).st_mode)) fail("{} is not a file", path.string());
+  const struct stat status = status_of(descriptor, path);
+  if (!S_ISREG(status.st_mode)) fail("{} is not a file", path.string());
+  if (stamping != nullptr) {
+    stamping->stamps.push_back({path.filename(), status.st_size, nanoseconds(status.st_mtim),
+                                nanoseconds(status.st_ctim)});
+  }
   return file;
 }
 
 File File::create(const fs::path& path) {
   const int descriptor = open_descriptor(path, O_WRONLY | O_CREAT | O_EXCL);
+  if (descriptor < 0) fail_system("create", path);
+  return {descriptor, path};
+}
+
+File File::open_or_create(const fs::path& path) {
+  const int descriptor = open_descriptor(path, O_WRONLY | O_CREAT | O_NOFOLLOW);
   if (descriptor < 0) fail_system("create", path);
   return {descriptor, path};
 }
@@ -166,6 +187,16 @@ void flush_folder(const fs::path& path) {
   if (code != 0 && code != EINVAL && code != ENOTSUP) fail_system("flush", path);
 }
 
+bool make_folder(const fs::path& path) {
+  if (::mkdir(path.c_str(), 0777) == 0) return true;
+  if (errno != EEXIST) fail_system("create", path);
+  return false;
+}
+
+void remove_file(const fs::path& path) {
+  if (::unlink(path.c_str()) != 0 && errno != ENOENT) fail_system("remove", path);
+}
+
 bool is_file(const fs::path& path) {
   std::error_code ignored;
   return fs::is_regular_file(path, ignored);
@@ -183,6 +214,19 @@ fs::path path_inside(const fs::path& folder, std::string_view name) {
     fail("the path '{}' leads out of {}", name, folder.string());
   }
   return folder / relative;
+}
+
+std::vector<std::string> list_folder(const fs::path& path) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (fs::directory_iterator entry(path, error); !error && entry != fs::directory_iterator();
+       entry.increment(error)) {
+    names.push_back(entry->path().filename().string());
+  }
+  errno = error.value();
+  if (error && errno != ENOENT && errno != ENOTDIR) fail_system("list", path);
+  std::ranges::sort(names);
+  return names;
 }
 
 void refuse_lfs_pointer(std::string_view start, std::string_view file_name) {

@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace reloom {
 
@@ -27,6 +28,8 @@ class File {
   static File open(const fs::path& path);
   // The file must not exist.
   static File create(const fs::path& path);
+  // To write. What an existing file holds is kept.
+  static File open_or_create(const fs::path& path);
   // For writes that bypass the page cache. Empty where the file system has no such thing.
   static std::optional<File> open_direct(const fs::path& path);
 
@@ -59,16 +62,46 @@ class File {
   fs::path path_;
 };
 
-// Reports errno, as in "cannot `action` `path`: reason".
+// What shows, on any machine, whether a file is still the same.
+struct FileStamp {
+  std::string name;  // Without its folder.
+  std::int64_t size = 0;
+  std::int64_t modified_ns = 0;
+  std::int64_t changed_ns = 0;  // No program can set this one back.
+};
+
+// While one lives, it stamps each file that its thread opens to read. So no reader can forget one,
+// and the stamp is of the very file that was opened.
+class FileStamps {
+ public:
+  FileStamps();
+  FileStamps(const FileStamps&) = delete;
+  FileStamps& operator=(const FileStamps&) = delete;
+  ~FileStamps();
+
+  std::vector<FileStamp> stamps;
+
+ private:
+  FileStamps* outer_;
+};
+
+// Throws a SystemError for errno, as in "cannot `action` `path`: reason".
 [[noreturn]] void fail_system(std::string_view action, const fs::path& path);
 
 std::string read_file(const fs::path& path, std::int64_t max_size);
 void write_file(const fs::path& path, std::string_view content, bool flush);
 void flush_folder(const fs::path& path);
+// False if it exists already.
+bool make_folder(const fs::path& path);
+// If there is one.
+void remove_file(const fs::path& path);
 
 // Both follow links and never throw.
 bool is_file(const fs::path& path);
 bool is_folder(const fs::path& path);
+
+// Sorted. Empty if `path` is no folder.
+std::vector<std::string> list_folder(const fs::path& path);
 
 // `folder / name`, for a name that an index gave: it may not be absolute or climb out.
 fs::path path_inside(const fs::path& folder, std::string_view name);

@@ -2,30 +2,33 @@
 
 #include <unistd.h>
 
-#include <algorithm>
-
 #include "base/checked.h"
 
 namespace reloom {
 
 FileWriter::FileWriter(const fs::path& path, int64_t size, bool flush)
-    : file_(File::create(path)), flush_(flush) {
+    : file_(File::open_or_create(path)), flush_(flush) {
   file_.reserve(size);
   if (size >= kMiB) direct_ = File::open_direct(path);
 }
 
 int64_t FileWriter::alignment() { return ::sysconf(_SC_PAGESIZE); }
 
-void FileWriter::write(int64_t offset, std::span<const std::byte> bytes) {
+void FileWriter::write(int64_t offset, std::span<const std::byte> bytes,
+                       std::vector<Leftover>& leftovers) {
+  const auto leave = [&](int64_t at, std::span<const std::byte> some) {
+    if (!some.empty())
+      leftovers.push_back({at, {reinterpret_cast<const char*>(some.data()), some.size()}});
+  };
   const int64_t begin = round_up(offset, alignment());
   const int64_t end = (offset + std::ssize(bytes)) / alignment() * alignment();
   if (direct_ && !direct_refused_) {
-    if (begin >= end) return write_last(offset, bytes);
+    if (begin >= end) return leave(offset, bytes);
     const auto head = static_cast<size_t>(begin - offset);
     const auto pages = static_cast<size_t>(end - begin);
     if (direct_->try_write(begin, bytes.subspan(head, pages))) {
-      write_last(offset, bytes.first(head));
-      write_last(end, bytes.subspan(head + pages));
+      leave(offset, bytes.first(head));
+      leave(end, bytes.subspan(head + pages));
       return;
     }
     direct_refused_ = true;
@@ -35,16 +38,15 @@ void FileWriter::write(int64_t offset, std::span<const std::byte> bytes) {
   if (flush_) file_.start_flush(offset, std::ssize(bytes));
 }
 
-void FileWriter::write_last(int64_t offset, std::span<const std::byte> bytes) {
-  if (bytes.empty()) return;
-  const std::scoped_lock lock(mutex_);
-  last_.emplace_back(offset, std::vector(bytes.begin(), bytes.end()));
+void FileWriter::flush() const {
+  if (flush_) file_.flush();
 }
 
-void FileWriter::finish() {
+void FileWriter::finish(std::span<const Leftover> leftovers) {
   if (direct_) direct_->close();
-  for (const auto& [offset, bytes] : last_) file_.write(offset, bytes);
-  if (flush_) file_.flush();
+  for (const auto& [offset, bytes] : leftovers)
+    file_.write(offset, std::as_bytes(std::span(bytes)));
+  flush();
   file_.close();
 }
 

@@ -8,11 +8,15 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "api/state.h"
+#include "base/choice.h"
 #include "base/json.h"
 #include "base/text.h"
 #include "bindings/arrays.h"
 #include "bindings/live.h"
 #include "bindings/models.h"
+#include "checkpoint/hub.h"
+#include "checkpoint/save.h"
 #include "cli/command.h"
 #include "cli/comparing.h"
 #include "layouts/hooked.h"
@@ -79,11 +83,20 @@ Weights open(const fs::path& path, const std::optional<fs::path>& config, const 
   return to_compare ? cli::open_to_compare(path, options) : Weights::open(path, options);
 }
 
+fs::path locate(const fs::path& path, const Downloader& download, bool weights) {
+  return resolve_path_or_hub_id(path, {.download = wrap(download)}, weights);
+}
+
 SaveReport save(const Weights& weights, const fs::path& destination, const Target& target,
-                const SaveOptions& options, const Resources& resources) {
+                const SaveOptions& options, const Resources& resources, const std::string& step) {
+  const auto chosen = choose<SaveStep>("step", step,
+                                       {{"all", SaveStep::kAll},
+                                        {"begin", SaveStep::kBegin},
+                                        {"help", SaveStep::kHelp},
+                                        {"finish", SaveStep::kFinish}});
   SaveReport report;
   run_released(resources, [&](const RunOptions& run) {
-    report = weights.save(destination, target, options, run);
+    report = WeightsAccess::save(weights, destination, target, options, run, chosen);
   });
   report.notes = all_printable(report.notes);
   return report;
@@ -133,7 +146,14 @@ void bind_options(nb::module_& module) {
           [](SaveOptions& self, const Weights& base) {
             self.base = std::make_shared<Weights>(base);
           },
-          "base"_a);
+          "base"_a)
+      .def_rw("resume", &SaveOptions::resume)
+      .def(
+          "set_part",
+          [](SaveOptions& self, int index, int count) {
+            self.part = {index, count};
+          },
+          "index"_a, "count"_a);
   nb::class_<VerifyOptions>(module, "VerifyOptions")
       .def(nb::init<bool, std::optional<fs::path>, std::optional<double>>(), "logits"_a,
            "against"_a.none(), "max_kl"_a.none());
@@ -151,7 +171,8 @@ void bind_results(nb::module_& module) {
       .def_ro("bytes", &SaveReport::bytes)
       .def_ro("notes", &SaveReport::notes)
       .def_ro("megatron_args", &SaveReport::megatron_args)
-      .def_ro("quantization", &SaveReport::quantization);
+      .def_ro("quantization", &SaveReport::quantization)
+      .def_ro("published", &SaveReport::published);
   nb::class_<Finding>(module, "Finding")
       .def_ro("parameter", &Finding::parameter)
       .def_ro("cause", &Finding::cause)
@@ -187,7 +208,7 @@ void bind_weights(nb::module_& module) {
       .def("fingerprint", fingerprint, "resources"_a)
       .def("logits", logits, "sequences"_a, "ids"_a, "resources"_a)
       .def("tensors", &Weights::tensors, "target"_a, Release())
-      .def("save", save, "destination"_a, "target"_a, "options"_a, "resources"_a);
+      .def("save", save, "destination"_a, "target"_a, "options"_a, "resources"_a, "step"_a);
 }
 
 void bind(nb::module_& module) {
@@ -204,6 +225,7 @@ void bind(nb::module_& module) {
       "parse_size", [](const std::string& text) { return parse_size(text); }, "text"_a);
   module.def("open", open, "path"_a, "config"_a.none(), "prefer"_a, "download"_a, "to_compare"_a,
              "tolerant"_a, "lora"_a.none());
+  module.def("locate", locate, "path"_a, "download"_a, "weights"_a);
   module.def("verify", run_verify, "a"_a, "b"_a.none(), "options"_a, "resources"_a);
   module.def("repair", run_repair, "broken"_a, "destination"_a, "base"_a, "target"_a, "options"_a,
              "resources"_a);

@@ -26,6 +26,9 @@ struct Checkpoint {
   std::shared_ptr<const Json> config;      // For Hugging Face, in the spellings that Reloom writes.
   Companions companions;
   std::vector<fs::path> inputs;  // Every file that it may be read from. Output must not touch them.
+  // The files as they were when opened. They hold all of `stamped`, which need not be `source`.
+  std::vector<FileStamp> stamps;
+  std::weak_ptr<const Source> stamped;
 
   std::map<std::string, int64_t> set_aside;  // Entries left out, counted by rule.
   std::map<std::string, std::string> details;

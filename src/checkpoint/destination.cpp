@@ -137,21 +137,26 @@ fs::path nearest_existing(fs::path path) {
 
 }  // namespace
 
-Destination::Destination(const fs::path& path, bool overwrite, std::span<const fs::path> inputs)
-    : overwrite_(overwrite) {
+fs::path Destination::resolve(const fs::path& path) {
   if (path.empty()) fail("the destination's name is empty");
-  path_ = fs::weakly_canonical(fs::absolute(path));
-  if (!path_.has_filename()) path_ = path_.parent_path();
+  const fs::path resolved = fs::weakly_canonical(fs::absolute(path));
+  return resolved.has_filename() ? resolved : resolved.parent_path();
+}
+
+Destination::Destination(const fs::path& path, bool overwrite, std::span<const fs::path> inputs)
+    : path_(resolve(path)), overwrite_(overwrite) {
   if (const fs::path existing = nearest_existing(path_); !is_folder(existing)) {
     fail("{} exists and is not a folder; choose another destination", existing.string());
   }
-  for (const fs::path& input : inputs) {
+  const size_t entries = list_folder(path_).size();
+  // There may be thousands, and each takes several calls to a file server.
+  for (const fs::path& input : contents(path_).empty() ? inputs.first(0) : inputs) {
     if (passes_through(input, path_)) {
       fail("the destination {} exists and holds the source ({}); choose another destination",
            path_.string(), input.string());
     }
   }
-  const bool holds_more = checkpoint_entries().size() < list_folder(path_).size();
+  const bool holds_more = checkpoint_entries().size() < entries;
   std::error_code no_working_directory;
   in_place_ = is_folder(path_) && (is_mount_point(path_) || holds_more ||
                                    ::access(path_.parent_path().c_str(), W_OK) != 0 ||

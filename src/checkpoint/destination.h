@@ -16,10 +16,16 @@ class Destination {
   // checkpoint, nothing else, and none of `inputs`. Changes nothing on disk.
   Destination(const fs::path& path, bool overwrite, std::span<const fs::path> inputs);
 
+  // What path() would be.
+  static fs::path resolve(const fs::path& path);
+
   [[nodiscard]] const fs::path& path() const { return path_; }
   // Whether the folder itself must stay, so that output is built inside it: a mount point, the
   // working directory, one whose parent we may not write, or one with another run's leftovers.
   [[nodiscard]] bool in_place() const { return in_place_; }
+
+  // Where the folder that output is built in goes.
+  [[nodiscard]] fs::path home() const { return in_place_ ? path_ : path_.parent_path(); }
 
   // The names in it that output would replace, checked anew as in the constructor.
   [[nodiscard]] std::vector<std::string> checkpoint_entries() const;

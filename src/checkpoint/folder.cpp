@@ -2,23 +2,9 @@
 
 #include <algorithm>
 
-#include "base/error.h"
 #include "base/text.h"
 
 namespace reloom {
-
-std::vector<std::string> list_folder(const fs::path& path) {
-  std::vector<std::string> names;
-  if (!is_folder(path)) return names;
-  std::error_code error;
-  for (fs::directory_iterator entry(path, error); !error && entry != fs::directory_iterator();
-       entry.increment(error)) {
-    names.push_back(entry->path().filename().string());
-  }
-  if (error) fail("cannot list {}: {}", path.string(), error.message());
-  std::ranges::sort(names);
-  return names;
-}
 
 bool is_present(const fs::path& path) {
   std::error_code ignored;

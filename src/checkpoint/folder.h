@@ -21,9 +21,6 @@ constexpr std::string_view kRunConfigFile = "run_config.yaml";
 // Where layouts with no place for them carry the Hugging Face config and tokenizer.
 constexpr std::string_view kCarriedFolder = "hf";
 
-// Sorted. Empty if `path` is no folder.
-std::vector<std::string> list_folder(const fs::path& path);
-
 // True for a broken link too, which should fail when opened and not pass for absent.
 bool is_present(const fs::path& path);
 

@@ -1,11 +1,49 @@
 #include "checkpoint/folder_plan.h"
 
+#include <utility>
+
 #include "base/json.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/quantizing.h"
 #include "layouts/mtp.h"
 
 namespace reloom {
+namespace {
+
+void make_folders_for(const fs::path& file, fs::path folder) {
+  for (const fs::path& part : file.parent_path()) make_folder(folder /= part);
+}
+
+void copy_blob(const Blob& blob, const fs::path& path, bool flush) {
+  File file = File::create(path);
+  for (int64_t offset = 0; offset < blob.size(); offset += kMiB) {
+    const std::string bytes = blob.read_string(offset, std::min(kMiB, blob.size() - offset));
+    file.write(offset, std::as_bytes(std::span(bytes)));
+  }
+  if (flush) file.flush();
+  file.close();
+}
+
+}  // namespace
+
+void make_folders(const FolderPlan& plan, const fs::path& folder) {
+  fs::path made;
+  for (const PlannedFile& file : plan.weights) {
+    const fs::path path = file.path;
+    if (std::exchange(made, path.parent_path()) != path.parent_path())
+      make_folders_for(path, folder);
+  }
+}
+
+void write_small_files(const FolderPlan& plan, const fs::path& folder, bool flush) {
+  const auto cleared = [&](const std::string& name) {
+    make_folders_for(name, folder);
+    remove_file(folder / name);
+    return folder / name;
+  };
+  for (const auto& [name, blob] : plan.copies) copy_blob(*blob, cleared(name), flush);
+  for (const auto& [name, content] : plan.small_files) write_file(cleared(name), content, flush);
+}
 
 Json output_config(const Checkpoint& checkpoint, const Arrangement& arrangement) {
   Json config = *checkpoint.config;

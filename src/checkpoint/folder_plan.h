@@ -16,6 +16,11 @@ struct FolderPlan {
   std::map<std::string, BlobPtr> copies;
 };
 
+// Makes the subfolders that the weights go in.
+void make_folders(const FolderPlan& plan, const fs::path& folder);
+// All but the weights, over any that an earlier try left.
+void write_small_files(const FolderPlan& plan, const fs::path& folder, bool flush);
+
 // Both point into `arrangement`. Tensors of different `owners` never share a file.
 FolderPlan plan_safetensors_folder(const Checkpoint& checkpoint, const Arrangement& arrangement,
                                    int64_t max_shard_size, std::span<const int> owners = {});

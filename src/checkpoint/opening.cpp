@@ -125,6 +125,7 @@ void bind_checkpoint(Checkpoint& checkpoint, std::shared_ptr<const Model> model,
 }
 
 Checkpoint open_checkpoint(const fs::path& path, const OpenOptions& options) {
+  FileStamps opened;
   const Supplied supplied = read_supplied(options);
   fs::path folder = resolve_path_or_hub_id(path, options, true);
   if (!is_folder(folder)) {
@@ -146,7 +147,9 @@ Checkpoint open_checkpoint(const fs::path& path, const OpenOptions& options) {
   if (!checkpoint) checkpoint = open_megatron(folder, supplied);
   if (!checkpoint) fail_unrecognised(folder);
   if (supplied.config) checkpoint->inputs.push_back(fs::absolute(supplied.config->origin));
-  if (options.lora) return merge_adapter(std::move(*checkpoint), *options.lora, options);
+  if (options.lora) checkpoint = merge_adapter(std::move(*checkpoint), *options.lora, options);
+  checkpoint->stamps = std::move(opened.stamps);
+  checkpoint->stamped = checkpoint->source;
   return std::move(*checkpoint);
 }
 

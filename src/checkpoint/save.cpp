@@ -1,23 +1,31 @@
 #include "checkpoint/save.h"
 
 #include "checkpoint/companions.h"
-#include "checkpoint/folder_plan.h"
-#include "checkpoint/quantizing.h"
-#include "checkpoint/staging.h"
-#include "plan/executor.h"
-#include "plan/replicas.h"
+#include "checkpoint/destination.h"
+#include "checkpoint/recipe.h"
+#include "checkpoint/writing.h"
 
 namespace reloom {
 namespace {
 
-void copy_blob(const Blob& blob, const fs::path& path, bool flush) {
-  File file = File::create(path);
-  for (int64_t offset = 0; offset < blob.size(); offset += kMiB) {
-    const std::string bytes = blob.read_string(offset, std::min(kMiB, blob.size() - offset));
-    file.write(offset, std::as_bytes(std::span(bytes)));
+void check_options(const SaveOptions& options, bool resumable, SaveStep step) {
+  if (options.max_shard_size < 1) fail("the largest shard size must be above 0");
+  if (const auto& part = options.part; part && (part->index < 0 || part->index >= part->count)) {
+    fail("there is no part {}/{}; they count from 0 to one less than their number", part->index,
+         part->count);
   }
-  if (flush) file.flush();
-  file.close();
+  if (!resumable && (options.resume || options.part || step != SaveStep::kAll)) {
+    fail("only a conversion from files can be resumed or split into parts");
+  }
+}
+
+void try_destination(const SaveJob& job) {
+  const Destination destination(job.report.path, job.options.overwrite, job.inputs);
+  try {
+    destination.check_space(job.report.bytes);
+  } catch (const Error& error) {
+    job.report.notes.push_back(fmt::format("warning: {}", error.what()));
+  }
 }
 
 // What the update that is being quantized is measured from, if anything.
@@ -72,23 +80,13 @@ SaveReport describe_output(const Checkpoint& checkpoint, const Arrangement& arra
   return report;
 }
 
-void write_small_files(const FolderPlan& plan, Staging& staging, bool flush) {
-  for (const auto& [name, blob] : plan.copies) {
-    staging.make_folders_for(name);
-    copy_blob(*blob, staging.path() / name, flush);
-  }
-  for (const auto& [name, content] : plan.small_files) {
-    staging.make_folders_for(name);
-    write_file(staging.path() / name, content, flush);
-  }
-}
-
 SaveReport save_checkpoint(const Checkpoint& checkpoint, const fs::path& path, const Target& target,
                            const SaveOptions& options, const RunOptions& run,
-                           const Checkpoint* base) {
+                           const Checkpoint* base, SaveStep step) {
   checkpoint.source->require_flawless();
   Runner runner(run);
-  if (options.max_shard_size < 1) fail("the largest shard size must be above 0");
+  const bool resumable = has_recipe(checkpoint) && (base == nullptr || has_recipe(*base));
+  check_options(options, resumable, step);
   const Arrangement arrangement(checkpoint, target);
   if (arrangement.form() == Arrangement::Form::kEngine ||
       arrangement.form() == Arrangement::Form::kModule) {
@@ -97,37 +95,25 @@ SaveReport save_checkpoint(const Checkpoint& checkpoint, const fs::path& path, c
   const Source* start = choose_base(checkpoint, arrangement, base);
   std::vector<fs::path> inputs = checkpoint.inputs;
   if (base != nullptr) inputs.insert(inputs.end(), base->inputs.begin(), base->inputs.end());
-  const Destination destination(path, options.overwrite, inputs);
+  runner.poll();
   const bool megatron = arrangement.form() == Arrangement::Form::kMegatron;
   const FolderPlan plan =
       megatron ? plan_megatron_folder(checkpoint, arrangement, options.max_shard_size)
                : plan_safetensors_folder(checkpoint, arrangement, options.max_shard_size);
   SaveReport report = describe_output(checkpoint, arrangement, plan);
   report.path = path;
-  try {
-    destination.check_space(report.bytes);
-  } catch (const Error& error) {
-    if (!options.dry_run) throw;
-    report.notes.push_back(fmt::format("warning: {}", error.what()));
-  }
-  const std::vector<Task> tasks =
-      plan_tasks(plan.weights, BandLimits(runner.memory(), report.bytes));
-  if (options.dry_run) return report;
-
-  CheckedReader reader(*checkpoint.source);
-  check_replicas(reader, runner);
-  Staging staging(destination, options.fsync);
-  for (const PlannedFile& file : plan.weights) staging.make_folders_for(file.path);
-  const auto base_reader = start == nullptr ? nullptr : std::make_unique<CheckedReader>(*start);
-  const Losses losses = write_planned_files(reader, plan.weights, tasks, staging.path(),
-                                            options.fsync, runner, base_reader.get());
-  if (base_reader) base_reader->settle();
-  report.quantization = losses.report();
-  for (std::string& note : quantization_notes(report.quantization))
-    report.notes.push_back(std::move(note));
-  write_small_files(plan, staging, options.fsync);
   runner.poll();
-  staging.publish();
+  const SaveJob job{*checkpoint.source, start, plan, std::move(inputs), options, runner, report};
+  if (options.dry_run) {
+    try_destination(job);
+    // So that it costs and checks what a real run's planning does.
+    plan_tasks(plan.weights, {0, std::ssize(plan.weights)},
+               BandLimits(runner.memory(), report.bytes));
+  } else if (resumable) {
+    write_resumably(job, write_recipe(checkpoint, base, target, options, plan), step);
+  } else {
+    write_once(job);
+  }
   return report;
 }
 

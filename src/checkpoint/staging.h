@@ -7,35 +7,52 @@
 
 namespace reloom {
 
-// A hidden folder in which output is built, and which is removed unless it is published.
-// It needs only mkdir and rename, so it works on NFS. Runs never share one.
+// Makes a folder and those above it. At the end of the scope, it removes any that are still empty.
+class MadeFolders {
+ public:
+  MadeFolders(const fs::path& folder, bool flush);
+  MadeFolders(const MadeFolders&) = delete;
+  MadeFolders& operator=(const MadeFolders&) = delete;
+  ~MadeFolders() { remove_empty(); }
+
+ private:
+  void remove_empty() noexcept;
+
+  std::vector<fs::path> made_;  // Outermost first.
+};
+
+// A hidden folder that only this run uses, and that is removed with all in it.
+class PrivateFolder {
+ public:
+  explicit PrivateFolder(const fs::path& parent);
+  PrivateFolder(const PrivateFolder&) = delete;
+  PrivateFolder& operator=(const PrivateFolder&) = delete;
+  ~PrivateFolder();
+
+  [[nodiscard]] const fs::path& path() const { return path_; }
+  void keep() { path_.clear(); }
+
+ private:
+  fs::path path_;
+};
+
+// Removes the private folders that killed runs on this machine left in `parent`.
+void remove_abandoned(const fs::path& parent);
+
+// Where output that cannot be resumed is built. It is removed unless it is published.
 class Staging {
  public:
-  // Also clears away what killed runs on this machine left beside it.
   Staging(Destination destination, bool flush);
-  Staging(const Staging&) = delete;
-  Staging& operator=(const Staging&) = delete;
-  ~Staging();
 
-  [[nodiscard]] const fs::path& path() const { return output_; }
-  // Makes the folders that a file at this relative path needs.
-  void make_folders_for(const fs::path& file);
+  [[nodiscard]] fs::path path() const;
   // The files must be flushed already. An earlier checkpoint is removed only after this succeeded.
   void publish();
 
  private:
-  void swap_folders();
-  void swap_entries();
-  void clean_up() noexcept;
-
   Destination destination_;
   bool flush_;
-  std::vector<fs::path> made_parents_;  // Outermost first.
-  fs::path work_;
-  fs::path output_;
-  fs::path replaced_;
-  std::vector<fs::path> subfolders_;
-  bool published_ = false;
+  MadeFolders parents_;
+  PrivateFolder stage_;
 };
 
 }  // namespace reloom

@@ -45,6 +45,7 @@ Action declare_convert(const Arguments& arguments) {
       "--base", "MODEL", store_text(request->base),
       "When quantizing a fine-tune, report how much of its change from MODEL survives");
   request->saving.declare(arguments);
+  request->saving.declare_sharing(arguments);
   declare_lora(arguments, request->lora);
   return [request](const Common& common) {
     return convert(*request, common.with_lora(request->lora));

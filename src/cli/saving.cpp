@@ -3,11 +3,26 @@
 #include <fmt/core.h>
 
 #include <chrono>
+#include <climits>
 
+#include "base/error.h"
 #include "base/text.h"
 #include "cli/output.h"
 
 namespace reloom::cli {
+namespace {
+
+Part parse_part(std::string_view text) {
+  const size_t slash = text.find('/');
+  const auto index = parse_count(text.substr(0, slash));
+  const auto count = parse_count(slash == std::string_view::npos ? "" : text.substr(slash + 1));
+  if (!index || !count || *index >= *count || *count > INT_MAX) {
+    fail("'{}' is not a part; write I/N with I from 0 to N - 1, such as 0/8", text);
+  }
+  return {static_cast<int>(*index), static_cast<int>(*count)};
+}
+
+}  // namespace
 
 void declare_form(const Arguments& arguments, Target& target) {
   arguments.option("--dtype", "TYPE", store_text(target.dtype),
@@ -27,6 +42,13 @@ void Saving::declare(const Arguments& arguments) {
   arguments.flag("--no-fsync", no_fsync_, "Do not wait for the output to reach the disk");
 }
 
+void Saving::declare_sharing(const Arguments& arguments) {
+  arguments.flag("--resume", options_.resume, "Go on from where an interrupted run stopped");
+  arguments.option(
+      "--part", "I/N", [this](const std::string& text) { options_.part = parse_part(text); },
+      "Write share I of N, from 0. The last to finish publishes DST");
+}
+
 void Saving::run(const Common& common, const Write& write) const {
   SaveOptions options = options_;
   options.fsync = !no_fsync_;
@@ -36,6 +58,11 @@ void Saving::run(const Common& common, const Write& write) const {
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
 
   common.print_notes(report.notes);
+  if (const auto& part = options.part; part && !options.dry_run && !report.published) {
+    return print_line(
+        fmt::format("Wrote part {}/{} in {:.1f} s; {} appears when the last part finishes",
+                    part->index, part->count, elapsed.count(), report.path.string()));
+  }
   const std::string summary =
       fmt::format("{}: {}, {}, {}", report.path.string(), count_of(report.tensors, "tensor"),
                   count_of(report.files, "file"), format_size(report.bytes));

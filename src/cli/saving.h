@@ -15,6 +15,8 @@ class Saving {
   using Write = std::function<SaveReport(const SaveOptions&, const RunOptions&)>;
 
   void declare(const Arguments& arguments);
+  // For a subcommand that can be resumed and split.
+  void declare_sharing(const Arguments& arguments);
   // Calls `write`, and prints what it reports.
   void run(const Common& common, const Write& write) const;
   [[nodiscard]] bool dry_run() const { return options_.dry_run; }

@@ -74,9 +74,10 @@ SaveReport SharedSave::publish() {
       fail("{} is not complete", file.path);
     }
   }
-  write_small_files(plan_, *staging_, options_.fsync);
+  write_small_files(plan_, staging_->path(), options_.fsync);
   staging_->publish();
   staging_.reset();
+  report_.published = true;
   return report_;
 }
 

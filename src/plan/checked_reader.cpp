@@ -2,6 +2,7 @@
 
 #include "base/buffer.h"
 #include "base/crc32.h"
+#include "base/runner.h"
 
 namespace reloom {
 
@@ -61,9 +62,10 @@ void CheckedReader::add_run(const SourceChunk& chunk, int64_t begin, Run run) {
   verified_[chunk.record()] = true;
 }
 
-void CheckedReader::settle() {
+void CheckedReader::settle(const Runner* runner) {
   Buffer buffer;
   while (!unfinished_.empty()) {
+    if (runner != nullptr) runner->poll();
     const auto& [index, runs] = *unfinished_.begin();
     const SourceChunk& chunk = source_.chunks()[index];
     const Checksum range = chunk.payload().checksum.value_or(Checksum{});
@@ -75,7 +77,7 @@ void CheckedReader::settle() {
     const int64_t size = std::min(end - begin, 512 * kKiB);
     read(chunk, begin, {buffer.reserve(size), static_cast<size_t>(size)});
   }
-  for (const Blob* blob : source_.computed_blobs()) blob->settle();
+  for (const Blob* blob : source_.computed_blobs()) blob->settle(runner);
 }
 
 }  // namespace reloom

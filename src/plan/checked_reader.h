@@ -23,8 +23,8 @@ class CheckedReader {
   void read(const SourceChunk& chunk, int64_t offset, std::span<std::byte> out);
 
   // Reads what is left of each chunk that was read in part. Once it returns, all that was read is
-  // known to be intact. No other thread may be reading.
-  void settle();
+  // known to be intact. No other thread may be reading. It polls the runner, if given one.
+  void settle(const Runner* runner = nullptr);
 
  private:
   struct Run {

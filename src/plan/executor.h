@@ -1,21 +1,31 @@
 #pragma once
 
-#include <filesystem>
 #include <span>
 
 #include "base/runner.h"
 #include "plan/checked_reader.h"
-#include "plan/losses.h"
+#include "plan/journal.h"
 #include "plan/plan.h"
 
 namespace reloom {
 
+struct Writing {
+  std::span<const PlannedFile> files;
+  std::span<const Task> tasks;  // All those of some of the files.
+  fs::path folder;              // Its subfolders must exist.
+  bool flush = true;
+  const Source* base = nullptr;  // As for an Encoder.
+  Journal* journal = nullptr;    // What it holds is skipped, and what is written is added to it.
+};
+
+struct Written {
+  Losses losses;
+  int64_t skipped_bytes = 0;
+};
+
 // Both return only when all that they read has passed its CRC.
 
-// Creates the files in `folder`, whose subfolders must exist.
-Losses write_planned_files(CheckedReader& reader, std::span<const PlannedFile> files,
-                           std::span<const Task> tasks, const std::filesystem::path& folder,
-                           bool flush, Runner& runner, CheckedReader* base = nullptr);
+Written write_planned_files(CheckedReader& reader, const Writing& writing, Runner& runner);
 
 // Fills `out` with the whole tensor, and for codes that are encoded, `scales` with theirs.
 void read_tensor(CheckedReader& reader, const OutputTensor& tensor, std::byte* out, Runner& runner,

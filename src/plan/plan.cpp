@@ -76,9 +76,12 @@ class TaskList {
 
 }  // namespace
 
-std::vector<Task> plan_tasks(std::span<const PlannedFile> files, const BandLimits& limits) {
+std::vector<Task> plan_tasks(std::span<const PlannedFile> files, Range chosen,
+                             const BandLimits& limits) {
   TaskList tasks(limits);
-  for (size_t file = 0; file < files.size(); ++file) tasks.add_file(file, files[file].segments);
+  for (int64_t file = chosen.begin; file < chosen.end(); ++file) {
+    tasks.add_file(file, files[file].segments);
+  }
   return tasks.take();
 }
 

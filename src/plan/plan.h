@@ -51,6 +51,8 @@ struct Band {
   [[nodiscard]] bool is_last() const {
     return offset + size == segment->offset + segment->head_size() + segment->payload_size();
   }
+  // Then its record's CRC is known only once all the bands' are.
+  [[nodiscard]] bool shares_a_crc() const { return segment->frame && !(is_first() && is_last()); }
   // With the frame's head if it is the first, and the tail if it is the last.
   [[nodiscard]] int64_t begin() const { return is_first() ? segment->offset : offset; }
   [[nodiscard]] int64_t end() const {
@@ -67,8 +69,9 @@ struct Task {
   [[nodiscard]] int64_t end() const { return bands.back().end(); }
 };
 
-// In file order. Together they cover every segment once, but for scales that are encoded: the tasks
-// of their codes write those.
-std::vector<Task> plan_tasks(std::span<const PlannedFile> files, const BandLimits& limits);
+// For the chosen files, in order. Together they cover each segment once, but for scales that are
+// encoded: the tasks of their codes write those.
+std::vector<Task> plan_tasks(std::span<const PlannedFile> files, Range chosen,
+                             const BandLimits& limits);
 
 }  // namespace reloom

@@ -56,7 +56,7 @@ void check_replicas(CheckedReader& reader, Runner& runner) {
     gatherer.gather(*replica, request);
     differs[index] = std::memcmp(first, request.to, static_cast<size_t>(size)) == 0 ? 0 : 1;
   });
-  reader.settle();  // First, since damage is the better explanation of a difference.
+  reader.settle(&runner);  // First, since damage is the better explanation of a difference.
   for (size_t index = 0; index < comparisons.size(); ++index) {
     if (differs[index] != 0) fail_mismatch(source, *comparisons[index].replica);
   }

@@ -188,12 +188,12 @@ def test_other_threads_run_during_a_save(slow_source, tmp_path):
     assert saw_it_unfinished
 
 
-def test_ctrl_c_stops_a_save_and_leaves_nothing(interrupt, slow_source, tmp_path):
+def test_ctrl_c_stops_a_save_and_leaves_no_output(interrupt, slow_source, tmp_path):
     code = "import reloom, sys; reloom.convert(*sys.argv[1:], to='hf', dtype='f32', threads=1)"
     args = [sys.executable, "-c", code, slow_source, tmp_path / "out"]
     _, errors = interrupt(args, tmp_path, signal.SIGINT)
     assert errors.splitlines()[-1] == "KeyboardInterrupt"
-    assert not any(tmp_path.iterdir())
+    assert not (tmp_path / "out").exists()
 
 
 def test_import_loads_no_heavy_package():

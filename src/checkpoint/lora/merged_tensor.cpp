@@ -28,11 +28,11 @@ class MergeBase {
     pool_.give_back(std::move(worker));
   }
 
-  void settle() {
+  void settle(const Runner* runner) {
     if (!unsettled_) return;
     const std::scoped_lock lock(reading_);
     if (failure_) std::rethrow_exception(failure_);
-    noting_failure([&] { reader_.settle(); });
+    noting_failure([&] { reader_.settle(runner); });
     unsettled_ = false;
   }
 
@@ -42,6 +42,8 @@ class MergeBase {
   void noting_failure(const Action& action) {
     try {
       action();
+    } catch (const Cancelled&) {
+      throw;
     } catch (const Error&) {
       const std::scoped_lock lock(failing_);
       failure_ = std::current_exception();
@@ -84,7 +86,7 @@ class MergedBlob final : public Blob {
     }
   }
 
-  void settle() const override { base_->settle(); }
+  void settle(const Runner* runner) const override { base_->settle(runner); }
 
  private:
   void read_checked(int64_t offset, std::span<std::byte> out) const override {

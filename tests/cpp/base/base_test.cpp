@@ -115,10 +115,10 @@ TEST(FileWriter, RaggedWritesInAnyOrder) {
 
   const ScratchFolder folder;
   FileWriter writer(folder / "out", kSize, true);
-  for (const auto& [offset, size] : ranges) writer.write(offset, data.subspan(offset, size));
-  data[100'000] ^= std::byte{1};
-  writer.write_last(100'000, data.subspan(100'000, 1));
-  writer.finish();
+  std::vector<Leftover> leftovers;
+  for (const auto& [offset, size] : ranges)
+    writer.write(offset, data.subspan(offset, size), leftovers);
+  writer.finish(leftovers);
   EXPECT_TRUE(std::ranges::equal(bytes_of(read_file(folder / "out", kSize)), data));
 }
 

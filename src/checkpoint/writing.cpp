@@ -1,0 +1,226 @@
+#include "checkpoint/writing.h"
+
+#include "base/text.h"
+#include "checkpoint/quantizing.h"
+#include "checkpoint/workspace.h"
+#include "plan/executor.h"
+#include "plan/output_file.h"
+#include "plan/replicas.h"
+
+namespace reloom {
+namespace {
+
+constexpr const char* kReplicasChecked = "replicas-checked";
+
+class CancelledWithWorkKept : public Cancelled {
+ public:
+  explicit CancelledWithWorkKept(const std::string& message) : message_(message) {}
+  [[nodiscard]] const char* what() const noexcept override { return message_.what(); }
+
+ private:
+  Error message_;
+};
+
+Range all_files(const SaveJob& job) { return {0, std::ssize(job.plan.weights)}; }
+
+// Neighbours stay together, since they read the same source files.
+Range files_of(const SaveJob& job, const Part& part) {
+  const int64_t first = all_files(job).size * part.index / part.count;
+  return {first, all_files(job).size * (part.index + int64_t{1}) / part.count - first};
+}
+
+Written write_files(const SaveJob& job, CheckedReader& reader, Range files, const fs::path& folder,
+                    bool flush, Journal* journal) {
+  const std::vector<Task> tasks =
+      plan_tasks(job.plan.weights, files, BandLimits(job.runner.memory(), job.report.bytes));
+  make_folders(job.plan, folder);
+  return write_planned_files(reader, {job.plan.weights, tasks, folder, flush, job.base, journal},
+                             job.runner);
+}
+
+void report_published(const Losses& losses, SaveReport& report) {
+  report.published = true;
+  report.quantization = losses.report();
+  for (std::string& note : quantization_notes(report.quantization))
+    report.notes.push_back(std::move(note));
+}
+
+class ResumableWriting {
+ public:
+  ResumableWriting(const SaveJob& job, std::string recipe, SaveStep step)
+      : job_(job),
+        part_(job.options.part),
+        step_(step),
+        follows_(step == SaveStep::kHelp || step == SaveStep::kFinish),
+        resumes_(job.options.resume || part_ || follows_),
+        // Other machines rely on what a part has written.
+        flush_(job.options.fsync || part_ || step != SaveStep::kAll),
+        work_(Destination::resolve(job.report.path), std::move(recipe), flush_),
+        reader_(job.source) {}
+
+  void run() {
+    if (!follows_) work_.check_alone(part_, !resumes_);
+    if (step_ != SaveStep::kHelp && finish_earlier_run()) return;
+    const Destination destination(job_.report.path, job_.options.overwrite, job_.inputs);
+    enter(destination);
+    try {
+      write(destination);
+    } catch (const Cancelled& error) {
+      if (!keep_or_discard(true)) throw;
+      throw CancelledWithWorkKept(with_advice(error));
+    } catch (const std::exception& error) {
+      if (!work_.exists())
+        fail("another run has taken over the writing of {}", destination.path().string());
+      const bool system = dynamic_cast<const SystemError*>(&error) != nullptr;
+      const bool bad_input = !system && dynamic_cast<const Error*>(&error) != nullptr;
+      if (!keep_or_discard(!bad_input) || !system) throw;
+      throw SystemError(with_advice(error));
+    }
+    if (job_.report.published) clean_up();
+  }
+
+ private:
+  // True if that was this same save.
+  bool finish_earlier_run() {
+    if (!work_.complete_publishing()) return false;
+    const bool same = resumes_ && work_.change().empty();
+    if (same) report_published(losses_of_all(false), job_.report);
+    work_.remove();
+    return same;
+  }
+
+  void enter(const Destination& destination) {
+    if (work_.exists() && !resumes_) {
+      job_.report.notes.emplace_back(
+          "starting afresh; --resume would have gone on with an earlier run's work");
+      work_.remove();
+    }
+    if (!work_.exists()) {
+      if (follows_) {
+        fail(
+            "this machine sees no work begun for {}; all must share its file system, under one "
+            "path",
+            destination.path().string());
+      }
+      try {
+        destination.check_space(job_.report.bytes);
+        created_ = work_.create(destination, part_);
+      } catch (const Error&) {
+        // Parts that started with this one may have taken their space already.
+        if (!part_ || !work_.find()) throw;
+      }
+      if (created_) return;
+      if (!resumes_) fail("another run is writing {}", destination.path().string());
+    }
+    if (const std::string change = work_.change(); !change.empty()) {
+      fail("cannot go on with the earlier work for {}: {}. To start afresh, remove {}",
+           destination.path().string(), change, work_.path().string());
+    }
+    int64_t missing = 0;
+    for (int64_t file = own_files().begin; file < own_files().end(); ++file) {
+      const PlannedFile& planned = job_.plan.weights[file];
+      if (!is_laid_out(planned, work_.output())) missing += planned.size();
+    }
+    destination.check_space(missing);
+    work_.enter(part_);
+  }
+
+  [[nodiscard]] Range own_files() const { return part_ ? files_of(job_, *part_) : all_files(job_); }
+
+  void write(const Destination& destination) {
+    if ((!part_ || part_->index == 0) && !work_.is_marked(kReplicasChecked)) {
+      check_replicas(reader_, job_.runner);
+      work_.mark(kReplicasChecked);
+    }
+    if (step_ == SaveStep::kBegin) return;
+    journal_.emplace(work_.journal(), work_.run(), flush_);
+    Written written = write_files(job_, reader_, own_files(), work_.output(), flush_, &*journal_);
+    if (written.skipped_bytes > 0 && !follows_) {
+      job_.report.notes.push_back(
+          fmt::format("resumed: {} were written already", format_size(written.skipped_bytes)));
+    }
+    job_.runner.poll();
+    if (part_) {
+      if (step_ == SaveStep::kHelp || !work_.check_in(*part_) || !work_.claim()) return;
+      written.losses = losses_of_all(true);
+    } else if (!work_.claim()) {
+      fail("another run is publishing to {}", destination.path().string());
+    }
+    write_small_files(job_.plan, work_.output(), flush_);
+    work_.publish(destination);
+    report_published(written.losses, job_.report);
+  }
+
+  [[nodiscard]] Losses losses_of_all(bool require_all) const {
+    const Journal journal(work_.journal(), work_.run(), flush_);
+    Losses all;
+    for (size_t file = 0; file < job_.plan.weights.size(); ++file) {
+      const PlannedFile& planned = job_.plan.weights[file];
+      const std::optional<Losses> losses = journal.finished(file);
+      if (require_all && (!losses || !is_laid_out(planned, work_.output()))) {
+        fail("every part has run, but {} is not complete; finish with --resume and no --part",
+             planned.path);
+      }
+      all.add(losses.value_or(Losses{}));
+    }
+    return all;
+  }
+
+  // After a failure. Only what this run began alone is discarded. True if the work is kept.
+  bool keep_or_discard(bool worth_resuming) {
+    const bool alone = created_ && !part_;
+    if (!alone || work_.is_half_published() ||
+        (worth_resuming && journal_ && journal_->has_grown())) {
+      return true;
+    }
+    clean_up();
+    return false;
+  }
+
+  void clean_up() {
+    try {
+      work_.remove();
+    } catch (const Error& error) {
+      job_.report.notes.push_back(fmt::format("warning: {}", error.what()));
+    }
+  }
+
+  [[nodiscard]] std::string with_advice(const std::exception& error) const {
+    return printable(fmt::format("{}. What was finished is kept in {}; {} goes on with it",
+                                 error.what(), work_.path().string(),
+                                 part_ ? "running this part again" : "--resume"));
+  }
+
+  const SaveJob& job_;
+  std::optional<Part> part_;
+  SaveStep step_;
+  bool follows_;  // A step that a coordinator has begun.
+  bool resumes_;
+  bool flush_;
+  Workspace work_;
+  CheckedReader reader_;
+  std::optional<Journal> journal_;
+  bool created_ = false;
+};
+
+}  // namespace
+
+void write_once(const SaveJob& job) {
+  const Destination destination(job.report.path, job.options.overwrite, job.inputs);
+  destination.check_space(job.report.bytes);
+  CheckedReader reader(job.source);
+  check_replicas(reader, job.runner);
+  const bool flush = job.options.fsync;
+  Staging staging(destination, flush);
+  const Written written = write_files(job, reader, all_files(job), staging.path(), flush, nullptr);
+  write_small_files(job.plan, staging.path(), flush);
+  job.runner.poll();
+  staging.publish();
+  report_published(written.losses, job.report);
+}
+
+void write_resumably(const SaveJob& job, std::string recipe, SaveStep step) {
+  ResumableWriting(job, std::move(recipe), step).run();
+}
+
+}  // namespace reloom

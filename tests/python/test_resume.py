@@ -1,0 +1,368 @@
+"""Kills, faults, parts and rival runs all lead to the same bytes, or to no output."""
+
+import json
+import os
+import random
+import re
+import shutil
+import signal
+import subprocess
+import time
+
+import pytest
+
+import reloom
+from judges import file_faults, folders
+from judges.tensors import bits, read_tensors
+
+TIGHT = ["--max-memory", "1MB"]  # Many small tasks.
+FORMS = {
+    "hf": ["--to", "hf", "--dtype", "f32", "--max-shard-size", "2MB"],
+    "megatron": ["--to", "megatron", "--dtype", "f32", "--max-shard-size", "1500kB"],
+    "mxfp4": ["--to", "hf", "--quant", "mxfp4", "--max-shard-size", "1500kB"],
+}
+
+
+@pytest.fixture(scope="module")
+def home(run, fixtures, tmp_path_factory):
+    """A source whose records have CRCs, an earlier checkpoint, and each form's right bytes."""
+    home = tmp_path_factory.mktemp("resume")
+    config = json.loads((fixtures / "hf/gpt-oss-mxfp4/config.json").read_text())
+    config.update(hidden_size=256, intermediate_size=192, num_local_experts=4, vocab_size=2048)
+    (home / "config.json").write_text(json.dumps(config))
+    run("sample", home / "old", "--model", home / "config.json", "--layers", 2)
+    run("convert", home / "old", home / "source", "--to", "megatron")
+    for form, options in FORMS.items():
+        run("convert", home / "source", home / form, *options, "--threads", 1)
+    return home
+
+
+@pytest.fixture(scope="module")
+def right(home):
+    return {name: folders.snapshot(home / name) for name in [*FORMS, "old"]}
+
+
+@pytest.fixture
+def convert(home, tmp_path):
+    return lambda form, *more, source=home / "source": [
+        *("convert", source, tmp_path / "out", *FORMS[form], *more)
+    ]
+
+
+@pytest.fixture
+def kill(command, tmp_path):
+    """Kills a run when it has made this share of its writes."""
+
+    def kill(args, share=0.7, **faults):
+        whole = file_faults.run(command, args, tmp_path, on="pwrite")
+        shutil.rmtree(tmp_path / "out")
+        faults = {"on": "pwrite", "kind": "kill", "at": int(share * whole.calls)} | faults
+        whole.killed = file_faults.run(command, args, tmp_path, **faults)
+        assert whole.killed.returncode != 0
+        assert not (tmp_path / "out").exists()
+        return whole
+
+    return kill
+
+
+def visible(folder):
+    return {n: data for n, data in folders.snapshot(folder).items() if ".reloom-" not in n}
+
+
+def assert_only(tmp_path, expected):
+    assert folders.snapshot(tmp_path / "out") == expected
+    assert not list(tmp_path.glob(".reloom-*"))
+
+
+class Trial:
+    """One conversion into a new folder, or over a checkpoint, perhaps in place."""
+
+    def __init__(self, command, home, right, root, form, overwrite, in_place, options):
+        self.command, self.home, self.root, self.out = command, home, root, root / "out"
+        self.new, self.old = right[form], right["old"] if overwrite else None
+        self.cwd = self.out if in_place else None
+        self.args = ["convert", home / "source", self.out, *FORMS[form], *options]
+        self.args += ["--overwrite"] * overwrite
+
+    def reset(self):
+        shutil.rmtree(self.root, ignore_errors=True)
+        (self.cwd or self.root).mkdir(parents=True)
+        if self.old:
+            shutil.copytree(self.home / "old", self.out, dirs_exist_ok=True)
+
+    def run(self, *more, **faults):
+        # Both the source and the output are under this root.
+        root = os.path.commonpath([self.home, self.root])
+        return file_faults.run(self.command, [*self.args, *more], root, self.cwd, **faults)
+
+    def state(self):
+        found = visible(self.out)
+        if found == self.new:
+            return "new"
+        marked = {"config.json", "latest_checkpointed_iteration.txt"} & set(found)
+        assert found == self.old or not (marked if self.cwd else self.out.exists())
+        if self.old and found != self.old:
+            kept = [path.read_bytes() for path in self.root.rglob("*") if path.is_file()]
+            assert all(data in kept for data in self.old.values()), "the earlier one is lost"
+        return "not yet"
+
+    def fail_and_resume(self, *faults):
+        """Gives whether a fault had any effect."""
+        self.reset()
+        for number, fault in enumerate(faults):
+            done = self.run(*["--resume"] * (number > 0), **fault)
+            assert done.returncode in (0, 2, -signal.SIGKILL), done.stderr
+            if self.state() == "new":
+                break
+            assert done.returncode != 0 and fault["kind"] != "short", done.stderr
+        if self.state() != "new" or done.returncode != 0:
+            last = self.run("--resume")
+            assert last.returncode == 0 or "already exists" in last.stderr, last.stderr
+            assert self.state() == "new"
+            assert not list(self.root.rglob(".reloom-*"))
+        return done.returncode != 0
+
+
+def test_seeded_kills_and_faults(command, home, right, tmp_path):
+    calls, stopped = {}, 0
+    for seed in range(270):
+        draw = random.Random(seed)
+        memory = draw.choice(["1MB", "1MB", "16MB"])
+        shape = (draw.choice(list(FORMS)), draw.random() < 0.3, draw.random() < 0.3)
+        trial = Trial(command, home, right, tmp_path / "t", *shape, ["--max-memory", memory])
+        faults = []
+        for _ in range(draw.choice([1, 1, 2])):
+            kind = draw.choice(
+                ["kill", "kill", "power", "power", "enospc", "eio", "eio-on", "short"]
+            )
+            on = draw.choice(["", "", "pwrite", "fsync"])
+            if (key := (shape[0], memory, on)) not in calls:
+                trial.reset()
+                calls[key] = trial.run(on=on).calls
+            faults.append({"kind": kind, "on": on, "at": draw.randint(1, calls[key])})
+        try:
+            stopped += trial.fail_and_resume(*faults)
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}: {shape} {memory} {faults}") from error
+    assert stopped >= 200
+
+
+@pytest.mark.parametrize("kind", ["kill", "eio", "eio-on"])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_fault_at_each_step_of_replacing_a_checkpoint(
+    command, home, right, tmp_path, kind, in_place
+):
+    trial = Trial(command, home, right, tmp_path / "t", "megatron", True, in_place, [])
+    for on in ("rename", "rmdir"):
+        trial.reset()
+        steps = trial.run(on=on).calls
+        assert steps >= 3
+        for at in range(1, steps + 1):
+            trial.fail_and_resume({"kind": kind, "on": on, "at": at})
+
+
+@pytest.mark.parametrize("form", ["hf", "megatron"])
+def test_resuming_redoes_only_unfinished_work(command, convert, kill, right, tmp_path, form):
+    whole = kill(convert(form, *TIGHT), share=0.9)
+    resumed = file_faults.run(command, convert(form, *TIGHT, "--resume"), tmp_path)
+    assert "note: resumed:" in resumed.stderr
+    assert 0 < resumed.written < 0.5 * whole.written
+    assert_only(tmp_path, right[form])
+
+
+def test_resuming_with_other_resources(run, convert, kill, right, tmp_path):
+    kill(convert("hf", *TIGHT, "--threads", 1), share=0.9)
+    assert "resumed" in run(*convert("hf", "--resume")).stderr
+    assert_only(tmp_path, right["hf"])
+
+
+def test_the_errors_of_quantizing_are_reported_in_full(run, convert, kill):
+    def errors(result):
+        return re.findall("note: .*quantized with.*", result.stderr)
+
+    source = convert("mxfp4")[2].with_name("random")
+    run("sample", source, "--model", convert("hf")[1].with_name("hf"))
+    whole = kill(convert("mxfp4", *TIGHT, source=source), share=0.9)
+    resumed = run(*convert("mxfp4", *TIGHT, "--resume", source=source))
+    assert "resumed" in resumed.stderr
+    assert errors(resumed) == errors(whole) != []
+    shutil.rmtree(convert("mxfp4")[2])
+    parts = [run(*convert("mxfp4", "--part", f"{i}/3", source=source)) for i in range(3)]
+    assert errors(parts[-1]) == errors(whole)
+
+
+def test_with_nothing_to_resume_it_starts_afresh(run, convert, right, tmp_path):
+    run(*convert("hf", "--resume"))
+    assert_only(tmp_path, right["hf"])
+
+
+def test_without_resume_it_starts_afresh(run, convert, kill, right, tmp_path):
+    kill(convert("hf", *TIGHT))
+    assert "starting afresh" in run(*convert("megatron")).stderr
+    assert_only(tmp_path, right["megatron"])
+
+
+def test_a_full_disk_says_where_the_work_is_kept(convert, kill, tmp_path):
+    message = kill(convert("hf", *TIGHT), kind="enospc").killed.stderr
+    [kept] = tmp_path.iterdir()
+    assert "No space" in message and f"kept in {kept}; --resume" in message
+
+
+@pytest.mark.parametrize(
+    "change", [["--dtype", "f16"], ["--max-shard-size", "3MB"], ["--to", "automodel"]]
+)
+def test_other_options_are_refused(run, convert, kill, tmp_path, change):
+    args = convert("hf", *TIGHT)
+    kill(args)
+    args[args.index(change[0]) + 1] = change[1]
+    folders.assert_refused(run, tmp_path, *args, "--resume", naming=[f"{change[0]} was", "remove"])
+    folders.assert_refused(run, tmp_path, *args, "--part", "1/2", naming=[f"{change[0]} was"])
+
+
+@pytest.mark.parametrize("name", ["*.distcp", ".metadata", "config.json"])
+def test_a_changed_source_is_refused(run, home, convert, kill, tmp_path, name):
+    source = folders.copy(home / "source", tmp_path / "source")
+    kill(convert("hf", *TIGHT, source=source))
+    file = next(source.rglob(name))
+    before = file.stat()
+    file.write_bytes(file.read_bytes())
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    args = convert("hf", "--resume", source=source)
+    folders.assert_refused(run, tmp_path, *args, naming=["source has changed", file.name])
+
+
+def test_a_source_replaced_after_opening_is_not_mixed_in(run, home, convert, tmp_path):
+    source = folders.copy(home / "old", tmp_path / "source")
+    opened = reloom.open(source)
+    shutil.rmtree(source)
+    run("sample", source, "--model", home / "old", "--seed", 1)
+    opened.save(tmp_path / "out", "hf", dtype="f32", max_shard_size="2MB", part=(0, 2))
+    assert "has changed" in run(*convert("hf", "--part", "1/2", source=source), code=2).stderr
+
+
+def test_damage_that_shows_only_at_the_end_is_not_hidden(run, fixtures, tmp_path):
+    """No task reads the padding in this record, so no task's read completes its CRC."""
+    home = fixtures / "megatron/qwen3moe_localspec_tp2_ep2"
+    source = folders.copy(home / "megatron/iter_0000007", tmp_path / "source")
+    row = bits(read_tensors(home / "hf")["lm_head.weight"][-1]).numpy().tobytes()
+    [shard] = [file for file in source.glob("*.distcp") if row in file.read_bytes()]
+    shard.write_bytes(shard.read_bytes().replace(row, bytes([row[0] ^ 1]) + row[1:]))
+    args = ["convert", source, tmp_path / "out", "--to", "hf", "--config", home / "hf"]
+    for _ in range(2):
+        assert "CRC" in run(*args, "--part", "0/1", code=2).stderr
+
+
+def test_a_deleted_file_is_written_again(run, convert, kill, right, tmp_path):
+    kill(convert("hf", *TIGHT), share=0.9)
+    next(tmp_path.rglob("model-00001-*")).unlink()
+    run(*convert("hf", *TIGHT, "--resume"))
+    assert_only(tmp_path, right["hf"])
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_threads_and_shuffled_parts_give_the_same_bytes(run, convert, right, tmp_path, form):
+    run(*convert(form))
+    assert_only(tmp_path, right[form])
+    shutil.rmtree(tmp_path / "out")
+    for index in random.Random(form).sample(range(5), 5):
+        assert not (tmp_path / "out").exists()
+        run(*convert(form, "--part", f"{index}/5", "--threads", 1 + index))
+    assert_only(tmp_path, right[form])
+
+
+@pytest.mark.parametrize("count", [2, 12])
+def test_of_parts_that_run_at_once_one_publishes(command, convert, right, tmp_path, count):
+    for _ in range(5):
+        parts = [
+            subprocess.Popen(
+                [command, *convert("megatron", "--part", f"{index}/{count}", "--overwrite")],
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+            for index in range(count)
+        ]
+        said = [part.communicate()[0] for part in parts]
+        assert [part.returncode for part in parts] == [0] * count
+        assert sum(not text.startswith("Wrote part") for text in said) == 1
+        assert_only(tmp_path, right["megatron"])
+
+
+def test_a_killed_part_is_run_again_or_finished_by_resume(command, run, convert, right, tmp_path):
+    for finish in (["--part", "0/2"], ["--resume"]):
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
+        part = convert("hf", *TIGHT, "--part", "0/2")
+        assert file_faults.run(command, part, tmp_path, on="pwrite", at=25, kind="kill").returncode
+        assert "appears when" in run(*convert("hf", "--part", "1/2")).stdout
+        run(*convert("hf", *finish))
+        assert_only(tmp_path, right["hf"])
+
+
+def test_parts_in_python(home, right, tmp_path):
+    options = {"to": "hf", "dtype": "f32", "max_shard_size": "2MB"}
+    reports = [
+        reloom.convert(home / "source", tmp_path / "out", part=(i, 2), **options) for i in (1, 0)
+    ]
+    assert [report.published for report in reports] == [False, True]
+    assert_only(tmp_path, right["hf"])
+    for part in [(2, 2), (-1, 2), (0, 0), "0/2", 3]:
+        with pytest.raises(reloom.Error, match="part"):
+            reloom.convert(home / "source", tmp_path / "other", part=part, **options)
+
+
+@pytest.mark.parametrize("part", ["2/2", "1", "-1/2", "0/0", "a/b", "0/99999999999"])
+def test_a_part_that_is_none(run, convert, tmp_path, part):
+    folders.assert_refused(run, tmp_path, *convert("hf", f"--part={part}"), naming=["I/N"])
+
+
+@pytest.mark.parametrize("more", [[], ["--resume"], ["--part", "0/2"]])
+def test_a_second_run_on_this_machine_is_refused(command, run, convert, right, tmp_path, more):
+    with file_faults.suspend(command, convert("hf", *TIGHT), tmp_path, on="pwrite", at=30) as first:
+        try:
+            folders.assert_refused(run, tmp_path, *convert("hf", *more), naming=["another run"])
+        finally:
+            first.send_signal(signal.SIGCONT)
+    assert first.returncode == 0
+    assert_only(tmp_path, right["hf"])
+
+
+def pass_for_another_machines(tmp_path, age):
+    for mark in list(tmp_path.rglob("running.*")):
+        mark.rename(mark.with_name("running.all.00000000-1-1-0"))
+    for path in tmp_path.rglob("*"):
+        os.utime(path, (time.time() - age,) * 2)
+
+
+def test_work_that_another_machine_is_at_is_not_discarded(run, convert, kill, tmp_path):
+    kill(convert("hf", *TIGHT))
+    pass_for_another_machines(tmp_path, age=5)
+    folders.assert_refused(run, tmp_path, *convert("hf"), naming=["another machine", "--resume"])
+
+
+@pytest.mark.parametrize(("form", "more"), [("megatron", ["--resume"]), ("hf", [])])
+def test_a_run_that_was_given_up_for_dead_does_no_harm(
+    command, run, convert, right, tmp_path, form, more
+):
+    for at in range(2, 100, 7):
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
+        args = convert("megatron", *TIGHT)
+        with file_faults.suspend(command, args, tmp_path, on="pwrite", at=at) as first:
+            try:
+                pass_for_another_machines(tmp_path, age=100)
+                run(*convert(form, *more))
+            finally:
+                first.send_signal(signal.SIGCONT)
+            assert "another run" in first.stderr.read()
+        assert_only(tmp_path, right[form])
+
+
+def test_a_link_in_place_of_the_work_folder_is_refused(run, convert, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / ".reloom-partial-for-out").symlink_to("elsewhere")
+    folders.assert_refused(run, tmp_path, *convert("hf"), naming=["no folder"])
+
+
+def test_a_later_versions_work_is_refused(run, convert, kill, tmp_path):
+    kill(convert("hf", *TIGHT))
+    recipe = next(tmp_path.rglob("recipe.json"))
+    recipe.write_text(json.dumps(json.loads(recipe.read_text()) | {"format": 2}))
+    folders.assert_refused(run, tmp_path, *convert("hf", "--resume"), naming=["later version"])
