@@ -3,11 +3,12 @@
 export RELOOM_CACHE ?= $(HOME)/.cache/reloom
 JOBS ?= $(shell nproc)
 PEERS ?= $(filter-out __pycache__,$(notdir $(patsubst %/,%,$(wildcard tests/peers/*/))))
-SANITIZE ?= address,undefined
+FUZZ_SECONDS ?= 600
 
 BUILD_PACKAGES := g++ cmake ninja-build ccache libhwy-dev nlohmann-json3-dev libcli11-dev \
                   libfmt-dev libdeflate-dev libisal-dev libyaml-cpp-dev
 TEST_PACKAGES := libgtest-dev libgmock-dev git ca-certificates
+SANITIZER_PACKAGES := clang libclang-rt-dev
 
 # With paths made relative, ccache serves a checkout in any folder.
 export CMAKE_CXX_COMPILER_LAUNCHER := ccache
@@ -17,17 +18,19 @@ export RELOOM_COMMAND := $(CURDIR)/build/reloom
 # Without its caches, every process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
+comma := ,
 env_bin = $(RELOOM_CACHE)/envs/$(1)/bin
 python = PYTHONPATH="$(CURDIR)/build/python:$(CURDIR)/tests/python" "$(call env_bin,$(1))/python"
 configure = cmake -S . -B $(1) -G Ninja --log-level=WARNING
 everything = -DRELOOM_WERROR=ON -DRELOOM_TESTS=ON -DRELOOM_BENCH=ON -DRELOOM_PYTHON=ON \
              -DPython_EXECUTABLE="$(call env_bin,$(1))/python"
 run_ctest = ctest --test-dir $(1) --output-on-failure --no-tests=error -j $(JOBS)
-CXX_FILES = $(shell find include src tests bench cmake -name '*.h' -o -name '*.cpp')
+sanitized = -DCMAKE_CXX_COMPILER=clang++ -DRELOOM_TESTS=ON -DRELOOM_SANITIZE=$(1)
+CXX_FILES = $(shell find include src tests bench fuzz cmake -name '*.h' -o -name '*.cpp')
 
 .NOTPARALLEL:
 .PHONY: command demo package test test-cpp test-python test-install test-peers test-sanitized \
-        bench lint format stub clean build-packages test-packages configured
+        fuzz bench lint format stub clean build-packages test-packages configured sanitized
 
 command: build-packages
 	$(call configure,build)
@@ -37,7 +40,7 @@ demo: command
 	@scripts/demo.sh build/reloom
 
 package: configured
-	cmake --build build --target reloom_command reloom_python
+	cmake --build build --target reloom_command reloom_python file_faults
 
 test: test-cpp test-python test-install
 
@@ -57,10 +60,15 @@ test-peer-%: package
 	@scripts/python-env.sh $*
 	$(call python,$*) -m pytest tests/peers/$* $(PYTEST_ARGS)
 
-test-sanitized: test-packages
-	$(call configure,build-sanitized) -DRELOOM_TESTS=ON -DRELOOM_SANITIZE=$(SANITIZE)
-	cmake --build build-sanitized
-	$(call run_ctest,build-sanitized)
+test-sanitized: sanitized
+	$(call run_ctest,build-address)
+	python3 fuzz/run.py build-address 0
+	$(call configure,build-thread) $(call sanitized,thread)
+	cmake --build build-thread --target base_test plan_test
+	$(call run_ctest,build-thread) -R '^(base|plan)$$'
+
+fuzz: sanitized
+	python3 fuzz/run.py build-address $(FUZZ_SECONDS) $(FUZZ)
 
 bench: package
 	cmake --build build --target kernels_bench
@@ -88,13 +96,18 @@ stub: package
 	$(call python,test) -m nanobind.stubgen --quiet -m reloom._core -o python/reloom/_core.pyi
 
 clean:
-	rm -rf build build-lint build-sanitized
+	rm -rf build build-lint build-address build-thread
 
 build-packages:
 	@scripts/install-packages.sh $(BUILD_PACKAGES)
 
 test-packages:
 	@scripts/install-packages.sh $(BUILD_PACKAGES) $(TEST_PACKAGES)
+
+sanitized: test-packages
+	@scripts/install-packages.sh $(SANITIZER_PACKAGES)
+	$(call configure,build-address) $(call sanitized,address$(comma)undefined) -DRELOOM_FUZZ=ON
+	cmake --build build-address
 
 configured: test-packages
 	@scripts/python-env.sh test

@@ -16,7 +16,7 @@ from functools import cache
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-FOLDERS = ("src", "tests", "bench")
+FOLDERS = ("src", "tests", "bench", "fuzz")
 
 
 @cache

@@ -1,0 +1,129 @@
+"""Runs libFuzzer targets: run.py BUILD SECONDS [TARGET...]. With 0 seconds, each runs its seeds.
+
+The seeds come from the tests' fixtures. What a run learns is kept in BUILD/fuzz for the next.
+"""
+
+import io
+import json
+import struct
+import subprocess
+import sys
+import zipfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+FIXTURES = ROOT / "tests" / "fixtures"
+
+# torch.save of a float32 tensor of shape [2, 3], whose storage is the member "0".
+TENSOR = (
+    b"ctorch._utils\n_rebuild_tensor_v2\n((\x8c\x07storagectorch\nFloatStorage\n\x8c\x010"
+    b"\x8c\x03cpuK\x06tQK\x00K\x02K\x03\x86K\x03K\x01\x86\x89ccollections\nOrderedDict\n)RtR"
+)
+TENSOR_PICKLES = [b"\x80\x02" + TENSOR + b".", b"\x80\x02}\x8c\x01a}\x8c\x01b" + TENSOR + b"ss."]
+ADAPTER = {
+    "peft_type": "LORA",
+    "peft_version": "0.19.1",
+    "r": 4,
+    "lora_alpha": 8,
+    "use_rslora": True,
+    "rank_pattern": {r"layers\.\d+\..*(q|k)_proj": 2},
+    "alpha_pattern": {"[a-z]{1,2}_proj$": 3},
+    "target_parameters": ["mlp.experts.down_proj"],
+    "modules_to_save": ["lm_head"],
+}
+LARGE_FAMILY = {
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
+    "n_group": 2,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+    "kv_lora_rank": 8,
+    "q_lora_rank": 8,
+    "qk_nope_head_dim": 8,
+    "qk_rope_head_dim": 4,
+    "v_head_dim": 8,
+    "num_nextn_predict_layers": 1,
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+}
+
+
+def safetensors_seeds() -> Iterator[bytes]:
+    origins = json.dumps({name: {"saved_offsets": [2, 0]} for name in ("w", "w_scale_inv")})
+    header = {
+        "__metadata__": {"format": "pt", "DCP_SHARDING_INFO": origins},
+        "w": {"dtype": "F8_E4M3", "shape": [2, 4], "data_offsets": [0, 8]},
+        "w_scale_inv": {"dtype": "F32", "shape": [1, 2], "data_offsets": [8, 16]},
+    }
+    text = json.dumps(header).encode()
+    yield struct.pack("<Q", len(text)) + text + bytes(16)
+    homes = dict.fromkeys(("w", "w_scale_inv"), "model.safetensors")
+    yield json.dumps({"weight_map": homes}).encode()
+
+
+def zip_seeds() -> Iterator[bytes]:
+    for pickled in TENSOR_PICKLES:
+        for wide in (False, True):
+            data = io.BytesIO()
+            with zipfile.ZipFile(data, "w") as archive:
+                members = {"data.pkl": pickled, "byteorder": b"little", "data/0": bytes(24)}
+                for name, content in members.items():
+                    with archive.open(f"archive/{name}", "w", force_zip64=wide) as member:
+                        member.write(content)
+            yield data.getvalue()
+    yield from (path.read_bytes() for path in FIXTURES.rglob("*.pt") if path.stat().st_size < 4000)
+
+
+def pickle_seeds() -> Iterator[bytes]:
+    yield from TENSOR_PICKLES
+    for path in FIXTURES.rglob("*.pt"):
+        with zipfile.ZipFile(path) as archive:
+            yield from (archive.read(n) for n in archive.namelist() if n.endswith("/data.pkl"))
+
+
+def dcp_seeds() -> Iterator[bytes]:
+    for folder in ("megatron/qwen3moe_localspec_tp2_ep2", "hf/automodel-gpt-oss/dcp-ep2"):
+        yield from (path.read_bytes() for path in (FIXTURES / folder).rglob(".metadata"))
+
+
+def config_seeds() -> Iterator[bytes]:
+    for name in ("config.json", "run_config.yaml"):
+        yield from (path.read_bytes() for path in FIXTURES.rglob(name))
+    qwen = json.loads((FIXTURES / "megatron/qwen3moe_tp2_pp2_ep2/hf/config.json").read_text())
+    for family in ("deepseek_v3", "kimi_k2", "glm4_moe", "mixtral", "llama", "qwen2", "qwen3"):
+        heads = {"num_key_value_heads": qwen["num_attention_heads"]}
+        yield json.dumps(qwen | LARGE_FAMILY | heads | {"model_type": family}).encode()
+    yield json.dumps(ADAPTER).encode()
+
+
+SEEDS: dict[str, Callable[[], Iterator[bytes]]] = {
+    "safetensors": safetensors_seeds,
+    "zip": zip_seeds,
+    "pickle": pickle_seeds,
+    "dcp": dcp_seeds,
+    "config": config_seeds,
+}
+
+
+def fuzz(build: Path, target: str, seconds: int) -> bool:
+    seeds, learned = build / "fuzz" / f"{target}-seeds", build / "fuzz" / target
+    for folder in (seeds, learned):
+        folder.mkdir(parents=True, exist_ok=True)
+    for number, seed in enumerate(SEEDS[target]()):
+        (seeds / str(number)).write_bytes(seed)
+    options = ["-timeout=10", "-rss_limit_mb=2048", f"-artifact_prefix={learned}-", "-verbosity=0"]
+    if seconds:
+        options += [f"-max_total_time={seconds}", "-print_final_stats=1", str(learned)]
+    else:
+        options += ["-runs=0"]
+    print(f"fuzz: {target}", flush=True)
+    return subprocess.run([build / f"fuzz_{target}", *options, seeds], check=False).returncode == 0
+
+
+def main(build: str, seconds: str, *targets: str) -> int:
+    passed = [fuzz(Path(build).resolve(), target, int(seconds)) for target in targets or SEEDS]
+    return 0 if all(passed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

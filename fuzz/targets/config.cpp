@@ -1,0 +1,72 @@
+// A config of Hugging Face, OpenAI or PEFT, or Megatron-Bridge's YAML, and all that follows from
+// it.
+#include "models/config.h"
+
+#include "checkpoint/lora/settings.h"
+#include "harness.h"
+#include "layouts/hf.h"
+#include "layouts/hooked.h"
+#include "layouts/megatron/launch.h"
+#include "layouts/megatron/layout.h"
+#include "layouts/megatron/settings.h"
+#include "layouts/mtp.h"
+#include "layouts/openai.h"
+#include "models/quantization.h"
+
+namespace reloom::fuzz {
+namespace {
+
+void lay_out(const Architecture& architecture) {
+  // Large models are slow, and add no paths.
+  const int64_t layers = std::ssize(architecture.layers) + architecture.mtp_layers;
+  const Model model(architecture);
+  if (layers * (1 + architecture.experts + architecture.heads) > 1000) return;
+  tolerate([&] { check_layout(model, hf_layout(model)); });
+  tolerate([&] { megatron_flags(architecture, {}); });
+  tolerate([&] { megatron_layout(model, {}); });
+  tolerate([&] { openai_config(architecture); });
+  tolerate([&] {
+    hooked_config(architecture);
+    hooked_layout(model);
+  });
+}
+
+void try_model(const Json& config) {
+  const Architecture architecture = read_architecture(config);
+  // What Reloom writes must mean what it read.
+  const Json written = parse_json(json_text(write_config(architecture, config)));
+  try {
+    if (!compare_settings(architecture, read_architecture(written)).empty()) std::abort();
+  } catch (const Error& error) {
+    throw std::logic_error(error.what());
+  }
+  tolerate([&] { read_quantization(config, architecture); });
+  lay_out(with_declared_mtp(architecture, config));
+}
+
+void try_adapter(const std::string& input) {
+  put_file(scratch() / kAdapterConfigFile, input);
+  const AdapterSettings settings = read_adapter_settings(scratch());
+  const std::string module = "model.layers.10.self_attn.q_proj";
+  settings.ranks(module);
+  settings.alphas(module);
+  (void)settings.targets_parameter(module);
+}
+
+}  // namespace
+
+void run(const std::string& input) {
+  if (!input.starts_with('{')) {
+    return tolerate([&] {
+      const StatedSettings stated = settings_from_run_config(input, "run_config.yaml");
+      lay_out(resolve_megatron_model({stated}, std::nullopt, Prefer::kNeither).architecture);
+    });
+  }
+  tolerate([&] {
+    const Json config = parse_json(input);
+    if (config.contains("peft_type")) return try_adapter(input);
+    try_model(is_openai_config(config) ? hf_config_from_openai(config) : config);
+  });
+}
+
+}  // namespace reloom::fuzz
