@@ -143,9 +143,10 @@ class Trial {
       expected_file += framed(*frame, expected);
     }
     const ScratchFolder folder;
-    const auto tasks = plan_tasks(files, BandLimits(int64_t{8192} << pick(12)));
+    const auto tasks =
+        plan_tasks(files, {0, std::ssize(files)}, BandLimits(int64_t{8192} << pick(12)));
     CheckedReader fresh(source);
-    write_planned_files(fresh, files, tasks, folder.path(), false, runner);
+    write_planned_files(fresh, {files, tasks, folder.path(), false}, runner);
     ASSERT_TRUE(read_file(folder / "out", kGiB) == expected_file);
   }
 
