@@ -113,7 +113,12 @@ def fuzz(build: Path, target: str, seconds: int) -> bool:
         (seeds / str(number)).write_bytes(seed)
     options = ["-timeout=10", "-rss_limit_mb=2048", f"-artifact_prefix={learned}-", "-verbosity=0"]
     if seconds:
-        options += [f"-max_total_time={seconds}", "-print_final_stats=1", "-print_funcs=0", str(learned)]
+        options += [
+            f"-max_total_time={seconds}",
+            "-print_final_stats=1",
+            "-print_funcs=0",
+            str(learned),
+        ]
     else:
         options += ["-runs=0"]
     print(f"fuzz: {target}", flush=True)

@@ -195,6 +195,9 @@ int rename(const char* from, const char* to) noexcept {
 }
 int rmdir(const char* path) noexcept { return pass("rmdir", path, false, path); }
 int unlink(const char* path) noexcept { return pass("unlink", path, false, path); }
+int unlinkat(int folder, const char* name, int flags) noexcept {
+  return pass("unlinkat", folder == AT_FDCWD ? name : path_of(folder), false, folder, name, flags);
+}
 int remove(const char* path) noexcept { return pass("remove", path, false, path); }
 }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

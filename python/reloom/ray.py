@@ -162,7 +162,9 @@ def _write_parts(ray: Any, job: _Job, count: int) -> None:
     except ray.exceptions.RayError as error:
         cause = getattr(error, "cause", None)
         reason = cause if isinstance(cause, Error) else error
-        raise Error(f"{reason}. What was finished is kept for resume=True") from error
+        raise Error(
+            f"{reason}. Finished files are kept in .reloom-partial-* beside {job.dst}"
+        ) from error
     finally:
         for task in pending:
             ray.cancel(task, force=True)

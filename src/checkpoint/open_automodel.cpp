@@ -1,5 +1,3 @@
-#include <set>
-
 #include "base/text.h"
 #include "checkpoint/automodel_run.h"
 #include "checkpoint/companions.h"

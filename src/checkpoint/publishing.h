@@ -16,9 +16,21 @@ void publish_stage(const fs::path& stage, const Destination& destination, bool f
 
 // Then the stage may hold the only copy of an earlier checkpoint. True if in doubt.
 bool holds_replaced(const fs::path& stage);
-// Whether the destination has been touched.
+// Whether the destination may have been touched.
 bool publishing_has_begun(const fs::path& stage);
-// Completes that, if so.
-bool complete_publishing(const fs::path& stage, const fs::path& destination, bool flush);
+
+enum class Publishing : std::uint8_t {
+  kUndone,     // The output is in the stage, and the destination is as it was.
+  kComplete,   // The destination holds the output.
+  kOvertaken,  // It did, but has been changed since.
+};
+// After an interruption. Unless all the output had arrived, it puts everything back. It never
+// deletes, and moves no file that it did not put there.
+Publishing undo_publishing(const fs::path& stage, const fs::path& destination, bool flush);
+
+// Of the names, sizes and times of all the files in a folder, but for Reloom's own.
+std::uint32_t digest_of_files(const fs::path& path);
+// As is_present, but a failure to look is an error and does not pass for absence.
+bool is_there(const fs::path& path);
 
 }  // namespace reloom

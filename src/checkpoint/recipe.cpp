@@ -9,7 +9,8 @@
 namespace reloom {
 namespace {
 
-// Of the recipe and of all that lies beside it. See docs/clusters.md.
+// Of the recipe and of all that lies beside it. See docs/clusters.md. A change to how any value is
+// computed must raise it too, or old and new values would be mixed.
 constexpr int64_t kFormat = 1;
 
 std::uint32_t digest(const FolderPlan& plan) {
@@ -38,9 +39,16 @@ std::string changed_file(const Json& earlier, const Json& now) {
   std::set_symmetric_difference(earlier.begin(), earlier.end(), now.begin(), now.end(),
                                 std::back_inserter(odd));
   std::set<std::string> names;
-  for (const Json& stamp : odd) names.insert(stamp.at(0).get<std::string>());
-  return fmt::format("the source has changed, in {}",
-                     list_some(std::vector(names.begin(), names.end())));
+  std::set<Json> contents;
+  for (const Json& stamp : odd) {
+    names.insert(stamp.at(0).get<std::string>());
+    contents.insert(Json::array({stamp.at(0), stamp.at(1), stamp.at(2)}));
+  }
+  return fmt::format("the source has changed, in {}{}",
+                     list_some(std::vector(names.begin(), names.end())),
+                     2 * contents.size() == odd.size()
+                         ? " (only in ctime, as after chmod or a copy that keeps times)"
+                         : "");
 }
 
 }  // namespace

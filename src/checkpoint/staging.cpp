@@ -43,12 +43,16 @@ PrivateFolder::~PrivateFolder() {
 void remove_abandoned(const fs::path& parent) {
   if (::access(parent.c_str(), R_OK) != 0) return;
   for (const std::string& name : list_folder(parent)) {
-    if (!name.starts_with(kStagingPrefix) ||
-        state_of_run(name.substr(kStagingPrefix.size())) != RunState::kGone) {
-      continue;
+    if (!name.starts_with(kStagingPrefix)) continue;
+    const std::string run = name.substr(kStagingPrefix.size());
+    const RunState state = state_of_run(run);
+    // The work folder of a destination may have any name at all.
+    const bool discarded = run.ends_with(kDiscardedSuffix) && !run.starts_with("for-");
+    if (discarded ? state != RunState::kAlive
+                  : state == RunState::kGone && !holds_replaced(parent / name)) {
+      std::error_code ignored;
+      fs::remove_all(parent / name, ignored);
     }
-    std::error_code ignored;
-    if (!holds_replaced(parent / name)) fs::remove_all(parent / name, ignored);
   }
 }
 

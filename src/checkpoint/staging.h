@@ -36,7 +36,10 @@ class PrivateFolder {
   fs::path path_;
 };
 
-// Removes the private folders that killed runs on this machine left in `parent`.
+// A folder whose name ends so is being deleted, and any run may finish that.
+constexpr std::string_view kDiscardedSuffix = ".discarded";
+
+// Removes those from `parent`, and the private folders that killed runs on this machine left there.
 void remove_abandoned(const fs::path& parent);
 
 // Where output that cannot be resumed is built. It is removed unless it is published.

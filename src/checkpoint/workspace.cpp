@@ -1,16 +1,17 @@
 #include "checkpoint/workspace.h"
 
 #include <sys/stat.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <chrono>
 #include <cstdio>
 
 #include "base/checked.h"
 #include "checkpoint/folder.h"
-#include "checkpoint/publishing.h"
 #include "checkpoint/recipe.h"
 #include "checkpoint/run_name.h"
 #include "containers/bytes.h"
@@ -23,6 +24,8 @@ constexpr std::string_view kOpen = "open.";
 constexpr std::string_view kClaimed = "claimed.";
 constexpr std::string_view kRunning = "running.";
 constexpr std::string_view kRecipe = "recipe.json";
+constexpr std::string_view kReleased = "claimed.by-none-";
+constexpr const char* kReceipt = "user.reloom.receipt";
 constexpr auto kQuietFor = std::chrono::seconds(60);
 
 fs::path folder_inside(const fs::path& destination) {
@@ -88,8 +91,7 @@ Workspace::~Workspace() {
   if (!claimed_) return;
   // This process may live on, and must not pass for one that is still publishing.
   try {
-    rename_stage(is_half_published() ? fmt::format("{}by-none-{}", kClaimed, run_)
-                                     : std::string(kOpen) + run_);
+    rename_stage(std::string(publishing_has_begun(stage_) ? kReleased : kOpen) + run_);
   } catch (const std::exception&) {
     return;  // The next run does it.
   }
@@ -98,7 +100,7 @@ Workspace::~Workspace() {
 bool Workspace::find() {
   stage_.clear();
   for (const fs::path& folder : {folder_inside(destination_), folder_beside(destination_)}) {
-    if (!is_present(folder)) continue;
+    if (!is_there(folder)) continue;
     check_ours(folder);
     for (const std::string& name : list_folder(folder)) {
       if (!name.starts_with(kOpen) && !name.starts_with(kClaimed)) continue;
@@ -112,10 +114,10 @@ bool Workspace::find() {
 
 fs::path Workspace::output() const { return output_of(stage_); }
 
-bool Workspace::exists() const { return !stage_.empty() && is_present(stage_); }
+bool Workspace::exists() const { return !stage_.empty() && is_there(stage_); }
 
 std::string Workspace::change() const {
-  return recipe_change(is_present(stage_ / kRecipe) ? read_file(stage_ / kRecipe, kGiB) : "",
+  return recipe_change(is_there(stage_ / kRecipe) ? read_file(stage_ / kRecipe, kGiB) : "",
                        recipe_);
 }
 
@@ -157,20 +159,34 @@ bool Workspace::claim() {
   return claimed_;
 }
 
-bool Workspace::complete_publishing() {
+Publishing Workspace::recover() {
   remove_abandoned(destination_.parent_path());
   remove_abandoned(destination_);
   // A run that was killed as it cleaned up leaves an empty one.
   for (const fs::path& folder : {folder_inside(destination_), folder_beside(destination_)})
     ::rmdir(folder.c_str());
   const std::string name = stage_.filename();
-  if (!name.starts_with(kClaimed)) return false;
-  if (state_of_run(run_in(name)) == RunState::kAlive || !claim()) {
-    fail("another run is publishing to {}", destination_.string());
+  if (!name.starts_with(kClaimed)) return Publishing::kUndone;
+  const RunState state = name.starts_with(kReleased) ? RunState::kGone : state_of_run(run_in(name));
+  if (state == RunState::kUnknown && changed_lately(folder_)) {
+    fail("a run on another machine began to publish {} within the last minute; wait for it",
+         destination_.string());
   }
-  if (reloom::complete_publishing(stage_, destination_, flush_)) return true;
-  claimed_ = !rename_stage(std::string(kOpen) + run_);
-  return false;
+  if (state == RunState::kAlive || !claim())
+    fail("another run is publishing to {}", destination_.string());
+  const Publishing found = undo_publishing(stage_, destination_, flush_);
+  if (found == Publishing::kUndone) claimed_ = !rename_stage(std::string(kOpen) + run_);
+  return found;
+}
+
+std::string Workspace::receipt(const fs::path& output) const {
+  return fmt::format("1 {:08x} {:08x}", crc32_of(recipe_), digest_of_files(output));
+}
+
+bool Workspace::was_published() const {
+  std::array<char, 64> noted{};
+  return ::getxattr(destination_.c_str(), kReceipt, noted.data(), noted.size() - 1) > 0 &&
+         noted.data() == receipt(destination_);
 }
 
 bool Workspace::create(const Destination& destination, const std::optional<Part>& part) {
@@ -215,21 +231,33 @@ bool Workspace::check_in(const Part& part) const {
 }
 
 void Workspace::publish(const Destination& destination) {
+  // Taken first, since others may change the destination as soon as it appears.
+  const std::string noted = receipt(output());
   publish_stage(stage_, destination, flush_);
+  ::setxattr(destination_.c_str(), kReceipt, noted.data(), noted.size(), 0);
 }
 
-bool Workspace::is_half_published() const { return claimed_ && publishing_has_begun(stage_); }
-
-void Workspace::remove() {
+void Workspace::remove(const Runner* runner) {
   if (stage_.empty()) return;
-  // Under this name, the next run on this machine clears away what a kill leaves of it.
-  const PrivateFolder bin(folder_.parent_path());
-  if (::rename(stage_.c_str(), (bin.path() / "old").c_str()) != 0 && errno != ENOENT)
-    fail_system("remove", stage_);
+  const fs::path bin = folder_.parent_path() /
+                       fmt::format("{}{}{}", kStagingPrefix, new_run_name(), kDiscardedSuffix);
+  const bool moved = ::rename(stage_.c_str(), bin.c_str()) == 0;
+  if (!moved && errno != ENOENT) fail_system("remove", stage_);
   ::rmdir(folder_.c_str());
   claimed_ = false;
   presence_.clear();
   stage_.clear();
+  if (!moved) return;
+  // One by one, since deleting a terabyte takes a while.
+  std::error_code error;
+  for (fs::recursive_directory_iterator entry(bin, error), end; !error && entry != end;
+       entry.increment(error)) {
+    if (runner != nullptr) runner->poll();
+    ::unlink(entry->path().c_str());
+  }
+  fs::remove_all(bin, error);
+  errno = error.value();
+  if (error && errno != ENOENT) fail_system("remove", bin);
 }
 
 }  // namespace reloom

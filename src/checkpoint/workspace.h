@@ -3,8 +3,9 @@
 #include <optional>
 #include <string>
 
+#include "base/runner.h"
+#include "checkpoint/publishing.h"
 #include "checkpoint/staging.h"
-#include "reloom/options.h"
 
 namespace reloom {
 
@@ -36,8 +37,11 @@ class Workspace {
   // Throws if a run is seen to be at the same work. One on another machine counts only if it wrote
   // in the last minute, and if this run would discard its work.
   void check_alone(const std::optional<Part>& part, bool discards) const;
-  // If a run was killed while it published, completes that and returns true.
-  bool complete_publishing();
+  // Clears up after a run that was killed, and tells how far it had come with publishing.
+  Publishing recover();
+  // Whether the destination is the untouched output of this same recipe. That is noted in an
+  // extended attribute, so it is false where the file system has none.
+  [[nodiscard]] bool was_published() const;
   // False if another run's came first, which is then the one that this object stands for.
   bool create(const Destination& destination, const std::optional<Part>& part);
   void enter(const std::optional<Part>& part);
@@ -51,12 +55,12 @@ class Workspace {
   // True for one run only, which may then publish.
   bool claim();
   void publish(const Destination& destination);
-  // Whether this run failed half-way through that.
-  [[nodiscard]] bool is_half_published() const;
-  // With all that is in it, unless another run has renamed it first.
-  void remove();
+  [[nodiscard]] bool is_claimed() const { return claimed_; }
+  // With all that is in it, unless another run has renamed it first. It polls the runner, if given.
+  void remove(const Runner* runner);
 
  private:
+  [[nodiscard]] std::string receipt(const fs::path& output) const;
   bool rename_stage(const std::string& name);
 
   fs::path destination_;

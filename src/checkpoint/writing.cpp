@@ -60,7 +60,7 @@ class ResumableWriting {
 
   void run() {
     if (!follows_) work_.check_alone(part_, !resumes_);
-    if (step_ != SaveStep::kHelp && finish_earlier_run()) return;
+    if (step_ != SaveStep::kHelp && is_complete_already()) return;
     const Destination destination(job_.report.path, job_.options.overwrite, job_.inputs);
     enter(destination);
     try {
@@ -68,32 +68,56 @@ class ResumableWriting {
     } catch (const Cancelled& error) {
       if (!keep_or_discard(true)) throw;
       throw CancelledWithWorkKept(with_advice(error));
-    } catch (const std::exception& error) {
-      if (!work_.exists())
-        fail("another run has taken over the writing of {}", destination.path().string());
-      const bool system = dynamic_cast<const SystemError*>(&error) != nullptr;
-      const bool bad_input = !system && dynamic_cast<const Error*>(&error) != nullptr;
-      if (!keep_or_discard(!bad_input) || !system) throw;
+    } catch (const SystemError& error) {
+      check_not_taken_over();
+      if (!keep_or_discard(true)) throw;
       throw SystemError(with_advice(error));
+    } catch (const Error& error) {
+      check_not_taken_over();
+      // Before the claim it is the input's fault, and would only come again.
+      if (!keep_or_discard(false) || !work_.is_claimed()) throw;
+      throw Error(with_advice(error));
+    } catch (...) {
+      keep_or_discard(true);
+      throw;
     }
-    if (job_.report.published) clean_up();
+    if (!job_.report.published) return;
+    try {
+      work_.remove(&job_.runner);
+    } catch (const Error& error) {
+      job_.report.notes.push_back(
+          fmt::format("warning: the output is complete, but a hidden folder is left beside it: {}",
+                      error.what()));
+    }
   }
 
  private:
-  // True if that was this same save.
-  bool finish_earlier_run() {
-    if (!work_.complete_publishing()) return false;
-    const bool same = resumes_ && work_.change().empty();
-    if (same) report_published(losses_of_all(false), job_.report);
-    work_.remove();
-    return same;
+  // As when a whole job is requeued, or was killed at its very end.
+  bool is_complete_already() {
+    const Publishing earlier = work_.recover();
+    bool complete = resumes_ && earlier == Publishing::kComplete && work_.change().empty();
+    if (complete) report_published(losses_of_all(false), job_.report);
+    if (earlier != Publishing::kUndone) work_.remove(&job_.runner);
+    if (!complete && resumes_ && !work_.exists() && work_.was_published())
+      complete = job_.report.published = true;
+    if (complete) job_.report.notes.emplace_back("an earlier run had completed this same output");
+    return complete;
+  }
+
+  void check_not_taken_over() const {
+    try {
+      if (work_.exists()) return;
+    } catch (const SystemError&) {
+      return;  // The first error says more.
+    }
+    fail("another run has taken over the writing of {}", job_.report.path.string());
   }
 
   void enter(const Destination& destination) {
     if (work_.exists() && !resumes_) {
       job_.report.notes.emplace_back(
           "starting afresh; --resume would have gone on with an earlier run's work");
-      work_.remove();
+      work_.remove(&job_.runner);
     }
     if (!work_.exists()) {
       if (follows_) {
@@ -139,6 +163,11 @@ class ResumableWriting {
       job_.report.notes.push_back(
           fmt::format("resumed: {} were written already", format_size(written.skipped_bytes)));
     }
+    if (written.bytes > 0 && step_ == SaveStep::kFinish) {
+      job_.report.notes.push_back(
+          fmt::format("warning: the workers did not finish {}, so that was written here",
+                      format_size(written.bytes)));
+    }
     job_.runner.poll();
     if (part_) {
       if (step_ == SaveStep::kHelp || !work_.check_in(*part_) || !work_.claim()) return;
@@ -169,23 +198,18 @@ class ResumableWriting {
   // After a failure. Only what this run began alone is discarded. True if the work is kept.
   bool keep_or_discard(bool worth_resuming) {
     const bool alone = created_ && !part_;
-    if (!alone || work_.is_half_published() ||
-        (worth_resuming && journal_ && journal_->has_grown())) {
+    if (!alone || work_.is_claimed() || (worth_resuming && journal_ && journal_->has_grown()))
+      return true;
+    try {
+      work_.remove(nullptr);
+    } catch (const Error&) {
       return true;
     }
-    clean_up();
     return false;
   }
 
-  void clean_up() {
-    try {
-      work_.remove();
-    } catch (const Error& error) {
-      job_.report.notes.push_back(fmt::format("warning: {}", error.what()));
-    }
-  }
-
   [[nodiscard]] std::string with_advice(const std::exception& error) const {
+    if (follows_) return error.what();
     return printable(fmt::format("{}. What was finished is kept in {}; {} goes on with it",
                                  error.what(), work_.path().string(),
                                  part_ ? "running this part again" : "--resume"));

@@ -26,7 +26,7 @@ constexpr std::array kSubcommands = {
 };
 
 int dispatch(const std::vector<std::string>& args, const Download& download) {
-  const Arguments root("Moves the weights of language models between Hugging Face and Megatron.",
+  const Arguments root("Converts and checks the weights of mixture-of-experts language models.",
                        "reloom " + version(),
                        "Exit status: 0 done or the same, 1 they differ, 2 error.");
   Common common;

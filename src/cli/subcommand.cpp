@@ -24,7 +24,7 @@ void Common::declare(const Arguments& arguments) {
 void declare_lora(const Arguments& arguments, std::optional<std::filesystem::path>& lora) {
   arguments.option(
       "--lora", "ADAPTER", [&lora](const std::string& text) { lora = text; },
-      "A PEFT adapter's folder or hub id, to merge into the first checkpoint");
+      "A PEFT adapter's folder or hub id, to merge in. In verify, into A");
 }
 
 Common Common::with_lora(const std::optional<std::filesystem::path>& lora) const {

@@ -133,11 +133,12 @@ template <DType kType>
 ByParity<Contrast> contrast_block(const Values& first, const Values& second) {
   ContrastLanes even = start_contrast(first, second, 0);
   ContrastLanes odd = start_contrast(first, second, 1);
+  // A pass for each parity: with 16 registers, both sets of sums do not fit.
   for (int64_t i = 0; i < first.count; i += kTurn) {
-    const Turn x = load_turn<kType>(first, i);
-    const Turn y = load_turn<kType>(second, i);
-    add_pairs(x.even, y.even, even);
-    add_pairs(x.odd, y.odd, odd);
+    add_pairs(load_turn<kType>(first, i).even, load_turn<kType>(second, i).even, even);
+  }
+  for (int64_t i = 0; i < first.count; i += kTurn) {
+    add_pairs(load_turn<kType>(first, i).odd, load_turn<kType>(second, i).odd, odd);
   }
   const std::optional<Contrast> evens = finish_contrast(even, first.count / 2);
   const std::optional<Contrast> odds = finish_contrast(odd, first.count / 2);

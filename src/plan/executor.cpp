@@ -74,7 +74,9 @@ class Executor {
       most *= kRoundGrowth;
       reader_.settle(&runner_);
       if (base_) base_->settle(&runner_);
-      for (OutputFile& file : files_) file.commit();
+      for (OutputFile& file : files_) {
+        if (file.commit()) runner_.poll();
+      }
       std::erase_if(pending_, [](const Pending& task) { return task.file->is_done(task.number); });
     }
     for (const OutputFile& file : files_) written_.losses.add(file.losses());
@@ -96,6 +98,7 @@ class Executor {
         written_.skipped_bytes += size;
       } else {
         pending_.push_back({&file, number});
+        written_.bytes += size;
         runner_.expect(size);
       }
     }

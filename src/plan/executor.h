@@ -20,6 +20,7 @@ struct Writing {
 
 struct Written {
   Losses losses;
+  int64_t bytes = 0;
   int64_t skipped_bytes = 0;
 };
 

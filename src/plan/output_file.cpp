@@ -96,8 +96,8 @@ void OutputFile::finish() {
   records_.clear();
 }
 
-void OutputFile::commit() {
-  if (journal_ == nullptr || uncommitted_.empty()) return;
+bool OutputFile::commit() {
+  if (journal_ == nullptr || uncommitted_.empty()) return false;
   if (left_ == 0) {
     journal_->finish(tasks_.front().file, losses_);
   } else {
@@ -105,6 +105,7 @@ void OutputFile::commit() {
     journal_->add(tasks_.front().file, cut_, uncommitted_);
   }
   uncommitted_ = {};
+  return true;
 }
 
 }  // namespace reloom

@@ -26,7 +26,8 @@ class OutputFile {
   void add(TaskRecord record);
 
   // Flushes and journals the tasks that were added since the last call. None may be running.
-  void commit();
+  // False if there were none.
+  bool commit();
 
  private:
   void take_up();

@@ -63,18 +63,4 @@ Fingerprint take_fingerprint(CheckedReader& reader, Runner& runner) {
   return fingerprint;
 }
 
-uint64_t digest_region(CheckedReader& reader, size_t parameter, const Region& region,
-                       Runner& runner) {
-  const Parameter& whole = reader.source().model()[parameter];
-  for (const Axis axis : kAxes) {
-    const auto [begin, size] = region[axis];
-    if (begin < 0 || size < 0 || size > whole.size[axis] - begin) {
-      fail("a region reaches outside {}, whose shape is {}", whole.role.name(),
-           to_string(whole.shape()));
-    }
-  }
-  const Tiling tiling(reader.source(), parameter, region, runner.memory());
-  return digest_tiles(tiling, reader, runner)[parameter];
-}
-
 }  // namespace reloom

@@ -146,13 +146,6 @@ Tiling::Tiling(const Source& first, const Source& second, std::span<const Parame
 Tiling::Tiling(const Source& source, int64_t memory)
     : Tiling(source, source, readable_parameters(source), memory) {}
 
-Tiling::Tiling(const Source& source, size_t parameter, const Region& region, int64_t memory) {
-  const ParameterPair pair{parameter, parameter};
-  Tile whole = arrange({&source, &source}, {&pair, 1}, 0, std::nullopt);
-  whole.region = region;
-  add(whole, memory);
-}
-
 void Tiling::add(const Tile& whole, int64_t memory) {
   if (whole.bytes() == 0) return;
   const int64_t cached = std::min(kCachedBytes, memory / 8);

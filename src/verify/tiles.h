@@ -63,9 +63,8 @@ class Tiling {
   // Of two sources side by side. Each pair has one shape.
   Tiling(const Source& first, const Source& second, std::span<const ParameterPair> pairs,
          int64_t memory);
-  // Of every parameter that is not missing, or of a region of one.
+  // Of every parameter that is not missing.
   Tiling(const Source& source, int64_t memory);
-  Tiling(const Source& source, size_t parameter, const Region& region, int64_t memory);
 
   // The most that a loaded tile and a loaded band take.
   [[nodiscard]] int64_t tile_bytes() const { return tile_bytes_; }

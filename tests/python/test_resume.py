@@ -112,6 +112,7 @@ class Trial:
         for number, fault in enumerate(faults):
             done = self.run(*["--resume"] * (number > 0), **fault)
             assert done.returncode in (0, 2, -signal.SIGKILL), done.stderr
+            assert "another run" not in done.stderr
             if self.state() == "new":
                 break
             assert done.returncode != 0 and fault["kind"] != "short", done.stderr
@@ -123,9 +124,11 @@ class Trial:
         return done.returncode != 0
 
 
-def test_seeded_kills_and_faults(command, home, right, tmp_path):
+def test_200_runs_that_seeded_faults_stop(command, home, right, tmp_path):
     calls, stopped = {}, 0
-    for seed in range(270):
+    for seed in range(400):
+        if stopped == 200:
+            break
         draw = random.Random(seed)
         memory = draw.choice(["1MB", "1MB", "16MB"])
         shape = (draw.choice(list(FORMS)), draw.random() < 0.3, draw.random() < 0.3)
@@ -144,7 +147,7 @@ def test_seeded_kills_and_faults(command, home, right, tmp_path):
             stopped += trial.fail_and_resume(*faults)
         except AssertionError as error:
             raise AssertionError(f"seed {seed}: {shape} {memory} {faults}") from error
-    assert stopped >= 200
+    assert stopped == 200
 
 
 @pytest.mark.parametrize("kind", ["kill", "eio", "eio-on"])
@@ -159,6 +162,75 @@ def test_a_fault_at_each_step_of_replacing_a_checkpoint(
         assert steps >= 3
         for at in range(1, steps + 1):
             trial.fail_and_resume({"kind": kind, "on": on, "at": at})
+
+
+def killed_while_publishing(command, home, right, tmp_path, in_place):
+    """Gives the trial after a kill at each step."""
+    trial = Trial(command, home, right, tmp_path / "t", "hf", True, in_place, [])
+    for on in ("rename", "rmdir"):
+        trial.reset()
+        for at in range(1, trial.run(on=on).calls + 1):
+            trial.reset()
+            trial.run(kind="kill", on=on, at=at)
+            yield trial
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_files_deleted_after_a_kill_are_missed(command, home, right, tmp_path, in_place):
+    for trial in killed_while_publishing(command, home, right, tmp_path, in_place):
+        for file in trial.out.glob("[!.]*"):
+            file.unlink()
+        done = trial.run("--resume")
+        # What is left of the earlier checkpoint may no longer pass for one.
+        assert trial.state() == "new" if done.returncode == 0 else "move them" in done.stderr
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_files_put_there_after_a_kill_are_safe(command, run, home, right, tmp_path, in_place):
+    mine = dict.fromkeys([*right["hf"], *right["old"]], b"mine")
+    for trial in killed_while_publishing(command, home, right, tmp_path, in_place):
+        trial.out.mkdir(exist_ok=True)
+        for name, data in mine.items():
+            (trial.out / name).write_bytes(data)
+        message = run(*trial.args[:-1], "--resume", code=2, cwd=trial.cwd).stderr
+        assert "already exists" in message or "keep what you need" in message
+        assert visible(trial.out) == mine
+
+
+def test_a_refusal_at_the_end_keeps_the_work(command, run, convert, right, tmp_path):
+    with file_faults.suspend(command, convert("hf"), tmp_path, on="pwrite", at=3) as first:
+        (tmp_path / "out").mkdir()
+        (tmp_path / "out/log.txt").write_text("mine")
+        first.send_signal(signal.SIGCONT)
+        assert "is kept in" in first.stderr.read()
+    (tmp_path / "out/log.txt").unlink()
+    assert "resumed" in run(*convert("hf", "--resume")).stderr
+    assert_only(tmp_path, right["hf"])
+
+
+def test_a_requeued_job_finds_its_output_complete(run, convert, right, tmp_path):
+    try:
+        os.setxattr(tmp_path, "user.test", b"")
+    except OSError:
+        pytest.skip("this file system has no extended attributes")
+    for index in range(2):
+        run(*convert("hf", "--part", f"{index}/2"))
+    for more in (["--part", "0/2"], ["--part", "0/2", "--overwrite"], ["--resume"]):
+        assert "had completed" in run(*convert("hf", *more)).stderr
+        assert_only(tmp_path, right["hf"])
+    assert "already exists" in run(*convert("mxfp4", "--resume"), code=2).stderr
+    os.truncate(next(tmp_path.glob("out/*.safetensors")), 100)
+    assert "already exists" in run(*convert("hf", "--resume"), code=2).stderr
+
+
+def test_another_machines_claim_holds_for_a_minute(run, convert, kill, right, tmp_path):
+    kill(convert("hf"), on="rename", at=3)
+    [stage] = tmp_path.glob("*/claimed.*")
+    stage.rename(stage.with_name("claimed.00000000-1-1-0"))
+    folders.assert_refused(run, tmp_path, *convert("hf", "--resume"), naming=["another machine"])
+    pass_for_another_machines(tmp_path, age=100)
+    run(*convert("hf", "--resume"))
+    assert_only(tmp_path, right["hf"])
 
 
 @pytest.mark.parametrize("form", ["hf", "megatron"])
@@ -273,9 +345,10 @@ def test_threads_and_shuffled_parts_give_the_same_bytes(run, convert, right, tmp
 @pytest.mark.parametrize("count", [2, 12])
 def test_of_parts_that_run_at_once_one_publishes(command, convert, right, tmp_path, count):
     for _ in range(5):
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
         parts = [
             subprocess.Popen(
-                [command, *convert("megatron", "--part", f"{index}/{count}", "--overwrite")],
+                [command, *convert("megatron", "--part", f"{index}/{count}")],
                 stdout=subprocess.PIPE,
                 text=True,
             )

@@ -11,7 +11,7 @@ import torch
 from reloom import _core
 from reloom._error import Error
 from reloom._verify import Finding
-from reloom.torch._state import reshard
+from reloom.torch._state import reshard, whole
 
 _ROUTER = re.compile(r"model\.layers\.(\d+)\.mlp\.(?:router|gate)")
 _NARROW = (torch.bfloat16, torch.float16)
@@ -35,7 +35,7 @@ def trace(modules: list[Any], forward: Callable[[torch.Tensor], Any], ids: torch
                 if isinstance(tensor, torch.Tensor):
                     seen.rounded |= tensor.dtype in _NARROW
                     if layer is not None and tensor.dtype in (torch.int32, torch.int64):
-                        seen.experts[layer] = _whole(tensor).flatten().tolist()
+                        seen.experts[layer] = whole(tensor).flatten().tolist()
 
         return hook
 
@@ -57,7 +57,7 @@ def trace(modules: list[Any], forward: Callable[[torch.Tensor], Any], ids: torch
     logits = getattr(output, "logits", output)
     if isinstance(logits, torch.Tensor):
         seen.rounded |= logits.dtype in _NARROW
-        seen.logits = _whole(logits).detach().to("cpu", torch.float32).contiguous()
+        seen.logits = whole(logits).detach().to("cpu", torch.float32).contiguous()
     elif logits is not None:
         raise Error(f"the model gave a {type(output).__name__}; pass a forward= that gives logits")
     return seen
@@ -72,7 +72,7 @@ def rotary_findings(modules: list[Any]) -> list[Finding]:
             continue
         with torch.device("cpu"):
             stated = type(module)(module.config)
-        used = _whole(used).to("cpu", torch.float32)
+        used = whole(used).to("cpu", torch.float32)
         same_scale = module.attention_scaling == stated.attention_scaling
         if same_scale and torch.allclose(used, stated.inv_freq, rtol=1e-5, atol=0):
             continue
@@ -86,7 +86,3 @@ def rotary_findings(modules: list[Any]) -> list[Finding]:
 
 def _named(modules: list[Any]) -> Iterator[tuple[str, Any]]:
     return (entry for module in modules for entry in module.named_modules())
-
-
-def _whole(tensor: Any) -> Any:
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor

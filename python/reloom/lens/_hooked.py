@@ -27,7 +27,6 @@ def load(
     experts: str,
     tokenizer: Any,
 ) -> Any:
-    """Without a `dtype`, the model takes the checkpoint's, and likewise its tokenizer."""
     settings = _first_layers(json.loads(weights._core.hooked_config()), n_layers)
     _require_support(settings)
     device = torch.device("cpu" if device is None else device)
@@ -48,8 +47,6 @@ def load(
     unfilled = [name for name, tensor in model.state_dict().items() if tensor.is_meta]
     if unfilled:
         raise _unsupported(f"has a tensor {unfilled[0]}, which the checkpoint does not fill")
-    if tokenizer is None:
-        tokenizer = _source.load_tokenizer(weights)
     if tokenizer is not None:
         _set_tokenizer(model, tokenizer)
     return model.eval()

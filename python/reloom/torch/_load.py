@@ -1,5 +1,6 @@
 """Builds a transformers model, and fills it straight from a checkpoint."""
 
+import functools
 import json
 import types
 from collections.abc import Mapping
@@ -38,10 +39,11 @@ def load(
     dtype = choose_dtype(weights, dtype)
     model = _skeleton(weights, dtype, n_layers, attn_implementation)
     places = _device_map(model, device, device_map)
+    packs = functools.cache(functools.partial(keeps_packed, weights, experts))
     packed = {
         number: layer.mlp
         for number, layer in enumerate(model.model.layers)
-        if keeps_packed(weights, experts, _place(places, f"model.layers.{number}.mlp.experts"))
+        if packs(_place(places, f"model.layers.{number}.mlp.experts"))
         and hasattr(layer.mlp, "experts")
     }
     if packed:

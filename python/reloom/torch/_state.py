@@ -74,7 +74,7 @@ def open_model(wrapped: Any) -> _core.Weights:
     if stores:
         # What is not packed is small, so FSDP2's shards can be gathered.
         reshard(model)
-        state = {name: _whole(tensor) for name, tensor in state_of(model).items()}
+        state = {name: whole(tensor) for name, tensor in state_of(model).items()}
     for name, tensor in state.items():
         if tensor.is_meta or hasattr(tensor, "to_local") or name.endswith("_flat_param"):
             raise Error(
@@ -113,7 +113,7 @@ def _require_same_biases(weights: _core.Weights, state: dict[str, Any], path: st
             raise Error(f"{name} differs in {path}, which may hold other experts")
 
 
-def _whole(tensor: Any) -> Any:
+def whole(tensor: Any) -> Any:
     return tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 

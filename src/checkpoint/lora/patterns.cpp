@@ -32,12 +32,34 @@ bool differs_from_python(std::string_view key) {
       [&](const char* sign) { return key.find(sign) != std::string_view::npos; });
 }
 
+// The library writes counted repeats out, and recurses once for each state that this makes.
+bool is_too_large(const std::string& key) {
+  constexpr double kLargest = 4000;
+  auto size = static_cast<double>(key.size());
+  double count = 0;
+  bool in_braces = false;
+  for (const char c : key) {
+    in_braces = c == '{' || (in_braces && c != '}');
+    const bool digit = in_braces && c >= '0' && c <= '9';
+    if (!digit) size *= std::max(count, 1.0);
+    count = digit ? 10 * count + (c - '0') : 0;
+  }
+  return size > kLargest;
+}
+
+// Backtracking could take for ever on a stranger's pattern.
+#ifdef __GLIBCXX__
+constexpr auto kSyntax = std::regex::ECMAScript | std::regex_constants::__polynomial;
+#else
+constexpr auto kSyntax = std::regex::ECMAScript;
+#endif
+
 std::regex compile(const std::string& key) {
   constexpr size_t kLongest = 1000;  // The library's parser recurses.
   std::string reason = "it is too long, or uses syntax that only Python has";
-  if (key.size() <= kLongest && !differs_from_python(key)) {
+  if (key.size() <= kLongest && !is_too_large(key) && !differs_from_python(key)) {
     try {
-      return std::regex(R"((.*\.)?()" + key + ")");
+      return std::regex(R"((.*\.)?()" + key + ")", kSyntax);
     } catch (const std::regex_error& error) {
       reason = error.what();
     }

@@ -200,36 +200,17 @@ TEST_P(OneSide, HealthSaysWhatAndWhere) {
   EXPECT_THAT([&] { take_fingerprint(reader, runner); }, fails_with("norm.weight"));
 }
 
-TEST_P(OneSide, DigestsFollowRowMajorOrderAndRegionsAddUp) {
+TEST_P(OneSide, DigestsFollowRowMajorOrder) {
   const auto source = store(numbers, 0);
   CheckedReader reader(*source);
   const Fingerprint fingerprint = take_fingerprint(reader, runner);
   ASSERT_EQ(fingerprint.parameters.size(), numbers.size());
-  std::minstd_rand random(2);
   for (size_t index = 0; index < numbers.size(); ++index) {
     const Parameter& parameter = (*model)[index];
     const auto [even, odd] = scalar::hash_values(
         {std::as_bytes(std::span(numbers[index])).data(), parameter.values()}, {{0, 1}, 2});
     EXPECT_EQ(fingerprint.parameters.at(parameter.role.name()), even + odd) << index;
-
-    std::vector<Region> regions = {parameter.whole()};
-    for (const Axis axis : kAxes) {
-      const int64_t cut = static_cast<int64_t>(random()) % parameter.size[axis];
-      for (size_t i = regions.size(); i-- > 0;) {
-        regions.push_back(regions[i]);
-        regions[i][axis].size = cut;
-        regions.back()[axis] = {cut, parameter.size[axis] - cut};
-      }
-    }
-    std::uint64_t sum = 0;
-    for (const Region& region : regions) sum += digest_region(reader, index, region, runner);
-    EXPECT_EQ(sum, even + odd) << parameter.role.name();
   }
-  EXPECT_THAT(
-      [&] {
-        digest_region(reader, up, {{{kExperts, 1}, {}, {}}}, runner);
-      },
-      fails_with("outside layers.0.experts.up"));
 }
 
 const auto kForms = testing::Values(Form::kFused, Form::kMegatron);

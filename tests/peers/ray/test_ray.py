@@ -86,6 +86,7 @@ def test_two_nodes_give_the_same_bytes_after_a_loss(home, cluster, tmp_path, los
             cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
         assert not future.done()
         assert future.result().published
+    assert not any("did not finish" in note for note in future.result().notes)
     assert ray.is_initialized()
     assert_right(home, tmp_path)
 
