@@ -84,6 +84,21 @@ def plan(inputs: Inputs, experts: int) -> Contender:
     return Contender(convert(inputs, inputs.hollow_qwen(experts), "megatron", "--dry-run").command)
 
 
+def plan_ranks(inputs: Inputs, form: str, layers: int) -> Contender:
+    return Contender(convert(inputs, inputs.hollow_kimi(form, layers), "hf", "--dry-run").command)
+
+
+def delayed(inputs: Inputs, contender: Contender) -> Contender:
+    """With 2 ms added to each call on a file, by tests/file_faults.cpp."""
+    library = Path(inputs.reloom).with_name("libfile_faults.so")
+    settings = [
+        f"LD_PRELOAD={library}",
+        f"FAULTS_ROOT={inputs.home.resolve()}",
+        "FAULTS_DELAY=2000",
+    ]
+    return dataclasses.replace(contender, command=["env", *settings, *contender.command])
+
+
 def kernels(_: Inputs) -> Contender:
     def figures(printed: str) -> dict[str, float]:
         report = json.loads(printed)
@@ -99,6 +114,10 @@ CONTENDERS: dict[str, Callable[[Inputs], Contender]] = {
     "dd": lambda i: write_zeros(i, i.bf16),
     "cp-sync-hf": lambda i: copy(i, i.bf16, flush=True),
     "megatron-hf": lambda i: convert(i, i.megatron, "hf"),
+    "delayed": lambda i: delayed(i, convert(i, i.megatron, "hf")),
+    "delayed-wide": lambda i: delayed(
+        i, convert(i, i.megatron, "hf", "--threads", "32", "--max-memory", "2GiB")
+    ),
     "sharded-hf": lambda i: convert(i, i.sharded, "hf"),
     "consolidate": lambda i: peer(i, "consolidate", i.sharded),
     "mxfp4-megatron": lambda i: convert(i, i.mxfp4, "megatron"),
@@ -135,4 +154,8 @@ CONTENDERS: dict[str, Callable[[Inputs], Contender]] = {
     "kernels": kernels,
     "plan": lambda i: plan(i, 128),
     "plan-doubled": lambda i: plan(i, 256),
+    "plan-megatron": lambda i: plan_ranks(i, "megatron", 60),
+    "plan-megatron-tenth": lambda i: plan_ranks(i, "megatron", 6),
+    "plan-fsdp": lambda i: plan_ranks(i, "fsdp", 60),
+    "plan-fsdp-tenth": lambda i: plan_ranks(i, "fsdp", 6),
 }

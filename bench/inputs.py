@@ -103,21 +103,21 @@ class Inputs:
     def __init__(self, reloom: str, home: Path, small: bool) -> None:
         self.reloom = reloom
         self.output = home / "output"  # Where every timed command writes.
-        self._home = home
+        self.home = home
         self._shrink = TOY if small else {}
 
     def _make(self, *arguments: Argument) -> None:
         run_once(Contender([self.reloom, *arguments]))
 
     def _sample(self, name: str, config: Config, *options: Argument) -> Path:
-        file = self._home / f"{name}.json"
+        file = self.home / f"{name}.json"
         file.write_text(json.dumps(TWO_LAYERS | config | self._shrink))
-        self._make("sample", self._home / name, "--model", file, *options)
-        return self._home / name
+        self._make("sample", self.home / name, "--model", file, *options)
+        return self.home / name
 
     def _converted(self, name: str, source: Path, layout: str) -> Path:
-        self._make("convert", source, self._home / name, "--to", layout, "--quant", "none")
-        return self._home / name
+        self._make("convert", source, self.home / name, "--to", layout, "--quant", "none")
+        return self.home / name
 
     @functools.cached_property
     def mxfp4(self) -> Path:
@@ -141,13 +141,13 @@ class Inputs:
 
     @functools.cached_property
     def sharded(self) -> Path:
-        folder, script = self._home / "sharded", Path(__file__).with_name("shard.py")
+        folder, script = self.home / "sharded", Path(__file__).with_name("shard.py")
         run_once(Contender([sys.executable, script, self.bf16, folder]))
         return folder
 
     @functools.cached_property
     def adapter(self) -> Path:
-        folder, script = self._home / "adapter", Path(__file__).with_name("adapter.py")
+        folder, script = self.home / "adapter", Path(__file__).with_name("adapter.py")
         run_once(Contender([sys.executable, script, self.bf16, folder]))
         return folder
 
@@ -162,14 +162,20 @@ class Inputs:
     @functools.cached_property
     def one_layer(self) -> Path:
         """Only a config: the weights of a live model are made in memory."""
-        file = self._home / "one-layer.json"
+        file = self.home / "one-layer.json"
         config = TWO_LAYERS | GPT_OSS_20B | self._shrink | {"num_hidden_layers": 1}
         del config["quantization_config"]
         file.write_text(json.dumps(config))
         return file
 
+    def hollow_kimi(self, form: str, layers: int) -> Path:
+        folder, script = self.home / f"kimi-{form}-{layers}", Path(__file__).with_name("ranks.py")
+        layers = layers // 6 if self._shrink else layers
+        run_once(Contender([sys.executable, script, form, layers, folder]))
+        return folder
+
     def hollow_qwen(self, experts: int) -> Path:
-        folder = self._home / f"hollow-{experts}"
+        folder = self.home / f"hollow-{experts}"
         if not folder.exists():
             write_hollow_qwen(folder, QWEN3_235B | {"num_experts": experts} | self._shrink)
         return folder

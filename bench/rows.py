@@ -84,6 +84,8 @@ def kernel(share: float | None, title: str, name: str) -> Row:
 _FLUSHED = "flushed, against `cp` and `sync`"
 _READING = "against reading both from the page cache on all cores"
 _FP32 = "against transformers in fp32"
+_KIMI = "Planning Kimi-K2 to HF, as saved by 1,024"
+_TENTH = "That, against a tenth of its MoE layers"
 _UNFLUSHED = "MXFP4 to bf16 HF, `--no-fsync`"
 
 ROWS = {
@@ -187,4 +189,18 @@ ROWS = {
     "kernel-cast": kernel(None, "cast", "cast"),
     "plan": within_seconds(1, "Planning Qwen3-235B-A22B, HF to Megatron", "plan"),
     "plan-doubled": at_most(2.5, "Planning it with twice the experts", "plan-doubled", "plan"),
+    "ranks-megatron": within_seconds(10, f"{_KIMI} Megatron ranks", "plan-megatron"),
+    "ranks-megatron-scaling": at_most(12, _TENTH, "plan-megatron", "plan-megatron-tenth"),
+    "ranks-fsdp": within_seconds(10, f"{_KIMI} FSDP2 ranks", "plan-fsdp"),
+    "ranks-fsdp-scaling": at_most(12, _TENTH, "plan-fsdp", "plan-fsdp-tenth"),
+    "ranks-rss": within_memory(1024, "Peak RSS of either", ["plan-megatron", "plan-fsdp"]),
+    "network": at_most(
+        None,
+        "Megatron to HF with 2 ms added to each file operation, against none",
+        "delayed",
+        "megatron-hf",
+    ),
+    "network-wide": at_most(
+        None, "The same with `--threads 32 --max-memory 2GiB`", "delayed-wide", "megatron-hf"
+    ),
 }
