@@ -1,13 +1,11 @@
 """Spreads one conversion over a Ray cluster whose nodes share a file system."""
 
-import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from reloom import _core, _frameworks, _hub, _options, _weights
+from reloom import _core, _frameworks, _hub, _options, _ray_cluster, _weights
 from reloom._error import Error
 from reloom._options import Size, StrPath
 from reloom._weights import SaveReport
@@ -100,7 +98,7 @@ def convert(
     )
     if dry_run:
         return job.take("all", dry_run=True)
-    with _connected(ray):
+    with _ray_cluster.connected(ray):
         job, slots = _fit(ray, job)
         begun = job.take("begin")
         if begun.published:
@@ -114,24 +112,6 @@ def _located(path: StrPath, *, weights: bool) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise Error(f"expected a path or a hub id, not {type(path).__name__}")
     return _core.locate(path, _hub.download, weights).absolute()
-
-
-@contextlib.contextmanager
-def _connected(ray: Any) -> Iterator[None]:
-    if ray.is_initialized():
-        yield
-        return
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    try:
-        ray.init(address=os.environ.get("RAY_ADDRESS") or "auto")
-    except ConnectionError:
-        if os.environ.get("RAY_ADDRESS"):
-            raise
-        ray.init(address="local", include_dashboard=False, _node_ip_address="127.0.0.1")
-    try:
-        yield
-    finally:
-        ray.shutdown()
 
 
 def _fit(ray: Any, job: _Job) -> tuple[_Job, int]:

@@ -439,3 +439,21 @@ def test_a_later_versions_work_is_refused(run, convert, kill, tmp_path):
     recipe = next(tmp_path.rglob("recipe.json"))
     recipe.write_text(json.dumps(json.loads(recipe.read_text()) | {"format": 2}))
     folders.assert_refused(run, tmp_path, *convert("hf", "--resume"), naming=["later version"])
+
+
+def test_work_stored_in_format_1_is_resumed(run, fixtures, tmp_path):
+    def convert(name, *more):
+        options = ["--to", "megatron", "--dtype", "f32", "--max-shard-size", "1100kB", *TIGHT]
+        source = fixtures / "hf/gpt-oss-mxfp4-square"
+        return run("convert", source, tmp_path / name, *options, *more)
+
+    convert("right", "--part", "0/2")
+    here = json.loads(next(tmp_path.rglob("recipe.json")).read_text())
+    convert("right", "--part", "1/2")
+    shutil.unpack_archive(fixtures / "resume-format-1.tar.xz", tmp_path, filter="data")
+    recipe = next(tmp_path.rglob("recipe.json"))
+    stored = json.loads(recipe.read_text()) | {"files": here["files"]}
+    stored["settings"]["the source"] = here["settings"]["the source"]
+    recipe.write_text(json.dumps(stored))
+    assert "resumed" in convert("out", "--part", "0/2").stderr
+    assert_only(tmp_path, folders.snapshot(tmp_path / "right"))

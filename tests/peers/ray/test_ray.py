@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,9 +17,18 @@ from ray.cluster_utils import Cluster
 
 import reloom
 import reloom.ray
+from reloom._ray_cluster import kept_local
 
 OPTIONS = {"to": "megatron", "dtype": "f32", "max_shard_size": "50MB"}
-os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+
+
+@pytest.fixture(autouse=True)
+def no_other_cluster(monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    # A short path, since Ray's sockets lie under it.
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        monkeypatch.setenv("RAY_TMPDIR", folder)
+        yield Path(folder)
 
 
 @pytest.fixture(scope="module")
@@ -36,19 +46,19 @@ def home(tmp_path_factory):
 
 
 @pytest.fixture
-def cluster():
-    """Two nodes, on which file operations are slow enough to be interrupted."""
-    local = {"node_ip_address": "127.0.0.1", "num_cpus": 1, "object_store_memory": 100 * 2**20}
-    cluster = Cluster(initialize_head=True, head_node_args=local | {"include_dashboard": False})
-    try:
-        cluster.add_node(**local)
-        cluster.wait_for_nodes()
-        faults = Path(os.environ["RELOOM_COMMAND"]).with_name("libfile_faults.so")
-        slow = {"LD_PRELOAD": str(faults), "FAULTS_DELAY": "3000"}
-        yield cluster, slow
-    finally:
-        ray.shutdown()
-        cluster.shutdown()
+def cluster(no_other_cluster):
+    """Two nodes, and the settings that make file operations slow enough to be interrupted."""
+    node = {"num_cpus": 1, "object_store_memory": 100 * 2**20}
+    faults = Path(os.environ["RELOOM_COMMAND"]).with_name("libfile_faults.so")
+    with kept_local(no_other_cluster):
+        cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
+        try:
+            cluster.add_node(**node)
+            cluster.wait_for_nodes()
+            yield cluster, {"LD_PRELOAD": str(faults), "FAULTS_DELAY": "10000"}
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
 
 
 def assert_right(home, tmp_path):
@@ -74,9 +84,9 @@ def parent_of(process):
 def test_two_nodes_give_the_same_bytes_after_a_loss(home, cluster, tmp_path, lost):
     cluster, slow = cluster
     environment = {"env_vars": slow | {"FAULTS_ROOT": str(tmp_path)}}
-    ray.init(address=cluster.address, _node_ip_address="127.0.0.1", runtime_env=environment)
+    ray.init(address=cluster.address, runtime_env=environment)
     with ThreadPoolExecutor() as pool:
-        options = OPTIONS | {"max_memory": "2MB"}
+        options = OPTIONS | {"max_memory": "16MB"}
         future = pool.submit(reloom.ray.convert, home / "source", tmp_path / "out", **options)
         workers = busy_workers(tmp_path, future)
         assert len({parent_of(worker) for worker in workers}) == 2, "each node has one"
@@ -93,17 +103,19 @@ def test_two_nodes_give_the_same_bytes_after_a_loss(home, cluster, tmp_path, los
 
 def test_with_no_cluster_it_starts_one(home, tmp_path, monkeypatch):
     monkeypatch.chdir(home)
-    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    addresses, nodes = [], ray.nodes
+    monkeypatch.setattr(ray, "nodes", lambda: addresses.extend(nodes()) or nodes())
     assert not reloom.ray.convert("source", tmp_path / "out", dry_run=True, **OPTIONS).published
     reloom.convert("source", tmp_path / "out", part=(1, 3), **OPTIONS)
     report = reloom.ray.convert("source", tmp_path / "out", resume=True, parts=3, **OPTIONS)
     assert report.megatron_args
+    assert [node["NodeManagerAddress"] for node in addresses] == ["127.0.0.1"]
     assert not ray.is_initialized()
     assert_right(home, tmp_path)
 
 
 def test_errors_are_reloom_errors(home, cluster, tmp_path):
-    ray.init(address=cluster[0].address, _node_ip_address="127.0.0.1")
+    ray.init(address=cluster[0].address)
     with pytest.raises(reloom.Error, match="already exists"):
         reloom.ray.convert(home / "source", home / "right", **OPTIONS)
     with pytest.raises(reloom.Error, match="no node has more than 1"):
