@@ -14,11 +14,11 @@ constexpr const char* kReplicasChecked = "replicas-checked";
 
 class CancelledWithWorkKept : public Cancelled {
  public:
-  explicit CancelledWithWorkKept(const std::string& message) : message_(message) {}
-  [[nodiscard]] const char* what() const noexcept override { return message_.what(); }
+  explicit CancelledWithWorkKept(std::string message) : message_(std::move(message)) {}
+  [[nodiscard]] const char* what() const noexcept override { return message_.c_str(); }
 
  private:
-  Error message_;
+  std::string message_;
 };
 
 Range all_files(const SaveJob& job) { return {0, std::ssize(job.plan.weights)}; }

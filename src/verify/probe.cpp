@@ -1,8 +1,9 @@
 #include "verify/probe.h"
 
 #include <cmath>
-#include <cstring>
 #include <numeric>
+
+#include "kernels/reductions.h"
 
 namespace reloom {
 namespace {
@@ -62,9 +63,13 @@ void Probe::add_band(const Source& source, std::span<const Element> elements,
                                           storage.transposed ? region[kRow].size * ways : 1};
   Band& band = bands_.emplace_back();
   band.values = ways * region[kRow].size * region[kColumn].size;
+  const bool narrow = std::ranges::all_of(parameters, [&](size_t parameter) {
+    return exact_dtype(source.storage(parameter).encoding) == DType::kBF16;
+  });
   for (const size_t parameter : parameters) {
     band.starts.push_back(std::ssize(band.requests) * way_stride);
-    band.requests.push_back({parameter, region, nullptr, strides, DType::kF32});
+    band.requests.push_back(
+        {parameter, region, nullptr, strides, narrow ? DType::kBF16 : DType::kF32});
   }
   for (const size_t number : numbers) {
     const auto [parameter, row, column] = elements[number];
@@ -75,19 +80,20 @@ void Probe::add_band(const Source& source, std::span<const Element> elements,
 }
 
 std::vector<float> Probe::read(int64_t expert, Worker& worker) const {
-  constexpr int64_t kSize = sizeof(float);
   std::vector<float> values(count_);
   for (const Band& band : bands_) {
-    std::byte* data = worker.buffer.reserve(std::max(band.values, 2 * kBandValues) * kSize);
+    const DType dtype = band.requests.front().dtype;
+    std::byte* data =
+        worker.buffer.reserve(std::max(band.values, 2 * kBandValues) * size_of(dtype));
     worker.requests = band.requests;
     for (size_t way = 0; Request & request : worker.requests) {
       request.region[kExpert].begin = expert;
-      request.to = data + band.starts[way++] * kSize;
+      request.to = data + band.starts[way++] * size_of(dtype);
     }
     worker.gatherer.gather(worker.requests);
     for (const auto& [number, place] : band.picks) {
-      std::memcpy(&values[number], data + place * kSize, kSize);
-      if (!std::isfinite(values[number])) values[number] = 0;
+      const float value = Values{data, band.values, dtype}[place];
+      values[number] = std::isfinite(value) ? value : 0;
     }
   }
   return values;
