@@ -9,6 +9,7 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "base/json_members.h"
+#include "base/team.h"
 #include "containers/bytes.h"
 
 namespace reloom {
@@ -150,6 +151,15 @@ void place_pieces(std::string_view origins, Container& pieces) {
   });
 }
 
+Container read_pieces(const BlobPtr& blob) {
+  SafetensorsFile file = read_safetensors(blob);
+  if (const auto stated = file.metadata.find(std::string(kPiecesKey));
+      stated != file.metadata.end()) {
+    in_context(blob->name(), [&] { place_pieces(stated->second, file.tensors); });
+  }
+  return std::move(file.tensors);
+}
+
 using Wholes = std::unordered_map<std::string, ContainerTensor>;
 
 void add_piece(const std::string& name, ContainerTensor piece, Wholes& all) {
@@ -206,17 +216,29 @@ Container read_safetensors_files(std::span<const fs::path> paths) {
 }
 
 Container read_safetensors_pieces(std::span<const fs::path> paths) {
+  // Parsing a thousand ranks' headers takes seconds on one core.
+  constexpr size_t kBatch = 32;
+  constexpr int kMostThreads = 8;
+  Runner runner({});
+  Team team(runner, paths.size() > kBatch ? std::min(runner.threads(), kMostThreads) : 1);
   Wholes all;
-  for (const fs::path& path : paths) {
-    SafetensorsFile file = read_safetensors(open_blob(path));
-    in_context(path.string(), [&] {
-      const auto stated = file.metadata.find(std::string(kPiecesKey));
-      if (stated != file.metadata.end()) place_pieces(stated->second, file.tensors);
-      for (auto& entry : file.tensors) {
-        in_context(entry.first, [&] { add_piece(entry.first, std::move(entry.second), all); });
-      }
-      check_tensor_count(all.size());
+  for (size_t first = 0; first < paths.size(); first += kBatch) {
+    std::vector<BlobPtr> blobs;
+    for (const fs::path& path : paths.subspan(first, std::min(kBatch, paths.size() - first))) {
+      blobs.push_back(open_blob(path));
+    }
+    std::vector<Container> pieces(blobs.size());
+    team.for_each(blobs.size(), [&](size_t index, size_t /*member*/) {
+      pieces[index] = read_pieces(blobs[index]);
     });
+    for (size_t index = 0; index < blobs.size(); ++index) {
+      in_context(blobs[index]->name(), [&] {
+        for (auto& entry : pieces[index]) {
+          in_context(entry.first, [&] { add_piece(entry.first, std::move(entry.second), all); });
+        }
+        check_tensor_count(all.size());
+      });
+    }
   }
   return {std::make_move_iterator(all.begin()), std::make_move_iterator(all.end())};
 }
