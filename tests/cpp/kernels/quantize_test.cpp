@@ -85,6 +85,28 @@ TEST_P(Quantize, Fp8EqualsItsTwinOnRaggedBlocks) {
   }
 }
 
+TEST_P(Quantize, Fp8EqualsItsTwinOnEveryFractionUnderEveryScale) {
+  for (const int exponent : {1, 9, 15, 120, 253}) {
+    for (int fraction = 0; fraction < 128; fraction += exponent == 120 ? 1 : 17) {
+      // The largest value, and all those of the 20 binades below it, with alternating signs.
+      const int largest = exponent << 7 | fraction;
+      std::vector<float> values;
+      for (int step = 0; step < 20 * 128; ++step) {
+        values.push_back(std::bit_cast<float>(std::max(largest - step, 0) << 16) *
+                         (step % 3 == 0 ? -1.0F : 1.0F));
+      }
+      Bytes storage;
+      const SourceLines in = lines_of(values, Encoding::kBF16, 128, storage);
+      std::array<Bytes, 2> out{Bytes(values.size()), Bytes(values.size())};
+      Bytes scale(4);
+      const Fp8Rule rule{128, fraction % 8 == 7};
+      ASSERT_TRUE(encode_fp8(in, rule, {{out[0].data()}, 128}, scale.data(), nullptr));
+      ASSERT_TRUE(scalar::encode_fp8(in, rule, {{out[1].data()}, 128}, scale.data(), nullptr));
+      ASSERT_EQ(out[0], out[1]) << exponent << " " << fraction;
+    }
+  }
+}
+
 TEST_P(Quantize, RefusesWhatWouldNotDecode) {
   for (const float bad : {NAN, -INFINITY, std::bit_cast<float>(scalar::kUnencodable)}) {
     for (size_t place = 0; place < 64; ++place) {
