@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from reloom._error import Error
+
 
 @contextlib.contextmanager
 def connected(ray: Any) -> Iterator[None]:
@@ -18,7 +20,10 @@ def connected(ray: Any) -> Iterator[None]:
         return
     with contextlib.ExitStack() as stack:
         if _names_a_cluster():
-            ray.init(address="auto")
+            try:
+                ray.init(address="auto")
+            except ConnectionError as error:
+                raise Error(f"{error} To start a local cluster, set RAY_ADDRESS=local") from error
         else:
             home = stack.enter_context(tempfile.TemporaryDirectory(prefix="reloom-ray-"))
             with kept_local(Path(home)):

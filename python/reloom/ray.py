@@ -143,7 +143,7 @@ def _write_parts(ray: Any, job: _Job, count: int) -> None:
         cause = getattr(error, "cause", None)
         reason = cause if isinstance(cause, Error) else error
         raise Error(
-            f"{reason}. Finished files are kept in .reloom-partial-* beside {job.dst}"
+            f"{reason}. Finished files are kept in .reloom-partial-*, for resume=True"
         ) from error
     finally:
         for task in pending:

@@ -139,8 +139,15 @@ fs::path nearest_existing(fs::path path) {
 
 fs::path Destination::resolve(const fs::path& path) {
   if (path.empty()) fail("the destination's name is empty");
-  const fs::path resolved = fs::weakly_canonical(fs::absolute(path));
-  return resolved.has_filename() ? resolved : resolved.parent_path();
+  const auto resolved = [](const fs::path& any) {
+    const fs::path whole = fs::weakly_canonical(any);
+    return whole.has_filename() ? whole : whole.parent_path();
+  };
+  fs::path place = resolved(fs::absolute(path));
+  if (!fs::is_symlink(place)) return place;
+  // A link dangles for the moment in which the folder that it leads to is replaced.
+  fs::path target = resolved(place.parent_path() / fs::read_symlink(place));
+  return is_folder(target.parent_path()) ? target : place;
 }
 
 Destination::Destination(const fs::path& path, bool overwrite, std::span<const fs::path> inputs)

@@ -43,6 +43,10 @@ void flush_folders(const fs::path& top) {
   flush_folder(top);
 }
 
+bool is_bookkeeping(const std::string& name) {
+  return name.starts_with(kStagingPrefix) || name == "lost+found";
+}
+
 // Loaders look for these first.
 bool marks_a_checkpoint(const std::string& name) {
   return name == kConfigFile || name == kTrackerFile;
@@ -72,7 +76,7 @@ Manifest write_manifest(const fs::path& stage, bool flush) {
     bytes += name + '\0';
   }
   remove_file(stage / "draft");
-  write_file(stage / "draft", bytes, flush);
+  write_file(stage / "draft", bytes, true);  // Torn, it would leave no way back.
   move(stage / "draft", stage / kManifest);
   if (flush) flush_folder(stage);
   return manifest;
@@ -123,15 +127,28 @@ bool has_arrived(const Manifest::value_type& entry, const fs::path& destination)
          digest_of_files(destination / entry.first) == entry.second;
 }
 
-void swap_entries_back(const fs::path& stage, const fs::path& destination, bool flush) {
-  for (const auto& entry : read_manifest(stage)) {
-    if (!is_there(output_of(stage) / entry.first) && has_arrived(entry, destination)) {
-      move_entry(entry.first, destination, output_of(stage), flush);
-    }
-  }
+void restore_entries(const fs::path& stage, const fs::path& destination, bool flush) {
   std::vector<std::string> earlier = list_folder(stage / kReplaced);
   std::stable_partition(earlier.begin(), earlier.end(), std::not_fn(marks_a_checkpoint));
+  if (!earlier.empty()) make_folder(destination);
   for (const std::string& name : earlier) move_entry(name, stage / kReplaced, destination, flush);
+}
+
+bool holds_nothing(const fs::path& destination) {
+  return std::ranges::all_of(list_folder(destination), is_bookkeeping);
+}
+
+void swap_entries_back(const fs::path& stage, const fs::path& destination, bool flush) {
+  for (const auto& entry : read_manifest(stage)) {
+    if (is_there(output_of(stage) / entry.first) || !is_there(destination / entry.first)) continue;
+    if (has_arrived(entry, destination)) {
+      move_entry(entry.first, destination, output_of(stage), flush);
+    } else if (is_there(stage / kReplaced)) {
+      // Beside the earlier config, it might load.
+      fail("{} has been changed since", (destination / entry.first).string());
+    }
+  }
+  restore_entries(stage, destination, flush);
   if (::rmdir((stage / kReplaced).c_str()) != 0 && errno != ENOENT)
     fail_system("remove", stage / kReplaced);
   unlock(stage, destination);
@@ -155,7 +172,7 @@ std::uint32_t digest_of_files(const fs::path& path) {
   }
   std::string all;
   for (const std::string& name : list_folder(path)) {
-    if (name.starts_with(kStagingPrefix) || name == "lost+found") continue;
+    if (is_bookkeeping(name)) continue;
     all += fmt::format("{}/{}/", name, digest_of_files(path / name));
   }
   return crc32_of(all);
@@ -196,7 +213,11 @@ Publishing undo_publishing(const fs::path& stage, const fs::path& destination, b
   if (list_folder(output_of(stage)).empty()) {
     unlock(stage, destination);
     const auto arrived = [&](const auto& entry) { return has_arrived(entry, destination); };
-    if (!std::ranges::all_of(read_manifest(stage), arrived)) return Publishing::kOvertaken;
+    if (!std::ranges::all_of(read_manifest(stage), arrived)) {
+      // The output may have been deleted before it ever arrived.
+      if (holds_nothing(destination)) restore_entries(stage, destination, flush);
+      return Publishing::kOvertaken;
+    }
     for (const fs::path& folder : {destination, destination.parent_path()}) {
       if (flush) flush_folder(folder);
     }

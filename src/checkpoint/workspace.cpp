@@ -234,7 +234,7 @@ void Workspace::publish(const Destination& destination) {
   // Taken first, since others may change the destination as soon as it appears.
   const std::string noted = receipt(output());
   publish_stage(stage_, destination, flush_);
-  ::setxattr(destination_.c_str(), kReceipt, noted.data(), noted.size(), 0);
+  if (flush_) ::setxattr(destination_.c_str(), kReceipt, noted.data(), noted.size(), 0);
 }
 
 void Workspace::remove(const Runner* runner) {

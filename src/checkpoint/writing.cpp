@@ -96,7 +96,11 @@ class ResumableWriting {
   bool is_complete_already() {
     const Publishing earlier = work_.recover();
     bool complete = resumes_ && earlier == Publishing::kComplete && work_.change().empty();
-    if (complete) report_published(losses_of_all(false), job_.report);
+    if (complete) {
+      const std::optional<Losses> losses = losses_of_all();
+      if (losses) report_published(*losses, job_.report);
+      complete = losses.has_value();
+    }
     if (earlier != Publishing::kUndone) work_.remove(&job_.runner);
     if (!complete && resumes_ && !work_.exists() && work_.was_published())
       complete = job_.report.published = true;
@@ -171,7 +175,14 @@ class ResumableWriting {
     job_.runner.poll();
     if (part_) {
       if (step_ == SaveStep::kHelp || !work_.check_in(*part_) || !work_.claim()) return;
-      written.losses = losses_of_all(true);
+      const std::optional<Losses> losses = losses_of_all();
+      const auto is_there = [&](const PlannedFile& file) {
+        return is_laid_out(file, work_.output());
+      };
+      if (!losses || !std::ranges::all_of(job_.plan.weights, is_there)) {
+        fail("every part has run, but some files are missing; finish with --resume and no --part");
+      }
+      written.losses = *losses;
     } else if (!work_.claim()) {
       fail("another run is publishing to {}", destination.path().string());
     }
@@ -180,17 +191,14 @@ class ResumableWriting {
     report_published(written.losses, job_.report);
   }
 
-  [[nodiscard]] Losses losses_of_all(bool require_all) const {
+  // Empty unless the journal vouches for every file.
+  [[nodiscard]] std::optional<Losses> losses_of_all() const {
     const Journal journal(work_.journal(), work_.run(), flush_);
     Losses all;
     for (size_t file = 0; file < job_.plan.weights.size(); ++file) {
-      const PlannedFile& planned = job_.plan.weights[file];
       const std::optional<Losses> losses = journal.finished(file);
-      if (require_all && (!losses || !is_laid_out(planned, work_.output()))) {
-        fail("every part has run, but {} is not complete; finish with --resume and no --part",
-             planned.path);
-      }
-      all.add(losses.value_or(Losses{}));
+      if (!losses) return std::nullopt;
+      all.add(*losses);
     }
     return all;
   }

@@ -197,6 +197,43 @@ def test_files_put_there_after_a_kill_are_safe(command, run, home, right, tmp_pa
         assert visible(trial.out) == mine
 
 
+def test_an_earlier_checkpoint_is_not_put_back_beside_new_weights(command, run, home, tmp_path):
+    out = tmp_path / "out"
+    run("convert", home / "old", out, "--to", "hf", "--max-shard-size", "500kB")
+    (out / "lost+found").mkdir()
+    args = ["convert", home / "source", out, "--to", "hf", "--overwrite"]
+    # Four renames come first, and the config's would be the next.
+    at = 4 + len(visible(out)) - 1 + 2
+    file_faults.run(command, args, tmp_path, kind="kill", on="rename", at=at)
+    assert set(visible(out)) == {"lost+found", "model.safetensors"}
+    os.utime(out / "model.safetensors", (0, 0))
+    assert "keep what you need" in run(*args, code=2).stderr
+    assert not (out / "config.json").exists()
+
+
+@pytest.mark.parametrize("emptied", [False, True])
+def test_an_earlier_checkpoint_comes_back_behind_a_link(
+    command, run, home, right, tmp_path, emptied
+):
+    folders.copy(home / "old", tmp_path / "out")
+    (tmp_path / "link").symlink_to("out")
+    args = ["convert", home / "source", tmp_path / "link", "--to", "hf"]
+    file_faults.run(command, [*args, "--overwrite"], tmp_path, kind="kill", on="rename", at=5)
+    assert not (tmp_path / "out").exists()
+    for file in tmp_path.glob("*/claimed.*/new/*") if emptied else []:
+        file.unlink()
+    assert "already exists" in run(*args, code=2).stderr
+    assert folders.snapshot(tmp_path / "out") == right["old"]
+
+
+def test_output_that_was_not_flushed_is_not_vouched_for(command, run, convert, tmp_path):
+    run(*convert("hf", "--no-fsync"))
+    assert "already exists" in run(*convert("hf", "--resume"), code=2).stderr
+    shutil.rmtree(tmp_path / "out")
+    file_faults.run(command, convert("hf", "--no-fsync"), tmp_path, kind="kill", on="rename", at=5)
+    assert "already exists" in run(*convert("hf", "--resume"), code=2).stderr
+
+
 def test_a_refusal_at_the_end_keeps_the_work(command, run, convert, right, tmp_path):
     with file_faults.suspend(command, convert("hf"), tmp_path, on="pwrite", at=3) as first:
         (tmp_path / "out").mkdir()
