@@ -138,7 +138,7 @@ void place_pieces(std::string_view origins, Container& pieces) {
     piece.chunks.front().box.origin = Dims::zeros(piece.shape.empty() ? 1 : 0);
   for_each_json_member(origins, [&](const std::string& name, const Json& entry) {
     const auto found = pieces.find(name);
-    if (found == pieces.end()) return;
+    if (found == pieces.end() || entry.is_null()) return;
     in_context(name, [&] {
       Box& box = found->second.chunks.front().box;
       if (box.origin.size() == box.shape.size()) fail("it appears twice in {}", kPiecesKey);
