@@ -13,6 +13,7 @@ SANITIZER_PACKAGES := clang libclang-rt-dev
 # With paths made relative, ccache serves a checkout in any folder.
 export CMAKE_CXX_COMPILER_LAUNCHER := ccache
 export CCACHE_BASEDIR := $(CURDIR)
+export CCACHE_NOHASHDIR := 1
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 export RELOOM_COMMAND := $(CURDIR)/build/reloom
 # Without its caches, every process would compile torch again.

@@ -389,7 +389,7 @@ def test_damage_to_the_base_is_found_under_a_merge(base, trained, tmp_path):
         ({"alpha_pattern": {r"q_proj\Z": 1}}, "only Python"),
         ({"alpha_pattern": {"(a?){9999}": 1}}, "too long"),
         # Backtracking would never get past the first of these.
-        ({"alpha_pattern": {"(.*.*)*x": 1, ".*q_proj": 1, ".*_proj": 2}}, "both 1 and 2"),
+        ({"alpha_pattern": {"(.*.*)*x": 1, ".*q_proj": 1, ".*_proj": 2}}, "both 2 and 1"),
         ({"peft_version": None}, "which way round"),
         ({"peft_version": "0.19.1.dev0@UNKNOWN"}, "which way round"),
         ({"peft_version": "0.18.0"}, "other way round"),
