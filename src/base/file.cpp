@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/stop_point.h"
 #include "base/text.h"
 
 namespace reloom {
@@ -111,6 +112,7 @@ std::optional<File::Identity> File::identity_of(const fs::path& path) {
 
 void File::read(std::int64_t offset, std::span<std::byte> out) const {
   while (!out.empty()) {
+    stop_point();
     const ssize_t count = ::pread(descriptor_, out.data(), out.size(), offset);
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) fail_system("read", path_);
@@ -122,6 +124,7 @@ void File::read(std::int64_t offset, std::span<std::byte> out) const {
 
 bool File::try_write(std::int64_t offset, std::span<const std::byte> bytes) const {
   while (!bytes.empty()) {
+    stop_point();
     const ssize_t count = ::pwrite(descriptor_, bytes.data(), bytes.size(), offset);
     if (count < 0 && errno == EINTR) continue;
     if (count < 0 && errno == EINVAL) return false;

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "base/checked.h"
+#include "base/stop_point.h"
 #include "base/text.h"
 
 namespace reloom {
@@ -21,6 +22,8 @@ constexpr int64_t kLeastMemory = 1'000'000;
 constexpr int kMostThreads = 1024;
 constexpr auto kPollInterval = std::chrono::milliseconds(25);
 
+thread_local const std::atomic<bool>* told_to_stop = nullptr;
+
 int usable_cores() {
   cpu_set_t cores;
   if (::sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
@@ -28,6 +31,10 @@ int usable_cores() {
 }
 
 }  // namespace
+
+void stop_point() {
+  if (told_to_stop != nullptr && *told_to_stop) throw Cancelled();
+}
 
 Runner::Runner(RunOptions options) : options_(std::move(options)) {
   if (options_.threads < 0) fail("the number of threads cannot be {}", options_.threads);
@@ -57,8 +64,10 @@ void Runner::for_each(size_t count, int workers, const std::function<void(size_t
   std::exception_ptr error;
   size_t error_index = count;
   std::atomic<size_t> next = 0;
+  std::atomic<bool> stopping = false;
 
   const auto work = [&](size_t worker) {
+    told_to_stop = &stopping;
     for (size_t index = next++; index < count; index = next++) {
       try {
         task(index, worker);
@@ -82,6 +91,7 @@ void Runner::for_each(size_t count, int workers, const std::function<void(size_t
     }
   } catch (...) {
     next = count;
+    stopping = true;
     throw;
   }
   if (error) std::rethrow_exception(error);

@@ -465,6 +465,20 @@ def test_a_run_that_was_given_up_for_dead_does_no_harm(
         assert_only(tmp_path, right[form])
 
 
+def test_a_signal_does_not_wait_for_a_tasks_reads(command, home, convert, tmp_path):
+    """The whole model is one task, which is held at its third read."""
+    args = [*convert("hf")[:3], "--to", "hf", "--threads", "1"]
+    root, log = home / "source", tmp_path / "log"
+    opening = file_faults.run(command, [*args, "--dry-run"], root, on="pread").calls
+    faults = {"on": "pread", "at": opening + 3, "delay": 10_000, "log": log}
+    with file_faults.suspend(command, args, root, **faults) as process:
+        process.send_signal(signal.SIGTERM)
+        process.send_signal(signal.SIGCONT)
+        assert "interrupted" in process.stderr.read()
+    whole = file_faults.run(command, args, root, on="pread").calls
+    assert int(log.read_text().split()[0]) < (opening + whole) / 2
+
+
 def test_a_link_in_place_of_the_work_folder_is_refused(run, convert, tmp_path):
     (tmp_path / "elsewhere").mkdir()
     (tmp_path / ".reloom-partial-for-out").symlink_to("elsewhere")
