@@ -90,10 +90,10 @@ TEST_P(Quantize, Fp8EqualsItsTwinOnEveryFractionUnderEveryScale) {
     for (int fraction = 0; fraction < 128; fraction += exponent == 120 ? 1 : 17) {
       // The largest value, and all those of the 20 binades below it, with alternating signs.
       const int largest = exponent << 7 | fraction;
-      std::vector<float> values;
-      for (int step = 0; step < 20 * 128; ++step) {
-        values.push_back(std::bit_cast<float>(std::max(largest - step, 0) << 16) *
-                         (step % 3 == 0 ? -1.0F : 1.0F));
+      std::vector<float> values(20 * 128);
+      for (int step = 0; step < std::ssize(values); ++step) {
+        const auto magnitude = std::bit_cast<float>(std::max(largest - step, 0) << 16);
+        values[step] = step % 3 == 0 ? -magnitude : magnitude;
       }
       Bytes storage;
       const SourceLines in = lines_of(values, Encoding::kBF16, 128, storage);
