@@ -41,12 +41,14 @@ _ENVIRONMENT = {
 }
 
 
-def _install_plugin(folder):
-    info = folder / "gloo_for_nccl-0.dist-info"
+def _install_plugins(folder):
+    info = folder / "test_shims-0.dist-info"
     info.mkdir()
-    (info / "METADATA").write_text("Name: gloo-for-nccl\nVersion: 0\n")
+    (info / "METADATA").write_text("Name: test-shims\nVersion: 0\n")
     (info / "entry_points.txt").write_text(
-        "[vllm.general_plugins]\ngloo_for_nccl = judges.vllm_gloo:replace_nccl\n"
+        "[vllm.general_plugins]\n"
+        "gloo_for_nccl = judges.vllm_gloo:replace_nccl\n"
+        "without_amx = judges.vllm_without_amx:allow_quantized_kernels\n"
     )
 
 
@@ -62,7 +64,7 @@ def _wait_until_ready(server, process, log):
 @contextlib.contextmanager
 def serve(model, scratch, flags):
     """Gives a client for raw requests. The server's log is scratch/vllm.log."""
-    _install_plugin(scratch)
+    _install_plugins(scratch)
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     paths = [str(scratch), *map(os.path.abspath, os.environ["PYTHONPATH"].split(os.pathsep))]
