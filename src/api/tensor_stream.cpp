@@ -7,6 +7,7 @@ struct TensorStream::State {
   State(const Checkpoint& checkpoint, const Target& target) : reader(checkpoint, target) {}
 
   TensorReader reader;
+  KeptTeam team;
   std::mutex mutex;
   size_t next = 0;
 };
@@ -24,8 +25,8 @@ std::optional<Tensor> TensorStream::next(const RunOptions& run) {
     const std::scoped_lock lock(state_->mutex);
     if (state_->next == state_->reader.size()) return std::nullopt;
     Runner runner(run);
-    Tensor tensor = state_->reader.read(state_->next, runner);
-    ++state_->next;
+    Tensor tensor = state_->reader.read(state_->next, runner, &state_->team);
+    if (++state_->next == state_->reader.size()) state_->team.disband();
     return tensor;
   });
 }

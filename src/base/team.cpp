@@ -1,5 +1,8 @@
 #include "base/team.h"
 
+#include <unistd.h>
+
+#include <tuple>
 #include <utility>
 
 namespace reloom {
@@ -20,7 +23,7 @@ void spin_until(Condition condition) {
 
 }  // namespace
 
-Team::Team(Runner& runner, int size) : runner_(runner), size_(static_cast<size_t>(size)) {
+Team::Team(Runner& runner, int size) : runner_(&runner), size_(static_cast<size_t>(size)) {
   try {
     for (size_t member = 1; member < size_; ++member) {
       threads_.emplace_back(&Team::serve, this, member);
@@ -95,8 +98,26 @@ void Team::work(size_t member) {
 
 void Team::poll_if_due() {
   if (Clock::now() < next_poll_) return;
-  runner_.poll();
+  runner_->poll();
   next_poll_ = Clock::now() + kPollInterval;
+}
+
+void KeptTeam::for_each(Runner& runner, int size, size_t count, const Team::Task& task) {
+  if (size <= 1) return Team(runner, size).for_each(count, task);
+  if (!team_ || team_->size() != static_cast<size_t>(size) || process_ != ::getpid()) {
+    disband();
+    team_ = std::make_unique<Team>(runner, size);
+    process_ = ::getpid();
+  }
+  team_->runner_ = &runner;
+  team_->next_poll_ = {};
+  team_->for_each(count, task);
+}
+
+void KeptTeam::disband() {
+  // A forked child has none of the threads, and would wait for them forever.
+  if (process_ != ::getpid()) std::ignore = team_.release();
+  team_.reset();
 }
 
 }  // namespace reloom

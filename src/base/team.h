@@ -1,10 +1,13 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <exception>
 #include <functional>
+#include <memory>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -24,19 +27,21 @@ class Team {
   Team& operator=(const Team&) = delete;
   ~Team();
 
-  [[nodiscard]] Runner& runner() const { return runner_; }
+  [[nodiscard]] Runner& runner() const { return *runner_; }
   [[nodiscard]] size_t size() const { return size_; }
 
   // As Runner::for_each. A task may not call it.
   void for_each(size_t count, const Task& task);
 
  private:
+  friend class KeptTeam;
+
   void serve(size_t member);
   void work(size_t member);
   void poll_if_due();
   void disband();
 
-  Runner& runner_;
+  Runner* runner_;
   size_t size_;
   std::chrono::steady_clock::time_point next_poll_;
 
@@ -52,6 +57,23 @@ class Team {
   std::atomic<size_t> busy_ = 0;
   std::atomic<size_t> next_ = 0;
   std::vector<std::thread> threads_;
+};
+
+// A team that outlasts its calls and their runners, for as long as they ask for the same size. New
+// threads tend to share their maker's core for longer than a small tensor takes.
+class KeptTeam {
+ public:
+  KeptTeam() = default;
+  KeptTeam(const KeptTeam&) = delete;
+  KeptTeam& operator=(const KeptTeam&) = delete;
+  ~KeptTeam() { disband(); }
+
+  void for_each(Runner& runner, int size, size_t count, const Team::Task& task);
+  void disband();
+
+ private:
+  std::unique_ptr<Team> team_;
+  pid_t process_ = 0;  // Where its threads are.
 };
 
 }  // namespace reloom

@@ -23,7 +23,7 @@ TensorInfo TensorReader::info(size_t index) const {
   return {output.name(), std::string(name_of(output.dtype)), {shape.begin(), shape.end()}};
 }
 
-Tensor TensorReader::read(size_t index, Runner& runner) {
+Tensor TensorReader::read(size_t index, Runner& runner, KeptTeam* team) {
   const std::scoped_lock lock(mutex_);
   if (!replicas_checked_) check_replicas(reader_, runner);
   replicas_checked_ = true;
@@ -31,7 +31,7 @@ Tensor TensorReader::read(size_t index, Runner& runner) {
   Tensor tensor;
   if (!output.encodes) {
     tensor = allocated(index);
-    read_tensor(reader_, output, tensor.data.get(), runner);
+    read_tensor(reader_, output, tensor.data.get(), runner, nullptr, team);
     return tensor;
   }
   const bool wants_scales = output.plane == Plane::kScales;
@@ -40,7 +40,7 @@ Tensor TensorReader::read(size_t index, Runner& runner) {
     tensor = allocated(codes);
     Tensor scales = allocated(codes + 1);
     read_tensor(reader_, arrangement_.tensors()[codes], tensor.data.get(), runner,
-                scales.data.get());
+                scales.data.get(), team);
     scales_ = std::move(scales);
   }
   return wants_scales ? std::exchange(scales_, std::nullopt).value_or(Tensor{}) : tensor;

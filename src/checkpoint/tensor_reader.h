@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "base/runner.h"
+#include "base/team.h"
 #include "checkpoint/arrangement.h"
 #include "plan/checked_reader.h"
 #include "reloom/reloom.h"
@@ -16,7 +17,7 @@ class TensorReader {
 
   [[nodiscard]] size_t size() const { return arrangement_.tensors().size(); }
   [[nodiscard]] TensorInfo info(size_t index) const;
-  Tensor read(size_t index, Runner& runner);
+  Tensor read(size_t index, Runner& runner, KeptTeam* team = nullptr);
 
  private:
   [[nodiscard]] Tensor allocated(size_t index) const;

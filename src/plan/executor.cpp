@@ -140,7 +140,7 @@ Written write_planned_files(CheckedReader& reader, const Writing& writing, Runne
 }
 
 void read_tensor(CheckedReader& reader, const OutputTensor& tensor, std::byte* out, Runner& runner,
-                 std::byte* scales) {
+                 std::byte* scales, KeptTeam* kept) {
   const Box whole = Box::whole(tensor.stored->shape);
   int count = runner.workers_for(tensor.encodes ? Encoder::kScratch : Gatherer::kScratch);
   int64_t limit = BandLimits(runner.memory()).for_box(tensor, whole);
@@ -153,17 +153,19 @@ void read_tensor(CheckedReader& reader, const OutputTensor& tensor, std::byte* o
   std::vector<Worker> workers = make_workers(count, reader);
   std::vector<Encoder> encoders;
   while (tensor.encodes && std::ssize(encoders) < count) encoders.emplace_back(reader, nullptr);
-  Team(runner, count).for_each(bands.size(), [&](size_t index, size_t number) {
-    const Box& band = bands[index];
-    std::byte* to = out + tensor.offset_of(band);
-    if (tensor.encodes)
-      return encoders[number].encode(tensor, band, to, scales + tensor.scales().offset_of(band),
-                                     nullptr);
-    Worker& worker = workers[number];
-    worker.requests.clear();
-    request_band(tensor, band, to, worker);
-    worker.gatherer.gather(worker.requests);
-  });
+  KeptTeam own;
+  (kept != nullptr ? *kept : own)
+      .for_each(runner, count, bands.size(), [&](size_t index, size_t number) {
+        const Box& band = bands[index];
+        std::byte* to = out + tensor.offset_of(band);
+        if (tensor.encodes)
+          return encoders[number].encode(tensor, band, to, scales + tensor.scales().offset_of(band),
+                                         nullptr);
+        Worker& worker = workers[number];
+        worker.requests.clear();
+        request_band(tensor, band, to, worker);
+        worker.gatherer.gather(worker.requests);
+      });
   reader.settle(&runner);
 }
 

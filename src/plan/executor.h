@@ -9,6 +9,8 @@
 
 namespace reloom {
 
+class KeptTeam;
+
 struct Writing {
   std::span<const PlannedFile> files;
   std::span<const Task> tasks;  // All those of some of the files.
@@ -30,6 +32,6 @@ Written write_planned_files(CheckedReader& reader, const Writing& writing, Runne
 
 // Fills `out` with the whole tensor, and for codes that are encoded, `scales` with theirs.
 void read_tensor(CheckedReader& reader, const OutputTensor& tensor, std::byte* out, Runner& runner,
-                 std::byte* scales = nullptr);
+                 std::byte* scales = nullptr, KeptTeam* kept = nullptr);
 
 }  // namespace reloom

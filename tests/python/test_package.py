@@ -260,3 +260,40 @@ def test_a_hub_id_as_config_downloads_no_weights(hub, fixtures):
 def test_a_failed_download_names_the_repository_and_the_cause():
     with pytest.raises(reloom.Error, match=r"org/typo .* 404 Client Error. Repository Not Found"):
         reloom.open("org/typo")
+
+
+STREAM_ACROSS_A_FORK = """
+import os, signal, sys, zlib, reloom
+
+def stream(threads):
+    tensors = reloom.open(sys.argv[1]).tensors(framework="numpy", dtype="f32", threads=threads)
+    return (zlib.crc32(tensor) for _, tensor in tensors)
+
+def threads():
+    return set(os.listdir("/proc/self/task"))
+
+right, before = list(stream(1)), threads()
+running, first = stream(2), []
+while not (kept := threads() - before):
+    first.append(next(running))
+for finishes in (True, False):
+    if (child := os.fork()) == 0:
+        signal.alarm(30)
+        is_right = not finishes or first + list(running) == right
+        del running
+        os._exit(not is_right)
+    assert os.waitpid(child, 0)[1] == 0
+assert kept <= threads()
+assert first + list(running) == right
+signal.alarm(30)
+while kept & threads():  # A thread is listed for a moment after it has been joined.
+    os.sched_yield()
+"""
+
+
+def test_a_stream_keeps_its_threads_until_it_ends_and_survives_a_fork(run, source, tmp_path):
+    config = json.loads((source / "config.json").read_text()) | {"vocab_size": 16384}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    run("sample", tmp_path / "model", "--model", tmp_path / "config.json")
+    done = python("-c", STREAM_ACROSS_A_FORK, tmp_path / "model")
+    assert done.returncode == 0, done.stderr

@@ -42,5 +42,21 @@ TEST(Team, StopsInTheMiddleOfAStep) {
   EXPECT_THROW(team.for_each(SIZE_MAX / 2, [&](size_t, size_t) { started = true; }), Cancelled);
 }
 
+TEST(KeptTeam, FollowsEachCallsRunnerAndSize) {
+  KeptTeam team;
+  for (const int size : {3, 3, 1, 3, 2, 2, 4}) {
+    Runner runner({});
+    std::vector<int> runs(50);
+    team.for_each(runner, size, runs.size(), [&](size_t index, size_t member) {
+      EXPECT_LT(member, static_cast<size_t>(size));
+      ++runs[index];
+      std::this_thread::yield();
+    });
+    EXPECT_THAT(runs, testing::Each(1));
+    Runner stopped({.should_stop = [] { return true; }});
+    EXPECT_THROW(team.for_each(stopped, size, SIZE_MAX / 2, [](size_t, size_t) {}), Cancelled);
+  }
+}
+
 }  // namespace
 }  // namespace reloom
