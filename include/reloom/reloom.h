@@ -29,7 +29,8 @@ struct Tensor {
   std::shared_ptr<std::byte> data;
 };
 
-/// The tensors of one layout, each read when it is asked for.
+/// The tensors of one layout, each read when it is asked for. Its threads sleep between tensors,
+/// and end with the last one or with the stream.
 class TensorStream {
  public:
   /// Empty after the last tensor.

@@ -23,7 +23,8 @@ void spin_until(Condition condition) {
 
 }  // namespace
 
-Team::Team(Runner& runner, int size) : runner_(&runner), size_(static_cast<size_t>(size)) {
+Team::Team(Runner& runner, int size)
+    : runner_(&runner), size_(static_cast<size_t>(size)), at_work_(size_) {
   try {
     for (size_t member = 1; member < size_; ++member) {
       threads_.emplace_back(&Team::serve, this, member);
@@ -64,6 +65,13 @@ void Team::for_each(size_t count, const Task& task) {
   if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
 }
 
+void Team::reassign(Runner& runner, size_t at_work) {
+  const std::scoped_lock lock(mutex_);
+  runner_ = &runner;
+  at_work_ = at_work;
+  next_poll_ = {};
+}
+
 void Team::serve(size_t member) {
   for (size_t seen = 0;;) {
     const auto called = [&] { return step_ != seen; };
@@ -72,7 +80,7 @@ void Team::serve(size_t member) {
     changed_.wait(lock, called);
     if (disbanded_) return;
     seen = step_;
-    if (task_ == nullptr) continue;
+    if (task_ == nullptr || member >= at_work_) continue;
     ++busy_;
     lock.unlock();
     work(member);
@@ -104,13 +112,13 @@ void Team::poll_if_due() {
 
 void KeptTeam::for_each(Runner& runner, int size, size_t count, const Team::Task& task) {
   if (size <= 1) return Team(runner, size).for_each(count, task);
-  if (!team_ || team_->size() != static_cast<size_t>(size) || process_ != ::getpid()) {
+  const auto members = static_cast<size_t>(size);
+  if (!team_ || team_->size() < members || process_ != ::getpid()) {
     disband();
     team_ = std::make_unique<Team>(runner, size);
     process_ = ::getpid();
   }
-  team_->runner_ = &runner;
-  team_->next_poll_ = {};
+  team_->reassign(runner, members);
   team_->for_each(count, task);
 }
 

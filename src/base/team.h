@@ -36,6 +36,7 @@ class Team {
  private:
   friend class KeptTeam;
 
+  void reassign(Runner& runner, size_t at_work);
   void serve(size_t member);
   void work(size_t member);
   void poll_if_due();
@@ -49,6 +50,7 @@ class Team {
   std::condition_variable changed_;
   const Task* task_ = nullptr;  // Null once it is too late to join the step.
   size_t count_ = 0;
+  size_t at_work_;  // The members from this one on sit steps out.
   bool disbanded_ = false;
   std::exception_ptr error_;
   size_t error_index_ = 0;
@@ -59,7 +61,7 @@ class Team {
   std::vector<std::thread> threads_;
 };
 
-// A team that outlasts its calls and their runners, for as long as they ask for the same size. New
+// A team that outlasts its calls and their runners, and grows to the largest size asked for. New
 // threads tend to share their maker's core for longer than a small tensor takes.
 class KeptTeam {
  public:

@@ -283,8 +283,10 @@ for finishes in (True, False):
         del running
         os._exit(not is_right)
     assert os.waitpid(child, 0)[1] == 0
-assert kept <= threads()
-assert first + list(running) == right
+while len(first) < len(right):
+    assert kept <= threads()
+    first.append(next(running))
+assert first == right
 signal.alarm(30)
 while kept & threads():  # A thread is listed for a moment after it has been joined.
     os.sched_yield()

@@ -1,5 +1,7 @@
 #include "base/team.h"
 
+#include <unistd.h>
+
 #include "support/testing.h"
 
 namespace reloom {
@@ -56,6 +58,25 @@ TEST(KeptTeam, FollowsEachCallsRunnerAndSize) {
     Runner stopped({.should_stop = [] { return true; }});
     EXPECT_THROW(team.for_each(stopped, size, SIZE_MAX / 2, [](size_t, size_t) {}), Cancelled);
   }
+}
+
+TEST(KeptTeam, KeepsItsThreadsWhenFewerAreAskedFor) {
+  KeptTeam team;
+  Runner runner({});
+  const auto threads_of = [&](size_t size) {
+    std::vector<pid_t> threads(size);
+    std::atomic<size_t> arrived = 0;
+    team.for_each(runner, static_cast<int>(size), size, [&](size_t, size_t member) {
+      threads[member] = ::gettid();
+      // So that each member gets one task.
+      for (++arrived; arrived < size;) std::this_thread::yield();
+    });
+    return threads;
+  };
+  const std::vector<pid_t> all = threads_of(4);
+  EXPECT_THAT(threads_of(2), testing::ElementsAre(all[0], all[1]));
+  EXPECT_THAT(threads_of(1), testing::ElementsAre(all[0]));
+  EXPECT_EQ(threads_of(4), all);
 }
 
 }  // namespace
