@@ -1,9 +1,9 @@
 """Real vLLM on quantized output, where its CPU build has a kernel for the encoding."""
 
 import contextlib
-import re
 
 import pytest
+import torch
 import vllm_server
 
 import reloom
@@ -11,7 +11,11 @@ import reloom.sync
 from judges import folders, hf_models, quantizers
 from judges.tensors import edit_config, read_tensors
 
-NO_KERNEL = re.compile("No MXFP4 MoE backend supports|Failed to find a kernel that can implement")
+pytestmark = pytest.mark.skipif(
+    not torch.cpu._is_avx512_bf16_supported(),
+    reason="vLLM's CPU kernels for MXFP4 and FP8 need AVX-512 BF16",
+)
+
 # On the mean error of log-probabilities: above rounding to bf16, and below quantizing.
 TOLERANCE = 0.03
 SIZES = {
@@ -37,15 +41,7 @@ def quantize(folder, name, quant, seed=0, **sizes):
 @contextlib.contextmanager
 def serve(folder, *flags):
     """Gives what makes a client."""
-    with contextlib.ExitStack() as stack:
-        try:
-            server = stack.enter_context(
-                vllm_server.serve(folder / "quantized", folder, ["--dtype=bfloat16", *flags])
-            )
-        except AssertionError:
-            if NO_KERNEL.search((folder / "vllm.log").read_text()):
-                pytest.skip("vLLM's kernels for this encoding need AVX-512 BF16")
-            raise
+    with vllm_server.serve(folder / "quantized", folder, ["--dtype=bfloat16", *flags]) as server:
         yield lambda **options: reloom.sync.VLLM(
             server.url, api_key=vllm_server.API_KEY, timeout=120, **options
         )
@@ -63,7 +59,8 @@ def assert_holds_alone(client, right, wrong):
 
 
 def test_serves_fp8(tmp_path):
-    reference = quantize(tmp_path, "qwen3-moe", "fp8-block", moe_intermediate_size=128)
+    # An expert has 3 by 2 blocks, so that the order of its scales matters.
+    reference = quantize(tmp_path, "qwen3-moe", "fp8-block", moe_intermediate_size=384)
     with serve(tmp_path) as client:
         assert_holds_alone(client, reference, hf_models.reference_of(tmp_path / "plain"))
 
