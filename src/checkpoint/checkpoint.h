@@ -13,7 +13,7 @@
 
 namespace reloom {
 
-// The tokenizer, chat template and generation settings: each file by its name.
+// The tokenizer and the other files that travel with the weights, each by its path in a folder.
 using Companions = std::map<std::string, BlobPtr>;
 
 // An open checkpoint, of whatever layout.
@@ -33,6 +33,8 @@ struct Checkpoint {
   std::map<std::string, int64_t> set_aside;  // Entries left out, counted by rule.
   std::map<std::string, std::string> details;
   std::vector<std::string> notes;
+  // Phrases for what a conversion does not carry. Only a save reports them.
+  std::vector<std::string> left_behind;
 
   [[nodiscard]] const Model& model() const { return source->model(); }
 };

@@ -5,6 +5,7 @@
 
 #include "base/json.h"
 #include "checkpoint/folder.h"
+#include "checkpoint/hub.h"
 
 namespace reloom {
 namespace {
@@ -33,8 +34,8 @@ void check_link(const fs::path& folder, const fs::path& path) {
   std::error_code error;
   const fs::path target = fs::canonical(path, error);
   if (error) fail("cannot open {}: {}", path.string(), error.message());
-  const bool in_store = target.parent_path().filename() == "blobs" ||
-                        target.string().find("/.git/annex/objects/") != std::string::npos;
+  const bool in_store =
+      is_hub_blob(target) || target.string().find("/.git/annex/objects/") != std::string::npos;
   if (!in_store && target.filename() != path.filename() &&
       !lies_within(target, fs::canonical(folder))) {
     fail("{} is a link that leads out of the checkpoint, to {}; replace it with a copy",

@@ -150,8 +150,9 @@ fs::path Destination::resolve(const fs::path& path) {
   return is_folder(target.parent_path()) ? target : place;
 }
 
-Destination::Destination(const fs::path& path, bool overwrite, std::span<const fs::path> inputs)
-    : path_(resolve(path)), overwrite_(overwrite) {
+Destination::Destination(const fs::path& path, bool overwrite, std::span<const fs::path> inputs,
+                         const FolderPlan* plan)
+    : path_(resolve(path)), overwrite_(overwrite), plan_(plan) {
   if (const fs::path existing = nearest_existing(path_); !is_folder(existing)) {
     fail("{} exists and is not a folder; choose another destination", existing.string());
   }

@@ -9,12 +9,16 @@
 
 namespace reloom {
 
+struct FolderPlan;
+
 // A folder that output may go to.
 class Destination {
  public:
   // Throws if `path` is taken, unless it is an empty folder, or `overwrite` is set and it holds one
-  // checkpoint, nothing else, and none of `inputs`. Changes nothing on disk.
-  Destination(const fs::path& path, bool overwrite, std::span<const fs::path> inputs);
+  // checkpoint, nothing else, and none of `inputs`. Changes nothing on disk. `plan` is the output,
+  // which must outlive this. Only an early check may leave it out.
+  Destination(const fs::path& path, bool overwrite, std::span<const fs::path> inputs,
+              const FolderPlan* plan = nullptr);
 
   // What path() would be.
   static fs::path resolve(const fs::path& path);
@@ -27,6 +31,8 @@ class Destination {
   // Where the folder that output is built in goes.
   [[nodiscard]] fs::path home() const { return in_place_ ? path_ : path_.parent_path(); }
 
+  [[nodiscard]] const FolderPlan* plan() const { return plan_; }
+
   // The names in it that output would replace, checked anew as in the constructor.
   [[nodiscard]] std::vector<std::string> checkpoint_entries() const;
   void check_space(std::int64_t bytes) const;
@@ -34,6 +40,7 @@ class Destination {
  private:
   fs::path path_;  // Canonical.
   bool overwrite_;
+  const FolderPlan* plan_;
   bool in_place_ = false;
 };
 

@@ -24,6 +24,9 @@ constexpr std::string_view kCarriedFolder = "hf";
 // True for a broken link too, which should fail when opened and not pass for absent.
 bool is_present(const fs::path& path);
 
+// Whether the file is what Git leaves in place of one that it has not fetched.
+bool is_lfs_pointer(const fs::path& path);
+
 // Whether `inner` is `outer` or lies in it. Both must be canonical.
 bool lies_within(const fs::path& inner, const fs::path& outer);
 

@@ -1,5 +1,8 @@
 #include "checkpoint/hub.h"
 
+#include <pwd.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cctype>
 #include <cstdlib>
@@ -18,17 +21,55 @@ bool is_hub_name(std::string_view name) {
   return !name.empty() && name.front() != '.' && std::ranges::all_of(name, allowed);
 }
 
-// The first variable that is set decides, as in huggingface_hub.
-fs::path hub_cache() {
-  for (const auto& [variable, rest] : {std::pair{"HF_HUB_CACHE", ""},
-                                       {"HUGGINGFACE_HUB_CACHE", ""},
-                                       {"HF_HOME", "hub"},
-                                       {"XDG_CACHE_HOME", "huggingface/hub"},
-                                       {"HOME", ".cache/huggingface/hub"}}) {
-    const char* value = std::getenv(variable);
-    if (value != nullptr && *value != '\0') return fs::path(value) / rest;
+// As Python's os.path.expanduser.
+std::string expand_user(const std::string& path) {
+  if (!path.starts_with('~')) return path;
+  const size_t end = std::min(path.find('/'), path.size());
+  const std::string user = path.substr(1, end - 1);
+  if (const char* home = std::getenv("HOME"); user.empty() && home != nullptr) {
+    return home + path.substr(end);
   }
-  return {};
+  passwd entry{};
+  passwd* found = nullptr;
+  std::vector<char> text(64 * kKiB);
+  if (user.empty()) {
+    ::getpwuid_r(::getuid(), &entry, text.data(), text.size(), &found);
+  } else {
+    ::getpwnam_r(user.c_str(), &entry, text.data(), text.size(), &found);
+  }
+  return found == nullptr ? path : found->pw_dir + path.substr(end);
+}
+
+// As Python's os.path.expandvars: $NAME and ${NAME}, which stay as they are if unset.
+std::string expand_variables(std::string_view rest) {
+  const auto in_name = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; };
+  std::string expanded;
+  for (size_t at = rest.find('$'); at != std::string_view::npos; at = rest.find('$')) {
+    expanded += rest.substr(0, at);
+    rest.remove_prefix(at);
+    const size_t brace = rest.starts_with("${") ? rest.find('}') : std::string_view::npos;
+    const bool braced = brace != std::string_view::npos;
+    const std::string name(
+        rest.begin() + (braced ? 2 : 1),
+        braced ? rest.begin() + brace : std::find_if_not(rest.begin() + 1, rest.end(), in_name));
+    const size_t length = name.size() + (braced ? 3 : 1);
+    const char* value = std::getenv(name.c_str());
+    expanded += value == nullptr ? rest.substr(0, length) : value;
+    rest.remove_prefix(length);
+  }
+  return expanded += rest;
+}
+
+// As huggingface_hub's constants.HF_HUB_CACHE.
+fs::path hub_cache() {
+  const auto setting = [](const char* variable, const std::string& otherwise) {
+    const char* value = std::getenv(variable);
+    return value == nullptr || *value == '\0' ? otherwise : value;
+  };
+  const auto expand = [](const std::string& path) { return expand_variables(expand_user(path)); };
+  const std::string home =
+      expand(setting("HF_HOME", setting("XDG_CACHE_HOME", "~/.cache") + "/huggingface"));
+  return expand(setting("HF_HUB_CACHE", setting("HUGGINGFACE_HUB_CACHE", home + "/hub")));
 }
 
 }  // namespace
@@ -59,6 +100,17 @@ fs::path resolve_path_or_hub_id(const fs::path& path, const OpenOptions& options
         text, hub_cache().string(), repository);
   }
   return snapshot;
+}
+
+bool is_hub_blob(const fs::path& path) {
+  const fs::path folder = path.parent_path();
+  if (folder.filename() == "blobs") return true;
+  // The shared store is blobs/<the hash's first two digits>/<hash>.
+  constexpr size_t kHashDigits = 64;
+  const std::string name = path.filename();
+  return name.size() == kHashDigits &&
+         name.find_first_not_of("0123456789abcdef") == std::string::npos &&
+         folder.filename() == name.substr(0, 2) && folder.parent_path().filename() == "blobs";
 }
 
 }  // namespace reloom

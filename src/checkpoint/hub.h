@@ -9,4 +9,7 @@ namespace reloom {
 // the result is its downloaded or cached folder.
 fs::path resolve_path_or_hub_id(const fs::path& path, const OpenOptions& options, bool weights);
 
+// Whether a canonical path is a file of a hub cache: a repository's own, or one that all share.
+bool is_hub_blob(const fs::path& path);
+
 }  // namespace reloom

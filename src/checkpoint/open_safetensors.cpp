@@ -124,6 +124,14 @@ bool is_safetensors_folder(const fs::path& folder) {
   return is_present(folder / kIndexFile) || !weight_files(folder).empty();
 }
 
+bool has_fetched_weights(const fs::path& folder) {
+  return is_safetensors_folder(folder) &&
+         std::ranges::any_of(list_folder(folder), [&](const std::string& name) {
+           const bool counts = name.starts_with("model") || is_present(folder / kIndexFile);
+           return counts && name.ends_with(".safetensors") && !is_lfs_pointer(folder / name);
+         });
+}
+
 Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& supplied) {
   Checkpoint checkpoint;
   checkpoint.path = folder;

@@ -75,7 +75,14 @@ Supplied read_supplied(const OpenOptions& options) {
       {{"", Prefer::kNeither}, {"config", Prefer::kConfig}, {"checkpoint", Prefer::kCheckpoint}});
   if (!options.config) return supplied;
   fs::path file = resolve_path_or_hub_id(*options.config, options, false);
-  if (is_folder(file)) file /= kConfigFile;
+  if (is_folder(file)) {
+    file /= kConfigFile;
+    supplied.base = [options]() -> std::optional<Checkpoint> {
+      const fs::path folder = resolve_path_or_hub_id(*options.config, options, true);
+      if (!has_fetched_weights(folder)) return std::nullopt;
+      return open_safetensors_folder(folder, {});
+    };
+  }
   if (file.filename() == kConfigFile)
     supplied.folder = file.has_parent_path() ? file.parent_path() : ".";
   supplied.config = {file.string(), read_json_object(file)};

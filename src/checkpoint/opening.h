@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 
 #include "checkpoint/checkpoint.h"
@@ -15,6 +16,9 @@ struct Supplied {
   fs::path folder;  // Where the config's tokenizer may be. Empty if a lone file was given.
   Prefer prefer = Prefer::kNeither;
   bool tolerant = false;
+  // Set if the config was given as a folder or a hub id. It opens that model's weights, which a hub
+  // id downloads only then, and gives nothing if there are none.
+  std::function<std::optional<Checkpoint>()> base;
 
   // A checkpoint's own folders and this one, in order of preference.
   [[nodiscard]] std::vector<fs::path> beside(std::vector<fs::path> own) const {
@@ -43,6 +47,8 @@ void set_aside_non_weights(Container& container, Checkpoint& checkpoint);
 
 // Hugging Face, OpenAI and HookedTransformer folders.
 bool is_safetensors_folder(const fs::path& folder);
+// False also where only an index or Git LFS pointers were fetched.
+bool has_fetched_weights(const fs::path& folder);
 Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& supplied);
 
 // Empty unless `path` is a save of NeMo Automodel's, or a distributed checkpoint with Hugging
