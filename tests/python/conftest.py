@@ -11,6 +11,8 @@ import pytest
 from judges.engine_fixtures import engine_launcher, generations, start_engine  # noqa: F401
 
 TESTS = Path(__file__).resolve().parents[1]
+# Before torch is imported. Its threads would spin while other tests and ranks wait for the cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 @pytest.fixture(scope="session")
