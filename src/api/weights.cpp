@@ -43,7 +43,7 @@ std::vector<std::string> Weights::megatron_args() const {
   // Singleton keys need no flag: Megatron follows the checkpoint's own mark.
   if (checkpoint.layer_keys == LayerKeys::kPerLayer) launch.layer_keys = LayerKeys::kPerLayer;
   launch.dtype = main_dtype(*checkpoint.source);
-  check_megatron_can_run(architecture, launch);
+  check_has_flags(architecture, launch);
   return megatron_flags(architecture, launch);
 }
 

@@ -14,6 +14,7 @@
 #include "base/text.h"
 #include "bindings/arrays.h"
 #include "bindings/live.h"
+#include "bindings/megatron.h"
 #include "bindings/models.h"
 #include "checkpoint/hub.h"
 #include "checkpoint/save.h"
@@ -219,6 +220,7 @@ void bind(nb::module_& module) {
   bind_results(module);
   bind_weights(module);
   bind_live(module);
+  bind_megatron(module);
   bind_models(module);
   module.def("version", version);
   module.def(

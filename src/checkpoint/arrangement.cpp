@@ -103,7 +103,8 @@ void Arrangement::choose_layout(const Model& model, const Target& target) {
     return;
   }
   if (form_ != Form::kOpenAi) {
-    HfOptions options{.down_transposed = down_transposed, .mtp = form_ == Form::kHf};
+    HfOptions options{.down_transposed = down_transposed,
+                      .mtp = form_ == Form::kHf || form_ == Form::kAutomodel};
     if (mxfp4) options.expert_forms.assign(architecture.layers.size(), ExpertForm::kMxfp4);
     if (form_ == Form::kModule && find_family(architecture.family).allows(ExpertForm::kFused)) {
       options.expert_forms.assign(architecture.layers.size(), ExpertForm::kFused);

@@ -85,6 +85,7 @@ LegacyIteration::LegacyIteration(const fs::path& folder) : folder_(folder) {
           fail("its checkpoint_version is below 3.0, which is not supported");
         }
         args_ = *args;
+        has_optimizer_ = find_value(state, "optimizer") != nullptr;
         parallel_ = read_parallel(args_);
       });
     }
@@ -92,15 +93,25 @@ LegacyIteration::LegacyIteration(const fs::path& folder) : folder_(folder) {
   }
 }
 
-int64_t LegacyIteration::padded_vocab() const {
+Embedding LegacyIteration::embedding() const {
   for (const auto& [key, tensors] : ranks_.front().state_dicts) {
     for (const auto& [name, tensor] : tensors) {
       if (unwrapped_name(name) != "embedding.word_embeddings.weight" || tensor.shape.empty())
         continue;
-      return checked_mul(tensor.shape[0], parallel_.tp);
+      return {checked_mul(tensor.shape[0], parallel_.tp), parallel_.tp};
     }
   }
-  return 0;
+  return {};
+}
+
+std::vector<std::string> LegacyIteration::names() const {
+  std::vector<std::string> names;
+  for (const Rank& rank : ranks_) {
+    for (const auto& [key, tensors] : rank.state_dicts) {
+      for (const auto& [name, tensor] : tensors) names.push_back(unwrapped_name(name));
+    }
+  }
+  return names;
 }
 
 Checkpoint LegacyIteration::join(const ModelDescription& description) const {

@@ -17,8 +17,10 @@ class LegacyIteration {
   explicit LegacyIteration(const fs::path& folder);
 
   [[nodiscard]] const Json& args() const { return args_; }
-  // Rows of the embedding, padding included.
-  [[nodiscard]] int64_t padded_vocab() const;
+  [[nodiscard]] bool has_optimizer() const { return has_optimizer_; }
+  [[nodiscard]] Embedding embedding() const;
+  // Of all ranks' tensors.
+  [[nodiscard]] std::vector<std::string> names() const;
   [[nodiscard]] Checkpoint join(const ModelDescription& description) const;
 
  private:
@@ -29,6 +31,7 @@ class LegacyIteration {
 
   fs::path folder_;
   Json args_;
+  bool has_optimizer_ = false;
   MegatronParallel parallel_;
   std::vector<Rank> ranks_;
 };

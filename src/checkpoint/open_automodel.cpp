@@ -81,6 +81,20 @@ void check_extents(const Layout& layout, Container& container, const Checkpoint&
   }
 }
 
+// Automodel keeps both beside the folder of the weights, and NeMo-RL the optimizer one further up.
+void note_training_state(const SavedModel& saved, Checkpoint& checkpoint) {
+  fs::path weights = fs::weakly_canonical(saved.folder);
+  if (weights.filename() == kConsolidatedFolder) weights = weights.parent_path();
+  const fs::path step = weights.parent_path();
+  const bool nemo_rl = step.filename() == "weights" && is_folder(step.parent_path() / "optimizer");
+  if (checkpoint.set_aside.contains("trainer state") || nemo_rl ||
+      (weights.filename() == kAutomodelFolder &&
+       (is_folder(step / "optim") || is_present(step / "step_scheduler.pt")))) {
+    checkpoint.left_behind.emplace_back(
+        "the optimizer state and the iteration; training from the output starts at 0");
+  }
+}
+
 }  // namespace
 
 std::optional<Checkpoint> open_automodel(const fs::path& path, const Supplied& supplied) {
@@ -97,7 +111,10 @@ std::optional<Checkpoint> open_automodel(const fs::path& path, const Supplied& s
   if (!saved->reason.empty()) {
     checkpoint.notes.push_back(fmt::format("using {} ({})", folder.string(), saved->reason));
   }
-  if (saved->form == Form::kConsolidated) return checkpoint;
+  if (saved->form == Form::kConsolidated) {
+    note_training_state(*saved, checkpoint);
+    return checkpoint;
+  }
 
   const bool sharded = saved->form == Form::kSharded;
   checkpoint.path = folder;
@@ -106,6 +123,7 @@ std::optional<Checkpoint> open_automodel(const fs::path& path, const Supplied& s
   auto container = sharded ? read_rank_shards(folder) : read_dcp_weights(folder, checkpoint);
   if (!container) return std::nullopt;
   set_aside_non_weights(*container, checkpoint);
+  note_training_state(*saved, checkpoint);
 
   std::vector<fs::path> places = {folder / kAutomodelSettingsFolder, folder / kConsolidatedFolder,
                                   folder};

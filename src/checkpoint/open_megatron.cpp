@@ -1,8 +1,10 @@
+#include "base/text.h"
 #include "checkpoint/companions.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/megatron_legacy.h"
 #include "checkpoint/megatron_run.h"
 #include "checkpoint/opening.h"
+#include "checkpoint/restoring_mtp.h"
 #include "containers/dcp.h"
 #include "containers/torch_archive.h"
 #include "layouts/megatron/layout.h"
@@ -59,29 +61,30 @@ std::vector<StatedSettings> trainer_settings(const fs::path& folder, const DcpCh
   return settings;
 }
 
-// Rows past the vocabulary are dropped, so they had better not be tokens added in training.
-void check_padding(int64_t rows, int64_t vocab, bool trainer_spoke, Checkpoint& checkpoint) {
-  constexpr int64_t kMostPadding = int64_t{128} * 64;  // Megatron's multiple, at TP 64.
+void leave_out_padding(const Embedding& embedding, int64_t vocab,
+                       std::span<const StatedSettings> trainer, Checkpoint& checkpoint) {
+  if (embedding.rows <= vocab) return;
+  in_context(checkpoint.path.string(),
+             [&] { check_embedding(embedding, vocab, trainer, checkpoint); });
+  checkpoint.details["padded vocabulary"] = std::to_string(embedding.rows);
+  checkpoint.notes.push_back(
+      fmt::format("the vocabulary has {} tokens; the {} further rows are left out as padding",
+                  vocab, embedding.rows - vocab));
+}
 
-  if (rows <= vocab) return;
-  if (const int64_t token = highest_added_token(checkpoint.companions);
-      token >= vocab && token < rows) {
-    fail(
-        "{}: the tokenizer has token {}, but vocab_size is {}, so that token's row would be "
-        "dropped as padding. Give a --config with the vocab_size that was trained, at most {}",
-        checkpoint.path.string(), token, vocab, rows);
+// Megatron saves one chunk of it for each tensor parallel rank.
+Embedding stored_embedding(const Container& tensors, const MegatronOptions& options) {
+  const auto found = tensors.find(options.prefix + "embedding.word_embeddings.weight");
+  const int64_t chunks = found == tensors.end() ? 1 : std::ssize(found->second.chunks);
+  return {std::max(options.embedding_rows, options.head_rows), std::max<int64_t>(chunks, 1)};
+}
+
+void note_training_state(bool optimizer, Checkpoint& checkpoint) {
+  if (optimizer) checkpoint.left_behind.emplace_back("the optimizer state");
+  if (const auto number = numbered(checkpoint.details.at("iteration"), "iter_"); number > 0) {
+    checkpoint.left_behind.push_back(
+        fmt::format("the iteration, {}; training from the output starts at 0", *number));
   }
-  if (!trainer_spoke && rows - vocab >= kMostPadding) {
-    fail(
-        "{}: the embedding has {} rows, too many to be padding for a vocab_size of {}. Give a "
-        "--config with the vocab_size that was trained",
-        checkpoint.path.string(), rows, vocab);
-  }
-  checkpoint.details["padded vocabulary"] = std::to_string(rows);
-  checkpoint.notes.push_back(fmt::format(
-      "{}the vocabulary has {} tokens; the {} further rows are left out as padding{}",
-      trainer_spoke ? "" : "warning: ", vocab, rows - vocab,
-      trainer_spoke ? "" : ". If training added tokens, raise vocab_size in the config"));
 }
 
 // Works out the model, and adds the tokenizer to the checkpoint.
@@ -107,33 +110,50 @@ MegatronModel describe(const MegatronIteration& iteration,
   return resolved;
 }
 
-std::string_view rule_for(std::string_view key) {
-  const std::string_view rule = megatron_set_aside_rule(key);
-  const bool mtp = key.starts_with("mtp.layers.") || key.starts_with("module.mtp.layers.");
-  return rule.empty() && mtp ? kMtpRule : rule;
+// A family without MTP has nowhere to put layers that were trained beside it.
+void set_aside_foreign_mtp(const Architecture& architecture, const Supplied& supplied,
+                           Container& tensors, Checkpoint& checkpoint) {
+  if (can_have_mtp(architecture)) return;
+  const auto count =
+      std::erase_if(tensors, [](const auto& entry) { return is_mtp_key(entry.first); });
+  if (count == 0) return;
+  if (supplied.prefer != Prefer::kConfig) {
+    fail(
+        "{} holds trained {} layers (mtp.layers), which {} has no place for. To leave them out, "
+        "pass --prefer config",
+        checkpoint.path.string(), kMtpRule, architecture.family);
+  }
+  checkpoint.set_aside[std::string(kMtpRule)] = static_cast<int64_t>(count);
+  checkpoint.notes.push_back(fmt::format("{} (mtp.layers) is set aside", kMtpRule));
 }
 
 void open_torch_dist(const MegatronIteration& iteration, const Supplied& supplied,
                      Checkpoint& checkpoint) {
   const fs::path& folder = iteration.folder;
   check_format(folder);
-  DcpCheckpoint dcp = read_dcp(folder, [](std::string_view key) { return rule_for(key).empty(); });
-  for (const std::string& key : dcp.unwanted) ++checkpoint.set_aside[std::string(rule_for(key))];
-  if (checkpoint.set_aside.contains(std::string(kMtpRule))) {
-    checkpoint.notes.push_back(fmt::format("{} (mtp.layers) is set aside", kMtpRule));
+  DcpCheckpoint dcp =
+      read_dcp(folder, [](std::string_view key) { return megatron_set_aside_rule(key).empty(); });
+  for (const std::string& key : dcp.unwanted) {
+    ++checkpoint.set_aside[std::string(megatron_set_aside_rule(key))];
   }
   if (!dcp.objects.empty()) checkpoint.set_aside["trainer state"] += std::ssize(dcp.objects);
+  note_training_state(checkpoint.set_aside.contains(std::string(kOptimizerRule)), checkpoint);
 
   const std::vector<StatedSettings> trainer = trainer_settings(folder, dcp);
   const MegatronModel resolved = describe(iteration, trainer, supplied, checkpoint);
-  const auto model = std::make_shared<const Model>(resolved.architecture);
+  set_aside_foreign_mtp(resolved.architecture, supplied, dcp.tensors, checkpoint);
+  const auto model = std::make_shared<const Model>(
+      with_megatron_mtp(resolved.architecture, [&](std::string_view key) {
+        return dcp.tensors.contains(key) || dcp.tensors.contains(fmt::format("module.{}", key));
+      }));
   const MegatronOptions options = detect_megatron_options(*model, [&](std::string_view key) {
     const auto found = dcp.tensors.find(key);
     return found == dcp.tensors.end() ? nullptr : &found->second.shape;
   });
   checkpoint.layer_keys = options.layer_keys;
-  check_padding(std::max(options.embedding_rows, options.head_rows), model->architecture().vocab,
-                !trainer.empty(), checkpoint);
+  checkpoint.config = std::make_shared<Json>(resolved.config);
+  leave_out_padding(stored_embedding(dcp.tensors, options), model->architecture().vocab, trainer,
+                    checkpoint);
   const Layout layout =
       in_context(folder.string(), [&] { return megatron_layout(*model, options); });
   bind_checkpoint(checkpoint, model, resolved.config, layout, std::move(dcp.tensors),
@@ -143,13 +163,15 @@ void open_torch_dist(const MegatronIteration& iteration, const Supplied& supplie
 void open_legacy(const MegatronIteration& iteration, const Supplied& supplied,
                  Checkpoint& checkpoint) {
   const LegacyIteration legacy(iteration.folder);
-  const StatedSettings args =
-      settings_from_args(legacy.args(), "the args saved in " + iteration.folder.string());
-  const MegatronModel resolved = describe(iteration, {args}, supplied, checkpoint);
-  check_padding(legacy.padded_vocab(), resolved.architecture.vocab, true, checkpoint);
+  const std::vector trainer = {
+      settings_from_args(legacy.args(), "the args saved in " + iteration.folder.string())};
+  const MegatronModel resolved = describe(iteration, trainer, supplied, checkpoint);
   checkpoint.details["format"] = "a file for each rank";
   checkpoint.config = std::make_shared<Json>(resolved.config);
-  checkpoint = legacy.join({std::make_shared<const Model>(resolved.architecture), checkpoint});
+  leave_out_padding(legacy.embedding(), resolved.architecture.vocab, trainer, checkpoint);
+  note_training_state(legacy.has_optimizer(), checkpoint);
+  checkpoint = legacy.join(with_held_mtp(
+      {std::make_shared<const Model>(resolved.architecture), checkpoint}, legacy.names()));
 }
 
 }  // namespace
@@ -166,6 +188,7 @@ std::optional<Checkpoint> open_megatron(const fs::path& path, const Supplied& su
     checkpoint.notes.push_back(fmt::format("using {} ({})", folder.string(), iteration->reason));
   }
   (is_legacy_iteration(folder) ? open_legacy : open_torch_dist)(*iteration, supplied, checkpoint);
+  share_vocabulary_with_mtp(checkpoint, iteration->config_folders, supplied);
   return checkpoint;
 }
 

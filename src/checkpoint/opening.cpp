@@ -6,6 +6,7 @@
 #include "checkpoint/folder.h"
 #include "checkpoint/hub.h"
 #include "checkpoint/lora/merge.h"
+#include "checkpoint/restoring_mtp.h"
 #include "models/config.h"
 
 namespace reloom {
@@ -154,6 +155,7 @@ Checkpoint open_checkpoint(const fs::path& path, const OpenOptions& options) {
   if (!checkpoint) checkpoint = open_megatron(folder, supplied);
   if (!checkpoint) fail_unrecognised(folder);
   if (supplied.config) checkpoint->inputs.push_back(fs::absolute(supplied.config->origin));
+  restore_mtp(*checkpoint, supplied);
   if (options.lora) checkpoint = merge_adapter(std::move(*checkpoint), *options.lora, options);
   checkpoint->stamps = std::move(opened.stamps);
   checkpoint->stamped = checkpoint->source;

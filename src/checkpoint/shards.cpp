@@ -1,7 +1,11 @@
 #include "checkpoint/shards.h"
 
+#include <set>
+
 #include "checkpoint/companions.h"
 #include "checkpoint/opening.h"
+#include "layouts/megatron/shard.h"
+#include "layouts/mtp.h"
 #include "models/config.h"
 
 namespace reloom {
@@ -52,6 +56,38 @@ ModelDescription describe_model(const OpenOptions& options) {
   add_companions({&supplied.folder, 1}, description.checkpoint);
   description.checkpoint.inputs.push_back(fs::absolute(supplied.config->origin));
   return description;
+}
+
+ModelDescription with_held_mtp(ModelDescription description, std::span<const std::string> names) {
+  std::set<std::string, std::less<>> held;
+  for (const std::string& name : names) held.insert(unwrapped_name(name));
+  const auto has = [&](std::string_view name) { return held.contains(name); };
+  Architecture architecture = with_megatron_mtp(description.model->architecture(), has);
+  if (architecture.mtp_layers == 0) architecture = with_stored_mtp(std::move(architecture), has);
+  description.model = std::make_shared<const Model>(std::move(architecture));
+  return description;
+}
+
+void check_embedding(const Embedding& embedding, int64_t vocab,
+                     std::span<const StatedSettings> trainer, const Checkpoint& checkpoint) {
+  if (embedding.rows <= vocab) return;
+  if (const int64_t token = highest_added_token(checkpoint.companions);
+      token >= vocab && token < embedding.rows) {
+    fail(
+        "the tokenizer has token {}, but vocab_size is {}, so that token's row would be dropped as "
+        "padding. Give a config with the vocab_size that was trained, at most {}",
+        token, vocab, embedding.rows);
+  }
+  check_padding(embedding, vocab, trainer, *checkpoint.config);
+}
+
+Shard checked_megatron_shard(const ModelDescription& description, const MegatronPlace& place,
+                             const TensorHeaders& tensors,
+                             std::span<const StatedSettings> trainer) {
+  Shard shard = megatron_shard(*description.model, place, tensors);
+  check_embedding({embedding_rows(place, tensors), place.tensor.count},
+                  description.model->architecture().vocab, trainer, description.checkpoint);
+  return shard;
 }
 
 Checkpoint join_shards(const ModelDescription& description, std::span<const LabelledShard> shards,

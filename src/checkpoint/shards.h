@@ -4,6 +4,8 @@
 #include <span>
 
 #include "checkpoint/checkpoint.h"
+#include "layouts/megatron/padding.h"
+#include "layouts/megatron/parallel.h"
 #include "layouts/shard.h"
 
 namespace reloom {
@@ -17,6 +19,20 @@ struct ModelDescription {
 // From `options.config`: a Hugging Face folder, hub id or JSON file.
 ModelDescription describe_model(const OpenOptions& options);
 ModelDescription describe_model(const Json& config);
+
+// With the multi-token prediction layers that a live model has. `names` are those of every rank's
+// tensors, or at least those that are no expert's; they may be Megatron's or Hugging Face's.
+ModelDescription with_held_mtp(ModelDescription description, std::span<const std::string> names);
+
+// What a Megatron rank holds. Throws if rows past the vocabulary may be tokens; `trainer` has the
+// settings that may account for them.
+Shard checked_megatron_shard(const ModelDescription& description, const MegatronPlace& place,
+                             const TensorHeaders& tensors,
+                             std::span<const StatedSettings> trainer = {});
+
+// Throws unless those rows are padding, by check_padding and by the checkpoint's tokenizer.
+void check_embedding(const Embedding& embedding, int64_t vocab,
+                     std::span<const StatedSettings> trainer, const Checkpoint& checkpoint);
 
 struct LabelledShard {
   std::string label;  // For messages, such as "rank 3".

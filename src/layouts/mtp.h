@@ -15,9 +15,16 @@ namespace reloom {
 
 constexpr std::string_view kMtpRule = "multi-token prediction";
 
+// Whether Hugging Face has names for them in this family.
+bool can_have_mtp(const Architecture& architecture);
+
 // With the MTP layers that these Hugging Face tensor names show.
 Architecture with_stored_mtp(Architecture architecture,
                              const std::function<bool(std::string_view)>& has);
+
+// With those that a Megatron checkpoint's keys, or the names of its ranks' tensors, show.
+Architecture with_megatron_mtp(Architecture architecture,
+                               const std::function<bool(std::string_view)>& has);
 
 // With the MTP layers that a release with this config would have.
 Architecture with_declared_mtp(Architecture architecture, const Json& config);

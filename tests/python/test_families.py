@@ -195,6 +195,7 @@ def test_megatron_loads_what_reloom_wrote(references, for_megatron):
 
 
 def test_megatron_lm_builds_the_model_from_the_flags(references, for_megatron, tmp_path):
+    references = {name: each for name, each in references.items() if name != "deepseek-v3-plain"}
     cases = [
         {
             "spec": spec_of(reference),
@@ -223,21 +224,6 @@ def test_megatron_lm_builds_the_model_from_the_flags(references, for_megatron, t
         assert_transformers_agrees(tmp_path / f"{name}-hf", reference)
 
 
-def test_slimes_provider_imposes_rope_and_keeps_the_correction_wide(references, tmp_path):
-    rope = references["deepseek-v3"].config["rope_parameters"] | {"beta_fast": 1.0}
-    kimi = make_reference(tmp_path / "kimi", "deepseek-v3", rope_scaling=rope)
-    chosen, cases = [kimi, references["glm-4.5"]], []
-    extra = ["--rotary-percent", "0.75", "--rotary-scaling-factor", "2", "--mscale", "3"]
-    extra += ["--moe-router-load-balancing-type", "none", "--no-rope-fusion"]  # For the judge.
-    for index, each in enumerate(chosen):
-        flags = reloom.open(converted(each.folder, tmp_path / str(index), "slime")).megatron_args()
-        cases.append({"folder": each.folder, "input_ids": each.input_ids, "flags": flags + extra})
-    results = launch("judges.slime_jobs:provide_and_narrow", cases, Parallel())
-    for reference, beta, [(logits, *rest)] in zip(chosen, [1, None], results, strict=True):
-        assert_logits(logits, reference)
-        assert rest == [beta, {torch.float32}]
-
-
 @pytest.mark.parametrize(
     ("name", "provider"),
     [
@@ -253,14 +239,6 @@ def test_bridges_providers_of_these_families_are_read(references, tmp_path, name
     assert count == 1
     file.write_text(text)
     assert_reloom_agrees(out, references[name])
-
-
-def test_what_megatron_does_differently_is_noted(run, references, tmp_path):
-    folder = folders.copy(references["deepseek-v3"].folder, tmp_path / "hf")
-    edit_config(folder, rms_norm_eps=1e-5)
-    done = run("convert", folder, tmp_path / "out", "--to", "megatron", "--no-fsync")
-    assert "--moe-router-bias-update-rate to 0" in done.stderr
-    assert any("latent norms" in note for note in reloom.open(tmp_path / "out").notes)
 
 
 def test_reloom_reads_what_megatron_saved(references, tmp_path):
@@ -324,63 +302,6 @@ def test_what_would_compute_something_else_is_refused(references, tmp_path, sett
     edit_config(folder, **settings)
     with pytest.raises(reloom.Error, match=message):
         converted(folder, tmp_path / "out", "megatron")
-
-
-def mtp_tensors(tensors, vocabulary):
-    """Layer 4, as the releases name it."""
-    generator = torch.Generator().manual_seed(0)
-    shapes = {k.split(".", 3)[3]: v.shape for k, v in tensors.items() if ".layers.3." in k}
-    shapes |= {f"{norm}.weight": (64,) for norm in ("enorm", "hnorm", "shared_head.norm")}
-    shapes["eh_proj.weight"] = (64, 128)
-    if vocabulary:
-        shapes |= {"embed_tokens.weight": (104, 64), "shared_head.head.weight": (104, 64)}
-    return {
-        f"model.layers.4.{name}": torch.randn(shape, generator=generator).bfloat16()
-        for name, shape in shapes.items()
-    }
-
-
-@pytest.mark.parametrize(("name", "vocabulary"), [("deepseek-v3", True), ("glm-4.5", False)])
-def test_mtp_is_kept_or_set_aside_by_name(run, references, tmp_path, name, vocabulary):
-    reference = references[name]
-    tensors = read_tensors(reference.folder)
-    tensors |= mtp_tensors(tensors, vocabulary)
-    full = with_tensors(reference.folder, tmp_path / "full", tensors, num_nextn_predict_layers=1)
-    assert_reloom_agrees(full, reference)
-    assert_logits(reloom.torch.load(full, dtype="f32")(reference.input_ids).logits, reference)
-    assert_same_bits(converted(full, tmp_path / "kept", "hf"), tensors)
-    assert read_config(tmp_path / "kept")["num_nextn_predict_layers"] == 1
-
-    done = run("convert", full, tmp_path / "megatron", "--to", "megatron")
-    assert "(model.layers.4) is set aside" in done.stderr
-    verdict = reloom.verify(full, tmp_path / "megatron")
-    assert verdict.same
-    assert [finding.cause for finding in verdict.findings] == ["set_aside"]
-    back = converted(tmp_path / "megatron", tmp_path / "back", "hf")
-    assert_same_bits(back, reference.folder)
-    assert read_config(back)["num_nextn_predict_layers"] == 0
-
-    del tensors["model.layers.4.hnorm.weight"]
-    with pytest.raises(reloom.Error, match=r"missing tensor model\.layers\.4\.hnorm"):
-        reloom.open(with_tensors(full, tmp_path / "torn", tensors))
-
-
-def test_a_config_that_names_an_absent_mtp_layer_is_corrected(run, references, tmp_path):
-    folder = folders.copy(references["deepseek-v3"].folder, tmp_path / "trained")
-    edit_config(folder, num_nextn_predict_layers=1)
-    done = run("convert", folder, tmp_path / "out", "--to", "hf", "--max-shard-size", "200KB")
-    assert "num_nextn_predict_layers is 1 in the config" in done.stderr
-    assert_same_bits(tmp_path / "out", folder)
-    assert read_config(tmp_path / "out")["num_nextn_predict_layers"] == 0
-
-
-def test_megatrons_mtp_layers_are_set_aside_with_a_note(for_megatron, references, tmp_path):
-    state = dcp.read_dcp(iteration_folder(for_megatron["glm-4.5"]))
-    state["mtp.layers.0.eh_proj.weight"] = torch.ones(64, 128)
-    weights = reloom.open(dcp.write_dcp(tmp_path / "trained", state), references["glm-4.5"].folder)
-    assert weights.describe()["set_aside"]["multi-token prediction"] == 1
-    assert any("mtp.layers" in note for note in weights.notes)
-    assert weights.fingerprint() == reloom.open(references["glm-4.5"].folder).fingerprint()
 
 
 def swap(tensors, first, second):

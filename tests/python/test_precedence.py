@@ -67,16 +67,6 @@ def test_a_rope_scaling_block_may_not_hide_theta(run, tuned):
     assert "'rope_scaling' hides 'rope_parameters'" in run("inspect", tuned, code=2).stderr
 
 
-def test_added_tokens_are_not_dropped_as_padding(run, fixtures, tmp_path):
-    fixture = fixtures / "megatron/qwen3moe_optimizer_ep2"
-    config = {**read(fixture / "hf/config.json"), "vocab_size": 90}
-    base = write_files(tmp_path / "base", {"config.json": config})
-    root = folders.copy(fixture / "megatron", tmp_path / "run")
-    assert "warning: the vocabulary has 90" in run("inspect", root, "--config", base).stderr
-    write_files(root / "iter_0000001/tokenizer", {"tokenizer.json": {"added_tokens": [{"id": 93}]}})
-    assert "tokenizer has token 93" in run("inspect", root, "--config", base, code=2).stderr
-
-
 def test_a_run_beside_its_starting_weights_is_ambiguous(run, tuned):
     (tuned / "latest_checkpointed_iteration.txt").write_text("7")
     assert "both safetensors and a Megatron run" in run("inspect", tuned, code=2).stderr

@@ -9,8 +9,10 @@ import torch
 
 import reloom
 import reloom.slime
+from judges import dcp
 from judges.hf_models import TOLERANCE, make_reference, stored_reference
 from judges.megatron_ranks import Parallel, launch
+from judges.mtp_models import make_mtp_reference, without_mtp, write_folder
 from judges.slime_stand_in import BACKEND, UPDATES, Slime
 from judges.tensors import assert_same_bits, read_tensors
 
@@ -54,8 +56,8 @@ def slime(monkeypatch, one_rank):
     return slime
 
 
-def init(folder, dtype=torch.bfloat16):
-    reloom.slime.init(argparse.Namespace(hf_checkpoint=str(folder), params_dtype=dtype))
+def init(folder, dtype=torch.bfloat16, **flags):
+    reloom.slime.init(argparse.Namespace(hf_checkpoint=str(folder), params_dtype=dtype, **flags))
 
 
 @pytest.fixture
@@ -115,6 +117,12 @@ def without(tensors, part):
     return [item for item in shuffled(tensors) if part not in item[0]]
 
 
+def spoiled(tensors, value):
+    tensor = tensors[EXPERT].clone()
+    tensor[7, 5] = value
+    return tensors | {EXPERT: tensor}
+
+
 FAULTS = {
     "one expert short": (lambda t: without(t, EXPERT), f"{FUSED} needs {EXPERT}, which did not"),
     "no biases": (lambda t: without(t, "linear_fc2.bias"), "down_proj_bias needs .* 15 more"),
@@ -130,6 +138,8 @@ FAULTS = {
         lambda t: list((t | {EXPERT: t[EXPERT].float()}).items()),
         f"torch.float32, but the rest of {FUSED} is torch.bfloat16",
     ),
+    "nan": (lambda t: shuffled(spoiled(t, torch.nan)), f"{EXPERT} holds NaN or infinity"),
+    "infinity": (lambda t: shuffled(spoiled(t, -torch.inf)), f"{EXPERT} holds NaN or infinity"),
     "fp8": (lambda t: shuffled(t | {EXPERT: t[EXPERT].to(torch.float8_e4m3fn)}), "must be bf16"),
 }
 
@@ -204,9 +214,75 @@ def test_a_quantized_server_is_refused(slime, fixtures):
         init(fixtures / MXFP4)
 
 
-def test_low_rank_queries_are_refused(slime, tmp_path):
-    with pytest.raises(reloom.Error, match="q_lora_rank"):
-        init(make_reference(tmp_path, "deepseek-v3").folder)
+@pytest.fixture(scope="module")
+def with_mtp(tmp_path_factory):
+    reference = make_mtp_reference(tmp_path_factory.mktemp("mtp"), "deepseek-v3")
+    case = {"folder": reference.folder, "input_ids": reference.input_ids}
+    [[(tensors, logits)]] = launch("judges.slime_jobs:whole_tensors", [case], Parallel())
+    assert (logits - reference.logits).abs().max() < TOLERANCE
+    return reference, tensors
+
+
+@both_modes
+def test_a_model_with_mtp_and_one_without(slime, with_mtp, mode):
+    reference, tensors = with_mtp
+    stored = read_tensors(reference.folder)
+    shared = ("4.embed_tokens.weight", "4.shared_head.head.weight")
+    init(reference.folder, mtp_num_layers=1)
+    sent = received(getattr(slime, mode)(shuffled(tensors)))
+    assert_same_bits(sent, {k: v for k, v in stored.items() if not k.endswith(shared)})
+    assert_same_bits(slime.load(reference.folder, "deepseek_v3", tensors), tensors)
+    with pytest.raises(reloom.Error, match=r"needs mtp\.layers\.0"):
+        received(getattr(slime, mode)(without(tensors, "mtp.")))
+    init(reference.folder)
+    sent = received(getattr(slime, mode)(without(tensors, "mtp.")))
+    assert_same_bits(sent, without_mtp(stored, reference.config))
+
+
+def test_what_sglang_joins_arrives_together(slime, with_mtp):
+    reference, tensors = with_mtp
+    init(reference.folder, mtp_num_layers=1)
+    pairs = 0
+    for chunk in slime.broadcast(shuffled(tensors), buffer_size=1):
+        if any("_a_proj" in name for name, _ in chunk):
+            first, second = (name for name, _ in chunk)
+            assert first.replace("q_a_proj", "kv_a_proj_with_mqa") == second != first
+            pairs += 1
+    assert pairs == 5
+
+
+@pytest.mark.parametrize("flag", ["load", "ref_load", "opd_teacher_load"])
+def test_a_checkpoint_whose_keys_slime_would_skip_is_refused(slime, models, tmp_path, flag):
+    folder, listed = models["qwen3-moe"][0], {"moe_layer_freq": [1] * 4}
+    stacked, numbered = ({flag: str(tmp_path / to)} for to in ("megatron", "slime"))
+    for to in ("megatron", "slime"):
+        reloom.open(folder).save(tmp_path / to, to, fsync=False)
+    init(folder, **stacked, moe_layer_freq=1)
+    init(folder, **numbered, **listed)
+    init(folder, **{flag: str(folder)}, **listed)
+    with pytest.raises(reloom.Error, match=r"lacks decoder\.layers\.0\..*stay random.*stacked"):
+        init(folder, **stacked, **listed)
+    with pytest.raises(reloom.Error, match=r"stay random.*a list for --moe-layer-freq"):
+        init(folder, **numbered, moe_layer_freq=1)
+
+
+def test_so_is_one_that_lacks_other_keys(slime, with_mtp, tmp_path):
+    reference = with_mtp[0]
+    main = without_mtp(read_tensors(reference.folder), reference.config)
+    reloom.open(write_folder(tmp_path / "main", main, reference.config)).save(
+        tmp_path / "a", "slime"
+    )
+    flags = {"ref_load": tmp_path / "a", "moe_layer_freq": [0, 1, 1, 1]}
+    init(reference.folder, **flags)
+    with pytest.raises(reloom.Error, match=r"lacks mtp\.layers\.0.*Leave out --mtp-num-layers"):
+        init(reference.folder, **flags, mtp_num_layers=1)
+
+    state = dcp.read_dcp(tmp_path / "a/release")
+    local = {k: v for k, v in state.items() if "up_proj.layer_norm" not in k}
+    flags["ref_load"] = dcp.write_dcp(tmp_path / "iter_0000001", local)
+    init(reference.folder, **flags, transformer_impl="local")
+    with pytest.raises(reloom.Error, match=r"lacks .*linear_q_up_proj\.layer_norm_weight"):
+        init(reference.folder, **flags, transformer_impl="transformer_engine")
 
 
 def test_a_correction_bias_is_imported_in_f32(slime, tmp_path):

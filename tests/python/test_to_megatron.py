@@ -22,7 +22,6 @@ MOE = [
     (["--to", "megatron"], False),
     (["--to", "slime"], True),
     (["--to", "megatron", "--layer-keys", "per-layer"], True),
-    (["--to", "slime", "--layer-keys", "stacked"], False),
     (["--to", "megatron-bridge"], False),
 ]
 MIXED = [(["--to", "megatron"], True), (["--to", "slime"], True)]

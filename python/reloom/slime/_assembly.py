@@ -14,7 +14,13 @@ from reloom.slime import _names
 
 Chunk = list[tuple[str, torch.Tensor]]
 
+# The SGLang that slime pins joins these two as it loads, and drops one that comes alone.
+_PAIR = ("q_a_proj.weight", "kv_a_proj_with_mqa.weight")
 _UNCUT = 1 << 60  # Nothing is sent between ranks, so no message needs a limit.
+
+
+def is_first_of_pair(name: str) -> bool:
+    return name.endswith("." + _PAIR[0])
 
 
 @dataclass
@@ -37,7 +43,8 @@ class Plan:
         self.model = model
         # Copies count values, so they serve for any dtype.
         shard = _names.whole_shard(model, "bf16")
-        target = _options.target("sglang", None, None, None)
+        # What SGLang's model loads, and the MTP layers for its draft model and for --save-hf.
+        target = _options.target("hf", None, None, None)
         exchange = _core.Exchange(model, [("slime", shard)], target, _UNCUT)
         self.sources = {name: _Source(shape) for name, _, shape in shard.tensors()}
         self.targets = {name: _Target(shape) for name, _, shape in exchange.tensors()}
@@ -67,6 +74,8 @@ class Assembly:
         self._plan = plan
         self._fault: str | None = None
         self._arrived: set[str] = set()
+        self._extremes: dict[str, torch.Tensor] = {}  # Read at the end, since that waits for a GPU.
+        self._unpaired: dict[str, torch.Tensor] = {}
         self._begun: dict[
             str, tuple[torch.Tensor, set[str]]
         ] = {}  # With the sources that each lacks.
@@ -85,6 +94,7 @@ class Assembly:
             return []
         self._arrived.add(name)
         source, finished = tensor.detach().contiguous().view(-1), []
+        self._extremes[name] = torch.stack(source.aminmax()).float()
         for target_name, copies in self._plan.sources[name].copies.items():
             target = self._plan.targets[target_name]
             if target_name not in self._begun:
@@ -95,8 +105,26 @@ class Assembly:
             lacking.remove(name)
             if not lacking:
                 del self._begun[target_name]
-                finished.append((target_name, output.view(target.shape)))
+                finished += self._paired(target_name, output.view(target.shape))
         return finished
+
+    def _paired(self, name: str, tensor: torch.Tensor) -> Chunk:
+        """Holds back one of a pair until the other is finished too."""
+        module = name.rsplit(".", 2)[0]
+        pair = [f"{module}.{each}" for each in _PAIR]
+        if name not in pair or pair[0] not in self._plan.targets:
+            return [(name, tensor)]
+        self._unpaired[name] = tensor
+        if not all(each in self._unpaired for each in pair):
+            return []
+        return [(each, self._unpaired.pop(each)) for each in pair]
+
+    def _non_finite(self) -> str | None:
+        if not self._extremes:
+            return None
+        finite = torch.stack(list(self._extremes.values())).isfinite().all(1).tolist()
+        spoiled = (name for name, fine in zip(self._extremes, finite, strict=True) if not fine)
+        return next((f"{name} holds NaN or infinity" for name in spoiled), None)
 
     def _fault_in(self, name: str, tensor: torch.Tensor) -> str | None:
         source = self._plan.sources.get(name)
@@ -118,7 +146,7 @@ class Assembly:
 
     def report(self) -> Report:
         awaited = {name for _, lacking in self._begun.values() for name in lacking}
-        return Report(self._fault, self._arrived, awaited)
+        return Report(self._fault or self._non_finite(), self._arrived, awaited)
 
 
 def check_reports(plan: Plan, reports: Sequence[Report], experts: bool | None) -> None:

@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 
 from reloom._error import Error
-from reloom._ranks import model_of
-from reloom.slime._assembly import Assembly, Chunk, Plan, check_reports
+from reloom.slime._assembly import Assembly, Chunk, Plan, check_reports, is_first_of_pair
 from reloom.slime._import import Importer
+from reloom.slime._start import check_checkpoints, trained_model
 
 _BACKEND = "slime.backends.megatron_utils."
 _KNOWN_COMMIT = "624b824"
@@ -86,7 +86,9 @@ def _within(limit: int, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         while chunk:
             bucket = [chunk.pop(0)]
             size = bucket[0][1].nbytes
-            while chunk and (size := size + chunk[0][1].nbytes) <= limit:
+            while chunk and (
+                (size := size + chunk[0][1].nbytes) <= limit or is_first_of_pair(bucket[-1][0])
+            ):
                 bucket.append(chunk.pop(0))
             yield bucket
             del bucket
@@ -95,7 +97,7 @@ def _within(limit: int, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
 def init(args: Namespace) -> None:
     """For `--custom-megatron-init-path`. From now on Reloom converts this process's weight syncs,
     Hugging Face saves and Hugging Face loads, and checks that they are complete."""
-    model = model_of(args.hf_checkpoint)
+    model = trained_model(args)
     config = json.loads(model.config())
     if config.get("quantization_config"):
         raise Error(
@@ -103,11 +105,7 @@ def init(args: Namespace) -> None:
             "unquantized, and an MXFP4 server drops those without a word. Serve from a copy: "
             "reloom convert SRC DST --to hf --dtype bf16"
         )
-    if config.get("q_lora_rank"):
-        raise Error(
-            "with q_lora_rank, SGLang drops q_a_proj and kv_a_proj_with_mqa if they arrive apart, "
-            "and Reloom does not pair them; leave out --custom-megatron-init-path for this model"
-        )
+    check_checkpoints(args, model)
 
     # All are found before any is replaced.
     updates = _BACKEND + "update_weight."

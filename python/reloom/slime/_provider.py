@@ -5,13 +5,13 @@ import json
 from importlib import import_module
 from typing import Any
 
-from reloom import _core
+from reloom import _core, megatron
 from reloom._error import Error
-from reloom._ranks import model_of
 from reloom.distributed._megatron import _settings
+from reloom.slime._start import check_checkpoints, trained_model
 
 # Flags of slime's own provider that this one would otherwise ignore.
-_UNSUPPORTED_FLAGS = ("spec", "mtp_num_layers", "fp8_param_gather")
+_UNSUPPORTED_FLAGS = ("spec", "fp8_param_gather")
 # Latent attention has a RoPE of its own, and Megatron-LM has no flags for some of it.
 _LATENT_ROPE = (
     "rope_type",
@@ -32,6 +32,9 @@ def _imposed_settings(model: _core.Model) -> dict[str, Any]:
         "position_embedding_type": fields["position_embedding_type"],
         "rotary_base": fields["rotary_base"],
         "rotary_percent": fields.get("rotary_percent", 1.0),
+        "use_rope_scaling": fields.get("rope_scaling", False),
+        "rope_scaling_factor": fields.get("rope_scaling_factor", 8.0),
+        "rotary_seq_len_interpolation_factor": fields.get("seq_len_interpolation_factor"),
         "window_size": tuple(fields.get("window_size", ())) or None,
         "window_attn_skip_freq": fields.get("window_attn_skip_freq"),
     }
@@ -43,6 +46,7 @@ def _imposed_settings(model: _core.Model) -> dict[str, Any]:
         settings["apply_rope_fusion"] = False
     if fields.get("multi_latent_attention"):
         settings |= {name: fields[name] for name in _LATENT_ROPE if name in fields}
+        settings["attention_latent_norm_epsilon"] = megatron.LATENT_NORM_EPSILON
     if "activation_func_clamp_value" in fields:
         # The fused activation clamps before it adds the bias of an ungrouped expert.
         settings["bias_gelu_fusion"] = False
@@ -71,6 +75,14 @@ def _keep_corrections_in_f32(chunk: Any) -> None:
             module._apply = functools.partial(_cast_router, module)
 
 
+def _mtp_spec(config: Any, layers: Any, vp_stage: int | None) -> Any:
+    if not config.mtp_num_layers:
+        return None
+    return import_module("megatron.core.models.gpt.gpt_layer_specs").get_gpt_mtp_block_spec(
+        config, layers, config.transformer_impl == "transformer_engine", vp_stage=vp_stage
+    )
+
+
 def model_provider(
     pre_process: bool = True, post_process: bool = True, vp_stage: int | None = None
 ) -> Any:
@@ -80,19 +92,15 @@ def model_provider(
     for flag in _UNSUPPORTED_FLAGS:
         if getattr(args, flag, None):
             raise Error(f"Reloom's model provider does not support --{flag.replace('_', '-')}")
-    model = model_of(args.hf_checkpoint)
+    model = trained_model(args)
+    check_checkpoints(args, model)
     settings = _imposed_settings(model)
     # Checkpoints keep the arguments, so these too must say what is trained.
     vars(args).update(settings)
     config = import_module("megatron.training.arguments").core_transformer_config_from_args(args)
     vars(config).update({k: v for k, v in settings.items() if k.startswith("yarn_")})
 
-    layers = import_module("megatron.core.models.gpt.gpt_layer_specs").get_gpt_decoder_block_spec(
-        config,
-        use_transformer_engine=args.transformer_impl == "transformer_engine",
-        normalization=config.normalization,
-        vp_stage=vp_stage,
-    )
+    layers = megatron.layer_spec(config, vp_stage)
     chunk = import_module("megatron.core.models.gpt").GPTModel(
         config,
         layers,
@@ -105,6 +113,10 @@ def model_provider(
         position_embedding_type=args.position_embedding_type,
         rotary_base=args.rotary_base,
         rotary_percent=args.rotary_percent,
+        rope_scaling=args.use_rope_scaling,
+        rope_scaling_factor=args.rope_scaling_factor,
+        seq_len_interpolation_factor=args.rotary_seq_len_interpolation_factor,
+        mtp_block_spec=_mtp_spec(config, layers, vp_stage),
         vp_stage=vp_stage,
     )
     model.check_megatron_settings(json.dumps(_settings(chunk)))

@@ -18,6 +18,8 @@ namespace fact {
 inline constexpr const char* kLayers = "num_hidden_layers";
 inline constexpr const char* kVocab = "vocab_size";
 inline constexpr const char* kPaddedVocab = "padded_vocab_size";
+inline constexpr const char* kVocabMultiple = "make_vocab_size_divisible_by";
+inline constexpr const char* kLatentEps = "attention_latent_norm_epsilon";
 inline constexpr const char* kMaxPositions = "max_position_embeddings";
 inline constexpr const char* kMoeLayers = "the pattern of MoE layers";          // 0 or 1 a layer.
 inline constexpr const char* kSlidingLayers = "the pattern of sliding layers";  // Likewise.

@@ -1,10 +1,13 @@
 #include "layouts/megatron/launch.h"
 
 #include <cmath>
+#include <optional>
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/text.h"
 #include "layouts/megatron/facts.h"
+#include "layouts/megatron/layout.h"
 #include "layouts/megatron/model_fields.h"
 
 namespace reloom {
@@ -125,6 +128,9 @@ void add_rope_flags(Flags& flags) {
   flags.value("--rotary-seq-len-interpolation-factor", "seq_len_interpolation_factor");
   flags.when("--use-rope-scaling", "rope_scaling", true);
   flags.value("--rope-scaling-factor", "rope_scaling_factor");
+}
+
+void add_yarn_flags(Flags& flags) {
   flags.value("--rotary-scaling-factor", "yarn_rotary_scaling_factor");
   flags.value("--yarn-original-max-position-embeddings", "yarn_original_max_position_embeddings");
   flags.value("--yarn-beta-fast", "yarn_beta_fast");
@@ -169,41 +175,56 @@ void add_expert_flags(Flags& flags) {
   flags.value("--moe-layer-freq", "moe_layer_freq");
 }
 
-void add_latent_notes(const Architecture& model, const LatentAttention& latent, bool bridge,
-                      std::vector<std::string>& notes) {
-  const Rope& rope = model.rope;
-  if (!bridge && rope.scaling == Scaling::kYarn && (rope.beta_fast != 32 || rope.beta_slow != 1)) {
-    notes.push_back(fmt::format(
-        "warning: Megatron-LM has no flags for the betas of latent attention's YaRN, and uses 32 "
-        "and 1; set beta_fast to {} and beta_slow to {} on the MLATransformerConfig in the model "
-        "provider",
-        rope.beta_fast, rope.beta_slow));
-  }
-  if (!same_fact(model.norm_eps, LatentAttention::kNormEps)) {
-    notes.push_back(fmt::format(
-        "Megatron normalises the latent vectors with rms_norm_eps, {}, and transformers with {}",
-        model.norm_eps, LatentAttention::kNormEps));
-  }
-  if (latent.query_rank == 0) {
-    notes.emplace_back(
-        "warning: with no q_lora_rank, recent Megatron fuses a norm into linear_q_proj, which this "
-        "model lacks; the layer spec must build a plain linear there");
-  }
+bool has_other_latent_eps(const Architecture& model) {
+  return model.latent && !same_fact(model.norm_eps, LatentAttention::kNormEps);
 }
 
-void add_rope_notes(const Rope& rope, MegatronFlavor flavor, std::vector<std::string>& notes) {
+// What Megatron-LM 0.21 has no flag for. Its --attention-latent-norm-epsilon reaches DeepSeek-V4's
+// attention alone.
+std::vector<std::string> beyond_flags(const Architecture& model) {
+  std::vector<std::string> settings;
+  if (!model.latent) return settings;
+  const Rope& rope = model.rope;
+  if (const Rope usual; rope.scaling == Scaling::kYarn &&
+                        (rope.beta_fast != usual.beta_fast || rope.beta_slow != usual.beta_slow)) {
+    settings.push_back(
+        fmt::format("YaRN's beta_fast of {} and beta_slow of {}", rope.beta_fast, rope.beta_slow));
+  }
+  if (has_other_latent_eps(model)) {
+    settings.push_back(fmt::format("an epsilon of {} in the latent norms beside {} in the others",
+                                   LatentAttention::kNormEps, model.norm_eps));
+  }
+  if (model.latent->query_rank == 0) settings.emplace_back("queries with no norm or q_lora_rank");
+  return settings;
+}
+
+// slime ignores flags that its older Megatron lacks, and its provider passes on no RoPE factor.
+bool slime_needs_provider(const Architecture& model) {
+  const Rope& rope = model.rope;
+  const bool scaled_as_by_default =
+      (rope.scaling == Scaling::kLlama3 && rope.factor == 8) ||
+      (rope.scaling == Scaling::kYarn && model.latent && rope.original_positions == 4096);
+  return !beyond_flags(model).empty() || model.sinks ||
+         (rope.scaling != Scaling::kNone && !scaled_as_by_default);
+}
+
+std::optional<std::string> why_no_flags(const Architecture& model, const MegatronLaunch& launch) {
+  const std::vector<std::string> settings = beyond_flags(model);
+  if (settings.empty() || launch.flavor == MegatronFlavor::kSlime) return std::nullopt;
+  return fmt::format(
+      "no launch flags would build this model: Megatron-LM has none for {}. --to megatron-bridge "
+      "writes a run_config.yaml that builds it, and --to slime gives flags with a model provider",
+      join(settings, ", or for "));
+}
+
+void add_rope_notes(const Rope& rope, std::vector<std::string>& notes) {
   if (rope.scaling == Scaling::kYarn) {
-    notes.emplace_back(
-        "YaRN needs a Megatron-LM that has the --yarn-* flags; with an older one, set "
-        "position_embedding_type and the yarn_* attributes on the TransformerConfig in the model "
-        "provider");
+    notes.emplace_back("YaRN needs a Megatron-LM that has the --yarn-* flags, such as 0.21");
   }
   if (rope.scaling == Scaling::kLinear || (rope.scaling == Scaling::kLlama3 && rope.factor != 8)) {
-    notes.push_back(fmt::format(
-        "the model provider of {} ignores the flag for the rope_scaling factor and uses {} in "
-        "place of {}; see that yours passes it to GPTModel",
-        flavor == MegatronFlavor::kSlime ? "slime" : "older Megatron-LM, such as 0.15,",
-        rope.scaling == Scaling::kLinear ? 1 : 8, rope.factor));
+    notes.emplace_back(
+        "these flags are for Megatron-LM 0.21. With another model provider, see that it passes the "
+        "rope_scaling factor to GPTModel: that of 0.15 does not");
   }
 }
 
@@ -221,16 +242,44 @@ void check_megatron_can_run(const Architecture& architecture, const MegatronLaun
   if (architecture.sigmoid_router && architecture.any_layer(&LayerRole::moe)) {
     check_sigmoid_router(architecture);
   }
+  if (architecture.mtp_layers > 0 && !architecture.layers.back().moe) {
+    fail(
+        "Megatron builds multi-token prediction like the last layer, which in this model is dense");
+  }
   if (launch.layer_keys == LayerKeys::kSingleton) fail("singleton keys can only be read");
   if (launch.layer_keys == LayerKeys::kStacked && layers_differ(architecture)) {
     fail("dense and MoE layers cannot be stacked in one tensor; use --layer-keys per-layer");
   }
+  if (const LayerKeys wanted = default_layer_keys(architecture, launch.flavor);
+      launch.flavor == MegatronFlavor::kSlime && launch.layer_keys != wanted) {
+    fail(
+        "slime's scripts ask for {} keys in this model. It would skip {} ones without an error and "
+        "train on random layers; leave out --layer-keys",
+        name_of(wanted), name_of(launch.layer_keys));
+  }
+}
+
+void check_has_flags(const Architecture& architecture, const MegatronLaunch& launch) {
+  check_megatron_can_run(architecture, launch);
+  if (const auto reason = why_no_flags(architecture, launch)) throw_error(*reason);
+}
+
+bool needs_reloom_spec(const Architecture& architecture) {
+  return has_other_latent_eps(architecture) ||
+         (architecture.latent && architecture.latent->query_rank == 0);
 }
 
 std::vector<std::string> megatron_flags(const Architecture& architecture,
                                         const MegatronLaunch& launch) {
   check_megatron_can_run(architecture, launch);
-  Flags flags(megatron_model_fields(architecture, launch));
+  if (why_no_flags(architecture, launch)) return {};
+  const bool provided =
+      launch.flavor == MegatronFlavor::kSlime && slime_needs_provider(architecture);
+  Json fields = megatron_model_fields(architecture, launch);
+  // slime's Megatron rejects "yarn". The provider sets it, and the rest of YaRN, from the config.
+  if (provided) fields["position_embedding_type"] = "rope";
+  const bool has_yarn_flags = fields["position_embedding_type"] == "yarn";
+  Flags flags(std::move(fields));
   flags.value("--num-layers", "num_layers");
   flags.value("--hidden-size", "hidden_size");
   flags.value("--ffn-hidden-size", "ffn_hidden_size");
@@ -260,6 +309,7 @@ std::vector<std::string> megatron_flags(const Architecture& architecture,
   }
   flags.value("--window-attn-skip-freq", "window_attn_skip_freq");
   add_rope_flags(flags);
+  if (has_yarn_flags) add_yarn_flags(flags);
   if (architecture.activation == Activation::kClampedSwiGlu) {
     flags.add("--quick-geglu");
     flags.value("--glu-linear-offset", "glu_linear_offset");
@@ -268,6 +318,7 @@ std::vector<std::string> megatron_flags(const Architecture& architecture,
     flags.add("--swiglu");
   }
   add_expert_flags(flags);
+  flags.value("--mtp-num-layers", "mtp_num_layers");
   flags.when("--no-bias-dropout-fusion", "bias_dropout_fusion", false);
   // The fused quick GeGLU clamps before it adds the bias, and some fused RoPE drops YaRN's scale.
   flags.when("--no-bias-gelu-fusion", "glu_linear_offset", 1.0);
@@ -276,6 +327,10 @@ std::vector<std::string> megatron_flags(const Architecture& architecture,
   flags.value("--attention-dropout", "attention_dropout");
   flags.when("--bf16", "bf16", true);
   flags.when("--fp16", "fp16", true);
+  if (provided) {
+    flags.add("--custom-model-provider-path");
+    flags.add("reloom.slime.model_provider");
+  }
   return flags.take();
 }
 
@@ -284,13 +339,6 @@ std::vector<std::string> megatron_launch_notes(const Architecture& architecture,
   std::vector<std::string> notes;
   const bool slime = launch.flavor == MegatronFlavor::kSlime;
   const bool bridge = launch.flavor == MegatronFlavor::kBridge;
-  if (slime &&
-      (architecture.any_layer(&LayerRole::moe) || launch.layer_keys == LayerKeys::kPerLayer)) {
-    notes.push_back(fmt::format(
-        "slime must be launched {} a list for --moe-layer-freq: otherwise it finds none of these "
-        "layers and, with no error, trains on random ones",
-        launch.layer_keys == LayerKeys::kPerLayer ? "with" : "without"));
-  }
   if (!slime && architecture.vocab % 8 != 0) {
     notes.push_back(fmt::format(
         "the vocabulary of {} is not padded: under a tensor parallel size that does not divide "
@@ -308,11 +356,21 @@ std::vector<std::string> megatron_launch_notes(const Architecture& architecture,
         "and whatever the learning rate; to keep it as it is, set {} to 0",
         bridge ? "moe_router_bias_update_rate" : "--moe-router-bias-update-rate"));
   }
-  if (architecture.latent) {
-    add_latent_notes(architecture, *architecture.latent, bridge, notes);
-  } else if (!bridge) {
-    add_rope_notes(architecture.rope, launch.flavor, notes);
+  if (architecture.mtp_vocabulary) {
+    notes.emplace_back(
+        "Megatron's multi-token prediction uses the model's embedding and head, as vLLM's does; "
+        "the "
+        "layer's own copies are stored beside it, and are not trained");
   }
+  if (bridge && needs_reloom_spec(architecture)) {
+    notes.emplace_back(
+        "run_config.yaml names reloom.megatron.layer_spec, since Megatron's own would compute "
+        "another attention. Before loading it, call register_allowed_target_prefix("
+        "\"reloom.megatron.\") of megatron.bridge.utils.instantiate_utils");
+  }
+  if (slime || bridge) return notes;
+  if (auto reason = why_no_flags(architecture, launch)) notes.push_back(std::move(*reason));
+  if (!architecture.latent) add_rope_notes(architecture.rope, notes);
   return notes;
 }
 

@@ -25,9 +25,16 @@ LayerKeys default_layer_keys(const Architecture& architecture, MegatronFlavor fl
 // not be made to load these layer keys.
 void check_megatron_can_run(const Architecture& architecture, const MegatronLaunch& launch);
 
-// The words of a command line that builds this model and loads these layer keys.
+// The words of a command line that builds this model and loads these layer keys. Empty if no flags
+// would: the launch notes then say why.
 std::vector<std::string> megatron_flags(const Architecture& architecture,
                                         const MegatronLaunch& launch);
+
+// Throws, saying what to use in their place, if no flags would build this model.
+void check_has_flags(const Architecture& architecture, const MegatronLaunch& launch);
+
+// Whether Megatron's own layer specs would build another attention, so that Reloom's is needed.
+bool needs_reloom_spec(const Architecture& architecture);
 
 // What the user must know besides the flags, such as a setting that has none.
 std::vector<std::string> megatron_launch_notes(const Architecture& architecture,

@@ -19,9 +19,7 @@ class Builder {
   Builder(const Model& model, const MegatronOptions& options) : model_(model), options_(options) {}
 
   Layout build() && {
-    for (const Parameter& parameter : model_.parameters()) {
-      if (!model_.is_mtp(parameter.role)) add(parameter.role);
-    }
+    for (const Parameter& parameter : model_.parameters()) add(parameter.role);
     if (options_.tied_head_stored) {
       add_vocabulary(kHeadKey, {Kind::kEmbedding}, options_.head_rows);
       layout_.back().replica = true;
@@ -33,6 +31,9 @@ class Builder {
   void add(const Role& role) {
     const std::string suffix = weight_or_bias(role);
     const bool latent = model_.architecture().latent.has_value();
+    if (const std::string_view name = mtp_name(role.kind); !name.empty()) {
+      return add_alone(name, role);
+    }
     switch (role.kind) {
       case Kind::kEmbedding:
         return add_vocabulary(kEmbeddingKey, role, options_.embedding_rows);
@@ -144,6 +145,11 @@ class Builder {
   void place(const Role& role, StoredTensor tensor) {
     const bool stacked = options_.layer_keys == LayerKeys::kStacked;
     std::string prefix = options_.prefix;
+    if (model_.is_mtp(role)) {  // These are never stacked.
+      tensor.name.insert(0, fmt::format("{}mtp.layers.{}.{}", prefix, role.layer - model_.layers(),
+                                        mtp_name(role.kind).empty() ? kMtpInnerLayer : ""));
+      return layout_.push_back(std::move(tensor));
+    }
     if (role.layer != kNoLayer) prefix += "decoder.layers.";
     if (role.layer != kNoLayer && !stacked) prefix += fmt::format("{}.", role.layer);
     tensor.name.insert(0, prefix);
@@ -197,6 +203,25 @@ LatentNormNames latent_norm_names(Kind norm) {
   const std::string_view vector = norm == Kind::kLatentNorm ? "kv" : "q";
   return {fmt::format("self_attention.linear_{}_up_proj.layer_norm_weight", vector),
           fmt::format("self_attention.{}_layernorm.weight", vector)};
+}
+
+std::string_view mtp_name(Kind kind) {
+  switch (kind) {
+    // clang-format off
+    case Kind::kMtpEmbeddingNorm: return "enorm.weight";
+    case Kind::kMtpHiddenNorm:    return "hnorm.weight";
+    case Kind::kMtpMerge:         return "eh_proj.weight";
+    case Kind::kMtpFinalNorm:     return "final_layernorm.weight";
+    // Megatron, like the engines, uses the model's own and never asks for these two.
+    case Kind::kMtpEmbedding:     return "embed_tokens.weight";
+    case Kind::kMtpHead:          return "shared_head.head.weight";
+    default:                      return {};
+      // clang-format on
+  }
+}
+
+bool is_mtp_key(std::string_view key) {
+  return key.starts_with("mtp.layers.") || key.starts_with("module.mtp.layers.");
 }
 
 Layout megatron_layout(const Model& model, const MegatronOptions& options) {
@@ -259,7 +284,7 @@ std::string_view megatron_set_aside_rule(std::string_view key) {
   while (rest.starts_with("chained_") && rest.find('.') != std::string_view::npos) {
     rest.remove_prefix(rest.find('.') + 1);
   }
-  if (rest.starts_with("optimizer.") || rest.starts_with("optimizer/")) return "optimizer state";
+  if (rest.starts_with("optimizer.") || rest.starts_with("optimizer/")) return kOptimizerRule;
   if (has_component(key, "_extra_state")) return kExtraStateRule;
   if (key.starts_with("rng_state") || key.starts_with("rerun_state_machine")) {
     return "trainer state";

@@ -46,7 +46,14 @@ struct LatentNormNames {
 };
 LatentNormNames latent_norm_names(Kind norm);
 
+// The name, within an MTP layer, of a parameter that is not its inner layer's. Otherwise empty.
+std::string_view mtp_name(Kind kind);
+// What precedes the inner layer's keys.
+constexpr std::string_view kMtpInnerLayer = "transformer_layer.";
+bool is_mtp_key(std::string_view key);
+
 constexpr std::string_view kExtraStateRule = "extra state";
+constexpr std::string_view kOptimizerRule = "optimizer state";
 
 // The rule under which an entry that is no weight is left out, or nothing.
 std::string_view megatron_set_aside_rule(std::string_view key);

@@ -141,6 +141,7 @@ Json megatron_model_fields(const Architecture& architecture, const MegatronLaunc
     // Experts add their own bias, which leaves none for the fused kernel.
     if (model.mlp_bias) fields["bias_dropout_fusion"] = false;
   }
+  if (model.mtp_layers > 0) fields["mtp_num_layers"] = model.mtp_layers;
   // Any list makes Megatron look for per-layer keys, even in a dense model.
   if (launch.layer_keys == LayerKeys::kPerLayer) {
     fields["moe_layer_freq"] = layer_pattern(model, &LayerRole::moe);

@@ -1,5 +1,7 @@
 #include "layouts/megatron/records.h"
 
+#include "layouts/megatron/layout.h"
+
 namespace reloom {
 namespace {
 
@@ -18,6 +20,9 @@ Cut cut_for(const Role& role) {
     case Kind::kQuery:
     case Kind::kQueryUp:
     case Kind::kLatentUp:
+    case Kind::kMtpEmbedding:
+    case Kind::kMtpMerge:
+    case Kind::kMtpHead:
       return {kRow, slices};
     case Kind::kGate:
     case Kind::kSharedGate:
@@ -96,15 +101,20 @@ std::vector<Record> megatron_records(const Model& model, const Layout& layout) {
 
 std::vector<std::string> megatron_extra_state_keys(const Model& model, LayerKeys keys) {
   const Architecture& architecture = model.architecture();
-  const bool stacked = keys == LayerKeys::kStacked;
   std::vector<std::string> result = {"decoder.final_layernorm._extra_state/shard_0_1"};
-  for (int layer = 0; layer < model.layers(); ++layer) {
-    const std::string prefix =
-        stacked ? "decoder.layers." : fmt::format("decoder.layers.{}.", layer);
+  for (int layer = 0; layer < model.all_layers(); ++layer) {
+    const bool mtp = layer >= model.layers();
+    const bool stacked = keys == LayerKeys::kStacked && !mtp;
+    std::string prefix = stacked ? "decoder.layers." : fmt::format("decoder.layers.{}.", layer);
     const auto add = [&](std::string_view module) {
       result.push_back(fmt::format("{}{}._extra_state/shard_{}_{}", prefix, module,
                                    stacked ? layer : 0, stacked ? model.layers() : 1));
     };
+    if (mtp) {
+      prefix = fmt::format("mtp.layers.{}.", layer - model.layers());
+      for (const char* module : {"enorm", "hnorm", "eh_proj", "final_layernorm"}) add(module);
+      prefix += kMtpInnerLayer;
+    }
     for (const char* module : input_modules(model)) add(module);
     add("self_attention.core_attention");
     add("self_attention.linear_proj");
@@ -112,7 +122,7 @@ std::vector<std::string> megatron_extra_state_keys(const Model& model, LayerKeys
       add("self_attention.q_layernorm");
       add("self_attention.k_layernorm");
     }
-    if (!architecture.layers[static_cast<size_t>(layer)].moe) {
+    if (!model.find({Kind::kRouter, layer})) {
       add("mlp.linear_fc1");
       add("mlp.linear_fc2");
       continue;

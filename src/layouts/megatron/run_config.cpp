@@ -58,11 +58,16 @@ Json provider(const Architecture& model, const Json& config, const MegatronLaunc
       {"tensor_model_parallel_size", 1},
       {"pipeline_model_parallel_size", 1},
   });
+  if (needs_reloom_spec(model)) {
+    fields["transformer_layer_spec"] = reference_to("reloom.megatron.layer_spec");
+    fields["mtp_layer_spec_transform"] = reference_to("reloom.megatron.mend_attention");
+    fields["attention_latent_norm_epsilon"] = LatentAttention::kNormEps;
+  }
   if (!model.any_layer(&LayerRole::moe)) return fields;
   fields.update({{"moe_grouped_gemm", true},
                  {"moe_permute_fusion", true},
                  {"moe_token_dispatcher_type", "alltoall"}});
-  if (!model.every_layer(&LayerRole::moe)) {
+  if (!model.every_layer(&LayerRole::moe) && !needs_reloom_spec(model)) {
     // The provider's default spec gives every layer experts, whatever moe_layer_freq says.
     fields["transformer_layer_spec"] = {
         {"_target_", "megatron.core.models.gpt.gpt_layer_specs.get_gpt_decoder_block_spec"},

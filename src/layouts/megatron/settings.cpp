@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "layouts/megatron/facts.h"
 #include "layouts/megatron/unsupported.h"
+#include "layouts/mtp.h"
 #include "models/config.h"
 #include "models/family.h"
 
@@ -130,6 +131,29 @@ MegatronModel in_first_family(const Json& facts, const Json& base) {
   fail("the checkpoint's settings fit no supported family ({})", join(reasons, "; "));
 }
 
+// Megatron-LM has no flags for these two, so its args record them only if a provider set them. With
+// other values in the config, only the user knows which were trained.
+void presume_default_betas(const Architecture& configured, std::vector<StatedSettings>& trainer) {
+  static constexpr const char* kFast = "rope_scaling.beta_fast";
+  const auto states = [](const StatedSettings& source) { return source.values.contains(kFast); };
+  if (trainer.empty() || !configured.latent || std::ranges::any_of(trainer, states) ||
+      optional_value<std::string>(trainer.front().values, fact::kRopeType) != "yarn") {
+    return;
+  }
+  const Rope usual;
+  trainer.push_back({"Megatron's defaults, which hold unless the model provider replaced them",
+                     {{kFast, usual.beta_fast}, {"rope_scaling.beta_slow", usual.beta_slow}}});
+}
+
+bool trained_with_other_latent_eps(const Architecture& model,
+                                   const std::vector<StatedSettings>& trainer) {
+  const auto set_it = [](const StatedSettings& source) {
+    return same_fact(source.values.value(fact::kLatentEps, Json()), LatentAttention::kNormEps);
+  };
+  return model.latent && !same_fact(model.norm_eps, LatentAttention::kNormEps) &&
+         !trainer.empty() && std::ranges::none_of(trainer, set_it);
+}
+
 std::optional<std::int64_t> stated_layers(const std::vector<StatedSettings>& trainer) {
   for (const StatedSettings& source : trainer) {
     if (const auto layers = optional_value<std::int64_t>(source.values, fact::kLayers)) {
@@ -142,10 +166,11 @@ std::optional<std::int64_t> stated_layers(const std::vector<StatedSettings>& tra
 }  // namespace
 
 void check_live_settings(const Json& fields, const Json& config) {
-  const Json config_facts = facts_of(read_architecture(config));
-  if (const auto layers = optional_value<std::int64_t>(fields, "mtp_num_layers"); layers > 0) {
+  const Architecture architecture = read_architecture(config);
+  const Json config_facts = facts_of(architecture);
+  if (optional_value<std::int64_t>(fields, "mtp_num_layers") > 0 && !can_have_mtp(architecture)) {
     refuse_setting("mtp_num_layers", fields.at("mtp_num_layers"),
-                   "multi-token prediction in a live model");
+                   fmt::format("{} has no names for {}", architecture.family, kMtpRule));
   }
   StatedSettings live = settings_from_fields(fields, "the Megatron model");
   accept_vocab_within_padding(config_facts, live.values);
@@ -168,6 +193,7 @@ MegatronModel resolve_megatron_model(const std::vector<StatedSettings>& trainer,
       }
       return facts_of(complete.emplace(read_architecture(config->values)));
     });
+    if (complete) presume_default_betas(*complete, sources);
     for (StatedSettings& source : sources) accept_vocab_within_padding(config_facts, source.values);
     const auto place = prefer == Prefer::kCheckpoint ? sources.end() : sources.begin();
     sources.insert(place, {config->origin, config_facts});
@@ -197,12 +223,11 @@ MegatronModel resolve_megatron_model(const std::vector<StatedSettings>& trainer,
   for (const std::string& disagreement : merged.disagreements) {
     model.notes.push_back(disagreement + "; the first was taken");
   }
-  if (const Architecture& found = model.architecture;
-      found.latent && !same_fact(found.norm_eps, LatentAttention::kNormEps)) {
+  if (trained_with_other_latent_eps(model.architecture, trainer)) {
     model.notes.push_back(fmt::format(
-        "by default Megatron trains the latent norms with an epsilon of {}, but transformers and "
-        "Reloom run them with {}, so the logits differ a little",
-        found.norm_eps, LatentAttention::kNormEps));
+        "Megatron trained the latent norms with an epsilon of {}, which vLLM also uses; "
+        "transformers and Reloom run them with {} whatever the config says",
+        model.architecture.norm_eps, LatentAttention::kNormEps));
   }
   if (positions == nullptr) {
     model.notes.push_back(fmt::format(

@@ -1,5 +1,7 @@
 #include "layouts/megatron/shard.h"
 
+#include <algorithm>
+
 #include "layouts/megatron/layout.h"
 
 namespace reloom {
@@ -23,12 +25,22 @@ StoredTensor slice(const StoredTensor& whole, size_t axis, const Range& range) {
   return {whole.name, box.shape, whole.pieces_in(box)};
 }
 
+using Shapes = std::map<std::string, Dims>;  // By unwrapped name.
+
 class Builder {
  public:
-  // `shapes` are by unwrapped name.
-  Builder(const Model& model, const MegatronPlace& place, const std::map<std::string, Dims>& shapes)
+  Builder(const Model& model, const MegatronPlace& place, const Shapes& shapes)
       : model_(model), place_(place), shapes_(shapes) {
-    if (place.first) add_vocabulary("embedding.word_embeddings.weight", {Kind::kEmbedding});
+    // A pipeline layout may put MTP on any stage, so the names tell. It needs an embedding there.
+    const bool mtp =
+        model.architecture().mtp_layers > 0 &&
+        (shapes.empty() ? place.last
+                        : std::ranges::any_of(shapes, is_mtp_key, &Shapes::value_type::first));
+    const bool embeds = place.first || mtp;
+    if (embeds) {
+      add_vocabulary("embedding.word_embeddings.weight", {Kind::kEmbedding});
+      layout.back().replica = !place.first;
+    }
     for (size_t local = 0; local < place.layers.size(); ++local) {
       const int layer = place.layers[local];
       if (layer < 0 || layer >= model.layers()) {
@@ -39,12 +51,15 @@ class Builder {
         if (parameter.role.layer == layer) add(parameter.role);
       }
     }
+    for (const Parameter& parameter : model.parameters()) {
+      if (mtp && model.is_mtp(parameter.role)) add_to_mtp(parameter.role);
+    }
     prefix_.clear();
     if (!place.last) return;
     layout.push_back(alone("decoder.final_layernorm.weight", {Kind::kFinalNorm}));
     // A tied head is a copy, and only where the embedding is on another stage.
     const bool tied = model.architecture().tied_embeddings;
-    if (!tied || !place.first || shapes.contains("output_layer.weight")) {
+    if (!tied || !embeds || shapes.contains("output_layer.weight")) {
       add_vocabulary("output_layer.weight", {tied ? Kind::kEmbedding : Kind::kHead});
       layout.back().replica = tied;
     }
@@ -138,6 +153,18 @@ class Builder {
     }
   }
 
+  void add_to_mtp(const Role& role) {
+    prefix_ = fmt::format("mtp.layers.{}.", role.layer - model_.layers());
+    const std::string name(mtp_name(role.kind));
+    if (role.kind == Kind::kMtpEmbedding || role.kind == Kind::kMtpHead) return;
+    if (role.kind == Kind::kMtpMerge) return add_split(alone(name, role), 0);
+    if (!name.empty()) return layout.push_back(alone(name, role));
+    // Newer cores renamed the module, and kept its key.
+    constexpr std::string_view kRenamed = "mtp_model_layer.";
+    prefix_ += has(std::string(kRenamed) + "pre_mlp_layernorm.weight") ? kRenamed : kMtpInnerLayer;
+    add(role);
+  }
+
   // Transformer Engine's spec gives each rank all the rows, and the local one a share.
   void add_latent_down(const std::string& name, const Role& role) {
     const StoredTensor whole = alone(name, role);
@@ -204,7 +231,7 @@ class Builder {
 
   const Model& model_;
   const MegatronPlace& place_;
-  const std::map<std::string, Dims>& shapes_;
+  const Shapes& shapes_;
   std::string prefix_;
 };
 
@@ -214,8 +241,18 @@ Layout default_megatron_shard_layout(const Model& model, const MegatronPlace& pl
   return Builder(model, place, {}).layout;
 }
 
+int64_t embedding_rows(const MegatronPlace& place, const TensorHeaders& tensors) {
+  int64_t rows = 0;
+  for (const auto& [wrapped, header] : tensors) {
+    const std::string name = unwrapped_name(wrapped);
+    if (name != "embedding.word_embeddings.weight" && name != "output_layer.weight") continue;
+    if (!header.shape.empty()) rows = std::max(rows, header.shape[0]);
+  }
+  return checked_mul(rows, place.tensor.count);
+}
+
 Shard megatron_shard(const Model& model, const MegatronPlace& place, const TensorHeaders& tensors) {
-  std::map<std::string, Dims> shapes;
+  Shapes shapes;
   std::map<std::string, const TensorHeaders::value_type*> unused;
   for (const auto& entry : tensors) {
     const std::string name = unwrapped_name(entry.first);

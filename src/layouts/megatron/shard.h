@@ -11,6 +11,9 @@ namespace reloom {
 // padded vocabulary. The tensors must be exactly the place's, apart from extra state.
 Shard megatron_shard(const Model& model, const MegatronPlace& place, const TensorHeaders& tensors);
 
+// Of the whole embedding or head, padding included. 0 if the place has neither.
+int64_t embedding_rows(const MegatronPlace& place, const TensorHeaders& tensors);
+
 // The tensors that the place has under Transformer Engine, with no padding.
 Layout default_megatron_shard_layout(const Model& model, const MegatronPlace& place);
 

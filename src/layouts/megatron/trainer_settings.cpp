@@ -56,6 +56,9 @@ void add_sizes(const Json& fields, Json& facts) {
   copy_fact<int64_t>(fields, "ffn_hidden_size", facts, "intermediate_size");
   copy_fact<int64_t>(fields, "vocab_size", facts, fact::kVocab);
   copy_fact<int64_t>(fields, "padded_vocab_size", facts, fact::kPaddedVocab);
+  if (const auto multiple = optional_value<int64_t>(fields, fact::kVocabMultiple); multiple > 0) {
+    facts[fact::kVocabMultiple] = *multiple;
+  }
   copy_fact<int64_t>(fields, "seq_length", facts, fact::kMaxPositions);
   copy_fact<double>(fields, "layernorm_epsilon", facts, "rms_norm_eps");
   copy_fact<bool>(fields, "share_embeddings_and_output_weights", facts, "tie_word_embeddings");
@@ -86,6 +89,7 @@ void add_latent_sizes(const Json& fields, Json& facts) {
       !same_fact(*eps, facts.value("rms_norm_eps", Json()))) {
     refuse_setting("attention_latent_norm_epsilon", *eps, "an epsilon that no config can state");
   }
+  copy_fact<double>(fields, "attention_latent_norm_epsilon", facts, fact::kLatentEps);
   facts[fact::kQkNorm] = false;
   facts["rope_interleave"] = true;
   copy_fact<int64_t>(fields, "num_attention_heads", facts, "num_key_value_heads");
@@ -376,7 +380,8 @@ void refuse_foreign_code(const Json& fields, const char* field) {
       "megatron.core.models.gpt.gpt_layer_specs.",
       "megatron.core.transformer.spec_utils.ModuleSpec",
       "megatron.core.transformer.transformer_block.TransformerBlockSubmodules",
-      "megatron.training.models.gpt."};
+      "megatron.training.models.gpt.",
+      "reloom.megatron."};
   const Json* value = find_value(fields, field);
   if (value == nullptr) return;
   const std::string name = target_name(*value, field);

@@ -50,7 +50,8 @@ TEST(MegatronLaunch, EachFlavorHasItsKeyScheme) {
 TEST(MegatronLaunch, OnlyPerLayerKeysListTheLayers) {
   EXPECT_THAT(flags(small("qwen3_moe")), Not(HasSubstr("--moe-layer-freq")));
   EXPECT_THAT(flags(small("qwen3_moe"), kSlimeLaunch), HasSubstr("--moe-layer-freq [1,1,1]"));
-  EXPECT_THAT(flags(small("qwen3"), kSlimeLaunch), HasSubstr("--moe-layer-freq [0,0,0]"));
+  EXPECT_THAT(flags(small("qwen3"), {.layer_keys = LayerKeys::kPerLayer}),
+              HasSubstr("--moe-layer-freq [0,0,0]"));
 }
 
 TEST(MegatronLaunch, GptOssHasItsWindowAndYarn) {
@@ -78,15 +79,18 @@ TEST(MegatronLaunch, RefusesWhatMegatronWouldComputeDifferently) {
   }
 }
 
+TEST(MegatronLaunch, SlimeGetsAProviderOnlyWhereItsOwnFallsShort) {
+  EXPECT_THAT(flags(small("qwen3_moe"), kSlimeLaunch), Not(HasSubstr("provider")));
+  EXPECT_THAT(flags(small("gpt_oss"), kSlimeLaunch),
+              AllOf(HasSubstr("reloom.slime.model_provider"), Not(HasSubstr("yarn"))));
+}
+
 TEST(MegatronLaunch, NotesSayWhatFlagsCannot) {
   const Architecture llama = small("llama", R"({"rope_scaling": {"rope_type": "llama3",
     "factor": 32, "low_freq_factor": 1, "high_freq_factor": 4,
     "original_max_position_embeddings": 8192}})");
   EXPECT_THAT(megatron_launch_notes(llama, kBridgeLaunch), IsEmpty());
-  EXPECT_THAT(megatron_launch_notes(llama, {}), Contains(HasSubstr("older Megatron-LM")));
-  EXPECT_THAT(megatron_launch_notes(llama, kSlimeLaunch), Contains(HasSubstr("8 in place of 32")));
-  EXPECT_THAT(megatron_launch_notes(small("qwen3_moe"), kSlimeLaunch),
-              Contains(HasSubstr("with a list for --moe-layer-freq")));
+  EXPECT_THAT(megatron_launch_notes(llama, {}), Contains(HasSubstr("that of 0.15 does not")));
   EXPECT_THAT(megatron_launch_notes(small("qwen2", R"({"vocab_size": 101})"), kBridgeLaunch),
               Contains(HasSubstr("should_pad_vocab")));
 }

@@ -59,11 +59,18 @@ def _let_latent_attention_run():
     latent.QuantizedTensor = getattr(latent, "QuantizedTensor", None) or ()
 
 
+def _let_mtp_be_built():
+    """Without Transformer Engine, core 0.21 passes mocks to isinstance."""
+    mtp = importlib.import_module("megatron.core.transformer.multi_token_prediction")
+    mtp.is_inference_column_parallel_linear = lambda module: False
+
+
 def join(rank, parallel, store):
     """Makes this process one rank of the job."""
     _stand_in_for_cuda()
     _define_names_missing_from_core_0_15()
     _let_latent_attention_run()
+    _let_mtp_be_built()
     torch.distributed.init_process_group(
         "gloo", init_method=f"file://{store}", rank=rank, world_size=parallel.world
     )

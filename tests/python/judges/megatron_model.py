@@ -6,7 +6,10 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.models.gpt.gpt_layer_specs import (
+    get_gpt_decoder_block_spec,
+    get_gpt_mtp_block_spec,
+)
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
@@ -138,6 +141,7 @@ def _transformer_config(spec, parallel):
         transformer_impl="local",
         use_cpu_initialization=True,
         perform_initialization=False,
+        mtp_num_layers=hf.get("num_nextn_predict_layers") or None,
         **_family_settings(hf),
         **_expert_settings(spec),
     )
@@ -167,13 +171,17 @@ def _set_up_rope(hf, config):
     return arguments
 
 
+def on_cpu(block, config):
+    for layer in block.layer_specs if config.multi_latent_attention else ():
+        layer.submodules.self_attention.submodules.core_attention = _LatentCore
+    return block
+
+
 def _block_spec(config, virtual):
     block = get_gpt_decoder_block_spec(config, False, normalization="RMSNorm", vp_stage=virtual)
-    for layer in block.layer_specs if config.multi_latent_attention else ():
-        attention = layer.submodules.self_attention
-        attention.submodules.core_attention = _LatentCore
+    for layer in on_cpu(block, config).layer_specs if config.multi_latent_attention else ():
         if config.q_lora_rank is None:
-            attention.module = _PlainQueries
+            layer.submodules.self_attention.module = _PlainQueries
     return block
 
 
@@ -195,9 +203,13 @@ def build(spec, parallel, config=None, **arguments):
     for index in range(parallel.vpp):
         virtual = index if parallel.vpp > 1 else None
         place = index * parallel.pp + stage
+        layers = _block_spec(config, virtual)
+        if config.mtp_num_layers:
+            mtp = get_gpt_mtp_block_spec(config, layers, False, vp_stage=virtual)
         chunk = GPTModel(
             config,
-            _block_spec(config, virtual),
+            layers,
+            mtp_block_spec=mtp if config.mtp_num_layers else None,
             vocab_size=math.ceil(hf["vocab_size"] / multiple) * multiple,
             max_sequence_length=hf["max_position_embeddings"],
             pre_process=place == 0,
@@ -214,6 +226,21 @@ def build(spec, parallel, config=None, **arguments):
             parameter.data.fill_(math.nan)
         chunks.append(chunk.eval())
     return chunks
+
+
+def forward_with_mtp(chunks, input_ids, vocab_size):
+    """On the last stage, the logits and then those of each MTP layer, stacked."""
+    states = []
+    if hasattr(last := chunks[-1], "mtp"):
+        hook = last.mtp.register_forward_hook(lambda module, inputs, output: states.append(output))
+    logits = forward(chunks, input_ids, vocab_size)
+    if logits is None:
+        return None
+    hook.remove()
+    tied = last.share_embeddings_and_output_weights
+    head = last.shared_embedding_or_output_weight() if tied else None
+    drafts = last.output_layer(states[0], weight=head)[0][..., :vocab_size]
+    return torch.stack([each.transpose(0, 1) for each in drafts.split(input_ids.shape[1])])
 
 
 def forward(chunks, input_ids, vocab_size):

@@ -14,6 +14,7 @@ _NORMS = {
     "self_attention.q_layernorm": "self_attn.q_norm",
     "self_attention.k_layernorm": "self_attn.k_norm",
 }
+_MTP = {"enorm": "enorm", "hnorm": "hnorm", "final_layernorm": "shared_head.norm"}
 _LATENT_MATRICES = {
     "linear_q_proj": "q_proj",
     "linear_q_down_proj": "q_a_proj",
@@ -126,17 +127,25 @@ def local_tensors(chunk, hf, config, padding):
 
     embedding = hf["model.embed_tokens.weight"]
     local = {}
-    if chunk.pre_process:
+    mtp_layers = chunk.mtp.layers if hasattr(chunk, "mtp") else []
+    embeds = chunk.pre_process or mtp_layers
+    if embeds:
         local["embedding.word_embeddings.weight"] = vocabulary_share(embedding)
     if chunk.post_process:
         local["decoder.final_layernorm.weight"] = hf["model.norm.weight"]
         if not config["tie_word_embeddings"]:
             local["output_layer.weight"] = vocabulary_share(hf["lm_head.weight"])
-        elif not chunk.pre_process:
+        elif not embeds:
             local["output_layer.weight"] = vocabulary_share(embedding)
     for index, layer in enumerate(chunk.decoder.layers):
         tensors = _within(f"model.layers.{layer.layer_number - 1}.", hf)
         local |= _prefixed(f"decoder.layers.{index}.", _layer(layer, tensors, config, tp))
+    for index, layer in enumerate(mtp_layers):
+        tensors = _within(f"model.layers.{config['num_hidden_layers'] + index}.", hf)
+        own = {f"{ours}.weight": tensors[f"{name}.weight"] for ours, name in _MTP.items()}
+        own["eh_proj.weight"] = _share(tensors["eh_proj.weight"], 0, tp)
+        own |= _prefixed("mtp_model_layer.", _layer(layer.mtp_model_layer, tensors, config, tp))
+        local |= _prefixed(f"mtp.layers.{index}.", own)
     assert local.keys() == weights(chunk).keys()
     return local
 

@@ -13,11 +13,12 @@ from unittest import mock
 
 import torch
 from megatron.core import parallel_state
+from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.transformer import TransformerConfig
 
 import reloom
 import reloom.slime
-from judges import megatron_model, megatron_weights
+from judges import megatron_jobs, megatron_model, megatron_weights
 from judges.megatron_ranks import Spec
 from judges.slime_stand_in import Slime
 from judges.tensors import read_config, read_tensors
@@ -34,10 +35,18 @@ def whole_tensors(parallel, folder, input_ids):
     """A one-rank model's tensors under Transformer Engine's names, and its logits."""
     [chunk] = filled_model(parallel, folder)
     tensors = {}
-    for name, parameter in chunk.named_parameters():
-        name = name.replace("input_layernorm.", "self_attention.linear_qkv.layer_norm_")
+    for name, parameter in megatron_model.weights(chunk).items():
+        name = name.replace("mtp_model_layer.", "transformer_layer.")
+        if chunk.config.multi_latent_attention:
+            name = re.sub(r"\.(q|kv)_layernorm\.", r".linear_\1_up_proj.layer_norm_", name)
+        else:
+            name = name.replace("input_layernorm.", "self_attention.linear_qkv.layer_norm_")
+        if name.startswith("decoder.layers.0.") and not hasattr(
+            chunk.decoder.layers[0].mlp, "router"
+        ):
+            name = name.replace("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_")
         name = re.sub(r"local_experts\.(\d+)\.(.*)", r"\2\1", name)
-        tensors[name] = parameter.detach().bfloat16()
+        tensors[name] = parameter.detach() if name.endswith("expert_bias") else parameter.bfloat16()
     return tensors, megatron_model.forward([chunk], input_ids, chunk.vocab_size)
 
 
@@ -139,16 +148,25 @@ def provide_and_run(parallel, folder, input_ids, flags=None):
     }
 
 
-def provide_and_narrow(parallel, folder, input_ids, flags):
-    """The logits, beta_fast, and the corrections' dtypes after the cast that Float16Module does."""
-    specs = "megatron.core.models.gpt.gpt_layer_specs.get_gpt_decoder_block_spec"
-    with mock.patch(specs, lambda config, **_: megatron_model._block_spec(config, None)):
+def provide_and_load(parallel, folder, checkpoint, input_ids, flags):
+    """The provider's logits from a checkpoint, its args, and the corrections' dtypes after the cast
+    that Float16Module does."""
+    real = gpt_layer_specs.get_gpt_decoder_block_spec
+
+    def on_cpu(config, **options):
+        return megatron_model.on_cpu(real(config, **options), config)
+
+    with mock.patch.object(gpt_layer_specs, real.__name__, on_cpu):
         args, [chunk] = _provide(parallel, folder, flags)
-    config = read_config(folder)
-    megatron_weights.fill([chunk], read_tensors(folder), config)
-    logits = megatron_model.forward([chunk], input_ids, config["vocab_size"])
+    spec = Spec(read_config(folder))
+    for parameter in megatron_model.weights(chunk).values():
+        parameter.data.fill_(torch.nan)
+    megatron_jobs.load([chunk], spec, checkpoint)
+    forward = megatron_model.forward_with_mtp if args.mtp_num_layers else megatron_model.forward
+    logits = forward([chunk], input_ids, spec.config["vocab_size"])
     dtypes = {b.dtype for n, b in chunk.bfloat16().named_buffers() if n.endswith(".expert_bias")}
-    return logits, getattr(args, "beta_fast", None), dtypes
+    plain = {k: v for k, v in vars(args).items() if isinstance(v, int | float | str | list | None)}
+    return logits, plain, dtypes
 
 
 def provider_error(parallel, folder, flags):
