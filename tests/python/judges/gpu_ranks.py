@@ -16,17 +16,22 @@ import torch.distributed as dist
 from judges.megatron_ranks import RankError
 
 TIME_LIMIT_S = 150
-_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+_SETTINGS = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_CUMEM_ENABLE": "0",  # As SGLang has it, and so a trainer on its host must.
+}
 
 
 def environment(host):
     """NCCL refuses two ranks on one GPU of one host, so each is told that it has its own."""
-    return _LOOPBACK | {"NCCL_HOSTID": host}
+    return _SETTINGS | {"NCCL_HOSTID": host}
 
 
 def _join(rank, world, device, store):
     shares_a_gpu = device == "cuda" and torch.cuda.device_count() < world
-    os.environ.update(environment(f"rank{rank}") if shares_a_gpu else _LOOPBACK)
+    os.environ.update(environment(f"rank{rank}") if shares_a_gpu else _SETTINGS)
     torch.set_num_threads(1)
     if device == "cuda":
         torch.cuda.set_device(rank % torch.cuda.device_count())
