@@ -4,6 +4,7 @@ export RELOOM_CACHE ?= $(HOME)/.cache/reloom
 JOBS ?= $(shell nproc)
 PEERS ?= $(filter-out __pycache__,$(notdir $(patsubst %/,%,$(wildcard tests/peers/*/))))
 FUZZ_SECONDS ?= 600
+PYTEST_WORKERS ?= 2
 
 BUILD_PACKAGES := g++ cmake ninja-build ccache libhwy-dev nlohmann-json3-dev libcli11-dev \
                   libfmt-dev libdeflate-dev libisal-dev libyaml-cpp-dev
@@ -30,8 +31,9 @@ sanitized = -DCMAKE_CXX_COMPILER=clang++ -DRELOOM_TESTS=ON -DRELOOM_SANITIZE=$(1
 CXX_FILES = $(shell find include src tests bench fuzz cmake -name '*.h' -o -name '*.cpp')
 
 .NOTPARALLEL:
-.PHONY: command demo package test test-cpp test-python test-install test-peers test-sanitized \
-        fuzz bench lint format stub clean build-packages test-packages configured sanitized
+.PHONY: command demo package wheel gpu-kit test test-cpp test-python test-install test-peers \
+        test-peer-real test-gpu-kit test-sanitized fuzz bench lint format stub clean \
+        build-packages test-packages configured sanitized
 
 command: build-packages
 	$(call configure,build)
@@ -43,6 +45,12 @@ demo: command
 package: configured
 	cmake --build build --target reloom_command reloom_python file_faults
 
+wheel: build-packages
+	@scripts/make-wheel.sh dist
+
+gpu-kit: wheel
+	@scripts/make-gpu-kit.sh dist/reloom-*.whl
+
 test: test-cpp test-python test-install
 
 test-cpp: configured
@@ -50,7 +58,7 @@ test-cpp: configured
 	$(call run_ctest,build)
 
 test-python: package
-	$(call python,test) -m pytest tests/python $(PYTEST_ARGS)
+	$(call python,test) -m pytest tests/python -n $(PYTEST_WORKERS) --dist loadfile $(PYTEST_ARGS)
 
 test-install: package
 	"$(call env_bin,test)/python" -m pytest tests/install $(PYTEST_ARGS)
@@ -60,6 +68,15 @@ test-peers: $(PEERS:%=test-peer-%)
 test-peer-%: package
 	@scripts/python-env.sh $*
 	$(call python,$*) -m pytest tests/peers/$* $(PYTEST_ARGS)
+
+# These install the wheel, so the build folder is not on their path.
+test-peer-real: wheel
+	@scripts/python-env.sh test
+	PYTHONPATH="$(CURDIR)/tests/python" "$(call env_bin,test)/python" -m pytest tests/peers/real $(PYTEST_ARGS)
+
+test-gpu-kit: gpu-kit
+	@scripts/python-env.sh bare
+	"$(call env_bin,bare)/python" dist/gpu-kit/run.py --out dist/gpu-report
 
 test-sanitized: sanitized
 	$(call run_ctest,build-address)
@@ -97,7 +114,7 @@ stub: package
 	$(call python,test) -m nanobind.stubgen --quiet -m reloom._core -o python/reloom/_core.pyi
 
 clean:
-	rm -rf build build-lint build-address build-thread
+	rm -rf build build-lint build-address build-thread build-wheel dist
 
 build-packages:
 	@scripts/install-packages.sh $(BUILD_PACKAGES)

@@ -1,10 +1,12 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+# STABLE_ABI takes effect only with the last component, which `make wheel` asks for.
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+             ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS src/bindings/*.cpp)
-nanobind_add_module(reloom_python NB_SUPPRESS_WARNINGS ${sources})
+nanobind_add_module(reloom_python STABLE_ABI NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(reloom_python PRIVATE reloom_cli reloom)
 set(package ${PROJECT_BINARY_DIR}/python/reloom)
 set_target_properties(reloom_python PROPERTIES OUTPUT_NAME _core
