@@ -35,11 +35,14 @@ Tensor Weights::logits(const Tokens& tokens, const RunOptions& run) const {
 
 Verdict verify(const Weights& a, const Weights& b, const VerifyOptions& options,
                const RunOptions& run) {
-  return public_call([&] { return verify_pair(source_of(a), source_of(b), options, run); });
+  return public_call([&] {
+    return verify_pair(WeightsAccess::checkpoint(a), WeightsAccess::checkpoint(b), options, run);
+  });
 }
 
 Verdict verify(const Weights& weights, const VerifyOptions& options, const RunOptions& run) {
-  return public_call([&] { return verify_alone(source_of(weights), options, run); });
+  return public_call(
+      [&] { return verify_alone(WeightsAccess::checkpoint(weights), options, run); });
 }
 
 RepairReport repair(const Weights& broken, const fs::path& destination, const Weights& base,

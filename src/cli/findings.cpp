@@ -19,6 +19,7 @@ enum class Severity : std::uint8_t { kFault, kUnexplained, kBenign };
 
 Severity severity_of(const Finding& finding) {
   if (finding.cause == cause::kSetAside) return Severity::kBenign;
+  if (finding.cause == cause::kExpertsAlike) return Severity::kUnexplained;
   if (finding.cause != cause::kChanged && finding.cause != cause::kRounded) return Severity::kFault;
   // A matrix that training cannot have made must not be lost among those that it did.
   for (const std::string_view doubt : {"no known arrangement fits", "are there twice"}) {

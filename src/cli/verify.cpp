@@ -35,10 +35,9 @@ std::string headline(const Request& request, const Verdict& verdict) {
     return (alone ? "Faulty: " : "Different: ") + count_of(std::ssize(verdict.findings), "finding");
   }
   if (alone) return "Sound: it is complete, with no NaN, no infinity and no tensor of zeros.";
-  if (verdict.findings.size() == 1 && verdict.findings.front().cause == cause::kSetAside) {
-    return "Same, apart from layers that one side sets aside.";
-  }
-  if (!verdict.findings.empty()) return "Close: values differ, but the logits pass.";
+  const auto differs = [](const Finding& finding) { return finding.cause != cause::kExpertsAlike; };
+  if (std::ranges::any_of(verdict.findings, differs))
+    return "Close: values differ, but the logits pass.";
   return "Same: every weight matches, and every setting that affects the logits.";
 }
 

@@ -1,6 +1,7 @@
 #include "kernels/reductions.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <optional>
 
@@ -25,6 +26,10 @@ using std::uint64_t;
 
 ByParity<Contrast> contrast(const Values& first, const Values& second) {
   return scalar::contrast_values(first, second);
+}
+
+bool same(const Values& first, const Values& second) {
+  return scalar::same_and_ordinary(first, second);
 }
 
 ByParity<Census> count(const Values& values) { return scalar::count_values(values); }
@@ -160,10 +165,45 @@ ByParity<Contrast> contrast(const Values& first, const Values& second) {
   return found;
 }
 
+constexpr int32_t kHugeBits = std::bit_cast<int32_t>(kHuge);
+
+// In lanes of 16 bits, since the upper half of an f32 tells whether it is huge.
+bool same(const Values& first, const Values& second) {
+  constexpr hn::ScalableTag<std::uint8_t> kBytes;
+  constexpr hn::ScalableTag<std::int16_t> kHalves;
+  constexpr int64_t kVector = hn::MaxLanes(kBytes);
+  constexpr int64_t kStep = 32 * kVector;
+  const auto magnitudes =
+      hn::BitCast(kHalves, words(first.dtype == DType::kF32 ? 0x7FFF0000 : 0x7FFF7FFF));
+  const auto limit = hn::Set(kHalves, static_cast<std::int16_t>(kHugeBits >> kBF16Dropped));
+  const auto* a = reinterpret_cast<const std::uint8_t*>(first.data);
+  const auto* b = reinterpret_cast<const std::uint8_t*>(second.data);
+  const int64_t size = size_of(first.dtype);
+  const int64_t whole = first.count * size / kVector * kVector;
+  for (int64_t begin = 0; begin < whole; begin += kStep) {
+    auto apart = hn::Zero(kHalves);
+    auto largest = apart;
+    const int64_t end = std::min(begin + kStep, whole);
+    HWY_UNROLL(4)
+    for (int64_t i = begin; i < end; i += kVector) {
+      const auto x = hn::BitCast(kHalves, hn::LoadU(kBytes, a + i));
+      apart = apart | (x ^ hn::BitCast(kHalves, hn::LoadU(kBytes, b + i)));
+      largest = hn::Max(largest, x & magnitudes);
+    }
+    if (!hn::AllTrue(kHalves, hn::And(apart == hn::Zero(kHalves), largest < limit))) return false;
+  }
+  return scalar::same_and_ordinary(first.from(whole / size), second.from(whole / size));
+}
+
 struct CensusLanes {
   Words non_finite;
   Words non_zero;
+  Words beyond;  // Huge, or not finite.
 };
+
+HWY_INLINE Census finish_census(const CensusLanes& lanes) {
+  return {total(lanes.non_finite), total(lanes.non_zero), total(lanes.beyond - lanes.non_finite)};
+}
 
 HWY_INLINE void add_values(Words bits, CensusLanes& lanes) {
   const Words magnitude = bits & words(kF32Magnitude);
@@ -171,6 +211,7 @@ HWY_INLINE void add_values(Words bits, CensusLanes& lanes) {
   lanes.non_finite =
       lanes.non_finite - hn::VecFromMask(kWords, magnitude > words(kF32Infinity - 1));
   lanes.non_zero = lanes.non_zero + hn::Min(magnitude, words(1));
+  lanes.beyond = lanes.beyond - hn::VecFromMask(kWords, magnitude > words(kHugeBits - 1));
 }
 
 template <DType kType>
@@ -178,15 +219,15 @@ ByParity<Census> count_as(const Values& values) {
   const int64_t whole = values.count - values.count % kTurn;
   ByParity<Census> found = scalar::count_values(values.from(whole));
   for (int64_t begin = 0; begin < whole; begin += kBlock) {
-    CensusLanes even{words(0), words(0)};
+    CensusLanes even{words(0), words(0), words(0)};
     CensusLanes odd = even;
     for (int64_t i = begin; i < std::min(begin + kBlock, whole); i += kTurn) {
       const Turn turn = load_turn<kType>(values, i);
       add_values(turn.even, even);
       add_values(turn.odd, odd);
     }
-    found[0] += {total(even.non_finite), total(even.non_zero)};
-    found[1] += {total(odd.non_finite), total(odd.non_zero)};
+    found[0] += finish_census(even);
+    found[1] += finish_census(odd);
   }
   return found;
 }
@@ -275,12 +316,18 @@ void check_dtype(const Values& values) {
 }  // namespace
 
 HWY_EXPORT(contrast);
+HWY_EXPORT(same);
 HWY_EXPORT(count);
 HWY_EXPORT(hash);
 
 ByParity<Contrast> contrast_values(const Values& first, const Values& second) {
   check_dtype(first);
   return HWY_DYNAMIC_DISPATCH(contrast)(first, second);
+}
+
+bool same_and_ordinary(const Values& first, const Values& second) {
+  check_dtype(first);
+  return HWY_DYNAMIC_DISPATCH(same)(first, second);
 }
 
 ByParity<Census> count_values(const Values& values) {

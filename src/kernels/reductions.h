@@ -51,13 +51,23 @@ struct Contrast {
 // Both have one dtype and count.
 ByParity<Contrast> contrast_values(const Values& first, const Values& second);
 
+// A magnitude that training does not reach: the largest weights of released models are in the
+// hundreds.
+constexpr float kHuge = 0x1p20F;
+
+// Whether both hold the same bytes, and every magnitude is below kHuge. They have one dtype and
+// count. It takes as long as memcmp.
+bool same_and_ordinary(const Values& first, const Values& second);
+
 struct Census {
   std::int64_t non_finite = 0;
   std::int64_t non_zero = 0;
+  std::int64_t huge = 0;  // Finite, and from kHuge up.
 
   Census& operator+=(const Census& other) {
     non_finite += other.non_finite;
     non_zero += other.non_zero;
+    huge += other.huge;
     return *this;
   }
   bool operator==(const Census&) const = default;

@@ -116,12 +116,21 @@ ByParity<Contrast> scalar::contrast_values(const Values& first, const Values& se
   return found;
 }
 
+bool scalar::same_and_ordinary(const Values& first, const Values& second) {
+  for (int64_t i = 0; i < first.count; ++i) {
+    if (std::bit_cast<int32_t>(first[i]) != std::bit_cast<int32_t>(second[i])) return false;
+    if (std::isnan(first[i]) || std::abs(first[i]) >= kHuge) return false;
+  }
+  return true;
+}
+
 ByParity<Census> scalar::count_values(const Values& values) {
   ByParity<Census> found{};
   for (int64_t i = 0; i < values.count; ++i) {
     Census& census = found[static_cast<size_t>(i % 2)];
     census.non_finite += std::isfinite(values[i]) ? 0 : 1;
     census.non_zero += canonical_bits(values[i]) == 0 ? 0 : 1;
+    census.huge += std::isfinite(values[i]) && std::abs(values[i]) >= kHuge ? 1 : 0;
   }
   return found;
 }

@@ -16,6 +16,7 @@ constexpr std::int32_t kCanonicalNan = 0x7FC00000;
 namespace scalar {
 
 ByParity<Contrast> contrast_values(const Values& first, const Values& second);
+bool same_and_ordinary(const Values& first, const Values& second);
 ByParity<Census> count_values(const Values& values);
 ByParity<std::uint64_t> hash_values(const Values& values, const Indices& indices);
 

@@ -17,10 +17,15 @@ constexpr std::string_view kScaled = "scaled";
 constexpr std::string_view kRounded = "rounded";
 constexpr std::string_view kMissing = "missing";
 constexpr std::string_view kNonFinite = "non_finite";
+constexpr std::string_view kOutOfRange = "out_of_range";
+constexpr std::string_view kUnrelated = "unrelated";
+constexpr std::string_view kExpertsCopied = "experts_copied";
+// Copies that are no sign of a fault, as when both sides have the same ones.
+constexpr std::string_view kExpertsAlike = "experts_alike";
 constexpr std::string_view kAllZero = "all_zero";
 constexpr std::string_view kConfig = "config";
 constexpr std::string_view kChanged = "changed";
-// Only one side has multi-token prediction layers, which play no part in the logits.
+// Only one side has multi-token prediction layers, and the other was trained without them.
 constexpr std::string_view kSetAside = "set_aside";
 
 }  // namespace reloom::cause

@@ -1,6 +1,7 @@
 #include "verify/compare.h"
 
 #include <bitset>
+#include <cmath>
 #include <cstring>
 
 #include "verify/tiles.h"
@@ -16,26 +17,35 @@ struct Rounding {
 constexpr std::array<Rounding, 4> kRoundings = {
     {{DType::kBF16, 0}, {DType::kBF16, 1}, {DType::kF16, 0}, {DType::kF16, 1}}};
 
+// Of one way of a tile, or of a whole parameter.
 struct Tally {
   Difference difference;
   std::bitset<kRoundings.size()> refuted;
   bool skipped = false;  // Whether some equal values were not tried against the roundings.
+  // Of a tile: each stretch that differs, and its expert.
+  std::vector<std::pair<size_t, Moments>> stretches;
 
-  Tally& operator+=(const Tally& other) {
-    difference.count += other.difference.count;
-    difference.largest = std::max(difference.largest, other.difference.largest);
+  void add_tile(const Tally& tile, int64_t experts) {
+    difference.count += tile.difference.count;
+    difference.largest = std::max(difference.largest, tile.difference.largest);
     for (size_t side = 0; side < 2; ++side) {
-      difference.non_finite[side] += other.difference.non_finite[side];
+      difference.non_finite[side] += tile.difference.non_finite[side];
+      difference.huge[side] += tile.difference.huge[side];
     }
-    difference.lowest_correlation =
-        std::min(difference.lowest_correlation, other.difference.lowest_correlation);
-    refuted |= other.refuted;
-    skipped |= other.skipped;
-    return *this;
+    for (const auto& [expert, moments] : tile.stretches) {
+      difference.experts.resize(static_cast<size_t>(experts));
+      ExpertDifference& found = difference.experts[expert];
+      found.differs = true;
+      found.moments += moments;
+      found.lowest_correlation = std::min(found.lowest_correlation, moments.correlation());
+      difference.lowest_correlation =
+          std::min(difference.lowest_correlation, found.lowest_correlation);
+    }
+    refuted |= tile.refuted;
+    skipped |= tile.skipped;
   }
 };
 
-using Sides = std::array<Values, 2>;
 using Ways = std::array<Tally, 2>;
 
 bool same_bytes(const Values& a, const Values& b) {
@@ -72,15 +82,48 @@ void try_roundings(const Stretch& stretch, const Sides& sides, Ways& ways) {
   }
 }
 
+// The moments leave out what is not finite, and one huge value shows in their squares.
+bool rules_out_extremes(const Moments& moments, int64_t count) {
+  const auto is_small = [&](size_t side) {
+    const double mean = moments.mean[side];
+    return moments.squares[side] + moments.count * mean * mean < double{kHuge} * kHuge / 2;
+  };
+  return moments.count == static_cast<double>(count) && is_small(0) && is_small(1);
+}
+
+void count_extremes(const Stretch& stretch, const Sides& sides, Ways& ways) {
+  for (size_t side = 0; side < 2; ++side) {
+    for (size_t parity = 0; const Census& census : count_values(sides[side])) {
+      Difference& difference = ways[stretch.way[parity++]].difference;
+      difference.non_finite[side] += census.non_finite;
+      difference.huge[side] += census.huge;
+    }
+  }
+}
+
 void measure(const Stretch& stretch, const Sides& sides, Ways& ways) {
   const auto [even, odd] = contrast_values(sides[0], sides[1]);
   std::array<Contrast, 2> by_way{};
   by_way[stretch.way[0]] += even;
   by_way[stretch.way[1]] += odd;
+  Moments all;
   for (size_t way = 0; way < by_way.size(); ++way) {
-    const auto& [count, largest, non_finite, moments] = by_way[way];
-    if (count != 0) ways[way] += {{count, largest, non_finite, moments.correlation()}, {}};
+    const Contrast& contrast = by_way[way];
+    all += contrast.moments;
+    if (contrast.count == 0) continue;
+    Difference& difference = ways[way].difference;
+    difference.count += contrast.count;
+    difference.largest = std::max(difference.largest, contrast.largest);
+    ways[way].stretches.emplace_back(stretch.region[kExpert].begin, contrast.moments);
   }
+  if (!rules_out_extremes(all, sides[0].count)) count_extremes(stretch, sides, ways);
+}
+
+// An MXFP4 code is below 8. The scale that means NaN is the largest.
+bool has_ordinary_scales(std::span<const std::byte> scales) {
+  std::byte largest{};
+  for (const std::byte scale : scales) largest = std::max(largest, scale);
+  return std::to_integer<int>(largest) - 127 <= std::ilogb(kHuge / 8);
 }
 
 class Comparer {
@@ -103,16 +146,17 @@ class Comparer {
       Ways ways = start(tile);
       compare(tile, {&firsts[worker], &seconds[worker]}, ways);
       const std::scoped_lock lock(mutex_);
-      for (size_t way = 0; way < tile.ways; ++way) tallies_[tile.pair[way]] += ways[way];
+      const int64_t experts = first_.source().model()[tile.parameter[0][0]].size[kExpert];
+      for (size_t way = 0; way < tile.ways; ++way) {
+        tallies_[tile.pair[way]].add_tile(ways[way], experts);
+      }
     });
-    first_.settle();
-    second_.settle();
+    first_.settle(&runner);
+    second_.settle(&runner);
     return std::move(tallies_);
   }
 
  private:
-  using Workers = std::array<Worker*, 2>;
-
   // What other tiles refuted need not be tried again.
   Ways start(const Tile& tile) {
     Ways ways{};
@@ -122,37 +166,27 @@ class Comparer {
     return ways;
   }
 
-  static bool same_plane(const Tile& tile, Plane plane, const Workers& workers) {
+  static bool same_ordinary_plane(const Tile& tile, Plane plane, const Workers& workers) {
     const LoadedTile a(tile, 0, workers[0]->gatherer, workers[0]->buffer, plane);
     const LoadedTile b(tile, 1, workers[1]->gatherer, workers[1]->buffer, plane);
-    return std::memcmp(a.bytes().data(), b.bytes().data(), a.bytes().size()) == 0;
+    return std::memcmp(a.bytes().data(), b.bytes().data(), a.bytes().size()) == 0 &&
+           (plane != Plane::kScales || has_ordinary_scales(a.bytes()));
   }
 
   void compare(const Tile& tile, const Workers& workers, Ways& ways) const {
-    if (skips_equal_ && tile.packed && same_plane(tile, Plane::kScales, workers) &&
-        same_plane(tile, Plane::kCodes, workers)) {
+    if (skips_equal_ && tile.packed && same_ordinary_plane(tile, Plane::kScales, workers) &&
+        same_ordinary_plane(tile, Plane::kCodes, workers)) {
       ways[0].skipped = ways[1].skipped = true;
       return;
     }
-    // One side is held while the other passes by. Whichever it is, only one buffer grows large.
-    const size_t held_side = tile.turned.value_or(0);
-    const size_t passing_side = 1 - held_side;
-    const LoadedTile held(tile, held_side, workers[held_side]->gatherer, workers[0]->buffer);
-    for (const Tile& band : tile.bands()) {
-      const LoadedTile passing(band, passing_side, workers[passing_side]->gatherer,
-                               workers[1]->buffer);
-      for (const Stretch& stretch : band.stretches()) {
-        Sides sides;
-        sides[held_side] = held.values(stretch);
-        sides[passing_side] = passing.values(stretch);
-        if (skips_equal_ && same_bytes(sides[0], sides[1])) {
-          for (const size_t way : stretch.way) ways[way].skipped = true;
-          continue;
-        }
-        measure(stretch, sides, ways);
-        try_roundings(stretch, sides, ways);
+    visit_sides(tile, workers, [&](const Stretch& stretch, const Sides& sides) {
+      if (skips_equal_ && same_and_ordinary(sides[0], sides[1])) {
+        for (const size_t way : stretch.way) ways[way].skipped = true;
+        return;
       }
-    }
+      measure(stretch, sides, ways);
+      try_roundings(stretch, sides, ways);
+    });
   }
 
   CheckedReader& first_;

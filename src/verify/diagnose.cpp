@@ -2,26 +2,22 @@
 
 #include <map>
 
-#include "base/text.h"
-#include "layouts/mtp.h"
 #include "models/config.h"
 #include "verify/causes.h"
-#include "verify/compare.h"
-#include "verify/probe.h"
-#include "verify/statistics.h"
+#include "verify/copies.h"
+#include "verify/likeness.h"
+#include "verify/pairing.h"
+#include "verify/quantized.h"
 
 namespace reloom {
 namespace {
 
-// No misreading leaves a matrix this close to what it was, in every tile.
-constexpr double kArrangedAlike = 0.98;
-
-// Quantizing to MXFP4 leaves about 0.99.
-constexpr double kQuantizedAlike = 0.95;
-
 double lowest_correlation(std::span<const Match> matches) {
   return std::ranges::min(matches, {}, &Match::correlation).correlation;
 }
+
+// Biases and sinks may start at zero, and be trained from there.
+bool needs_values(const Role& role) { return role.is_matrix() || role.is_norm(); }
 
 class Diagnoser {
  public:
@@ -30,7 +26,8 @@ class Diagnoser {
         second_(second),
         runner_(runner),
         model_(first.source().model()),
-        differences_(model_.parameters().size()) {
+        differences_(model_.parameters().size()),
+        overwritten_(model_.parameters().size()) {
     diagnosis_.matches.resize(model_.parameters().size());
   }
 
@@ -39,14 +36,24 @@ class Diagnoser {
          compare_settings(model_.architecture(), second_.source().model().architecture())) {
       add(setting, cause::kConfig, fmt::format("{} in the first, {} in the second", left, right));
     }
-    const std::vector<ParameterPair> pairs = pair_parameters();
+    const Pairing pairing = pair_parameters(first_, second_, runner_);
+    add_all(pairing.findings);
+    diagnosis_.alike = pairing.alike;
+    const std::vector<ParameterPair>& pairs = pairing.pairs;
     const std::vector<Difference> differences = compare_values(first_, second_, pairs, runner_);
     for (size_t pair = 0; pair < pairs.size(); ++pair) {
-      differences_[pairs[pair].first] = differences[pair];
+      differences_[pairs[pair].first] = &differences[pair];
     }
     match(plan_jobs(search));
-    for (const ParameterPair& pair : pairs)
-      explain(pair, differences_[pair.first].value_or(Difference{}));
+    look_for_copies(pairs);
+    const auto unlike = find_unlike(
+        first_, second_, pairs, differences,
+        [&](const ParameterPair& pair, int64_t expert) { return is_explained(pair, expert); },
+        runner_);
+    for (size_t pair = 0; pair < pairs.size(); ++pair) {
+      runner_.poll();
+      explain(pairs[pair], differences[pair], unlike[pair]);
+    }
     return std::move(diagnosis_);
   }
 
@@ -55,51 +62,14 @@ class Diagnoser {
     diagnosis_.findings.push_back({std::move(parameter), std::string(cause), std::move(detail)});
   }
 
-  std::vector<ParameterPair> pair_parameters() {
-    const Model& other = second_.source().model();
-    std::vector<ParameterPair> pairs;
-    const auto unpaired = [&](const Role& role, std::string_view cause, std::string detail) {
-      add(role.name(), cause, std::move(detail));
-      diagnosis_.alike = false;
-    };
-    const bool first_has_mtp = model_.architecture().mtp_layers > 0;
-    const bool lone_mtp = first_has_mtp != (other.architecture().mtp_layers > 0);
-    if (lone_mtp) {
-      add(std::string(kMtpRule), cause::kSetAside,
-          first_has_mtp ? "only in the first" : "only in the second");
-    }
-    for (size_t index = 0; index < model_.parameters().size(); ++index) {
-      const Role& role = model_[index].role;
-      if (lone_mtp && model_.is_mtp(role)) continue;
-      const std::optional<size_t> twin = other.find(role);
-      if (!twin) {
-        unpaired(role, cause::kMissing, "only in the first");
-      } else if (model_[index].size != other[*twin].size) {
-        unpaired(role, cause::kConfig,
-                 fmt::format("shape {} in the first, {} in the second",
-                             to_string(model_[index].shape()), to_string(other[*twin].shape())));
-      } else if (const Flaws& flaws = first_.source().flaws(index); !flaws.missing.empty()) {
-        unpaired(role, cause::kMissing, "in the first, " + flaws.missing);
-      } else if (const Flaws& theirs = second_.source().flaws(*twin); !theirs.missing.empty()) {
-        unpaired(role, cause::kMissing, "in the second, " + theirs.missing);
-      } else {
-        pairs.push_back({index, *twin});
-      }
-    }
-    for (const Parameter& parameter : other.parameters()) {
-      if (lone_mtp && other.is_mtp(parameter.role)) continue;
-      if (!model_.find(parameter.role))
-        unpaired(parameter.role, cause::kMissing, "only in the second");
-    }
-    return pairs;
+  void add_all(std::span<const Finding> findings) {
+    diagnosis_.findings.insert(diagnosis_.findings.end(), findings.begin(), findings.end());
   }
 
   // Null unless both models hold it.
   [[nodiscard]] const Difference* difference_of(const Role& role) const {
     const std::optional<size_t> index = model_.find(role);
-    if (!index) return nullptr;
-    const std::optional<Difference>& difference = differences_[*index];
-    return difference ? &*difference : nullptr;
+    return index ? differences_[*index] : nullptr;
   }
 
   [[nodiscard]] std::vector<MatchJob> plan_jobs(Search search) const {
@@ -147,38 +117,103 @@ class Diagnoser {
     });
   }
 
-  void explain(const ParameterPair& pair, const Difference& difference) {
+  void look_for_copies(std::span<const ParameterPair> pairs) {
+    std::array<std::vector<size_t>, 2> parameters;
+    for (const ParameterPair& pair : pairs) {
+      parameters[0].push_back(pair.first);
+      if (differences_[pair.first]->count != 0) parameters[1].push_back(pair.second);
+    }
+    copies_ = {find_copies(first_, parameters[0], runner_),
+               find_copies(second_, parameters[1], runner_)};
+    for (const ParameterPair& pair : pairs) {
+      const Difference& difference = *differences_[pair.first];
+      const Copies& first = copies_[0][pair.first];
+      Copies& second = copies_[1][pair.second];
+      if (difference.count == 0) second = first;
+      overwritten_[pair.first] = {overwrote_experts(first, second, difference),
+                                  overwrote_experts(second, first, difference)};
+    }
+  }
+
+  [[nodiscard]] const Copies& copies_of(const ParameterPair& pair, size_t side) const {
+    return copies_[side][side == 0 ? pair.first : pair.second];
+  }
+
+  [[nodiscard]] bool is_overwritten(size_t parameter) const {
+    return overwritten_[parameter][0] || overwritten_[parameter][1];
+  }
+
+  [[nodiscard]] bool is_explained(const ParameterPair& pair, int64_t expert) const {
+    if (is_overwritten(pair.first)) return true;
+    const std::optional<ParameterMatch>& found = diagnosis_.matches[pair.first];
+    if (!found) return false;
+    const Match& match = found->experts[static_cast<size_t>(expert)];
+    return match.misreading != 0 || match.expert != expert || match.scale ||
+           (match.zeroed && needs_values(model_[pair.first].role));
+  }
+
+  void explain(const ParameterPair& pair, const Difference& difference,
+               std::span<const Finding> unlike) {
     const Parameter& parameter = model_[pair.first];
     const std::string name = parameter.role.name();
+    // Copies on one side that are like their counterparts are just where its training began.
+    for (size_t side = 0; side < 2; ++side) {
+      const Copies& copies = copies_of(pair, side);
+      const bool shared = copies == copies_of(pair, 1 - side);
+      if (!copies.any() || overwritten_[pair.first][side] || (shared ? side == 1 : unlike.empty()))
+        continue;
+      add(name, cause::kExpertsAlike,
+          fmt::format("in {}, {}", shared ? "both" : fmt::format("the {}", kSides[side]),
+                      copies.describe()));
+    }
     const size_t before = diagnosis_.findings.size();
-    for (const auto& [side, flaws] : {std::pair{"first", &first_.source().flaws(pair.first)},
-                                      {"second", &second_.source().flaws(pair.second)}}) {
-      if (flaws->transposed.empty()) continue;
-      add(name, cause::kTransposed, fmt::format("in the {}, {}", side, flaws->transposed));
-    }
+    explain_each_side(pair, difference);
     if (difference.count == 0) return;
-    if (difference.non_finite[0] + difference.non_finite[1] > 0) {
-      add(name, cause::kNonFinite,
-          fmt::format("NaN or infinite values: {} in the first, {} in the second",
-                      difference.non_finite[0], difference.non_finite[1]));
-    }
     const std::optional<ParameterMatch>& found = diagnosis_.matches[pair.first];
     if (found) {
       explain_arrangement(parameter, *found);
       explain_scale(parameter, *found);
       explain_zeros(parameter, *found);
     }
+    add_all(unlike);
     if (diagnosis_.findings.size() > before) return;
 
-    std::string detail = fmt::format("{} of {} values differ, by up to {:.3g}", difference.count,
-                                     parameter.values(), difference.largest);
+    const std::string detail =
+        fmt::format("{} of {} values differ, by up to {:.3g}", difference.count, parameter.values(),
+                    difference.largest);
     if (difference.rounded_to) {
       add(name, cause::kRounded, fmt::format("to {}; {}", name_of(*difference.rounded_to), detail));
-    } else if (difference.lowest_correlation >= kQuantizedAlike && is_quantized_twin(pair)) {
-      add(name, cause::kRounded, "to mxfp4; " + detail);
+    } else if (const auto encoding =
+                   find_quantization(first_, second_, pair, difference, runner_)) {
+      add(name, cause::kRounded, fmt::format("to {}; {}", *encoding, detail));
+      diagnosis_.quantized = true;
     } else {
       add(name, cause::kChanged, detail + (found ? describe_fit(parameter, *found) : ""));
     }
+  }
+
+  void explain_each_side(const ParameterPair& pair, const Difference& difference) {
+    const std::string name = model_[pair.first].role.name();
+    const std::array flaws = {&first_.source().flaws(pair.first),
+                              &second_.source().flaws(pair.second)};
+    for (size_t side = 0; side < 2; ++side) {
+      const auto add_here = [&](std::string_view cause, const std::string& detail) {
+        add(name, cause, fmt::format("in the {}, {}", kSides[side], detail));
+      };
+      if (!flaws[side]->transposed.empty()) add_here(cause::kTransposed, flaws[side]->transposed);
+      if (overwritten_[pair.first][side]) {
+        add_here(cause::kExpertsCopied, copies_of(pair, side).describe());
+      }
+    }
+    const auto add_any = [&](std::string_view cause, const std::array<int64_t, 2>& counts,
+                             std::string_view what) {
+      if (counts[0] + counts[1] == 0) return;
+      add(name, cause,
+          fmt::format("{}: {} in the first, {} in the second", what, counts[0], counts[1]));
+    };
+    add_any(cause::kNonFinite, difference.non_finite, "NaN or infinite values");
+    if (difference.non_finite[0] + difference.non_finite[1] > 0) return;
+    add_any(cause::kOutOfRange, difference.huge, fmt::format("values beyond {:.0e}", kHuge));
   }
 
   static std::string describe_fit(const Parameter& parameter, const ParameterMatch& found) {
@@ -187,11 +222,6 @@ class Diagnoser {
       if (!match.doubt.empty()) return "; " + match.doubt;
     }
     return fmt::format("; correlation {:.3f}", lowest_correlation(found.experts));
-  }
-
-  static std::string which_experts(const Parameter& parameter, std::span<const int64_t> experts) {
-    if (std::ssize(experts) == parameter.size[kExpert]) return "";
-    return fmt::format("expert{} {}; ", experts.size() > 1 ? "s" : "", list_ranges(experts));
   }
 
   void explain_arrangement(const Parameter& parameter, const ParameterMatch& found) {
@@ -210,7 +240,7 @@ class Diagnoser {
       };
       const Misreading& misreading = (*found.misreadings)[match.misreading];
       for (const std::string_view cause : misreading.causes) note(cause, misreading.detail);
-      if (match.expert != expert) {
+      if (match.expert != expert && !is_overwritten(found.parameter)) {
         note(cause::kExpertsPermuted,
              fmt::format("the second's expert {} is the first's {}", expert, match.expert));
       }
@@ -237,47 +267,25 @@ class Diagnoser {
                     factor));
   }
 
-  // Not for biases or sinks, which may start at zero and be trained from there.
   void explain_zeros(const Parameter& parameter, const ParameterMatch& found) {
     std::vector<int64_t> experts;
     for (int64_t expert = 0; const Match& match : found.experts) {
       if (match.zeroed) experts.push_back(expert);
       ++expert;
     }
-    if (experts.empty() || !(parameter.role.is_matrix() || parameter.role.is_norm())) return;
+    if (experts.empty() || !needs_values(parameter.role)) return;
     add(parameter.role.name(), cause::kAllZero,
         which_experts(parameter, experts) + "on one side, in every value sampled");
-  }
-
-  // Judged on a few blocks of each expert. Either side may have been decoded since.
-  bool is_quantized_twin(const ParameterPair& pair) {
-    const Parameter& parameter = model_[pair.first];
-    if (!parameter.role.per_expert() || parameter.size[kColumn] % kMxfp4Block != 0) return false;
-    const auto corner = [&](size_t index) {
-      std::vector<Element> elements;
-      for (int64_t i = 0; i < std::min<int64_t>(parameter.size[kRow], 16) * kMxfp4Block; ++i) {
-        elements.push_back({index, i / kMxfp4Block, i % kMxfp4Block});
-      }
-      return elements;
-    };
-    const Probe first_probe(first_.source(), corner(pair.first));
-    const Probe second_probe(second_.source(), corner(pair.second));
-    Worker first{Gatherer(first_)};
-    Worker second{Gatherer(second_)};
-    for (int64_t expert = 0; expert < parameter.size[kExpert]; ++expert) {
-      runner_.poll();
-      const std::vector<float> a = first_probe.read(expert, first);
-      const std::vector<float> b = second_probe.read(expert, second);
-      if (a == b || (!is_mxfp4_of(a, b) && !is_mxfp4_of(b, a))) return false;
-    }
-    return true;
   }
 
   CheckedReader& first_;
   CheckedReader& second_;
   Runner& runner_;
   const Model& model_;
-  std::vector<std::optional<Difference>> differences_;  // By parameter of the first.
+  // These two are by parameter of the first.
+  std::vector<const Difference*> differences_;
+  std::vector<std::array<bool, 2>> overwritten_;  // Whether each side's copies are a fault.
+  std::array<std::vector<Copies>, 2> copies_;     // By side, then its parameter.
   Diagnosis diagnosis_;
 };
 

@@ -15,6 +15,8 @@ struct Diagnosis {
   std::vector<std::optional<ParameterMatch>> matches;
   // Both hold all the same parameters, in the same shapes.
   bool alike = true;
+  // Some matrix is the other side's in MXFP4 or FP8.
+  bool quantized = false;
 };
 
 enum class Search : std::uint8_t {

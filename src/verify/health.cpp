@@ -1,6 +1,7 @@
 #include "verify/health.h"
 
 #include <cmath>
+#include <numeric>
 
 #include "base/text.h"
 #include "verify/causes.h"
@@ -12,22 +13,37 @@ namespace {
 using Position = std::array<int64_t, 3>;  // By Axis.
 constexpr Position kNowhere = {INT64_MAX, 0, 0};
 
+// The values of one bad kind.
+struct Offenders {
+  int64_t count = 0;
+  Position first = kNowhere;
+
+  void add(const Offenders& other) {
+    count += other.count;
+    first = std::min(first, other.first);
+  }
+};
+
 struct Condition {
-  int64_t non_finite = 0;
-  Position first_non_finite = kNowhere;
+  Offenders non_finite;
+  Offenders huge;
   std::vector<bool> non_zero;  // By expert.
 };
 
-// The first in row-major order, whatever order the tile has.
-Position first_non_finite(const LoadedTile& loaded, const Region& region, size_t way) {
+bool is_non_finite(float value) { return !std::isfinite(value); }
+bool is_huge(float value) { return std::isfinite(value) && std::abs(value) >= kHuge; }
+
+// Finds the first in row-major order, whatever order the tile has.
+Offenders locate(int64_t count, bool (*offends)(float), const LoadedTile& loaded,
+                 const Region& region, size_t way) {
   const auto& [experts, rows, columns] = region;
-  for (int64_t row = rows.begin; row < rows.end(); ++row) {
+  for (int64_t row = rows.begin; row < rows.end() && count != 0; ++row) {
     for (int64_t column = columns.begin; column < columns.end(); ++column) {
       const Stretch element{{{experts, {row, 1}, {column, 1}}}, {way, way}};
-      if (!std::isfinite(loaded.values(element)[0])) return {experts.begin, row, column};
+      if (offends(loaded.values(element)[0])) return {count, {experts.begin, row, column}};
     }
   }
-  return kNowhere;
+  return {};
 }
 
 std::string describe(const Parameter& parameter, const Position& position) {
@@ -45,12 +61,15 @@ void report(const Parameter& parameter, const Flaws& flaws, const Condition& con
   };
   if (!flaws.missing.empty()) return add(cause::kMissing, flaws.missing);
   if (!flaws.transposed.empty()) add(cause::kTransposed, flaws.transposed);
-  if (condition.non_finite != 0) {
-    add(cause::kNonFinite,
-        fmt::format("{} of {} values {} NaN or infinite, the first at {}", condition.non_finite,
-                    parameter.values(), condition.non_finite == 1 ? "is" : "are",
-                    describe(parameter, condition.first_non_finite)));
-  }
+  const auto add_any = [&](std::string_view cause, const Offenders& found, std::string_view what) {
+    if (found.count == 0) return;
+    add(cause,
+        fmt::format("{} of {} values {} {}, the first at {}", found.count, parameter.values(),
+                    found.count == 1 ? "is" : "are", what, describe(parameter, found.first)));
+  };
+  add_any(cause::kNonFinite, condition.non_finite, "NaN or infinite");
+  if (condition.non_finite.count == 0)
+    add_any(cause::kOutOfRange, condition.huge, fmt::format("beyond {:.0e}", kHuge));
   std::vector<int64_t> zero;
   for (int64_t expert = 0; expert < parameter.size[kExpert]; ++expert) {
     if (!condition.non_zero[static_cast<size_t>(expert)]) zero.push_back(expert);
@@ -66,31 +85,41 @@ void report(const Parameter& parameter, const Flaws& flaws, const Condition& con
 }  // namespace
 
 std::vector<Finding> check_health(CheckedReader& reader, Runner& runner) {
+  std::vector<size_t> all(reader.source().model().parameters().size());
+  std::iota(all.begin(), all.end(), 0);
+  return check_health(reader, all, runner);
+}
+
+std::vector<Finding> check_health(CheckedReader& reader, std::span<const size_t> parameters,
+                                  Runner& runner) {
   const Source& source = reader.source();
   const Model& model = source.model();
-  std::vector<Condition> conditions;
-  for (const Parameter& parameter : model.parameters()) {
-    conditions.emplace_back().non_zero.resize(static_cast<size_t>(parameter.size[kExpert]));
+  std::vector<Condition> conditions(model.parameters().size());
+  std::vector<ParameterPair> readable;
+  for (const size_t index : parameters) {
+    conditions[index].non_zero.resize(static_cast<size_t>(model[index].size[kExpert]));
+    if (source.flaws(index).missing.empty()) readable.push_back({index, index});
   }
   std::mutex mutex;
-  Tiling(source, runner.memory())
+  Tiling(source, source, readable, runner.memory())
       .scan(reader, runner, [&](const Tile& tile, const LoadedTile& loaded) {
         for (const Stretch& stretch : tile.stretches()) {
           for (size_t parity = 0; const Census& census : count_values(loaded.values(stretch))) {
             const size_t way = stretch.way[parity++];
-            const Position first =
-                census.non_finite == 0 ? kNowhere : first_non_finite(loaded, stretch.region, way);
+            const Offenders non_finite =
+                locate(census.non_finite, is_non_finite, loaded, stretch.region, way);
+            const Offenders huge = locate(census.huge, is_huge, loaded, stretch.region, way);
             const std::scoped_lock lock(mutex);
             Condition& condition = conditions[tile.parameter[0][way]];
-            condition.non_finite += census.non_finite;
-            condition.first_non_finite = std::min(condition.first_non_finite, first);
+            condition.non_finite.add(non_finite);
+            condition.huge.add(huge);
             const auto expert = static_cast<size_t>(stretch.region[kExpert].begin);
             if (census.non_zero != 0) condition.non_zero[expert] = true;
           }
         }
       });
   std::vector<Finding> findings;
-  for (size_t index = 0; index < conditions.size(); ++index) {
+  for (const size_t index : parameters) {
     report(model[index], source.flaws(index), conditions[index], findings);
   }
   return findings;

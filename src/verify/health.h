@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "base/runner.h"
@@ -9,7 +10,11 @@
 namespace reloom {
 
 // Reads every value, and so checks every CRC. Finds parameters that are missing or in a transposed
-// shape, that hold NaN or infinity, or that are all zero, for any one expert.
+// shape, that hold NaN, infinity or huge values, or that are all zero, for any one expert.
 std::vector<Finding> check_health(CheckedReader& reader, Runner& runner);
+
+// The same for just these parameters.
+std::vector<Finding> check_health(CheckedReader& reader, std::span<const size_t> parameters,
+                                  Runner& runner);
 
 }  // namespace reloom

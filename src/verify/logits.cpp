@@ -16,9 +16,14 @@ constexpr double kRoundedGate = 0.05;
 constexpr double kReroutedGate = 2;
 // Rounding leaves nine tokens in ten below this, even where it reroutes others.
 constexpr double kCalmKl = 0.02;
+// Where the weights are shown to be each other's, quantized, the logits only tell whether the model
+// survived that.
+constexpr double kSurvivedMeanKl = 0.5;
+constexpr double kSurvivedGate = 20;
 
 constexpr int64_t kDefaultLength = 256;
 constexpr int64_t kPastWindow = 64;
+constexpr int64_t kLongestWindow = 4096;
 // Of one side's logits at a time. Each batch reads the head again.
 constexpr int64_t kBatchBytes = 256 * kMiB;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
@@ -91,6 +96,15 @@ double rounded_gate(const Architecture& architecture, std::span<const Gap> gaps)
   return rerouted ? kReroutedGate : kRoundedGate;
 }
 
+double pair_gate(Closeness closeness, const Architecture& architecture, std::span<const Gap> gaps) {
+  if (closeness == Closeness::kSame) return kExactGate;
+  double sum = 0;
+  for (const Gap& gap : gaps) sum += gap.kl;
+  const bool survived = sum <= kSurvivedMeanKl * static_cast<double>(gaps.size());
+  return closeness == Closeness::kQuantized && survived ? kSurvivedGate
+                                                        : rounded_gate(architecture, gaps);
+}
+
 LogitsReport summarise(std::span<const Gap> gaps, double gate) {
   const int64_t tokens = std::ssize(gaps);
   LogitsReport report;
@@ -107,10 +121,12 @@ LogitsReport summarise(std::span<const Gap> gaps, double gate) {
   return report;
 }
 
-// A window as long as the model's whole context never closes, and needs no outrunning.
+// A window as long as the model's whole context never closes, and needs no outrunning. To outrun
+// a huge one would take hours, and the settings are compared in any case.
 int64_t length_for(const Architecture& a) {
   const bool closes = a.any_layer(&LayerRole::sliding) && a.window < a.max_positions;
-  return std::max(kDefaultLength, closes ? a.window + kPastWindow : 0);
+  return std::max(kDefaultLength,
+                  closes && a.window <= kLongestWindow ? a.window + kPastWindow : 0);
 }
 
 // The standard fixes this generator's numbers, though not those of its distributions.
@@ -142,7 +158,7 @@ std::string first_difference(Pass& first, Pass& second) {
 
 }  // namespace
 
-LogitsReport compare_logits(CheckedReader& first, CheckedReader& second, bool same_values,
+LogitsReport compare_logits(CheckedReader& first, CheckedReader& second, Closeness closeness,
                             Runner& runner) {
   const Architecture& a = first.source().model().architecture();
   const Architecture& b = second.source().model().architecture();
@@ -157,9 +173,9 @@ LogitsReport compare_logits(CheckedReader& first, CheckedReader& second, bool sa
   const std::string parting = first_difference(first_pass, second_pass);
   const std::vector<Gap> gaps =
       measure(logits_of(first_pass), logits_of(second_pass), length, a.vocab, team);
-  first.settle();
-  second.settle();
-  LogitsReport report = summarise(gaps, same_values ? kExactGate : rounded_gate(a, gaps));
+  first.settle(&runner);
+  second.settle(&runner);
+  LogitsReport report = summarise(gaps, pair_gate(closeness, a, gaps));
   report.first_difference = parting.empty() && report.max_abs > 0 ? "head" : parting;
   return report;
 }
@@ -184,7 +200,7 @@ LogitsReport compare_with_live(CheckedReader& reader, const Tokens& tokens,
   };
   const std::vector<Gap> gaps =
       measure(given, logits_of(pass), std::ssize(tokens.ids), vocab, team);
-  reader.settle();
+  reader.settle(&runner);
   if (!rounded) return summarise(gaps, kExactGate);
   return summarise(gaps, routing == nullptr ? rounded_gate(architecture, gaps) : kRoundedGate);
 }
@@ -204,7 +220,7 @@ LogitsReport compare_with_recorded(CheckedReader& reader, const std::filesystem:
   };
   const std::vector<Gap> gaps =
       measure(recorded, logits_of(pass), std::ssize(tokens.ids), vocab, team);
-  reader.settle();
+  reader.settle(&runner);
   return summarise(
       gaps, recording.dtype() == DType::kF32 ? kExactGate : rounded_gate(architecture, gaps));
 }

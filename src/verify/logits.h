@@ -12,9 +12,16 @@ namespace reloom {
 // All set `max_kl_allowed` to the default for what they compare. Logits that are not finite give
 // an infinite KL.
 
-// Runs both models on seeded tokens that outrun their sliding windows. Their vocabularies must be
-// equal. `same_values` says that no weight differs.
-LogitsReport compare_logits(CheckedReader& first, CheckedReader& second, bool same_values,
+// What comparing two models' weights showed.
+enum class Closeness : std::uint8_t {
+  kSame,
+  kQuantized,  // Every difference is a rounding, and some are to MXFP4 or FP8.
+  kOther,
+};
+
+// Runs both models on seeded tokens that outrun their sliding windows, unless those are huge. Their
+// vocabularies must be equal.
+LogitsReport compare_logits(CheckedReader& first, CheckedReader& second, Closeness closeness,
                             Runner& runner);
 
 // `file` is safetensors, with `input_ids` and `logits`.

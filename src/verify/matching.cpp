@@ -3,9 +3,13 @@
 #include <cmath>
 #include <random>
 #include <set>
+#include <tuple>
 
+#include "base/stop_point.h"
 #include "base/text.h"
+#include "kernels/reductions.h"
 #include "verify/causes.h"
+#include "verify/lookalikes.h"
 #include "verify/probe.h"
 #include "verify/statistics.h"
 
@@ -43,22 +47,92 @@ std::vector<Element> choose_elements(const Parameter& parameter, size_t index, b
   return elements;
 }
 
-// One parameter's samples, in the base and under each misreading in the other model.
-struct Evidence {
-  size_t parameter = 0;
-  std::vector<Element> elements;
-  // Misreadings that move this parameter's elements alike share a view. View 0 moves none.
-  std::vector<std::vector<Element>> views;
-  std::vector<size_t> first_misreading;        // By view.
-  std::vector<std::optional<size_t>> view_of;  // By misreading.
-  std::vector<Sample> base;                    // By expert.
-  std::vector<std::vector<Sample>> other;      // By expert, then view.
-};
-
+// A place in the other model where one of the base's experts may lie.
 struct Candidate {
   size_t view = 0;
   size_t expert = 0;
   double correlation = -2;
+  std::uint64_t digest = 0;  // Of the values there.
+};
+
+// What is kept of all the candidates for one of the base's experts.
+struct Contest {
+  Match in_place;
+  bool settled = false;  // By the values in its own place.
+  Candidate best;
+  Match at_best;                   // Only if it fits well enough to be accepted.
+  std::optional<Candidate> rival;  // The best one that has other values.
+};
+
+// One parameter's samples in the base, and how those of the other model fit them. The latter are
+// not kept, since each expert has one for each misreading.
+struct Evidence {
+  size_t parameter = 0;
+  std::vector<Element> elements;
+  // Misreadings that move this parameter's elements alike share a view. View 0 moves none.
+  std::vector<size_t> first_misreading;        // By view.
+  std::vector<std::set<size_t>> draws_on;      // By view: the parameters that it reads.
+  std::vector<std::optional<size_t>> view_of;  // By misreading.
+  size_t offset = 0;                           // Of its views, among those of all parameters.
+  std::vector<Sample> base;                    // By expert.
+  std::vector<Contest> contests;               // By expert.
+
+  [[nodiscard]] size_t views() const { return first_misreading.size(); }
+  // From all that was read of one of the other model's experts.
+  [[nodiscard]] Sample sample(std::span<const float> values, size_t view) const {
+    return Sample(values.subspan(offset + view * elements.size(), elements.size()));
+  }
+
+  [[nodiscard]] Match match_at(size_t expert, const Candidate& place, const Sample& found) const {
+    return {first_misreading[place.view], static_cast<int64_t>(place.expert),
+            found.correlation(base[expert]), found.scale_from(base[expert]),
+            found.is_zero() != base[expert].is_zero()};
+  }
+
+  // Returns the correlation.
+  double offer(size_t expert, Candidate candidate, const Sample& found) {
+    // Of equal fits, the simplest wins.
+    const auto rank = [&](const Candidate& c) {
+      return std::tuple(-c.correlation, c.expert != expert, c.view, c.expert);
+    };
+    candidate.correlation = base[expert].correlation(found);
+    Contest& contest = contests[expert];
+    const bool has_other_values = candidate.digest != contest.best.digest;
+    if (rank(candidate) < rank(contest.best)) {
+      if (has_other_values && contest.best.correlation >= -1) contest.rival = contest.best;
+      contest.best = candidate;
+      if (candidate.correlation >= kLeastCorrelation) {
+        contest.at_best = match_at(expert, candidate, found);
+      }
+    } else if (has_other_values && (!contest.rival || rank(candidate) < rank(*contest.rival))) {
+      contest.rival = candidate;
+    }
+    return candidate.correlation;
+  }
+
+  // Offers each view of one of the other model's experts to its counterpart and its lookalikes.
+  void weigh(size_t expert, std::span<const float> values, Lookalikes& lookalikes) {
+    std::vector<Sample> samples;
+    std::vector<Candidate> places;
+    for (size_t view = 0; view < views(); ++view) {
+      const Sample& found = samples.emplace_back(sample(values, view));
+      const auto [even, odd] = hash_values(
+          {std::as_bytes(found.values()).data(), std::ssize(found.values())}, {{0, 1}, 2});
+      Candidate& place = places.emplace_back(Candidate{view, expert, 0, even + odd});
+      place.correlation = offer(expert, place, found);
+    }
+    Contest& contest = contests[expert];
+    contest.in_place = match_at(expert, places[0], samples[0]);
+    // A change of sign is a scale, and not a reason to look elsewhere.
+    contest.settled = samples[0] == base[expert] || contest.in_place.scale.value_or(1) < 0;
+    const Candidate own = *std::ranges::max_element(places, {}, &Candidate::correlation);
+    for (const Candidate& place : places) {
+      if (own.correlation >= kPlainFit && place.view != own.view) continue;
+      for (const size_t other : lookalikes.find(samples[place.view])) {
+        if (other != expert) offer(other, place, samples[place.view]);
+      }
+    }
+  }
 };
 
 class Matcher {
@@ -80,7 +154,7 @@ class Matcher {
     }
     if (!try_misreadings) misreadings.resize(1);
     misreadings_ = std::make_shared<const std::vector<Misreading>>(std::move(misreadings));
-    gather_evidence(roles);
+    const Probe probe = gather_evidence(roles);
 
     std::vector<ParameterMatch> matches;
     for (const Evidence& evidence : evidence_) {
@@ -89,7 +163,7 @@ class Matcher {
         Match match = decide(evidence, expert);
         if (!match.doubt.empty() && !model[evidence.parameter].role.is_matrix()) {
           const Match in_place{0, static_cast<int64_t>(expert)};
-          match = follow(evidence, expert,
+          match = follow(evidence, probe, expert,
                          leads.empty() ? in_place : leads[matches.size()].experts[expert]);
         }
         result.experts.push_back(std::move(match));
@@ -112,20 +186,30 @@ class Matcher {
       const size_t index = source.model().index(role);
       const auto& size = source.model()[index].size;
       const int64_t columns = std::min(size[kColumn], kSampleSize);
+      std::vector<Sample> rows;
       std::vector<Element> elements;
-      for (int64_t i = 0; i < size[kRow] * columns; ++i) {
-        elements.push_back({index, i / columns, i % columns});
+      for (int64_t row = 0; row < size[kRow]; ++row) {
+        elements.clear();
+        for (int64_t column = 0; column < columns; ++column)
+          elements.push_back({index, row, column});
+        rows.emplace_back(Probe(source, elements).read(0, worker));
       }
-      return split(Probe(source, elements).read(0, worker), static_cast<size_t>(columns));
+      return rows;
     };
     const std::vector<Sample> others = rows_of(other_, other_worker_);
+    Lookalikes lookalikes(others);
     std::vector<int64_t> places;
     for (const Sample& row : rows_of(base_, base_worker_)) {
+      stop_point();
       const auto score = [&](const Sample& other) {
         return significance(row.correlation(other), row.values().size());
       };
       const auto own = others.begin() + std::ssize(places);
-      const auto best = std::ranges::max_element(others, {}, score);
+      auto best = own;
+      for (const size_t other : lookalikes.find(row)) {
+        if (score(others[other]) > score(*best))
+          best = others.begin() + static_cast<int64_t>(other);
+      }
       // A row stays unless it is clearly elsewhere, so one that drifted cannot hide others' moves.
       const auto place =
           row.correlation(*best) >= kLeastCorrelation && score(*best) - score(*own) >= kLeastLead
@@ -141,86 +225,78 @@ class Matcher {
     return {};
   }
 
-  static std::vector<Sample> split(std::span<const float> values, size_t length) {
-    std::vector<Sample> samples;
-    for (; !values.empty(); values = values.subspan(length))
-      samples.emplace_back(values.first(length));
-    return samples;
-  }
-
-  [[nodiscard]] Evidence plan_views(const Role& role) const {
+  // Adds the elements of each view to `all`.
+  [[nodiscard]] Evidence plan_views(const Role& role, std::vector<Element>& all) const {
     const Model& model = other_.model();
     Evidence evidence;
     evidence.parameter = model.index(role);
     evidence.elements =
         choose_elements(model[evidence.parameter], evidence.parameter, misreadings_->size() > 1);
+    evidence.offset = all.size();
     for (const Misreading& misreading : *misreadings_) {
-      std::optional<size_t>& view = evidence.view_of.emplace_back();
+      std::optional<size_t>& view_of = evidence.view_of.emplace_back();
       if (!misreading.covers(evidence.parameter)) continue;
-      std::vector<Element> moved = evidence.elements;
-      for (Element& element : moved) element = misplace(model, misreading, element);
-      view = static_cast<size_t>(std::ranges::find(evidence.views, moved) - evidence.views.begin());
-      if (*view < evidence.views.size()) continue;
-      evidence.views.push_back(std::move(moved));
+      const std::vector<Element> moved = misplace(model, misreading, evidence.elements);
+      const auto is_new = [&](size_t view) {
+        return !std::ranges::equal(
+            moved, std::span(all).subspan(evidence.offset + view * moved.size(), moved.size()));
+      };
+      size_t view = 0;
+      while (view < evidence.views() && is_new(view)) ++view;
+      view_of = view;
+      if (view < evidence.views()) continue;
+      all.insert(all.end(), moved.begin(), moved.end());
       evidence.first_misreading.push_back(evidence.view_of.size() - 1);
+      std::set<size_t>& parameters = evidence.draws_on.emplace_back();
+      for (const Element& element : moved) parameters.insert(element.parameter);
     }
     return evidence;
   }
 
-  void gather_evidence(const std::vector<Role>& roles) {
+  // Returns what reads all views of an expert of the other model.
+  Probe plan_evidence(const std::vector<Role>& roles) {
     evidence_.clear();
-    std::vector<Element> in_base;
-    std::vector<Element> in_other;
-    for (const Role& role : roles) {
-      const Evidence& evidence = evidence_.emplace_back(plan_views(role));
+    std::vector<Element> elements;
+    for (const Role& role : roles) evidence_.push_back(plan_views(role, elements));
+    return {other_, elements};
+  }
+
+  void read_base(size_t experts) {
+    std::vector<Element> elements;
+    for (const Evidence& evidence : evidence_) {
+      const size_t index = base_.model().index(other_.model()[evidence.parameter].role);
       for (const Element& element : evidence.elements) {
-        in_base.push_back({base_.model().index(role), element.row, element.column});
+        elements.push_back({index, element.row, element.column});
       }
-      for (const auto& view : evidence.views)
-        in_other.insert(in_other.end(), view.begin(), view.end());
     }
-    const Probe base_probe(base_, in_base);
-    const Probe other_probe(other_, in_other);
-    for (int64_t expert = 0; expert < other_.model()[in_other[0].parameter].size[kExpert];
-         ++expert) {
-      const std::vector<float> base_values = base_probe.read(expert, base_worker_);
-      const std::vector<float> other_values = other_probe.read(expert, other_worker_);
-      std::span<const float> base_rest = base_values;
-      std::span<const float> other_rest = other_values;
+    const Probe probe(base_, elements);
+    for (size_t expert = 0; expert < experts; ++expert) {
+      const std::vector<float> values = probe.read(static_cast<int64_t>(expert), base_worker_);
+      std::span<const float> rest = values;
       for (Evidence& evidence : evidence_) {
-        const size_t length = evidence.elements.size();
-        evidence.base.emplace_back(base_rest.first(length));
-        evidence.other.push_back(split(other_rest.first(length * evidence.views.size()), length));
-        base_rest = base_rest.subspan(length);
-        other_rest = other_rest.subspan(length * evidence.views.size());
+        evidence.base.emplace_back(rest.first(evidence.elements.size()));
+        rest = rest.subspan(evidence.elements.size());
       }
     }
   }
 
-  // The best fit first. Of equal ones, the simplest.
-  static std::vector<Candidate> rank(const Evidence& evidence, size_t expert) {
-    std::vector<Candidate> candidates;
-    const auto add = [&](size_t view, size_t other) {
-      candidates.push_back(
-          {view, other, evidence.base[expert].correlation(evidence.other[other][view])});
-    };
-    for (size_t view = 0; view < evidence.views.size(); ++view) add(view, expert);
-    const Candidate own = *std::ranges::max_element(candidates, {}, &Candidate::correlation);
-    for (size_t view = 0; view < evidence.views.size(); ++view) {
-      if (own.correlation >= kPlainFit && view != own.view) continue;
-      for (size_t other = 0; other < evidence.other.size(); ++other) {
-        if (other != expert) add(view, other);
+  Probe gather_evidence(const std::vector<Role>& roles) {
+    Probe probe = plan_evidence(roles);
+    const auto experts = static_cast<size_t>(other_.model()[evidence_[0].parameter].size[kExpert]);
+    read_base(experts);
+    std::vector<Lookalikes> lookalikes;
+    for (Evidence& evidence : evidence_) {
+      evidence.contests.resize(experts);
+      lookalikes.emplace_back(evidence.base);
+    }
+    for (size_t expert = 0; expert < experts; ++expert) {
+      stop_point();
+      const std::vector<float> values = probe.read(static_cast<int64_t>(expert), other_worker_);
+      for (size_t member = 0; member < evidence_.size(); ++member) {
+        evidence_[member].weigh(expert, values, lookalikes[member]);
       }
     }
-    std::ranges::stable_sort(candidates, std::greater(), &Candidate::correlation);
-    return candidates;
-  }
-
-  static Match match_at(const Evidence& evidence, size_t expert, const Candidate& place) {
-    const Sample& found = evidence.other[place.expert][place.view];
-    return {evidence.first_misreading[place.view], static_cast<int64_t>(place.expert),
-            found.correlation(evidence.base[expert]), found.scale_from(evidence.base[expert]),
-            found.is_zero() != evidence.base[expert].is_zero()};
+    return probe;
   }
 
   [[nodiscard]] std::string describe(const Evidence& evidence, size_t expert,
@@ -233,48 +309,43 @@ class Matcher {
   }
 
   [[nodiscard]] Match decide(const Evidence& evidence, size_t expert) const {
-    Match in_place = match_at(evidence, expert, {0, expert});
-    // A change of sign is a scale, and not a reason to look elsewhere.
-    if (evidence.other[expert][0] == evidence.base[expert] || in_place.scale.value_or(1) < 0) {
-      return in_place;
-    }
-    const std::vector<Candidate> candidates = rank(evidence, expert);
-    const Candidate& best = candidates.front();
-    const auto rival = std::ranges::find_if(candidates, [&](const Candidate& candidate) {
-      return evidence.other[candidate.expert][candidate.view] !=
-             evidence.other[best.expert][best.view];
-    });
+    const Contest& contest = evidence.contests[expert];
+    Match in_place = contest.in_place;
+    if (contest.settled) return in_place;
+    const Candidate& best = contest.best;
+    const std::optional<Candidate>& rival = contest.rival;
     const auto score = [&](const Candidate& candidate) {
       return significance(candidate.correlation, evidence.elements.size());
     };
     if (best.correlation < kLeastCorrelation || score(best) < kLeastSignificance) {
       in_place.doubt = fmt::format("no known arrangement fits; the best correlation is {}",
                                    describe(evidence, expert, best));
-    } else if (rival != candidates.end() && score(best) - score(*rival) < kLeastLead) {
+    } else if (rival && score(best) - score(*rival) < kLeastLead) {
       in_place.doubt =
           fmt::format("two arrangements fit alike, with correlations of {} and {}",
                       describe(evidence, expert, best), describe(evidence, expert, *rival));
     } else {
-      return match_at(evidence, expert, best);
+      return contest.at_best;
     }
     return in_place;
   }
 
   // A short vector says little by itself. It either moved with its weight, or stayed.
-  static Match follow(const Evidence& evidence, size_t expert, const Match& lead) {
+  Match follow(const Evidence& evidence, const Probe& probe, size_t expert, const Match& lead) {
     const Candidate moved{evidence.view_of[lead.misreading].value_or(0),
                           static_cast<size_t>(lead.expert)};
-    const Sample& if_moved = evidence.other[moved.expert][moved.view];
-    const Sample& if_stayed = evidence.other[expert][0];
+    Match match = evidence.contests[expert].in_place;
+    if (moved.view == 0 && moved.expert == expert) return match;
+    const Sample if_moved = evidence.sample(probe.read(lead.expert, other_worker_), moved.view);
+    const Sample if_stayed = evidence.sample(probe.read(match.expert, other_worker_), 0);
     const double moved_error = if_moved.squared_distance(evidence.base[expert]);
     const double stayed_error = if_stayed.squared_distance(evidence.base[expert]);
     // One is taken if it is at least 100 times as likely, under normal noise.
     const double factor =
         std::max(2.0, std::pow(100, 2 / static_cast<double>(evidence.elements.size())));
     if (if_moved != if_stayed && moved_error * factor <= stayed_error) {
-      return match_at(evidence, expert, moved);
+      return evidence.match_at(expert, moved, if_moved);
     }
-    Match match = match_at(evidence, expert, {0, expert});
     if (if_moved != if_stayed && stayed_error * factor > moved_error) {
       match.doubt = "its weight has a fault, and its own values do not show whether it shares that";
     }
@@ -285,10 +356,10 @@ class Matcher {
   [[nodiscard]] bool agrees(std::span<const ParameterMatch> matches, size_t member,
                             size_t expert) const {
     const Match& match = matches[member].experts[expert];
-    const auto& view =
-        evidence_[member].views[evidence_[member].view_of[match.misreading].value_or(0)];
+    const std::set<size_t>& draws_on =
+        evidence_[member].draws_on[evidence_[member].view_of[match.misreading].value_or(0)];
     for (size_t peer = 0; peer < matches.size(); ++peer) {
-      if (std::ranges::count(view, evidence_[peer].parameter, &Element::parameter) == 0) continue;
+      if (!draws_on.contains(evidence_[peer].parameter)) continue;
       const Match& theirs = matches[peer].experts[expert];
       const auto& view_of = evidence_[peer].view_of;
       if (theirs.expert != match.expert ||
@@ -314,7 +385,7 @@ class Matcher {
       if (conflicts[member].empty()) continue;
       // Where experts began alike, all fit the least trained one best. That is no fault.
       for (size_t expert = 0; Match & match : matches[member].experts) {
-        Match in_place = match_at(evidence_[member], expert, {0, expert});
+        Match in_place = evidence_[member].contests[expert].in_place;
         in_place.doubt = match.doubt;
         if (in_place.correlation >= kLeastCorrelation) match = std::move(in_place);
         ++expert;
@@ -351,8 +422,11 @@ std::vector<ParameterMatch> match_parameters(const MatchJob& job, const Source& 
 }
 
 int64_t matching_memory(const Architecture& architecture) {
-  constexpr int64_t kViews = 100;  // Of a gate and its up together.
-  return 16 * kMiB + architecture.experts * kViews * kSampleSize * int64_t{sizeof(float)};
+  // The base's samples of a gate and its up, or the rows of both routers.
+  const int64_t each = kSampleSize * int64_t{sizeof(float)} + int64_t{sizeof(Contest)};
+  const int64_t experts = architecture.experts;
+  // The rest is mostly where to find the elements of a hundred views.
+  return 2 * (experts * each + Lookalikes::bytes_for(experts) + Gatherer::kScratch) + 6 * kMiB;
 }
 
 }  // namespace reloom

@@ -12,6 +12,7 @@ namespace reloom {
 
 // Finds where a base model's values lie in another model, which may have been trained or quantized
 // since. Samples of each matrix are correlated under each known misreading, expert with expert.
+// Each expert is tried only against the few that resemble it, so the time is near-linear in them.
 
 // Some misreadings agree on half of their elements, so an unknown one can fit a known one with a
 // correlation of 0.5. Noise as large as the weights themselves leaves 0.71.

@@ -16,6 +16,16 @@ int64_t count_rows(const Rows& rows) {
   return count;
 }
 
+Element element_at(const Rows& rows, int64_t row, int64_t column) {
+  for (const RowRun& run : rows) {
+    const int64_t distance = row - run.position;
+    if (distance >= 0 && distance < run.rows.size * run.step && distance % run.step == 0) {
+      return {run.parameter, run.rows.begin + distance / run.step, column};
+    }
+  }
+  fail("internal error: a misreading has a gap at row {}", row);
+}
+
 Misreading reordered(const NamedRows& taken, const NamedRows& actual,
                      std::vector<std::string_view> causes) {
   return {{taken.rows},
@@ -139,27 +149,27 @@ bool Misreading::covers(size_t parameter) const {
   return std::ranges::find(actual.rows, parameter, &RowRun::parameter) != actual.rows.end();
 }
 
-Element misplace(const Model& model, const Misreading& misreading, const Element& right) {
+std::vector<Element> misplace(const Model& model, const Misreading& misreading,
+                              std::span<const Element> right) {
   const auto& [taken, actual, swaps_nibbles, causes, detail] = misreading;
+  const size_t parameter = right.front().parameter;
   const int64_t rows = count_rows(actual.rows);
-  const int64_t columns = model[right.parameter].size[kColumn];
-  int64_t row = 0;
+  const int64_t columns = model[parameter].size[kColumn];
+  std::vector<Element> moved(right.size());
   for (const RowRun& run : actual.rows) {
-    if (run.parameter == right.parameter && intersect(run.rows, {right.row, 1}).size > 0) {
-      row = run.position + (right.row - run.rows.begin) * run.step;
+    if (run.parameter != parameter) continue;
+    auto element = std::ranges::lower_bound(right, run.rows.begin, {}, &Element::row);
+    for (; element != right.end() && element->row < run.rows.end(); ++element) {
+      const int64_t row = run.position + (element->row - run.rows.begin) * run.step;
+      const int64_t flat =
+          actual.transposed ? element->column * rows + row : row * columns + element->column;
+      int64_t column = taken.transposed ? flat / rows : flat % columns;
+      if (swaps_nibbles && columns % 2 == 0) column ^= 1;
+      moved[static_cast<size_t>(element - right.begin())] =
+          element_at(taken.rows, taken.transposed ? flat % rows : flat / columns, column);
     }
   }
-  const int64_t flat = actual.transposed ? right.column * rows + row : row * columns + right.column;
-  row = taken.transposed ? flat % rows : flat / columns;
-  int64_t column = taken.transposed ? flat / rows : flat % columns;
-  if (swaps_nibbles && columns % 2 == 0) column ^= 1;
-  for (const RowRun& run : taken.rows) {
-    const int64_t distance = row - run.position;
-    if (distance >= 0 && distance < run.rows.size * run.step && distance % run.step == 0) {
-      return {run.parameter, run.rows.begin + distance / run.step, column};
-    }
-  }
-  fail("internal error: a misreading of {} has a gap", model[right.parameter].role.name());
+  return moved;
 }
 
 std::vector<Role> confusable_roles(const Role& role) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -35,8 +36,10 @@ struct Element {
   bool operator==(const Element&) const = default;
 };
 
-// Where the value that belongs at `right` lies in the broken parameters.
-Element misplace(const Model& model, const Misreading& misreading, const Element& right);
+// Where the values that belong at `right` lie in the broken parameters. Those are of one parameter,
+// in the order of their rows.
+std::vector<Element> misplace(const Model& model, const Misreading& misreading,
+                              std::span<const Element> right);
 
 // The parameters that may be confused with the one of this role, itself included: q, k and v, or a
 // gate and its up.

@@ -9,6 +9,7 @@
 #include "plan/replicas.h"
 #include "verify/causes.h"
 #include "verify/diagnose.h"
+#include "verify/likeness.h"
 #include "verify/mended_source.h"
 
 namespace reloom {
@@ -62,7 +63,8 @@ std::vector<std::string> doubts_about_partners(const Model& model, const Diagnos
   return doubts;
 }
 
-// Training can change a short vector beyond recognition, so these do not stop a repair.
+// Those too short or too flat to be called unrelated. Training can change such a vector beyond
+// recognition, so they do not stop a repair.
 std::vector<std::string> unrecognised_vectors(const Model& model, const Diagnosis& diagnosis) {
   std::vector<std::string> names;
   for (const std::optional<ParameterMatch>& found : diagnosis.matches) {
@@ -75,17 +77,23 @@ std::vector<std::string> unrecognised_vectors(const Model& model, const Diagnosi
   return names;
 }
 
-void refuse_unless_certain(const Model& model, const Diagnosis& diagnosis) {
+void refuse_any(std::span<const Finding> findings, std::initializer_list<std::string_view> causes) {
   std::vector<std::string> lost;
-  for (const Finding& finding : diagnosis.findings) {
-    if (finding.cause == cause::kMissing || finding.cause == cause::kNonFinite ||
-        finding.cause == cause::kAllZero || (finding.cause == cause::kConfig && !diagnosis.alike)) {
-      lost.push_back(describe(finding));
-    }
+  for (const Finding& finding : findings) {
+    if (std::ranges::find(causes, finding.cause) != causes.end()) lost.push_back(describe(finding));
   }
   if (!lost.empty()) {
     fail("nothing was written, since no rearranging mends this: {}", list_some(lost));
   }
+}
+
+void refuse_unless_certain(const Model& model, const Diagnosis& diagnosis) {
+  refuse_any(diagnosis.findings, {cause::kMissing, cause::kNonFinite, cause::kAllZero});
+  // Beside unrelated values, the base is more likely to be the wrong one, which is said below.
+  if (std::ranges::count(diagnosis.findings, cause::kUnrelated, &Finding::cause) == 0) {
+    refuse_any(diagnosis.findings, {cause::kOutOfRange});
+  }
+  if (!diagnosis.alike) refuse_any(diagnosis.findings, {cause::kConfig});
   std::vector<std::string> doubts = doubts_about_partners(model, diagnosis);
   for (const std::optional<ParameterMatch>& found : diagnosis.matches) {
     if (!found) continue;
@@ -103,6 +111,36 @@ void refuse_unless_certain(const Model& model, const Diagnosis& diagnosis) {
         "nothing was written, since the evidence is ambiguous for {}. Check that the base is the "
         "model that this one was trained from",
         list_some(doubts));
+  }
+  refuse_any(diagnosis.findings, {cause::kUnrelated, cause::kExpertsCopied});
+}
+
+// A sample chose each arrangement. This holds every value that it moves against the base.
+void check_mended(const Source& mended, CheckedReader& base, const Diagnosis& diagnosis,
+                  Runner& runner) {
+  const Model& model = mended.model();
+  std::vector<ParameterPair> pairs;
+  for (const std::optional<ParameterMatch>& found : diagnosis.matches) {
+    if (!found) continue;
+    const Role& role = model[found->parameter].role;
+    bool moves = false;
+    for (int64_t expert = 0; const Match& match : found->experts) {
+      moves |= match.misreading != 0 || match.expert != expert;
+      ++expert;
+    }
+    // A router's rows were each looked for already.
+    if (moves && role.kind != Kind::kRouter) {
+      pairs.push_back({found->parameter, base.source().model().index(role)});
+    }
+  }
+  const auto is_scaled = [&](const ParameterPair& pair, int64_t expert) {
+    const std::optional<ParameterMatch>& found = diagnosis.matches[pair.first];
+    return found && found->experts[static_cast<size_t>(expert)].scale;
+  };
+  CheckedReader reader(mended);
+  const std::vector<Difference> differences = compare_values(reader, base, pairs, runner);
+  for (const auto& findings : find_unlike(reader, base, pairs, differences, is_scaled, runner)) {
+    refuse_any(findings, {cause::kUnrelated, cause::kOutOfRange});
   }
 }
 
@@ -127,12 +165,13 @@ RepairReport repair_checkpoint(const Checkpoint& broken, const Checkpoint& base,
   const Diagnosis diagnosis = diagnose(broken_reader, base_reader, Search::kThorough, runner);
   refuse_unless_certain(broken.model(), diagnosis);
   mended.source = mended_source(broken_reader, diagnosis.matches);
+  check_mended(*mended.source, base_reader, diagnosis, runner);
 
   RepairReport report{save_checkpoint(mended, destination, target, options, run), {}};
   std::vector<std::string> kept;
   for (const Finding& finding : diagnosis.findings) {
     if (finding.cause == cause::kScaled || finding.cause == cause::kConfig ||
-        finding.cause == cause::kSetAside) {
+        finding.cause == cause::kSetAside || finding.cause == cause::kExpertsAlike) {
       kept.push_back(describe(finding));
     } else if (finding.cause != cause::kChanged && finding.cause != cause::kRounded) {
       report.repaired.push_back(finding);
@@ -140,8 +179,7 @@ RepairReport repair_checkpoint(const Checkpoint& broken, const Checkpoint& base,
   }
   if (!kept.empty()) {
     report.saved.notes.push_back(
-        "warning: these differences from the base are not faults of arrangement, and were kept: " +
-        list_some(kept));
+        "warning: these findings are not faults of arrangement, and were kept: " + list_some(kept));
   }
   if (const auto names = unrecognised_vectors(broken.model(), diagnosis); !names.empty()) {
     report.saved.notes.push_back(

@@ -4,8 +4,6 @@
 #include <array>
 #include <cmath>
 
-#include "tensor/encoding.h"
-
 namespace reloom {
 namespace {
 
@@ -39,15 +37,6 @@ std::optional<double> clear_ratio(double aa, double bb, double ab, size_t count)
   const double distance = ratio < 0 ? 1 : std::abs(std::log(ratio));
   if (residual > 0.5 || distance < std::max(caution * residual, kLeastScale)) return std::nullopt;
   return ratio;
-}
-
-bool is_nearest_code(double rounded, double exact) {
-  constexpr std::array kMagnitudes = {0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0};
-  const auto closer = [&](double code) {
-    return std::abs(code - std::abs(exact)) < std::abs(rounded - exact);
-  };
-  return std::ranges::count(kMagnitudes, std::abs(rounded)) == 1 &&
-         std::ranges::none_of(kMagnitudes, closer);
 }
 
 }  // namespace
@@ -86,28 +75,6 @@ double significance(double correlation, size_t count) {
   constexpr double kClosest = 1 - 1e-6;
   if (count <= 3) return 0;
   return std::atanh(std::clamp(correlation, -kClosest, kClosest)) * std::sqrt(count - 3);
-}
-
-bool is_mxfp4_of(std::span<const float> rounded, std::span<const float> exact) {
-  constexpr auto kBlock = static_cast<size_t>(kMxfp4Block);
-  for (size_t first = 0; first < exact.size(); first += kBlock) {
-    float largest = 0;
-    for (const float value : exact.subspan(first, kBlock))
-      largest = std::max(largest, std::abs(value));
-    const auto fits = [&](int exponent) {
-      for (size_t i = first; i < first + kBlock; ++i) {
-        if (!is_nearest_code(std::ldexp(double{rounded[i]}, -exponent),
-                             std::ldexp(double{exact[i]}, -exponent))) {
-          return false;
-        }
-      }
-      return true;
-    };
-    // Encoders round the scale down or up.
-    const int lower = largest == 0 ? 0 : std::ilogb(largest) - 2;
-    if (!fits(lower) && !fits(lower + 1)) return false;
-  }
-  return true;
 }
 
 }  // namespace reloom

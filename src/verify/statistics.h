@@ -13,6 +13,7 @@ class Sample {
   explicit Sample(std::span<const float> values);
 
   [[nodiscard]] std::span<const float> values() const { return values_; }
+  [[nodiscard]] double mean() const { return mean_; }
   [[nodiscard]] bool is_zero() const { return mean_ == 0 && spread_ == 0; }
   // Pearson's. It is 1 for equal samples, and otherwise 0 if either is constant.
   [[nodiscard]] double correlation(const Sample& other) const;
@@ -31,9 +32,5 @@ class Sample {
 // How many standard errors a correlation of `count` values lies above 0, by Fisher's transform.
 // The difference of two such scores tells whether one fit is really the better.
 double significance(double correlation, size_t count);
-
-// Whether `rounded` is `exact` quantized to MXFP4, under any encoder's rules for scales and ties.
-// Both are whole blocks.
-bool is_mxfp4_of(std::span<const float> rounded, std::span<const float> exact);
 
 }  // namespace reloom

@@ -121,6 +121,24 @@ Values LoadedTile::values(const Stretch& stretch) const {
   return {bytes_.data() + first * size_of(dtype_), count, dtype_};
 }
 
+void visit_sides(const Tile& tile, const Workers& workers,
+                 const std::function<void(const Stretch&, const Sides&)>& visit) {
+  // One side is held while the other passes by. Whichever it is, only one buffer grows large.
+  const size_t held_side = tile.turned.value_or(0);
+  const size_t passing_side = 1 - held_side;
+  const LoadedTile held(tile, held_side, workers[held_side]->gatherer, workers[0]->buffer);
+  for (const Tile& band : tile.bands()) {
+    const LoadedTile passing(band, passing_side, workers[passing_side]->gatherer,
+                             workers[1]->buffer);
+    for (const Stretch& stretch : band.stretches()) {
+      Sides sides;
+      sides[held_side] = held.values(stretch);
+      sides[passing_side] = passing.values(stretch);
+      visit(stretch, sides);
+    }
+  }
+}
+
 Tiling::Tiling(const Source& first, const Source& second, std::span<const ParameterPair> pairs,
                int64_t memory) {
   const Model& model = first.model();
@@ -141,6 +159,13 @@ Tiling::Tiling(const Source& first, const Source& second, std::span<const Parame
     if (is_partner[pair]) continue;
     add(arrange({&first, &second}, pairs, pair, partner_of(pairs[pair])), memory);
   }
+}
+
+Tiling::Tiling(const Source& first, const Source& second, const ParameterPair& pair, int64_t expert,
+               int64_t memory) {
+  Tile whole = arrange({&first, &second}, {&pair, 1}, 0, std::nullopt);
+  whole.region[kExpert] = {expert, 1};
+  add(whole, memory);
 }
 
 Tiling::Tiling(const Source& source, int64_t memory)
@@ -188,7 +213,7 @@ void Tiling::scan(CheckedReader& reader, Runner& runner,
   for_each(runner, count, [&](const Tile& tile, size_t worker) {
     visit(tile, LoadedTile(tile, 0, workers[worker].gatherer, workers[worker].buffer));
   });
-  reader.settle();
+  reader.settle(&runner);
 }
 
 }  // namespace reloom

@@ -57,14 +57,27 @@ class LoadedTile {
   std::span<const std::byte> bytes_;
 };
 
+using Sides = std::array<Values, 2>;
+using Workers = std::array<Worker*, 2>;  // By side.
+
+// Loads both sides of a tile, and visits each of its stretches.
+void visit_sides(const Tile& tile, const Workers& workers,
+                 const std::function<void(const Stretch&, const Sides&)>& visit);
+
 // The tiles that cover some parameters, each derived from its number.
 class Tiling {
  public:
   // Of two sources side by side. Each pair has one shape.
   Tiling(const Source& first, const Source& second, std::span<const ParameterPair> pairs,
          int64_t memory);
+  // Of one expert's share of one pair.
+  Tiling(const Source& first, const Source& second, const ParameterPair& pair, int64_t expert,
+         int64_t memory);
   // Of every parameter that is not missing.
   Tiling(const Source& source, int64_t memory);
+
+  [[nodiscard]] size_t size() const { return count_; }
+  [[nodiscard]] Tile tile(size_t number) const;
 
   // The most that a loaded tile and a loaded band take.
   [[nodiscard]] int64_t tile_bytes() const { return tile_bytes_; }
@@ -86,7 +99,6 @@ class Tiling {
   };
 
   void add(const Tile& whole, int64_t memory);
-  [[nodiscard]] Tile tile(size_t number) const;
 
   std::vector<Series> series_;
   size_t count_ = 0;

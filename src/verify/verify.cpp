@@ -1,9 +1,12 @@
 #include "verify/verify.h"
 
 #include <cmath>
+#include <numeric>
 
+#include "layouts/mtp.h"
 #include "plan/replicas.h"
 #include "verify/causes.h"
+#include "verify/copies.h"
 #include "verify/diagnose.h"
 #include "verify/health.h"
 #include "verify/logits.h"
@@ -24,7 +27,7 @@ Verdict judge(std::vector<Finding> findings, std::optional<LogitsReport> logits,
               const VerifyOptions& options) {
   if (logits && options.max_kl) logits->max_kl_allowed = *options.max_kl;
   const auto excused = [&](const Finding& finding) {
-    if (finding.cause == cause::kSetAside) return true;
+    if (finding.cause == cause::kSetAside || finding.cause == cause::kExpertsAlike) return true;
     return logits && (finding.cause == cause::kRounded || finding.cause == cause::kChanged);
   };
   const bool same = std::ranges::all_of(findings, excused) &&
@@ -39,45 +42,103 @@ bool can_run(const Source& source) {
   return true;
 }
 
+bool has_only(std::span<const Finding> findings, std::initializer_list<std::string_view> causes) {
+  return std::ranges::all_of(findings, [&](const Finding& finding) {
+    return finding.cause == cause::kSetAside || finding.cause == cause::kExpertsAlike ||
+           std::ranges::find(causes, finding.cause) != causes.end();
+  });
+}
+
+Closeness closeness_of(const Diagnosis& diagnosis) {
+  if (has_only(diagnosis.findings, {cause::kConfig})) return Closeness::kSame;
+  const bool quantized = diagnosis.quantized && has_only(diagnosis.findings, {cause::kRounded});
+  return quantized ? Closeness::kQuantized : Closeness::kOther;
+}
+
+int64_t declared_mtp_layers(const Checkpoint& checkpoint) {
+  return with_declared_mtp(checkpoint.model().architecture(), *checkpoint.config).mtp_layers;
+}
+
+// A trainer may leave multi-token prediction out, and say so in its config. If nothing was trained,
+// a conversion lost it.
+void judge_lone_mtp(const Checkpoint& first, const Checkpoint& second,
+                    std::vector<Finding>& findings) {
+  const auto lone = std::ranges::find(findings, cause::kSetAside, &Finding::cause);
+  if (lone == findings.end()) return;
+  const bool first_lacks = first.model().architecture().mtp_layers == 0;
+  if (declared_mtp_layers(first_lacks ? first : second) > 0) {
+    lone->detail += ", though the other's config declares it";
+  } else if (has_only(findings, {cause::kRounded, cause::kConfig})) {
+    lone->detail += ", though the weights are otherwise the same";
+  } else {
+    return;
+  }
+  lone->cause = cause::kMissing;
+}
+
+// Copies that fill a layer move most tokens, so recorded logits can tell whether they are meant.
+void add_copies(CheckedReader& reader, bool has_logits, Runner& runner,
+                std::vector<Finding>& findings) {
+  const Model& model = reader.source().model();
+  std::vector<size_t> all(model.parameters().size());
+  std::iota(all.begin(), all.end(), 0);
+  for (size_t index = 0; const Copies& copies : find_copies(reader, all, runner)) {
+    const Role& role = model[index++].role;
+    if (!copies.any()) continue;
+    const bool left_to_logits = has_logits && copies.period() != 0 && !model.is_mtp(role);
+    findings.push_back({role.name(),
+                        std::string(left_to_logits ? cause::kExpertsAlike : cause::kExpertsCopied),
+                        copies.describe()});
+  }
+}
+
 }  // namespace
 
-Verdict verify_pair(const Source& first, const Source& second, const VerifyOptions& options,
+Verdict verify_pair(const Checkpoint& first, const Checkpoint& second, const VerifyOptions& options,
                     const RunOptions& run) {
   if (options.against) fail("--against compares one checkpoint with recorded logits, not two");
   check_gate(options);
   Runner runner(run);
-  CheckedReader first_reader(first);
-  CheckedReader second_reader(second);
+  CheckedReader first_reader(*first.source);
+  CheckedReader second_reader(*second.source);
   check_replicas(first_reader, runner);
   check_replicas(second_reader, runner);
-  std::vector<Finding> findings =
-      diagnose(first_reader, second_reader, Search::kQuick, runner).findings;
+  Diagnosis diagnosis = diagnose(first_reader, second_reader, Search::kQuick, runner);
+  diagnosis.matches.clear();
   std::optional<LogitsReport> logits;
   // Otherwise a finding says why not, and fails the check.
-  if (options.logits && can_run(first) && can_run(second) &&
+  if (options.logits && can_run(*first.source) && can_run(*second.source) &&
       first.model().architecture().vocab == second.model().architecture().vocab) {
-    const bool same_values = std::ranges::all_of(findings, [](const Finding& finding) {
-      return finding.cause == cause::kConfig || finding.cause == cause::kSetAside;
-    });
-    logits = compare_logits(first_reader, second_reader, same_values, runner);
+    logits = compare_logits(first_reader, second_reader, closeness_of(diagnosis), runner);
   }
-  return judge(std::move(findings), logits, options);
+  judge_lone_mtp(first, second, diagnosis.findings);
+  return judge(std::move(diagnosis.findings), logits, options);
 }
 
-Verdict verify_alone(const Source& source, const VerifyOptions& options, const RunOptions& run) {
+Verdict verify_alone(const Checkpoint& checkpoint, const VerifyOptions& options,
+                     const RunOptions& run) {
   if (options.logits && !options.against) {
     fail("--logits needs a second checkpoint; to compare one with recorded logits, use --against");
   }
   check_gate(options);
   Runner runner(run);
-  CheckedReader reader(source);
+  CheckedReader reader(*checkpoint.source);
   std::optional<LogitsReport> logits;
   // First, so that a wrong file does not wait for every weight to be read.
-  if (options.against && can_run(source)) {
+  if (options.against && can_run(*checkpoint.source)) {
     logits = compare_with_recorded(reader, *options.against, runner);
   }
   check_replicas(reader, runner);
-  return judge(check_health(reader, runner), logits, options);
+  std::vector<Finding> findings = check_health(reader, runner);
+  add_copies(reader, logits.has_value(), runner, findings);
+  const int64_t held = checkpoint.model().architecture().mtp_layers;
+  if (const int64_t declared = declared_mtp_layers(checkpoint); declared > held) {
+    findings.push_back({std::string(kMtpRule), std::string(cause::kMissing),
+                        fmt::format("num_nextn_predict_layers is {}, but the weights have {}; "
+                                    "converting it corrects the config",
+                                    declared, held)});
+  }
+  return judge(std::move(findings), logits, options);
 }
 
 }  // namespace reloom

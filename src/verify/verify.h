@@ -1,13 +1,14 @@
 #pragma once
 
-#include "plan/source.h"
+#include "checkpoint/checkpoint.h"
 #include "reloom/reloom.h"
 
 namespace reloom {
 
-Verdict verify_pair(const Source& first, const Source& second, const VerifyOptions& options,
+Verdict verify_pair(const Checkpoint& first, const Checkpoint& second, const VerifyOptions& options,
                     const RunOptions& run);
 
-Verdict verify_alone(const Source& source, const VerifyOptions& options, const RunOptions& run);
+Verdict verify_alone(const Checkpoint& checkpoint, const VerifyOptions& options,
+                     const RunOptions& run);
 
 }  // namespace reloom

@@ -158,7 +158,7 @@ def test_a_matrix_that_fits_nothing_is_not_lost_in_a_fine_tune(run, tmp_path):
     model.tensors["lm_head.weight"] = model.tensors["lm_head.weight"].roll(1, 0)
     pair = [model.write(tmp_path / "tuned"), base.write(tmp_path / "base")]
     _, odd, _ = run("verify", *pair, code=1).stdout.splitlines()
-    assert odd.startswith("  head: changed (")
+    assert odd.startswith("  head: unrelated (")
 
 
 def test_logits_decide_on_a_fine_tune(run, tmp_path):

@@ -117,7 +117,7 @@ def test_a_verdict_with_findings_is_false(run, tmp_path):
         run("sample", tmp_path / seed, "--model", "tiny-llama", "--seed", seed)
     verdict = reloom.verify(tmp_path / "1", tmp_path / "2")
     assert not verdict
-    assert ("embedding", "changed") in [(f.parameter, f.cause) for f in verdict.findings]
+    assert ("embedding", "unrelated") in [(f.parameter, f.cause) for f in verdict.findings]
 
 
 def test_verify_and_fingerprint_say_what_the_command_says(run, source):

@@ -2,8 +2,6 @@
 
 import io
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -12,6 +10,7 @@ import transformers
 from judges import dcp, folders, mxfp4
 from judges.hf_models import MODELS, assert_transformers_agrees, make_reference, random_model
 from judges.megatron import Parallel, iteration_folder, save_with_megatron
+from judges.memory import peak_rss
 from judges.tensors import assert_same_bits, edit_config, read_config, read_tensors
 
 EXPERTS = "model.layers.0.mlp.experts"
@@ -331,16 +330,6 @@ def test_plain_megatron_checkpoint(convert, fixtures, tmp_path):
 
 
 # Scale
-
-
-def peak_rss(*command):
-    """In bytes. A child starts with its parent's peak, so a small interpreter stands between."""
-    measure = (
-        "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True);"
-        "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
-    )
-    printed = subprocess.check_output([sys.executable, "-S", "-c", measure, *map(str, command)])
-    return int(printed.split()[-1]) * 1024
 
 
 def test_memory(run, command, tmp_path):

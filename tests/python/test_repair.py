@@ -223,10 +223,17 @@ def test_q_and_k_norms_follow_the_rotary_order(tmp_path):
     assert_same_bits(repaired(model, base, tmp_path).path, tuned.tensors)
 
 
-def test_a_vector_unlike_the_bases_is_kept_with_a_warning(tmp_path):
+def test_a_scrambled_vector_is_refused(refused):
     base = faults.base("qwen3-moe")
     model = fine_tuned(base)
-    model.tensors["model.norm.weight"] = model.tensors["model.norm.weight"].flip(0)
+    model.tensors["model.norm.weight"] = model.tensors["model.norm.weight"].roll(5)
+    refused(model, base, "final_norm: unrelated")
+
+
+def test_a_vector_that_began_as_a_constant_is_kept_with_a_warning(tmp_path):
+    base = faults.base("qwen3-moe")
+    model = fine_tuned(base)
+    base.tensors["model.norm.weight"].fill_(1)
     notes = repaired(model, base, tmp_path).notes
     assert any("little likeness" in note and "final_norm" in note for note in notes)
 

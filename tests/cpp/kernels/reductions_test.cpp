@@ -140,7 +140,31 @@ TEST_P(Reductions, CensusCountsEachParity) {
     numbers[6] = 3e38F;
     numbers[9] = kNan;
     numbers[97] = -kInfinity;
-    EXPECT_EQ(count_values(Stored(numbers, dtype).values()), (ByParity<Census>{{{0, 2}, {2, 2}}}));
+    EXPECT_EQ(count_values(Stored(numbers, dtype).values()),
+              (ByParity<Census>{{{0, 2, 1}, {2, 2, 0}}}));
+  }
+}
+
+TEST_P(Reductions, OneValueAnywhereEndsSameAndOrdinary) {
+  const auto both_twins = [](const Stored& a, const Stored& b) {
+    const bool found = same_and_ordinary(a.values(), b.values());
+    EXPECT_EQ(found, scalar::same_and_ordinary(a.values(), b.values()));
+    return found;
+  };
+  for (const DType dtype : kDTypes) {
+    std::vector<float> numbers = normal(1111);
+    numbers[3] = -std::nextafter(kHuge, 0.F);
+    const Stored plain(numbers, dtype);
+    EXPECT_TRUE(both_twins(plain, plain));
+    for (const size_t place : {0, 1, 510, 1023, 1024, 1110}) {
+      for (const float value : {77.F, kHuge, -kHuge, kInfinity, -kNan}) {
+        std::vector<float> changed = numbers;
+        changed[place] = value;
+        const Stored odd(changed, dtype);
+        EXPECT_FALSE(both_twins(plain, odd)) << place;
+        EXPECT_EQ(both_twins(odd, odd), value == 77) << place << ' ' << value;
+      }
+    }
   }
 }
 
