@@ -55,11 +55,23 @@ def headers_of(state: StateDict) -> list[tuple[str, str, list[int]]]:
             continue
         if not hasattr(value, "shape"):
             raise Error(f"{name!r} should be a tensor, but is a {type(value).__name__}")
-        # Such as Transformer Engine's FP8 parameters, whose dtype is not that of their bytes.
-        if any(kind.__name__ == "QuantizedTensor" for kind in type(value).__mro__):
-            raise Error(f"{name!r} is a {type(value).__name__}; pass a dict of dequantized tensors")
+        local = getattr(value, "_local_tensor", value)
+        if _is_quantized(local):
+            raise Error(
+                f"{name!r} is a quantized {type(local).__name__}; pass dequantized tensors, to a "
+                "LiveModel through a function that makes them anew"
+            )
         headers.append((name, str(value.dtype).removeprefix("torch."), list(value.shape)))
     return headers
+
+
+def _is_quantized(tensor: Any) -> bool:
+    """Transformer Engine's parameters in FP8 or FP4 state a dtype that is not that of their bytes.
+    Its GroupedTensor is no QuantizedTensor, and may be either."""
+    kinds = {kind.__name__ for kind in type(tensor).__mro__}
+    if "GroupedTensor" in kinds:
+        return tensor.quantizer is not None
+    return "QuantizedTensor" in kinds
 
 
 def bytes_of(tensor: Any) -> Any:

@@ -15,6 +15,7 @@
 #include "base/buffer.h"
 #include "base/json.h"
 #include "bindings/arrays.h"
+#include "kernels/magnitude.h"
 #include "layouts/megatron/model_fields.h"
 #include "layouts/megatron/settings.h"
 #include "layouts/megatron/shard.h"
@@ -325,6 +326,12 @@ void bind_live(nb::module_& module) {
   bind_model(module);
   bind_exchange(module);
   module.def("copy", copy, "copies"_a, "sources"_a, "target"_a.noconvert(), "dtype"_a);
+  module.def(
+      "largest_magnitude",
+      [](const InBytes& data, const std::string& dtype) {
+        return largest_magnitude(bytes_of(data), dtype_named(dtype));
+      },
+      "data"_a, "dtype"_a, Release());
   module.def(
       "allocate",
       [](size_t size) { return share_bytes(allocate(static_cast<int64_t>(size)), size); },

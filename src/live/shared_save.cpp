@@ -23,7 +23,8 @@ SharedSave::SharedSave(std::shared_ptr<const Exchange> exchange, std::span<const
 }
 
 fs::path SharedSave::begin(const fs::path& destination) {
-  const Destination checked(destination, options_.overwrite, exchange_->checkpoint().inputs);
+  const Destination checked(destination, options_.overwrite, exchange_->checkpoint().inputs,
+                            &plan_);
   checked.check_space(report_.bytes);
   report_.path = destination;
   staging_ = std::make_unique<Staging>(checked, options_.fsync);

@@ -3,7 +3,6 @@
 import signal
 
 import pytest
-import torch
 
 import reloom
 from judges.hf_models import MODELS
@@ -45,16 +44,6 @@ def test_groups_load_only_their_own_shares(tmp_path):
     assert all(0.5 * size < read < 0.6 * size for read, _ in ranks), size
     assert_same_bits(ranks[2][1], folders[0])
     assert_same_bits(ranks[3][1], folders[1])
-
-
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_batched_messages_with_torch_kernels(device):
-    if device == "cuda" and torch.cuda.device_count() < 2:
-        pytest.skip("NCCL needs two GPUs")
-    expected = joined()
-    for tensors, fingerprint in launch("judges.plain_jobs:export", 2, config=CONFIG, device=device):
-        assert_same_bits(tensors, dict(expected.tensors()))
-        assert fingerprint == expected.fingerprint()
 
 
 def test_every_rank_gets_the_same_error_and_can_go_on(tmp_path):

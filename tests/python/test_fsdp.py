@@ -187,7 +187,10 @@ def test_lost_training_and_nan_do_not_pass(fixtures, tmp_path):
     report = live.verify(folder, scratch=tmp_path)
     assert not report and named(report) == {("layers.0.experts.down", "quantized")}
     model.model.norm.weight.data[0] = torch.nan
-    assert named(live.verify(live.save(tmp_path / "nan").path)) == {("logits", "non_finite")}
+    saved = reloom.convert(model, tmp_path / "nan", "hf").path
+    for each in (live, LiveModel(model.state_dict(), model.config)):  # A dict has no logits.
+        report = each.verify(saved)
+        assert not report and named(report) == {("final_norm", "non_finite")}
 
 
 def test_late_changes_to_the_config(references, tmp_path):

@@ -1,5 +1,7 @@
-"""Fingerprints of live shards, and the comparison of replicas. Only digests cross the network."""
+"""The pass over live shards that digests them, compares replicas and finds unfit values. Only
+digests cross the network."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,6 +11,8 @@ from reloom.distributed._round import Round, SharedError
 from reloom.distributed._shards import Held, Shards
 
 _VERSION = 1
+# The least magnitude that rounds to infinity.
+_OVERFLOWS = {"bf16": (2 - 2**-8) * 2.0**127, "f16": (2 - 2**-11) * 2.0**15, "f32": math.inf}
 
 
 class Digests:
@@ -17,7 +21,50 @@ class Digests:
         self._shards = shards
         self._parts: dict[tuple[int, int], list[_core.ShardPart]] = {}
 
-    def compare(
+    def require_fit(
+        self, current: Round, held: Held, repeated: Iterable[tuple[int, int]], dtype: str | None
+    ) -> None:
+        """A collective. Raises unless every value is finite, in `dtype` too, and the
+        `repeated` tensors equal their other copies."""
+        if unfit := self.unfit(current, held, dtype):
+            more = f", as do {len(unfit) - 1} more parameters" if len(unfit) > 1 else ""
+            parameter, fault = next(iter(unfit.items()))
+            raise SharedError(f"{parameter} holds {fault}{more}. Nothing was sent or saved")
+        self._compare(current, held, repeated)
+
+    def unfit(self, current: Round, held: Held, dtype: str | None = None) -> dict[str, str]:
+        """A collective. Gives every rank the parameters that are not finite, and where."""
+        own: dict[int, str] = {}
+        for shard, tensors in held.items():
+            for number, largest in enumerate(_kernels.magnitudes(tensors)):
+                if _fault(largest, dtype) is None:
+                    continue
+                # Its parts tell the parameter, and leave out padding, which may hold anything.
+                parts = self._parts_of(shard, number)
+                views = [_kernels.source_view(part.stride, tensors[number]) for part in parts]
+                for part, view in zip(parts, views, strict=True):
+                    if fault := _fault(_kernels.magnitudes_in_torch([view])[0], dtype):
+                        where = f"{self._shards.names[shard][number]} on rank {current.rank}"
+                        own.setdefault(part.parameter, f"{fault} (in {where})")
+            current.pulse()
+        everyone = sorted(entry for each in current.gather(list(own.items())) for entry in each)
+        names = self._model.parameter_names() if everyone else []
+        unfit: dict[str, str] = {}
+        for parameter, fault in everyone:
+            unfit.setdefault(names[parameter], fault)
+        return unfit
+
+    def fingerprint(self, current: Round, held: Held, dtype: Any = None) -> dict[str, Any]:
+        """With a `dtype`, of the values rounded to it."""
+        everything = [(shard, n) for shard, tensors in held.items() for n in range(len(tensors))]
+        sums, names = self._compare(current, held, everything, dtype), self._model.parameter_names()
+        parameters = {names[number]: f"{total % 2**64:016x}" for number, total in sums.items()}
+        return {
+            "version": _VERSION,
+            "parameters": dict(sorted(current.gather(parameters)[0].items())),
+        }
+
+    def _compare(
         self, current: Round, held: Held, tensors: Iterable[tuple[int, int]], dtype: Any = None
     ) -> dict[int, int]:
         """A collective. Hashes those of `tensors` (a shard, and a tensor there) that this rank
@@ -33,16 +80,6 @@ class Digests:
         sums = self._add_up(current.gather(own, dst=0))
         current.barrier()
         return sums
-
-    def fingerprint(self, current: Round, held: Held, dtype: Any = None) -> dict[str, Any]:
-        """With a `dtype`, of the values rounded to it."""
-        everything = [(shard, n) for shard, tensors in held.items() for n in range(len(tensors))]
-        sums, names = self.compare(current, held, everything, dtype), self._model.parameter_names()
-        parameters = {names[number]: f"{total % 2**64:016x}" for number, total in sums.items()}
-        return {
-            "version": _VERSION,
-            "parameters": dict(sorted(current.gather(parameters)[0].items())),
-        }
 
     def _parts_of(self, shard: int, tensor: int) -> list[_core.ShardPart]:
         if (shard, tensor) not in self._parts:
@@ -63,6 +100,16 @@ class Digests:
                         raise SharedError(
                             f"the copies of {self._model.parameter_names()[parameter]} differ: "
                             f"{name} on rank {rank} is not {first[key][1]} on rank "
-                            f"{first[key][2]}. The ranks were loaded or updated differently"
+                            f"{first[key][2]}. The ranks were loaded or updated differently, or "
+                            "Megatron's --overlap-param-gather has not gathered the last step: "
+                            "call start_param_sync(force_sync=True) on each chunk"
                         )
         return sums
+
+
+def _fault(magnitude: float, dtype: str | None) -> str | None:
+    if not math.isfinite(magnitude):
+        return "NaN or infinite values"
+    if dtype is not None and magnitude >= _OVERFLOWS[dtype]:
+        return f"values too large for {dtype}, up to {magnitude:g}"
+    return None

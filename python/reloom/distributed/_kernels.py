@@ -39,6 +39,19 @@ def digests(parts: Sequence[_core.ShardPart], tensor: torch.Tensor) -> list[int]
     return [part.digest(data, _NAMES[tensor.dtype]) for part in parts]
 
 
+def magnitudes(tensors: Sequence[torch.Tensor]) -> list[float]:
+    """The largest in each tensor, or NaN if it holds one."""
+    if not all(tensor.is_cpu for tensor in tensors):
+        return magnitudes_in_torch(tensors)
+    return [_core.largest_magnitude(t.view(torch.uint8), _NAMES[t.dtype]) for t in tensors]
+
+
+def magnitudes_in_torch(tensors: Sequence[torch.Tensor]) -> list[float]:
+    ends = [t.aminmax() if t.numel() else t.new_zeros(2).unbind() for t in tensors]
+    pairs = torch.stack([end for pair in ends for end in pair]).view(-1, 2)
+    return list(pairs.float().abs().amax(1).tolist())
+
+
 def copy_in_torch(
     copies: Sequence[_core.Copy], sources: Sequence[torch.Tensor], target: torch.Tensor
 ) -> None:
@@ -46,14 +59,14 @@ def copy_in_torch(
         stride = each.stride
         start = target.storage_offset() + stride.target
         view = target.as_strided(stride.shape, stride.target_strides, start)
-        view.copy_(_source_view(stride, sources[each.tensor]))
+        view.copy_(source_view(stride, sources[each.tensor]))
 
 
 def digests_in_torch(parts: Sequence[_core.ShardPart], tensor: torch.Tensor) -> list[int]:
     sums = torch.zeros(len(parts), dtype=torch.int64, device=tensor.device)
     for number, part in enumerate(parts):
         stride = part.stride
-        values = _source_view(stride, tensor)
+        values = source_view(stride, tensor)
         (lines, length), (line_step, step) = stride.shape, stride.target_strides
         starts = torch.arange(lines, device=tensor.device)[:, None] * line_step + stride.target
         along = torch.arange(length, device=tensor.device) * step
@@ -63,7 +76,7 @@ def digests_in_torch(parts: Sequence[_core.ShardPart], tensor: torch.Tensor) -> 
     return [total % 2**64 for total in sums.tolist()]
 
 
-def _source_view(stride: _core.Stride, source: torch.Tensor) -> torch.Tensor:
+def source_view(stride: _core.Stride, source: torch.Tensor) -> torch.Tensor:
     start = source.storage_offset() + stride.source
     return source.as_strided(stride.shape, stride.source_strides, start)
 

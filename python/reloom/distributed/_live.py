@@ -15,9 +15,11 @@ from reloom._ranks import MegatronParallel, model_of
 from reloom._weights import SaveReport, Weights
 from reloom.distributed import _load, _reload, _save
 from reloom.distributed._digests import Digests
+from reloom.distributed._given import Given
+from reloom.distributed._masters import Masters
 from reloom.distributed._megatron import MegatronSource
 from reloom.distributed._modules import ModuleSource, has_hf_names
-from reloom.distributed._round import Round, SharedError
+from reloom.distributed._round import Round, SharedError, in_background
 from reloom.distributed._route import Route, choose_owners, message_bytes
 from reloom.distributed._shards import Held, Shards, Source, device_of, flattened
 from reloom.distributed._team import Team
@@ -34,10 +36,11 @@ class LiveModel:
     method, is a collective: every rank of `group` calls it, in the same order and with the same
     arguments.
 
-    `model` is this rank's module, its list of pipeline chunks, or dicts of their tensors. `config`
-    is a Hugging Face folder, hub id, JSON file, dict or config object, unless the module has its
-    own. `parallel` describes Megatron's dicts where its groups do not. If a rank fails, or nothing
-    moves for `timeout` seconds, every living rank raises the same `reloom.Error`.
+    `model` is this rank's module, its list of pipeline chunks, dicts of their tensors, or a
+    function that gives those at each call. `config` is a Hugging Face folder, hub id, JSON file,
+    dict or config object, unless the module has its own. `parallel` describes Megatron's dicts
+    where its groups do not. If a rank fails, or nothing moves for `timeout` seconds, every living
+    rank raises the same `reloom.Error`.
     """
 
     def __init__(
@@ -54,11 +57,13 @@ class LiveModel:
         self._exchanges: dict[tuple[Any, ...], _core.Exchange] = {}
         self._routes: dict[tuple[Any, ...], Route] = {}
         self._owners: dict[tuple[Any, ...], list[int]] = {}
+        self._given = Given(model)
         with self._team.together() as current:
+            chunks = self._given.chunks(current)
             self._source: Source = (
-                ModuleSource(model)
-                if parallel is None and has_hf_names(model)
-                else MegatronSource(model, parallel)
+                ModuleSource(chunks)
+                if parallel is None and has_hf_names(chunks)
+                else MegatronSource(chunks, parallel)
             )
             self._settings: str | None = None
             if config is not None:
@@ -67,7 +72,7 @@ class LiveModel:
                 self._model, self._settings = self._source.description(), self._source.settings()
             else:
                 raise Error("a Megatron model needs its Hugging Face config as the second argument")
-            self._shards = Shards(self._source, self._model, current)
+            self._shards = Shards(self._source, chunks, self._model, current)
             # Planning finds out whether the ranks hold the whole model.
             self._exchange("hf", None, None, _options.size(_BUCKET_SIZE))
         self._digests = Digests(self._model, self._shards)
@@ -108,15 +113,16 @@ class LiveModel:
         appears whole or not at all."""
         # Files are removed after the ranks have agreed on the error, or their loss would be it.
         with contextlib.ExitStack() as cleanup, self._team.together() as current:
-            self._follow_config()
             plan = ("hf", dtype, None, _options.size(bucket_size))
             options = _core.SaveOptions(_options.size(max_shard_size), False, overwrite, fsync)
             held = self._agree(current, "save", os.fspath(dst), dtype, max_shard_size, plan[-1])
+            self._follow_config()
             exchange, shards = self._exchange(*plan), self._shards.all
             if plan not in self._owners:
                 self._owners[plan] = choose_owners(exchange, shards, current.size)
             owners = self._owners[plan]
             route = self._route(plan, "owners", lambda tensor: [owners[tensor]])
+            self._require_fit(current, route, held, dtype)
             transfer = self._transfer(current, route, held)
             shared = _core.SharedSave(exchange, owners, options)
             cleanup.callback(shared.abandon)
@@ -129,13 +135,19 @@ class LiveModel:
         threads: int | None = None,
         max_memory: Size | None = None,
     ) -> None:
-        """Fills the parameters from any checkpoint, each rank reading only what it holds. An
-        optimizer's master copies are not touched: call its `reload_model_params()` afterwards."""
+        """Fills the parameters from any checkpoint, each rank reading only what it holds, and
+        then the master copies that any optimizer in this process has of them."""
         with self._team.together() as current:
             resources = _options.resources(threads, max_memory)
             weights = _load.open_checkpoint(source, self._model)
             self._agree(current, "load")
-            _load.load(weights, self._model, self._shards, resources, current)
+            chunks = self._given.chunks(current)
+            states, held = self._source.tensors(chunks), self._shards.held(chunks)
+            self._given.require_writable(states, self._source.tensors(self._given.chunks(current)))
+            masters = Masters(states)
+            _load.load(weights, self._model, self._shards, held, resources, current)
+            masters.update()
+            self._given.note_load(chunks)
 
     def fingerprint(self) -> dict[str, Any]:
         """What `Weights.fingerprint` gives for the same weights. Every copy of every value is
@@ -164,6 +176,7 @@ class LiveModel:
             self._follow_config()
             check = _reload.Check(self._model, checkpoint, current)
             check.compare_weights(
+                self._digests.unfit(current, held),
                 lambda dtype: self._digests.fingerprint(current, held, dtype),
                 lambda folder: self.save(folder, fsync=False),
                 scratch,
@@ -198,6 +211,7 @@ class LiveModel:
         bucket_size: Size,
         dst: int | None,
     ) -> Generator[list[tuple[str, torch.Tensor]], None, None]:
+        """The call makes every check, and the generator only moves data."""
         with self._team.together() as current:
             if dst is not None and dst not in range(current.size):
                 raise Error(f"dst is {dst}, but the ranks are 0 to {current.size - 1}")
@@ -205,6 +219,13 @@ class LiveModel:
             held = self._agree(current, "tensors", *plan, dst)
             receivers = range(current.size) if dst is None else [dst]
             route = self._route(plan, dst, lambda _: receivers)
+            self._require_fit(current, route, held, dtype)
+        return self._stream(route, held)
+
+    def _stream(
+        self, route: Route, held: Held
+    ) -> Generator[list[tuple[str, torch.Tensor]], None, None]:
+        with self._team.together() as current:
             buckets = self._transfer(current, route, held).buckets()
             for _ in route.buckets[:-1]:
                 ready = [_named(next(buckets))]
@@ -217,8 +238,13 @@ class LiveModel:
 
     def _agree(self, current: Round, *call: Any) -> Held:
         """Checks that all ranks are making this call, and gives this rank's flat tensors."""
-        held = self._shards.held()
-        calls = current.gather(f"{call[0]}{call[1:]} on {device_of(held).type}")
+        chunks = self._given.chunks(current)
+        held = self._shards.held(chunks)
+        device = device_of(held)
+        if device.type == "cuda":
+            # A step, or a gather of its result, may still be running on another stream.
+            current.result(in_background(lambda: torch.cuda.synchronize(device)))
+        calls = current.gather(f"{call[0]}{call[1:]} on {device.type}")
         for rank, theirs in enumerate(calls):
             if theirs != calls[0]:
                 raise SharedError(f"rank 0 called {calls[0]}, but rank {rank} called {theirs}")
@@ -244,11 +270,13 @@ class LiveModel:
             self._routes[plan, to] = Route(exchange, shards, self._rank, receivers_of, plan[-1])
         return self._routes[plan, to]
 
-    def _transfer(self, current: Round, route: Route, held: Held) -> Transfer:
+    def _require_fit(self, current: Round, route: Route, held: Held, dtype: str | None) -> None:
         # Whole duplicates count too: with overlapped gathering, each is partly stale after a step.
         duplicated = [shard for shard in held if len(self._shards.all[shard].holders) > 1]
         copies = {(shard, n) for shard in duplicated for n in range(len(held[shard]))}
-        self._digests.compare(current, held, sorted(copies.union(route.replicated)))
+        self._digests.require_fit(current, held, sorted(copies.union(route.replicated)), dtype)
+
+    def _transfer(self, current: Round, route: Route, held: Held) -> Transfer:
         return Transfer(route, held, self._team.wire(current, device_of(held)), current)
 
 

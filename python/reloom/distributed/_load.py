@@ -11,7 +11,7 @@ from reloom import _core, _options, _weights
 from reloom._error import Error
 from reloom.distributed import _kernels
 from reloom.distributed._round import Round
-from reloom.distributed._shards import Shards
+from reloom.distributed._shards import Held, Shards
 
 
 def open_checkpoint(source: Any, model: _core.Model) -> _weights.Weights:
@@ -43,10 +43,10 @@ def load(
     weights: _weights.Weights,
     model: _core.Model,
     shards: Shards,
+    held: Held,
     resources: _core.Resources,
     current: Round,
 ) -> None:
-    held = shards.held()
     loaders = {n: _core.ShardLoader(weights._core, model, shards.all[n].core) for n in held}
     # No rank changes its weights until all have accepted the checkpoint.
     current.barrier()

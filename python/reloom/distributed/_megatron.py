@@ -12,6 +12,7 @@ import torch
 from reloom import _core
 from reloom._error import Error
 from reloom._ranks import MegatronParallel
+from reloom.distributed._process import values_of
 from reloom.distributed._round import Round
 
 # The arguments of _core.MegatronPlace.
@@ -24,38 +25,40 @@ _WHOLE = (0, 1)
 class MegatronSource:
     """A rank's virtual chunks, as modules or as dicts of tensors."""
 
-    def __init__(self, model: Any, parallel: MegatronParallel | None) -> None:
-        chunks = model if isinstance(model, list | tuple | torch.nn.ModuleList) else [model]
+    def __init__(self, chunks: list[Any], parallel: MegatronParallel | None) -> None:
         self._are_dicts = all(isinstance(chunk, Mapping) for chunk in chunks)
-        self._chunks = [chunk if self._are_dicts else _unwrap(chunk) for chunk in chunks]
         self._parallel = parallel
-        if not self._chunks:
+        for chunk in [] if self._are_dicts else chunks:
+            _unwrap(chunk)
+        if not chunks:
             raise Error("the list of model chunks is empty")
         if parallel is not None and not self._are_dicts:
             raise Error("parallel= is for dicts of tensors; a Megatron module knows its own layout")
 
-    def tensors(self) -> list[Mapping[str, Any]]:
+    def tensors(self, chunks: list[Any]) -> list[Mapping[str, Any]]:
         """Each chunk's tensors as they are now."""
-        return [c if self._are_dicts else _weights(c) for c in self._chunks]
+        return [c if self._are_dicts else _weights(_unwrap(c)) for c in chunks]
 
-    def places(self, model: _core.Model, current: Round) -> list[Place]:
+    def places(self, chunks: list[Any], model: _core.Model, current: Round) -> list[Place]:
         """A collective. For modules, it also checks that they compute what the config says."""
         config = json.loads(model.config())
         state = sys.modules.get("megatron.core.parallel_state")
         if not self._are_dicts:
-            for chunk in self._chunks:
+            chunks = [_unwrap(chunk) for chunk in chunks]
+            for chunk in chunks:
                 model.check_megatron_settings(json.dumps(_settings(chunk)))
-            return [_module_place(chunk, state) for chunk in self._chunks]
+            return [_module_place(chunk, state) for chunk in chunks]
         if self._parallel is None and state is not None and state.model_parallel_is_initialized():
-            return _counted_places(self._chunks, state, current)
+            return _counted_places(chunks, state, current)
         parallel = self._parallel or MegatronParallel()
-        if len(self._chunks) != parallel.vpp:
-            raise Error(f"there are {len(self._chunks)} state dicts, but vpp is {parallel.vpp}")
+        if len(chunks) != parallel.vpp:
+            raise Error(f"there are {len(chunks)} state dicts, but vpp is {parallel.vpp}")
         return _stated_places(parallel, config["num_hidden_layers"], current.rank, current.size)
 
     @staticmethod
     def local(tensor: Any) -> Any:
-        return tensor
+        # A DTensor here is Megatron-FSDP's, and stays one so that it is refused.
+        return tensor if hasattr(tensor, "to_local") else values_of(tensor)
 
     @staticmethod
     def shard(model: _core.Model, place: Place, headers: Any) -> _core.Shard:

@@ -10,6 +10,7 @@ from reloom import _core
 from reloom._error import Error
 from reloom._ranks import headers_of, model_of
 from reloom.distributed._placements import cuts_of, runs_of
+from reloom.distributed._process import values_of
 from reloom.distributed._round import Round
 from reloom.torch._packed import Frozen
 from reloom.torch._state import add_generation_config, opaque_experts, reshard, state_of, unwrap
@@ -18,9 +19,9 @@ from reloom.torch._state import add_generation_config, opaque_experts, reshard, 
 Place = dict[str, Any]
 
 
-def has_hf_names(model: Any) -> bool:
+def has_hf_names(chunks: list[Any]) -> bool:
     names: list[str] = []
-    for chunk in _chunks(model):
+    for chunk in chunks:
         if isinstance(chunk, torch.nn.Module):
             names += (name for name, _ in chunk.named_modules())
         elif isinstance(chunk, Mapping):
@@ -32,12 +33,11 @@ def has_hf_names(model: Any) -> bool:
 class ModuleSource:
     """Modules, or dicts of their tensors and DTensors."""
 
-    def __init__(self, model: Any) -> None:
-        self._chunks = _chunks(model)
-        self.modules = [chunk for chunk in self._chunks if isinstance(chunk, torch.nn.Module)]
+    def __init__(self, chunks: list[Any]) -> None:
+        self.modules: list[Any] = []
+        """As of the last call."""
         self._places: list[Place] | None = None
-        for module in self.modules:
-            _require_plain(module)
+        self._follow(chunks)
 
     def description(self) -> _core.Model:
         """The modules' own config, with the tokenizer of the checkpoint that they came from."""
@@ -54,11 +54,12 @@ class ModuleSource:
         add_generation_config(inner, model)
         return model
 
-    def tensors(self) -> list[Mapping[str, Any]]:
+    def tensors(self, chunks: list[Any]) -> list[Mapping[str, Any]]:
         """Each chunk's tensors as they are now."""
+        self._follow(chunks)
         for module in self.modules:
             reshard(module)
-        states = [_weights(chunk) for chunk in self._chunks]
+        states = [_weights(chunk) for chunk in chunks]
         if self._places not in (None, [_place(state) for state in states]):
             raise Error("its tensors or their sharding changed; make a new LiveModel")
         return states
@@ -73,15 +74,15 @@ class ModuleSource:
         inner = unwrap(self.modules[0])
         return repr((inner.config, getattr(inner, "generation_config", None)))
 
-    def places(self, model: _core.Model, current: Round) -> list[Place]:
+    def places(self, chunks: list[Any], model: _core.Model, current: Round) -> list[Place]:
         self.require_config(model)
-        self._places = [_place(state) for state in self.tensors()]
+        self._places = [_place(state) for state in self.tensors(chunks)]
         return self._places
 
     @staticmethod
     def local(tensor: Any) -> Any:
         if not hasattr(tensor, "to_local"):
-            return tensor
+            return values_of(tensor)
         local = tensor.detach().to_local()
         runs = runs_of(tuple(tensor.shape), cuts_of("", tensor))
         if list(local.shape) != [sum(size for _, size in axis) for axis in runs]:
@@ -89,7 +90,7 @@ class ModuleSource:
                 f"a DTensor of shape {list(tensor.shape)} and placements {tensor.placements} has "
                 f"a local part of shape {list(local.shape)}, which they do not explain"
             )
-        return local
+        return values_of(local)
 
     @staticmethod
     def shard(model: _core.Model, place: Place, headers: Any) -> _core.Shard:
@@ -101,9 +102,10 @@ class ModuleSource:
         # A pipeline stage, or a rank that is given some experts by name, lacks the others.
         return model.module_shard(parts, True)
 
-
-def _chunks(model: Any) -> list[Any]:
-    return list(model) if isinstance(model, list | tuple | torch.nn.ModuleList) else [model]
+    def _follow(self, chunks: list[Any]) -> None:
+        self.modules = [chunk for chunk in chunks if isinstance(chunk, torch.nn.Module)]
+        for module in self.modules:
+            _require_plain(module)
 
 
 def _weights(chunk: Any) -> Mapping[str, Any]:
@@ -129,5 +131,7 @@ def _require_plain(model: Any) -> None:
         type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()
     ):
         raise Error(
-            "FSDP1 flattens its parameters; pass torch's get_model_state_dict(model) and a config"
+            "FSDP1 flattens its parameters. Pass a config, and a function that gathers them at "
+            "each call: lambda: get_model_state_dict(model, "
+            "options=StateDictOptions(full_state_dict=True))"
         )

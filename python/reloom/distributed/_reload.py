@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -90,10 +91,14 @@ class Check:
 
     def compare_weights(
         self,
+        non_finite: dict[str, str],
         fingerprint: Callable[[Any], dict[str, Any]],
         save: Callable[[Path], object],
         scratch: StrPath | None,
     ) -> None:
+        # Fingerprints would call a NaN on both sides equal.
+        for name, fault in non_finite.items():
+            self._add(0, [Finding(name, "non_finite", f"the live model holds {fault}")])
         live, unexplained = fingerprint(None)["parameters"], []
         for copy in range(self._count):
             saved, dtype = self._lead(partial(self._fingerprint, copy))
@@ -106,7 +111,7 @@ class Check:
                     self._add(copy, [Finding(name, "rounded", f"to {dtype}") for name in differing])
                     continue
             unexplained += [copy] if differing else []
-        if not unexplained:
+        if non_finite or not unexplained:
             return
         # Naming a cause takes both sides' values, and a file holds them in no rank's memory.
         beside = Path(self._path).absolute().parent if os.path.exists(self._path) else "."
@@ -185,10 +190,10 @@ class Check:
     def _diagnose(self, copy: int, live: Path) -> None:
         findings = []
         for finding in verify(self._copies[copy], live).findings:
-            # Rounding to a 4-bit grid can undo all of the training.
-            if finding.cause == "rounded" and "mxfp4" in finding.detail.lower():
+            # Rounding to so coarse a grid can undo all of the training.
+            if finding.cause == "rounded" and re.search("mxfp4|fp8", finding.detail.lower()):
                 findings.append(dataclasses.replace(finding, cause="quantized"))
-            elif finding.cause not in ("config", "set_aside"):
+            elif finding.cause not in ("config", "set_aside", "experts_alike"):
                 findings.append(finding)
         self._add(copy, findings)
 

@@ -13,11 +13,15 @@ from reloom._error import Error
 from reloom._ranks import headers_of
 from reloom.distributed._megatron import MegatronSource
 from reloom.distributed._modules import ModuleSource
+from reloom.distributed._process import is_offloaded
 from reloom.distributed._round import Round, SharedError
 
 Source = MegatronSource | ModuleSource
 # This rank's tensors: by the shard's number, and then in the shard's order.
 Held = dict[int, list[torch.Tensor]]
+
+# Methods of a DTensor, and of the ShardedTensor that FSDP1 gives without a device mesh.
+_SHARDED = ("to_local", "local_shards")
 
 
 @dataclass
@@ -31,26 +35,28 @@ class PlacedShard:
 class Shards:
     """Each distinct shard appears once, so plans do not grow with data parallelism."""
 
-    def __init__(self, source: Source, model: _core.Model, current: Round) -> None:
+    def __init__(
+        self, source: Source, chunks: list[Any], model: _core.Model, current: Round
+    ) -> None:
         """A collective."""
         self._source = source
-        places = source.places(model, current)
-        self._headers = [sorted(headers_of(state)) for state in source.tensors()]
+        places = source.places(chunks, model, current)
+        self._headers = [sorted(headers_of(state)) for state in source.tensors(chunks)]
         keys = [_key(headers) for headers in self._headers]
         everyone = current.gather(list(zip(places, keys, strict=True)))
         # Most ranks have the same names and shapes, so only the first with each set sends it.
-        earlier = {key for chunks in everyone[: current.rank] for _, key in chunks}
+        earlier = {key for theirs in everyone[: current.rank] for _, key in theirs}
         news = {k: h for k, h in zip(keys, self._headers, strict=True) if k not in earlier}
         headers = {key: value for each in current.gather(news) for key, value in each.items()}
 
         self.all: list[PlacedShard] = []
         self._own: list[int] = []
         numbers: dict[str, int] = {}
-        for rank, chunks in enumerate(everyone):
-            for index, (place, key) in enumerate(chunks):
+        for rank, theirs in enumerate(everyone):
+            for index, (place, key) in enumerate(theirs):
                 number = numbers.setdefault(json.dumps([place, key]), len(numbers))
                 if number == len(self.all):
-                    label = f"rank {rank}" + (f", chunk {index}" if len(chunks) > 1 else "")
+                    label = f"rank {rank}" + (f", chunk {index}" if len(theirs) > 1 else "")
                     try:
                         self.all.append(
                             PlacedShard(label, source.shard(model, place, headers[key]))
@@ -66,11 +72,12 @@ class Shards:
     def labelled(self) -> list[tuple[str, _core.Shard]]:
         return [(shard.label, shard.core) for shard in self.all]
 
-    def held(self) -> Held:
+    def held(self, chunks: list[Any]) -> Held:
         """The live tensors. They are looked up afresh, since a trainer may move them."""
-        held = {}
-        chunks = zip(self._own, self._source.tensors(), self._headers, strict=True)
-        for number, state, planned in chunks:
+        if len(chunks) != len(self._own):
+            raise Error("its number of chunks changed; make a new LiveModel")
+        held, states = {}, self._source.tensors(chunks)
+        for number, state, planned in zip(self._own, states, self._headers, strict=True):
             _require_unchanged(state, planned)
             held[number] = [
                 _usable(name, self._source.local(state[name])) for name in self.names[number]
@@ -107,11 +114,10 @@ def _require_unchanged(state: Mapping[str, Any], planned: list[Any]) -> None:
 
 
 def _usable(name: str, tensor: Any) -> torch.Tensor:
-    if not isinstance(tensor, torch.Tensor) or hasattr(tensor, "to_local"):
+    if not isinstance(tensor, torch.Tensor) or any(hasattr(tensor, s) for s in _SHARDED):
         raise Error(f"tensor {name} is a {type(tensor).__name__}, not a plain torch tensor")
     if tensor.device.type not in ("cpu", "cuda"):
         raise Error(f"tensor {name} is on {tensor.device}, not on the CPU or a CUDA device")
-    # Trainers offload a parameter by shrinking its storage, and leave its shape as it was.
-    if tensor.numel() and tensor.untyped_storage().nbytes() == 0:
+    if is_offloaded(tensor):
         raise Error(f"tensor {name} has been offloaded; bring the model back first")
     return tensor.detach()

@@ -8,8 +8,9 @@ from typing import Any
 import torch.distributed as dist
 
 from reloom._error import Error
+from reloom.distributed._nccl import nccl_group
 from reloom.distributed._round import Round, SharedError, in_background
-from reloom.distributed._wire import BatchedWire, GlooWire, Wire
+from reloom.distributed._wire import NEVER, BatchedWire, GlooWire, Wire
 
 
 class Team:
@@ -82,7 +83,8 @@ class Team:
                     return Wire()
                 if device.type == "cpu":
                     return GlooWire(store, self.rank, self.size, self._timeout)
-                return BatchedWire(self._members, device)
+                group = nccl_group(store, self.rank, self._members, device, NEVER)
+                return BatchedWire(group, device)
 
             current.barrier()
             self._wires[device.type] = current.result(in_background(connect))

@@ -1,4 +1,4 @@
-"""Follows a route, filling the next bucket in the background while the consumer has this one."""
+"""Follows a route. If the wire allows, the next bucket fills while the consumer has this one."""
 
 import contextlib
 from collections import deque
@@ -38,7 +38,6 @@ class Transfer:
         self._device = device_of(held)
         self._stream = None
         if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
             self._stream = torch.cuda.Stream(self._device)
         self._stages = [torch.empty(0, dtype=torch.uint8)] * STAGED_MESSAGES
         self._posted: deque[_Posted] = deque()
@@ -52,7 +51,8 @@ class Transfer:
         for bucket, following in zip(buckets, [*buckets[1:], None], strict=True):
             filled = [self._finish(ahead or self._start(bucket))]
             fits = following is not None and bucket.bytes + following.bytes <= self._route.room
-            ahead = self._start(following) if following is not None and fits else None
+            early = fits and not self._wire.exclusive
+            ahead = self._start(following) if following is not None and early else None
             yield filled.pop()
 
     def _start(self, bucket: Bucket) -> Future[None]:
@@ -70,6 +70,8 @@ class Transfer:
     def _fill(self, bucket: Bucket) -> None:
         if self._stream is not None:
             torch.cuda.set_device(self._device)
+            # Two communicators must not be at work at once, and the caller may have left one so.
+            torch.cuda.synchronize(self._device)
             torch.cuda.set_stream(self._stream)
         for output in bucket.outputs:
             target = _kernels.allocate(output.count, output.dtype, self._device)

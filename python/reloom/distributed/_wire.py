@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from concurrent import futures
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -9,16 +10,21 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from reloom.distributed._round import in_background
+
 Wait = Callable[[], object]
 
-# A round times its waits and then closes the wire. NCCL's own timeout would end the process.
-_NEVER = timedelta(days=7)
+# A round times its waits and then closes the wire.
+NEVER = timedelta(days=7)
+_ABORT_S = 10.0
 
 
 class Wire:
     """This one is for a single rank, which has no peers."""
 
     closed = False
+    exclusive = False
+    """Whether a message in flight can deadlock with the caller's collectives."""
 
     def send(self, data: torch.Tensor, peers: list[int]) -> list[Wait]:
         raise NotImplementedError
@@ -37,10 +43,10 @@ class GlooWire(Wire):
         self._peers = [peer for peer in range(size) if peer != rank]
 
     def send(self, data: torch.Tensor, peers: list[int]) -> list[Wait]:
-        return [partial(self._group.send([data], peer, 0).wait, _NEVER) for peer in peers]
+        return [partial(self._group.send([data], peer, 0).wait, NEVER) for peer in peers]
 
     def receive(self, data: torch.Tensor, peer: int) -> list[Wait]:
-        return [partial(self._group.recv([data], peer, 0).wait, _NEVER)]
+        return [partial(self._group.recv([data], peer, 0).wait, NEVER)]
 
     def close(self) -> None:
         super().close()
@@ -53,31 +59,31 @@ class GlooWire(Wire):
 class BatchedWire(Wire):
     """For NCCL, where batched messages share one communicator instead of one for each pair."""
 
-    def __init__(self, members: list[int], device: torch.device) -> None:
-        on_gpu = device.type == "cuda"
-        if on_gpu:
-            torch.cuda.set_device(device)
-        self._members = members
-        self._group = dist.new_group(
-            members,
-            timeout=_NEVER,
-            backend="nccl" if on_gpu else "gloo",
-            use_local_synchronization=len(members) < dist.get_world_size(),
-        )
+    exclusive = True
+
+    def __init__(self, group: Any, device: torch.device) -> None:
+        self._group = group
+        self._device = device
         # All ranks must take part in a communicator's first operation.
-        dist.all_reduce(torch.zeros(1, device=device), group=self._group)
+        group.allreduce([torch.zeros(1, device=device)]).wait(NEVER)
 
     def send(self, data: torch.Tensor, peers: list[int]) -> list[Wait]:
-        return self._post(dist.isend, data, peers)
+        return self._post(self._group.send, data, peers)
 
     def receive(self, data: torch.Tensor, peer: int) -> list[Wait]:
-        return self._post(dist.irecv, data, [peer])
+        return self._post(self._group.recv, data, [peer])
 
     def close(self) -> None:
         super().close()
-        with contextlib.suppress(RuntimeError, ValueError):
-            dist.distributed_c10d._abort_process_group(self._group)
+        # An abort waits for a thread that is still connecting to a dead peer.
+        futures.wait([in_background(self._group.abort)], _ABORT_S)
 
     def _post(self, operation: Any, data: torch.Tensor, peers: list[int]) -> list[Wait]:
-        batch = [dist.P2POp(operation, data, self._members[peer], self._group) for peer in peers]
-        return [work.wait for work in dist.batch_isend_irecv(batch)]
+        """As `batch_isend_irecv` does, which takes only groups in torch's registry."""
+        batches = self._group._get_backend(self._device).supports_coalescing
+        if batches:
+            self._group._start_coalescing(self._device)
+        works = [operation([data], peer, 0) for peer in peers]
+        if batches:
+            works = [self._group._end_coalescing(self._device)]
+        return [partial(work.wait, NEVER) for work in works]

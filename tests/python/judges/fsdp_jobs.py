@@ -4,15 +4,20 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import reloom
 import reloom.torch
 from judges.hf_models import load_model
+from judges.plain_jobs import error_of
 from reloom.distributed import LiveModel
 from reloom.sync import SGLang
 
@@ -129,6 +134,32 @@ def check_mixed_precision(rank, folder, out, others):
     train(model, rank, steps=3)
     live.save(out, dtype="bf16", fsync=False)
     return reports | {"clean": live.verify(out), "stale": live.verify(folder)}
+
+
+def flatten_and_train(rank, folder):
+    """Gives the error or the export of each way to hand over a sharded model."""
+    plain = load_model(folder)
+    early = LiveModel(plain.state_dict(), plain.config)
+    found = {"sharded later": error_of(lambda: sharded(plain) and early.fingerprint())}
+    late = LiveModel(plain.state_dict(), plain.config)
+    train(plain, rank, steps=1)
+    with torch.no_grad():
+        plain(torch.arange(8)[None])  # This leaves the root's parameters gathered.
+    found["sharded first"] = error_of(late.fingerprint)
+
+    model = FullyShardedDataParallel(load_model(folder), device_id=torch.device("cpu"))
+
+    def gather():
+        return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+
+    snapshot, live = LiveModel(gather(), plain.config), LiveModel(gather, plain.config)
+    train(model, rank, steps=1)
+    return found | {
+        "module": error_of(lambda: LiveModel(model)),
+        "snapshot": error_of(lambda: list(snapshot.tensors())),
+        "exported": dict(live.tensors(dst=None)),
+        "trained": gather(),
+    }
 
 
 def sync(rank, folder, url):

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import reloom
 from judges.plain_ranks import random_state
-from reloom.distributed import LiveModel, _kernels, _team, _wire
+from reloom.distributed import LiveModel, _kernels, _wire
 
 BUCKET = 200_000
 TIMEOUT_S = 3
@@ -90,21 +90,6 @@ def load_in_pairs(rank, config, folders):
 
 def _bytes_read():
     return int(Path("/proc/self/io").read_text().split()[1])
-
-
-def export(rank, config, device):
-    """On the CPU, this takes the path of a GPU as far as gloo can: batches and torch's copies."""
-    state = random_state(config, PARALLEL, rank, dist.get_world_size())
-    if device == "cuda":
-        torch.cuda.set_device(rank)
-        state = {name: tensor.cuda() for name, tensor in state.items()}
-    members = list(range(dist.get_world_size()))
-    _team.GlooWire = lambda *_: _wire.BatchedWire(members, torch.device("cpu"))
-    _kernels.copy, _kernels.digests = _kernels.copy_in_torch, _kernels.digests_in_torch
-    live = LiveModel(state, config, parallel=PARALLEL)
-    tensors = dict(live.tensors(bucket_size=BUCKET, dst=None))
-    assert {tensor.device.type for tensor in tensors.values()} == {device}
-    return {name: tensor.cpu() for name, tensor in tensors.items()}, live.fingerprint()
 
 
 def mishaps(rank, config, folder):

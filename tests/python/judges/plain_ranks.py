@@ -33,7 +33,7 @@ def random_state(config, parallel, rank, world):
 
 def _rank_main(job, case, rank, world, listener, scratch):
     signal.alarm(TIME_LIMIT_S)
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo")
     # As in most jobs, the store lives and dies with rank 0.
     port = listener.getsockname()[1]
     hosting = {"is_master": True, "master_listen_fd": listener.detach()} if rank == 0 else {}
@@ -46,9 +46,9 @@ def _rank_main(job, case, rank, world, listener, scratch):
 
 def launch(job, world, **case):
     """Returns what `job(rank, **case)` gave on each rank, or the exit code of one that died."""
-    # The fork server is the one that Megatron's ranks use, and it hides any GPU.
+    # The fork server is the one that Megatron's ranks use.
     multiprocessing.set_forkserver_preload(["judges.megatron_jobs"])
-    context = multiprocessing.get_context("spawn" if case.get("device") == "cuda" else "forkserver")
+    context = multiprocessing.get_context("forkserver")
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         with socket.create_server(("127.0.0.1", 0)) as listener:

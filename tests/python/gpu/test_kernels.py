@@ -13,8 +13,6 @@ from reloom import _core, _options
 from reloom._ranks import model_of
 from reloom.distributed import LiveModel, _kernels
 
-NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-DEVICES = ["cpu", pytest.param("cuda", marks=NO_GPU)]
 CONFIG = MODELS["gpt-oss"]
 ONE_RANK = reloom.MegatronParallel()
 
@@ -33,7 +31,6 @@ def shards_of(name, dtype):
     return model, shards, data
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("held", "wanted"), [("bf16", "bf16"), ("f32", "bf16"), ("bf16", "f16")])
 @pytest.mark.parametrize("name", ["gpt-oss", "gpt-oss-square", "qwen3-moe"])
 def test_copies(name, held, wanted, device):
@@ -57,7 +54,6 @@ def test_copies(name, held, wanted, device):
         assert_same_bits({key: sent.cpu()}, {key: expected})
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", ["bf16", "f16", "f32"])
 def test_digests(dtype, device, monkeypatch):
     monkeypatch.setattr(_kernels, "_DIGEST_VALUES", 4000)
@@ -69,7 +65,19 @@ def test_digests(dtype, device, monkeypatch):
         assert _kernels.digests_in_torch(parts, tensor.to(device)) == expected
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", _kernels.DTYPES.values(), ids=str)
+def test_magnitudes(dtype, device):
+    generator = torch.Generator().manual_seed(0)
+    tensors, expected = [torch.empty(0, dtype=dtype)], [0.0]
+    for count in (1, 77, 100_003):
+        for value in (-8.0, 8.0, math.inf, -math.inf, math.nan):
+            tensors.append(torch.rand(count, generator=generator).to(dtype))
+            tensors[-1][torch.randint(count, (), generator=generator)] = value
+            expected.append(abs(value))
+    assert str(_kernels.magnitudes(tensors)) == str(expected)
+    assert str(_kernels.magnitudes_in_torch([t.to(device) for t in tensors])) == str(expected)
+
+
 def test_one_process_needs_no_group(tmp_path, device):
     state = random_state(CONFIG, ONE_RANK, 0, 1)
     weights = reloom.from_megatron_ranks([state], CONFIG)
