@@ -8,7 +8,7 @@ struct TensorStream::State {
 
   TensorReader reader;
   KeptTeam team;
-  std::mutex mutex;
+  Turns<> turns;
   size_t next = 0;
 };
 
@@ -22,7 +22,7 @@ TensorStream Weights::tensors(const Target& target) const {
 
 std::optional<Tensor> TensorStream::next(const RunOptions& run) {
   return public_call([&]() -> std::optional<Tensor> {
-    const std::scoped_lock lock(state_->mutex);
+    const std::scoped_lock lock(state_->turns.mutex());
     if (state_->next == state_->reader.size()) return std::nullopt;
     Runner runner(run);
     Tensor tensor = state_->reader.read(state_->next, runner, &state_->team);

@@ -8,6 +8,9 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/mapped_file.h"
+#include "base/file_watch.h"
+#include "base/fork.h"
+#include "base/made_once.h"
 
 namespace reloom {
 namespace {
@@ -15,10 +18,8 @@ namespace {
 // The descriptors of the blobs that were read last.
 class OpenFiles {
  public:
-  // Never destroyed, since blobs may outlive static objects.
   static OpenFiles& shared() {
-    static auto* const files = new OpenFiles;
-    return *files;
+    return made_once([] { return OpenFiles(); });
   }
 
   std::shared_ptr<const File> find(const Blob* owner) {
@@ -48,21 +49,21 @@ class OpenFiles {
     std::uint64_t last_use = 0;
   };
 
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   std::array<Slot, 64> slots_;
   std::uint64_t clock_ = 0;
 };
 
 class FileBlob final : public Blob {
  public:
-  FileBlob(const fs::path& path, const File::Identity& identity)
-      : Blob(path.string(), identity.size), path_(fs::absolute(path)), identity_(identity) {}
+  FileBlob(const fs::path& path, std::shared_ptr<FileWatch> watch)
+      : Blob(path.string(), watch->size()), path_(fs::absolute(path)), watch_(std::move(watch)) {}
   FileBlob(const FileBlob&) = delete;
   FileBlob& operator=(const FileBlob&) = delete;
   ~FileBlob() override { OpenFiles::shared().forget(this); }
 
-  [[nodiscard]] std::shared_ptr<const MappedFile> map() const {
-    return std::make_shared<MappedFile>(name(), path_, identity_);
+  [[nodiscard]] std::shared_ptr<const MappedFile> map(bool stays_open) const {
+    return std::make_shared<MappedFile>(*this, path_, watch_, stays_open);
   }
 
  private:
@@ -73,13 +74,13 @@ class FileBlob final : public Blob {
       OpenFiles::shared().remember(this, file);
     }
     file->read(offset, out);
-    if (file->identity() != identity_) {
+    if (!watch_->is_unchanged(*file)) {
       fail("{} changed after it was opened; wait until nothing writes to it", name());
     }
   }
 
   fs::path path_;
-  File::Identity identity_;
+  std::shared_ptr<FileWatch> watch_;
 };
 
 class MemoryBlob final : public Blob {
@@ -121,7 +122,7 @@ std::string Blob::read_string(std::int64_t offset, std::int64_t length) const {
 
 BlobPtr open_blob(const fs::path& path) {
   auto file = std::make_shared<File>(File::open(path));
-  auto blob = std::make_shared<FileBlob>(path, file->identity());
+  auto blob = std::make_shared<FileBlob>(path, std::make_shared<FileWatch>(*file));
   OpenFiles::shared().remember(blob.get(), std::move(file));
   constexpr std::int64_t kLargestPointer = 1024;
   if (blob->size() <= kLargestPointer) {
@@ -130,9 +131,9 @@ BlobPtr open_blob(const fs::path& path) {
   return blob;
 }
 
-std::shared_ptr<const MappedFile> map_blob(const Blob& blob) {
+std::shared_ptr<const MappedFile> map_blob(const Blob& blob, bool stays_open) {
   const auto* file = dynamic_cast<const FileBlob*>(&blob);
-  return file == nullptr ? nullptr : file->map();
+  return file == nullptr ? nullptr : file->map(stays_open);
 }
 
 BlobPtr memory_blob(std::string name, std::span<const std::byte> bytes,

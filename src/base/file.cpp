@@ -24,24 +24,14 @@ int open_descriptor(const fs::path& path, int flags) {
   return descriptor;
 }
 
-struct stat status_of(int descriptor, const fs::path& path) {
-  struct stat status {};
-  if (::fstat(descriptor, &status) != 0) fail_system("examine", path);
-  return status;
-}
+thread_local FileStamps* stamping = nullptr;
+
+}  // namespace
 
 std::int64_t nanoseconds(const timespec& time) {
   return static_cast<std::int64_t>(static_cast<std::uint64_t>(time.tv_sec) * 1'000'000'000 +
                                    static_cast<std::uint64_t>(time.tv_nsec));
 }
-
-File::Identity identity_from(const struct stat& status) {
-  return {status.st_ino, status.st_size, nanoseconds(status.st_mtim)};
-}
-
-thread_local FileStamps* stamping = nullptr;
-
-}  // namespace
 
 void fail_system(std::string_view action, const fs::path& path) {
   const int code = errno;
@@ -75,7 +65,7 @@ File File::open(const fs::path& path) {
   const int descriptor = open_descriptor(path, O_RDONLY | O_NONBLOCK);
   if (descriptor < 0) fail_system("open", path);
   File file(descriptor, path);
-  const struct stat status = status_of(descriptor, path);
+  const struct stat status = file.status();
   if (!S_ISREG(status.st_mode)) fail("{} is not a file", path.string());
   if (stamping != nullptr) {
     stamping->stamps.push_back({path.filename(), status.st_size, nanoseconds(status.st_mtim),
@@ -102,7 +92,15 @@ std::optional<File> File::open_direct(const fs::path& path) {
   return File(descriptor, path);
 }
 
-File::Identity File::identity() const { return identity_from(status_of(descriptor_, path_)); }
+struct stat File::status() const {
+  struct stat result {};
+  if (::fstat(descriptor_, &result) != 0) fail_system("examine", path_);
+  return result;
+}
+
+File::Identity File::identity_from(const struct stat& status) {
+  return {status.st_ino, status.st_size, nanoseconds(status.st_mtim)};
+}
 
 std::optional<File::Identity> File::identity_of(const fs::path& path) {
   struct stat status {};

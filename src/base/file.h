@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/stat.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -39,7 +41,9 @@ class File {
   File& operator=(const File&) = delete;
   ~File();
 
-  [[nodiscard]] Identity identity() const;
+  [[nodiscard]] struct stat status() const;
+  [[nodiscard]] Identity identity() const { return identity_from(status()); }
+  static Identity identity_from(const struct stat& status);
   // Empty if there is no such file.
   static std::optional<Identity> identity_of(const fs::path& path);
   [[nodiscard]] int descriptor() const { return descriptor_; }
@@ -61,6 +65,8 @@ class File {
   int descriptor_;
   fs::path path_;
 };
+
+std::int64_t nanoseconds(const timespec& time);
 
 // What shows, on any machine, whether a file is still the same.
 struct FileStamp {

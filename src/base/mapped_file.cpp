@@ -5,26 +5,28 @@
 #include <cstring>
 
 #include "base/error.h"
+#include "base/file_watch.h"
 
 namespace reloom {
 
-MappedFile::MappedFile(std::string name, fs::path path, const File::Identity& identity)
-    : Blob(std::move(name), identity.size), path_(std::move(path)), identity_(identity) {
-  const File file = File::open(path_);
-  if (file.identity() != identity_) {
-    fail("{} changed after it was opened; wait until nothing writes to it", this->name());
+MappedFile::MappedFile(const Blob& blob, fs::path path, std::shared_ptr<FileWatch> watch,
+                       bool stays_open)
+    : Blob(blob.name(), blob.size()), path_(std::move(path)), watch_(std::move(watch)) {
+  File file = File::open(path_);
+  if (!watch_->is_unchanged(file)) {
+    fail("{} changed after it was opened; wait until nothing writes to it", name());
   }
   void* pages =
       ::mmap(nullptr, static_cast<size_t>(size()), PROT_READ, MAP_SHARED, file.descriptor(), 0);
   if (pages == MAP_FAILED) fail_system("map", path_);
   data_ = static_cast<std::byte*>(pages);
+  if (stays_open) file_ = std::move(file);
 }
 
 MappedFile::~MappedFile() { ::munmap(data_, static_cast<size_t>(size())); }
 
 void MappedFile::check_unchanged() const {
-  const std::optional<File::Identity> now = File::identity_of(path_);
-  if (now && now->inode == identity_.inode && *now != identity_) {
+  if (!(file_ ? watch_->is_unchanged(*file_) : watch_->is_unchanged(File::open(path_)))) {
     fail("{} was overwritten while its weights were in use; load the model again", name());
   }
 }

@@ -1,15 +1,20 @@
 #pragma once
 
+#include <memory>
+#include <optional>
+
 #include "base/blob.h"
 #include "base/file.h"
 
 namespace reloom {
 
-// A file in memory, for weights that are used again and again. It outlives the file's name.
+class FileWatch;
+
+// A file in memory, for weights that are used again and again.
 class MappedFile final : public Blob {
  public:
-  // `identity` is what the file must still be.
-  MappedFile(std::string name, fs::path path, const File::Identity& identity);
+  // `watch` knows what the file must still be. One that `stays_open` may be moved or deleted.
+  MappedFile(const Blob& blob, fs::path path, std::shared_ptr<FileWatch> watch, bool stays_open);
   MappedFile(const MappedFile&) = delete;
   MappedFile& operator=(const MappedFile&) = delete;
   ~MappedFile() override;
@@ -22,11 +27,12 @@ class MappedFile final : public Blob {
   void read_checked(std::int64_t offset, std::span<std::byte> out) const override;
 
   fs::path path_;
-  File::Identity identity_;
+  std::shared_ptr<FileWatch> watch_;
+  std::optional<File> file_;
   std::byte* data_ = nullptr;
 };
 
 // Null unless `blob` is from open_blob().
-std::shared_ptr<const MappedFile> map_blob(const Blob& blob);
+std::shared_ptr<const MappedFile> map_blob(const Blob& blob, bool stays_open);
 
 }  // namespace reloom

@@ -1,9 +1,9 @@
 #include "base/team.h"
 
-#include <unistd.h>
-
 #include <tuple>
 #include <utility>
+
+#include "base/fork.h"
 
 namespace reloom {
 namespace {
@@ -113,10 +113,10 @@ void Team::poll_if_due() {
 void KeptTeam::for_each(Runner& runner, int size, size_t count, const Team::Task& task) {
   if (size <= 1) return Team(runner, size).for_each(count, task);
   const auto members = static_cast<size_t>(size);
-  if (!team_ || team_->size() < members || process_ != ::getpid()) {
+  if (!team_ || team_->size() < members || generation_ != fork_generation()) {
     disband();
     team_ = std::make_unique<Team>(runner, size);
-    process_ = ::getpid();
+    generation_ = fork_generation();
   }
   team_->reassign(runner, members);
   team_->for_each(count, task);
@@ -124,7 +124,7 @@ void KeptTeam::for_each(Runner& runner, int size, size_t count, const Team::Task
 
 void KeptTeam::disband() {
   // A forked child has none of the threads, and would wait for them forever.
-  if (process_ != ::getpid()) std::ignore = team_.release();
+  if (generation_ != fork_generation()) std::ignore = team_.release();
   team_.reset();
 }
 

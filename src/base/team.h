@@ -1,7 +1,5 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -11,6 +9,7 @@
 #include <mutex>
 #include <thread>
 #include <vector>
+#include <cstdint>
 
 #include "base/runner.h"
 
@@ -75,7 +74,7 @@ class KeptTeam {
 
  private:
   std::unique_ptr<Team> team_;
-  pid_t process_ = 0;  // Where its threads are.
+  std::uint64_t generation_ = 0;  // Of the process that has its threads.
 };
 
 }  // namespace reloom

@@ -24,7 +24,7 @@ TensorInfo TensorReader::info(size_t index) const {
 }
 
 Tensor TensorReader::read(size_t index, Runner& runner, KeptTeam* team) {
-  const std::scoped_lock lock(mutex_);
+  const std::scoped_lock lock(turns_.mutex());
   if (!replicas_checked_) check_replicas(reader_, runner);
   replicas_checked_ = true;
   const OutputTensor& output = arrangement_.tensors().at(index);

@@ -1,12 +1,13 @@
 #pragma once
 
-#include <mutex>
+#include <optional>
 
 #include "base/runner.h"
 #include "base/team.h"
 #include "checkpoint/arrangement.h"
 #include "plan/checked_reader.h"
 #include "reloom/reloom.h"
+#include "base/fork.h"
 
 namespace reloom {
 
@@ -25,7 +26,7 @@ class TensorReader {
   std::shared_ptr<const Source> source_;
   Arrangement arrangement_;
   CheckedReader reader_;
-  std::mutex mutex_;
+  Turns<> turns_;
   bool replicas_checked_ = false;
   std::optional<Tensor> scales_;  // Of the codes that were encoded last.
 };

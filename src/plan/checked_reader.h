@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "plan/source.h"
+#include "base/fork.h"
 
 namespace reloom {
 
@@ -37,7 +38,7 @@ class CheckedReader {
   void add_run(const SourceChunk& chunk, int64_t begin, Run run);
 
   const Source& source_;
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   std::unordered_map<size_t, Runs> unfinished_;  // By chunk.
   std::vector<bool> verified_;
 };

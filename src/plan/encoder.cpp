@@ -1,5 +1,6 @@
 #include "plan/encoder.h"
 
+#include <cmath>
 #include <cstring>
 #include <tuple>
 
@@ -114,20 +115,28 @@ void Encoder::encode_tile(const Tile& tile, Losses* losses) {
     const Range lines{piece.origin[piece.origin.size() - 2], piece.region[kRow].size};
     const int64_t step = piece.along[kRow].step;
     Losses::Sums sums;
-    bool encoded = true;
-    if (const std::optional<Fp8Block> block = tile.tensor.block) {
+    const auto encode = [&](auto to_fp8, auto to_mxfp4) {
+      const std::optional<Fp8Block> block = tile.tensor.block;
+      if (!block) {
+        return to_mxfp4(some(lines.begin, lines.size, step),
+                        {{tile.codes.line(lines.begin)}, step * tile.codes.stride},
+                        {{tile.scales.line(lines.begin)}, step * tile.scales.stride}, sums.loss);
+      }
+      bool all_encoded = true;
       for (int64_t row = 0; row < tile.rows(); row += block->rows) {
-        encoded &= encode_fp8(some(row, std::min(block->rows, tile.rows() - row), 1),
+        all_encoded &= to_fp8(some(row, std::min(block->rows, tile.rows() - row), 1),
                               {block->columns, tile.tensor.power_of_two_scales},
                               {{tile.codes.line(row)}, tile.codes.stride},
                               tile.scales.line(row / block->rows),
                               losses == nullptr ? nullptr : &sums.loss);
       }
-    } else {
-      encoded =
-          encode_mxfp4(some(lines.begin, lines.size, step),
-                       {{tile.codes.line(lines.begin)}, step * tile.codes.stride},
-                       {{tile.scales.line(lines.begin)}, step * tile.scales.stride}, sums.loss);
+      return all_encoded;
+    };
+    bool encoded = encode(encode_fp8, encode_mxfp4);
+    // The SIMD kernels sum squares in f32, which overflows from 2e19 on. Their twins use doubles.
+    if (encoded && losses != nullptr && !std::isfinite(sums.loss.values + sums.loss.errors)) {
+      sums.loss = {};
+      encoded = encode(scalar::encode_fp8, scalar::encode_mxfp4);
     }
     const Role& role = source_.model()[piece.parameter].role;
     if (!encoded) {
@@ -165,7 +174,13 @@ Survival Encoder::measure_survival(const Tile& tile, Range lines, int64_t step, 
                                    tile.columns()},
                                   DType::kF32, {{out}});
     }
-    add_survival({base + row * columns, columns}, tuned + row * columns, decoded_.data(), survival);
+    const std::span<const float> start(base + row * columns, columns);
+    const Survival before = survival;
+    add_survival(start, tuned + row * columns, decoded_.data(), survival);
+    if (!std::isfinite(survival.update + survival.left)) {
+      survival = before;
+      scalar::add_survival(start, tuned + row * columns, decoded_.data(), survival);
+    }
   }
   return survival;
 }

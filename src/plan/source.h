@@ -11,6 +11,7 @@
 #include "layouts/layout.h"
 #include "models/model.h"
 #include "tensor/encoding.h"
+#include "base/fork.h"
 
 namespace reloom {
 
@@ -40,7 +41,7 @@ class SourceChunk {
   const Chunk* chunk_;
   size_t index_;
   size_t record_;
-  mutable std::mutex mutex_;
+  mutable ForkSafeMutex mutex_;
   mutable std::unique_ptr<const Payload> payload_;
 };
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "plan/gatherer.h"
+#include "base/fork.h"
 
 namespace reloom {
 
@@ -26,7 +27,7 @@ class WorkerPool {
 
  private:
   CheckedReader& reader_;
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   std::vector<Worker> idle_;
 };
 

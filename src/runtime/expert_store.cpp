@@ -10,14 +10,19 @@ namespace {
 // Columns that are turned into rows at once: a cache line of each row, even in MXFP4.
 constexpr int64_t kBandColumns = 128;
 
+// A process is often allowed only 1,024 descriptors.
+constexpr size_t kMostFilesKeptOpen = 256;
+
 std::unique_ptr<const Source> mapped_copy(const Source& source) {
   source.require_flawless();
   Container container = source.container();
   std::map<const Blob*, BlobPtr> mappings;
+  size_t files_kept_open = 0;
   for (auto& [name, tensor] : container) {
     for (Chunk& chunk : tensor.chunks) {
       const auto [entry, is_new] = mappings.try_emplace(chunk.blob.get());
-      if (is_new) entry->second = map_blob(*chunk.blob);
+      if (is_new) entry->second = map_blob(*chunk.blob, files_kept_open < kMostFilesKeptOpen);
+      if (is_new && entry->second) ++files_kept_open;
       if (entry->second) chunk.blob = entry->second;
     }
   }
@@ -76,8 +81,6 @@ std::pair<int64_t, int64_t> ExpertStore::size(const Matrices& matrices) const {
 
 int64_t ExpertStore::admit(const Matrices& matrices, std::span<const Visits> visits) const {
   const int64_t experts = source_->model().architecture().experts;
-  const std::vector<size_t> parameters = parameters_of(matrices);
-  std::set<const Blob*> blobs;
   int64_t vectors = 0;
   for (const auto& [expert, count] : visits) {
     if (expert < 0 || expert >= experts || count < 1) {
@@ -85,8 +88,16 @@ int64_t ExpertStore::admit(const Matrices& matrices, std::span<const Visits> vis
            experts - 1);
     }
     vectors = checked_add(vectors, count);
-    for (const size_t parameter : parameters) {
-      for (const Fragment& fragment : source_->fragments(parameter, expert)) {
+  }
+  check_files(matrices, visits);
+  return vectors;
+}
+
+void ExpertStore::check_files(const Matrices& matrices, std::span<const Visits> visits) const {
+  std::set<const Blob*> blobs;
+  for (const size_t parameter : parameters_of(matrices)) {
+    for (const Visits& visit : visits) {
+      for (const Fragment& fragment : source_->fragments(parameter, visit.expert)) {
         blobs.insert(&fragment.values->blob());
         if (fragment.scales != nullptr) blobs.insert(&fragment.scales->blob());
       }
@@ -95,12 +106,16 @@ int64_t ExpertStore::admit(const Matrices& matrices, std::span<const Visits> vis
   for (const Blob* blob : blobs) {
     if (const auto* file = dynamic_cast<const MappedFile*>(blob)) file->check_unchanged();
   }
-  return vectors;
+}
+
+void ExpertStore::confirm(const Matrices& matrices, std::span<const Visits> visits) {
+  reader_.settle();
+  check_files(matrices, visits);
 }
 
 void ExpertStore::apply(const Matrices& matrices, std::span<const Visits> visits,
                         std::span<const float> in, std::span<float> out, Runner& runner) {
-  const std::scoped_lock lock(mutex_);
+  const std::scoped_lock lock(turns_.mutex());
   const int64_t vectors = admit(matrices, visits);
   const int64_t ways = std::ssize(matrices.kinds);
   const int64_t rows = size(matrices).first;
@@ -129,13 +144,13 @@ void ExpertStore::apply(const Matrices& matrices, std::span<const Visits> visits
     }
   });
   Projector(reader_, team).apply(products);
-  reader_.settle();
+  confirm(matrices, visits);
 }
 
 void ExpertStore::apply_transposed(const Matrices& matrices, std::span<const Visits> visits,
                                    std::span<const float> in, std::span<float> out,
                                    Runner& runner) {
-  const std::scoped_lock lock(mutex_);
+  const std::scoped_lock lock(turns_.mutex());
   const int64_t vectors = admit(matrices, visits);
   const std::vector<size_t> parameters = parameters_of(matrices);
   const int64_t ways = std::ssize(parameters);
@@ -180,13 +195,13 @@ void ExpertStore::apply_transposed(const Matrices& matrices, std::span<const Vis
     multiply({plain_encoding(dtype), {{turned}, line_bytes}, {}, band.size, ways * rows},
              operands[index], out.data() + firsts[index] * columns + band.begin, columns);
   });
-  reader_.settle();
+  confirm(matrices, visits);
 }
 
 void ExpertStore::decode(const Matrices& matrices, std::span<const int64_t> experts, Range rows,
                          Range columns, Form form, DType dtype, std::span<std::byte> out,
                          Runner& runner) {
-  const std::scoped_lock lock(mutex_);
+  const std::scoped_lock lock(turns_.mutex());
   std::vector<Visits> visits;
   for (const int64_t expert : experts) visits.push_back({expert, 1});
   admit(matrices, visits);
@@ -210,7 +225,7 @@ void ExpertStore::decode(const Matrices& matrices, std::span<const int64_t> expe
     request_part(parameters, block, part, form, dtype, out.data() + task / parts * block_bytes,
                  workers[member]);
   });
-  reader_.settle();
+  confirm(matrices, visits);
 }
 
 }  // namespace reloom

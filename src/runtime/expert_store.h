@@ -1,12 +1,12 @@
 #pragma once
 
-#include <mutex>
 #include <span>
 #include <vector>
 
 #include "base/mapped_file.h"
 #include "base/runner.h"
 #include "plan/checked_reader.h"
+#include "base/fork.h"
 
 namespace reloom {
 
@@ -49,10 +49,13 @@ class ExpertStore {
   [[nodiscard]] std::vector<size_t> parameters_of(const Matrices& matrices) const;
   // Checks the experts and the files, and returns the number of vectors.
   int64_t admit(const Matrices& matrices, std::span<const Visits> visits) const;
+  void check_files(const Matrices& matrices, std::span<const Visits> visits) const;
+  // After the reads: returns only if they were of the checkpoint's bytes.
+  void confirm(const Matrices& matrices, std::span<const Visits> visits);
 
   std::unique_ptr<const Source> source_;
   CheckedReader reader_;
-  std::mutex mutex_;
+  Turns<> turns_;
 };
 
 }  // namespace reloom

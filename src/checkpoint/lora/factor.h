@@ -10,6 +10,7 @@
 
 #include "containers/container.h"
 #include "tensor/piece.h"
+#include "base/fork.h"
 
 namespace reloom {
 
@@ -69,14 +70,14 @@ class FactorCache {
   struct Entry {
     Key key;
     int64_t bytes = 0;
-    std::mutex loading;
+    ForkSafeMutex loading;
     std::shared_ptr<const FactorBlock> block;
   };
   using Entries = std::list<std::shared_ptr<Entry>>;
 
   std::shared_ptr<Entry> entry_for(const Key& key, int64_t bytes);
 
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   Entries latest_first_;
   std::map<Key, Entries::iterator> places_;
   int64_t bytes_ = 0;

@@ -19,7 +19,7 @@ class MergeBase {
   FactorCache& factors() { return factors_; }
 
   void gather(const OutputTensor& tensor, const Box& box, std::byte* out) {
-    const std::shared_lock lock(reading_);
+    const std::shared_lock lock(reading_.mutex());
     unsettled_ = true;
     Worker worker = pool_.take();
     worker.requests.clear();
@@ -30,7 +30,7 @@ class MergeBase {
 
   void settle(const Runner* runner) {
     if (!unsettled_) return;
-    const std::scoped_lock lock(reading_);
+    const std::scoped_lock lock(reading_.mutex());
     if (failure_) std::rethrow_exception(failure_);
     noting_failure([&] { reader_.settle(runner); });
     unsettled_ = false;
@@ -55,9 +55,9 @@ class MergeBase {
   CheckedReader reader_;
   WorkerPool pool_;
   FactorCache factors_;
-  std::shared_mutex reading_;
+  Turns<std::shared_mutex> reading_;
   std::atomic<bool> unsettled_ = false;
-  std::mutex failing_;
+  ForkSafeMutex failing_;
   std::exception_ptr failure_;
 };
 
