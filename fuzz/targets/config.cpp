@@ -50,7 +50,8 @@ void try_adapter(const std::string& input) {
   const std::string module = "model.layers.10.self_attn.q_proj";
   settings.ranks(module);
   settings.alphas(module);
-  (void)settings.targets_parameter(module);
+  (void)settings.targets.has_module({module});
+  (void)settings.targets.has_parameter(module);
 }
 
 }  // namespace

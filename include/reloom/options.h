@@ -47,7 +47,8 @@ struct Target {
   /// also "transformers", "sglang" or "vllm".
   std::string layout{};
   std::string dtype = "keep";  ///< "keep", "bf16", "f16" or "f32".
-  /// "keep", "none", "mxfp4" or "fp8-block". Empty: "keep", unless a dtype is given.
+  /// "keep", "none", "mxfp4" or "fp8-block". Empty: "keep", unless a dtype is given or an adapter
+  /// changes quantized weights.
   std::string quant{};
   std::string layer_keys{};  ///< Megatron: "stacked" or "per-layer". Empty: the layout's own.
   /// For an engine that wants each expert's `down_proj` another way round: "out-in" or "in-out".

@@ -120,7 +120,9 @@ class Weights {
   /// Runs the model in fp32, a layer at a time. The result is f32, [sequences, length, vocabulary].
   [[nodiscard]] Tensor logits(const Tokens& tokens, const RunOptions& run = {}) const;
 
-  [[nodiscard]] TensorStream tensors(const Target& target) const;
+  /// Like `save`, it refuses to round away over 10% of an adapter's update unless `target` names a
+  /// dtype or an encoding. `run` is for estimating that.
+  [[nodiscard]] TensorStream tensors(const Target& target, const RunOptions& run = {}) const;
   /// The folder appears whole or not at all.
   SaveReport save(const std::filesystem::path& destination, const Target& target,
                   const SaveOptions& options = {}, const RunOptions& run = {}) const;

@@ -103,11 +103,31 @@ class Weights:
         max_memory: Size | None = None,
     ) -> Iterator[tuple[str, Any]]:
         """Yields each name and tensor of a layout. A tensor is read when its turn comes, into
-        memory of its own."""
+        memory of its own.
+
+        Unless `dtype` or `quant` is named, losing over 10% of an adapter's update is an error.
+        """
         wrap = _frameworks.wrapper(framework)
         resources = _options.resources(threads, max_memory)
-        stream = self._core.tensors(_options.target(layout, dtype, quant, layer_keys, down_proj))
-        return _read(stream, resources, wrap)
+        target = _options.target(layout, dtype, quant, layer_keys, down_proj)
+        return _read(self._core.tensors(target, resources), resources, wrap)
+
+    def _served_tensors(
+        self, layout: str, dtype: str | None, quant: str | None, down_proj: Any
+    ) -> Iterator[tuple[str, Any]]:
+        """For an engine, which fixes the encoding however little of an update that keeps."""
+        quant = _served_quant(dtype, quant)
+        return self.tensors(layout, dtype=dtype, quant=quant, down_proj=down_proj)
+
+    def _survival(self, layout: str, dtype: str | None, quant: str | None) -> float | None:
+        """The share of the adapter's update that `_served_tensors` keeps, if there is one."""
+        target = _options.target(layout, dtype, _served_quant(dtype, quant), None)
+        return _core.survival(self._core, target, _options.resources(None, None))
+
+    def _require_update_in(self, dtype: str, remedy: str, *, packed_experts: bool = False) -> None:
+        """Refuses if a model in `dtype` would lose over 10% of the adapter's update."""
+        resources = _options.resources(None, None)
+        _core.require_update_in(self._core, dtype, packed_experts, remedy, resources)
 
     def save(
         self,
@@ -137,6 +157,10 @@ class Weights:
         target = _options.target(to, dtype, quant, layer_keys)
         resources = _options.resources(threads, max_memory)
         return save_report(self._core, self._core.save(dst, target, options, resources, "all"))
+
+
+def _served_quant(dtype: str | None, quant: str | None) -> str | None:
+    return quant or ("keep" if dtype in (None, "keep") else None)
 
 
 def save_options(

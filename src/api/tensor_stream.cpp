@@ -1,5 +1,6 @@
 #include "api/state.h"
 #include "checkpoint/tensor_reader.h"
+#include "checkpoint/lora/survival.h"
 
 namespace reloom {
 
@@ -14,9 +15,14 @@ struct TensorStream::State {
 
 TensorStream::TensorStream(std::shared_ptr<State> state) : state_(std::move(state)) {}
 
-TensorStream Weights::tensors(const Target& target) const {
+TensorStream Weights::tensors(const Target& target, const RunOptions& run) const {
   return public_call([&] {
-    return TensorStream(std::make_shared<TensorStream::State>(state_->checkpoint, target));
+    auto stream = std::make_shared<TensorStream::State>(state_->checkpoint, target);
+    if (!names_rounding(target)) {
+      Runner runner(run);
+      check_survival(state_->checkpoint, target, stream->reader.tensors(), runner);
+    }
+    return TensorStream(std::move(stream));
   });
 }
 

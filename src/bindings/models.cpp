@@ -15,6 +15,7 @@
 #include "plan/encoder.h"
 #include "runtime/expert_store.h"
 #include "verify/logits.h"
+#include "checkpoint/lora/survival.h"
 
 namespace reloom::python {
 namespace {
@@ -121,6 +122,31 @@ std::pair<LogitsReport, double> compare_live(const Weights& weights, int64_t seq
                       static_cast<double>(std::max<int64_t>(routing.choices, 1))};
 }
 
+std::optional<double> survival(const Weights& weights, const Target& target,
+                               const Resources& resources) {
+  const Checkpoint& checkpoint = WeightsAccess::checkpoint(weights);
+  std::optional<double> share;
+  if (!checkpoint.unmerged) return share;
+  run(resources, [&](Runner& runner) {
+    const Arrangement arrangement(checkpoint, target);
+    share = estimate_survival(checkpoint, roundings_of(checkpoint.model(), arrangement.tensors()),
+                              runner);
+  });
+  return share;
+}
+
+void require_update_in(const Weights& weights, const std::string& dtype, bool packed_experts,
+                       const std::string& remedy, const Resources& resources) {
+  const Checkpoint& checkpoint = WeightsAccess::checkpoint(weights);
+  Roundings roundings;
+  for (const Parameter& parameter : checkpoint.model().parameters()) {
+    const bool exact =
+        parameter.role.needs_f32() || (packed_experts && parameter.role.is_expert_matrix());
+    roundings.emplace_back(Rounding{plain_encoding(exact ? DType::kF32 : dtype_named(dtype))});
+  }
+  run(resources, [&](Runner& runner) { require_survival(checkpoint, roundings, remedy, runner); });
+}
+
 std::map<std::string, nb::bytes> companions(const Weights& weights) {
   std::map<std::string, nb::bytes> files;
   for (const auto& [name, blob] : WeightsAccess::checkpoint(weights).companions) {
@@ -154,6 +180,9 @@ void bind_models(nb::module_& module) {
       },
       "values"_a, "dtype"_a, "shape"_a, "codes"_a.noconvert(), "scales"_a.noconvert(),
       "resources"_a);
+  module.def("survival", survival, "weights"_a, "target"_a, "resources"_a);
+  module.def("require_update_in", require_update_in, "weights"_a, "dtype"_a, "packed_experts"_a,
+             "remedy"_a, "resources"_a);
   module.def("companions", companions, "weights"_a);
   module.def(
       "main_dtype",

@@ -29,7 +29,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using nb::literals::operator""_a;  // NOLINT(misc-unused-using-decls): literals go unseen.
-using Release = nb::call_guard<nb::gil_scoped_release>;
 using Strings = std::vector<std::string>;
 
 // A note may quote a path, which need not be UTF-8.
@@ -44,6 +43,12 @@ void make_printable(std::vector<Finding>& findings) {
     finding.parameter = printable(finding.parameter);
     finding.detail = printable(finding.detail);
   }
+}
+
+TensorStream tensors(const Weights& weights, const Target& target, const Resources& resources) {
+  std::optional<TensorStream> stream;
+  run_released(resources, [&](const RunOptions& run) { stream = weights.tensors(target, run); });
+  return std::move(stream).value();  // NOLINT(bugprone-unchecked-optional-access)
 }
 
 std::optional<TensorParts> next_tensor(TensorStream& stream, const Resources& resources) {
@@ -208,7 +213,7 @@ void bind_weights(nb::module_& module) {
       .def("megatron_args", &Weights::megatron_args)
       .def("fingerprint", fingerprint, "resources"_a)
       .def("logits", logits, "sequences"_a, "ids"_a, "resources"_a)
-      .def("tensors", &Weights::tensors, "target"_a, Release())
+      .def("tensors", tensors, "target"_a, "resources"_a)
       .def("save", save, "destination"_a, "target"_a, "options"_a, "resources"_a, "step"_a);
 }
 

@@ -10,6 +10,7 @@
 #include "layouts/megatron/layout.h"
 #include "layouts/mtp.h"
 #include "layouts/openai.h"
+#include "checkpoint/lora/merged_source.h"
 
 namespace reloom {
 namespace {
@@ -70,6 +71,12 @@ Arrangement::Arrangement(const Checkpoint& checkpoint, const Target& target)
     tensor.power_of_two_scales = tensor.encodes && has_power_of_two_scales(checkpoint);
   }
   note_losses(source);
+  if (holds_blocks && target.quant.empty() && target.dtype == "keep" &&
+      changes_quantized_weights(checkpoint)) {
+    notes_.emplace_back(
+        "the output is not quantized, since that would lose most of the adapter's update; --quant "
+        "keep encodes it again");
+  }
   if (auto note = mtp_note(source.model(), layout_, *checkpoint.config)) notes_.push_back(*note);
 }
 
@@ -116,7 +123,7 @@ void Arrangement::choose_layout(const Model& model, const Target& target) {
   if (!mxfp4) {
     fail(
         "OpenAI's code loads MXFP4 experts only, so the openai layout needs --quant mxfp4, or a "
-        "source that has them");
+        "source that has them and no adapter that changes them");
   }
   layout_ = openai_layout(model);
 }

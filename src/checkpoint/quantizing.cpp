@@ -3,6 +3,8 @@
 #include "base/choice.h"
 #include "base/json.h"
 #include "plan/fp8_source.h"
+#include "checkpoint/lora/merged_source.h"
+#include "checkpoint/lora/survival.h"
 
 namespace reloom {
 namespace {
@@ -51,8 +53,10 @@ Json fp8_config(const Checkpoint& checkpoint, Fp8Block block,
 
 std::optional<Quantization> choose_quantization(const Checkpoint& checkpoint, const Target& target,
                                                 bool holds_blocks) {
+  // Most of an update would round straight back to the base's blocks.
+  const bool keeps = target.dtype == "keep" && !changes_quantized_weights(checkpoint);
   const auto wish = choose<Wish>("quantization", target.quant,
-                                 {{"", target.dtype == "keep" ? Wish::kKeep : Wish::kNone},
+                                 {{"", keeps ? Wish::kKeep : Wish::kNone},
                                   {"keep", Wish::kKeep},
                                   {"none", Wish::kNone},
                                   {"mxfp4", Wish::kMxfp4},
@@ -95,8 +99,6 @@ Json quantization_config(const Checkpoint& checkpoint, const Quantization& quant
 }
 
 std::vector<std::string> quantization_notes(std::span<const QuantizationError> errors) {
-  // Below this, most of what training did has been rounded away.
-  constexpr double kLeastSurvival = 0.9;
   std::vector<std::string> notes;
   for (const auto& [parameter, error, survived] : errors) {
     std::string note =

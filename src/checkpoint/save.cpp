@@ -4,6 +4,7 @@
 #include "checkpoint/destination.h"
 #include "checkpoint/recipe.h"
 #include "checkpoint/writing.h"
+#include "checkpoint/lora/survival.h"
 
 namespace reloom {
 namespace {
@@ -102,6 +103,12 @@ SaveReport save_checkpoint(const Checkpoint& checkpoint, const fs::path& path, c
                : plan_safetensors_folder(checkpoint, arrangement, options.max_shard_size);
   SaveReport report = describe_output(checkpoint, arrangement, plan);
   report.path = path;
+  // A coordinator has checked this for its helpers.
+  if (step != SaveStep::kHelp) {
+    if (auto note = check_survival(checkpoint, target, arrangement.tensors(), runner)) {
+      report.notes.push_back(std::move(*note));
+    }
+  }
   runner.poll();
   const SaveJob job{*checkpoint.source, start, plan, std::move(inputs), options, runner, report};
   if (options.dry_run) {

@@ -16,6 +16,7 @@ class TensorReader {
  public:
   TensorReader(const Checkpoint& checkpoint, const Target& target);
 
+  [[nodiscard]] const std::vector<OutputTensor>& tensors() const { return arrangement_.tensors(); }
   [[nodiscard]] size_t size() const { return arrangement_.tensors().size(); }
   [[nodiscard]] TensorInfo info(size_t index) const;
   Tensor read(size_t index, Runner& runner, KeptTeam* team = nullptr);

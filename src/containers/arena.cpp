@@ -4,6 +4,7 @@
 
 #include "base/checked.h"
 #include "base/text.h"
+#include "base/made_once.h"
 
 namespace reloom {
 namespace {
@@ -34,10 +35,8 @@ class Blocks final : public std::pmr::memory_resource {
   }
 };
 
-// Never destroyed, since threads may outlive static objects.
 Blocks* blocks() {
-  static auto* const shared = new Blocks;
-  return shared;
+  return &made_once([] { return Blocks(); });
 }
 
 }  // namespace

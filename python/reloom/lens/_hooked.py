@@ -21,7 +21,7 @@ _UNEMBEDDING = "unembed.W_U"
 def load(
     weights: Weights,
     *,
-    dtype: torch.dtype | None,
+    dtype: Any,
     device: torch.device | str | None,
     n_layers: int | None,
     experts: str,
@@ -31,6 +31,7 @@ def load(
     _require_support(settings)
     device = torch.device("cpu" if device is None else device)
     packed = _source.keeps_packed(weights, experts, device)
+    _source.require_update(weights, dtype, packed)
     head = _read_head(weights, dtype)
     settings.update(dtype=head.dtype, device=str(device))
     with torch.device("meta"):
@@ -87,7 +88,7 @@ def _require_support(settings: dict[str, Any]) -> None:
         raise _unsupported("keeps a mask of n_ctx by n_ctx in every layer")
 
 
-def _read_head(weights: Weights, dtype: torch.dtype | None) -> torch.Tensor:
+def _read_head(weights: Weights, dtype: Any) -> torch.Tensor:
     tied = weights.config["tie_word_embeddings"]
     wanted = "model.embed_tokens.weight" if tied else "lm_head.weight"
     [(_, head)] = _source.read_tensors(weights, "hf", dtype, lambda name: name == wanted)

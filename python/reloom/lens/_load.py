@@ -35,11 +35,11 @@ def load(
     if not hooked:
         _require_right_bridge(version)
 
-    from reloom.torch._source import choose_dtype, open_source
+    from reloom.torch._source import open_source
 
     weights = open_source(source, config, prefer)
     options = {
-        "dtype": choose_dtype(weights, dtype),
+        "dtype": dtype,
         "device": device,
         "n_layers": n_layers,
         "experts": experts,

@@ -14,7 +14,7 @@ from reloom._options import StrPath
 from reloom._weights import Weights
 from reloom.torch._experts import PackedExperts, is_clamped
 from reloom.torch._packed import ExpertStore
-from reloom.torch._source import choose_dtype, keeps_packed, open_source, read_tensors
+from reloom.torch._source import choose_dtype, keeps_packed, open_source, read_tensors, require_update
 
 
 def load(
@@ -36,7 +36,7 @@ def load(
     the first layers only.
     """
     weights = open_source(source, config, prefer)
-    dtype = choose_dtype(weights, dtype)
+    named, dtype = dtype, choose_dtype(weights, dtype)
     model = _skeleton(weights, dtype, n_layers, attn_implementation)
     places = _device_map(model, device, device_map)
     packs = functools.cache(functools.partial(keeps_packed, weights, experts))
@@ -46,6 +46,8 @@ def load(
         if packs(_place(places, f"model.layers.{number}.mlp.experts"))
         and hasattr(layer.mlp, "experts")
     }
+    moe_layers = sum(hasattr(layer.mlp, "experts") for layer in model.model.layers)
+    require_update(weights, named, len(packed) == moe_layers)
     if packed:
         store = ExpertStore(weights)
         for number, mlp in packed.items():
@@ -65,7 +67,8 @@ def load(
 
 def save_pretrained(model: Any, save_directory: StrPath, **options: Any) -> None:
     """transformers' own would leave packed experts out."""
-    known = {key: options.pop(key) for key in ("max_shard_size", "overwrite") if key in options}
+    ours = ("max_shard_size", "overwrite", "dtype", "quant")
+    known = {key: options.pop(key) for key in ours if key in options}
     options = {key: value for key, value in options.items() if value is not None}
     if options.keys() - {"safe_serialization"}:
         raise Error(f"a model with packed experts cannot be saved with {', '.join(options)}")

@@ -12,6 +12,7 @@ from reloom._error import Error
 from reloom._weights import Weights
 
 _DTYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
+_OWN_DTYPE = (None, "auto", "keep")
 _VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model"}
 
 
@@ -25,12 +26,19 @@ def open_source(source: Any, config: Any = None, prefer: str | None = None) -> W
 
 def choose_dtype(weights: Weights, dtype: Any) -> torch.dtype:
     """From a torch dtype, its name or Reloom's. None is the checkpoint's own."""
-    if dtype is None or dtype in ("auto", "keep"):
+    if dtype in _OWN_DTYPE:
         dtype = _core.main_dtype(weights._core)
     for known, name in _DTYPES.items():
         if dtype in (known, name, str(known).removeprefix("torch.")):
             return known
     raise Error(f"{dtype!r} is not a supported dtype; choose bf16, f16 or f32")
+
+
+def require_update(weights: Weights, dtype: Any, packed: bool) -> None:
+    """Only a `dtype` that the caller named may lose much of an adapter's update."""
+    if dtype in _OWN_DTYPE:
+        remedy = 'Pass dtype="f32" to keep it, or name this dtype to accept the loss'
+        weights._require_update_in(_core.main_dtype(weights._core), remedy, packed_experts=packed)
 
 
 def keeps_packed(weights: Weights, experts: str, device: Any) -> bool:

@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "checkpoint/arrangement.h"
 #include "layouts/hf.h"
+#include "checkpoint/lora/completeness.h"
 
 namespace reloom {
 namespace {
@@ -19,8 +20,6 @@ constexpr std::string_view kLayerWrapper = ".base_layer";
 constexpr std::string_view kHowToState =
     "Set peft_version in adapter_config.json to \"0.19.1\" if lora_A runs along each expert's "
     "inputs, or to \"0.19.0\" if along its outputs";
-
-std::string module_of(const std::string& name) { return name.substr(0, name.rfind('.')); }
 
 std::string without_layer_wrappers(std::string name) {
   for (size_t at = 0; (at = name.find(kLayerWrapper, at)) != std::string::npos;) {
@@ -113,33 +112,13 @@ class Finder {
     }
     add_automodel_experts();
     add_replacements();
-    require_changed(settings_.target_parameters);
-    require_changed(settings_.modules_to_save);
+    require_complete(settings_.targets, model_, in_order_, changes_);
     return std::move(changes_);
   }
 
  private:
   [[nodiscard]] const Role& role_of(const StoredTensor& tensor) const {
     return model_[tensor.pieces.front().parameter].role;
-  }
-
-  // Each of these that the model has must be changed somewhere.
-  void require_changed(std::span<const std::string> targets) const {
-    std::set<size_t> changed;
-    for (const Update& update : changes_.updates) changed.insert(update.parameter);
-    for (const Replacement& each : changes_.replacements)
-      changed.insert(each.place.pieces.front().parameter);
-    for (const std::string& target : targets) {
-      bool present = false;
-      bool found = false;
-      for (const StoredTensor* tensor : in_order_) {
-        if (("." + tensor->name + ".").find("." + target + ".") == std::string::npos) continue;
-        present = true;
-        found |= changed.contains(tensor->pieces.front().parameter);
-      }
-      if (present && !found)
-        fail("the config lists {}, but no tensor changes it; the adapter is incomplete", target);
-    }
   }
 
   const Entry* take(const std::string& name) {
@@ -182,6 +161,12 @@ class Finder {
     const double scale = alphas[0] / (settings_.rank_stabilized ? std::sqrt(rank) : rank);
     if (std::abs(scale) > std::numeric_limits<float>::max())
       fail("the alpha of {} is too large", key);
+    if (static_cast<float>(scale) == 0) {
+      fail(
+          "the alpha of {} is {}, so its factors would change nothing. Set lora_alpha and "
+          "alpha_pattern in adapter_config.json to what training used",
+          key, alphas[0]);
+    }
     return {found, static_cast<float>(scale)};
   }
 
@@ -206,7 +191,7 @@ class Finder {
   void add_parameter_wrappers() {
     std::map<std::string, std::vector<const StoredTensor*>> by_module;
     for (const StoredTensor* tensor : in_order_) {
-      if (!settings_.targets_parameter(tensor->name)) continue;
+      if (!settings_.targets.has_parameter(tensor->name)) continue;
       if (!role_of(*tensor).is_matrix()) {
         fail("target_parameters includes {}, which is no matrix; that is not supported",
              tensor->name);
@@ -263,6 +248,8 @@ class Finder {
     if (const Entry* values = take(layer + ".lora_B.bias")) {
       add_update(bias->second, scale, view(*values, Packing::kVector, 1, extent(tensor, kRow), 1),
                  just_one());
+    } else if (settings_.has_bias && key == layer) {
+      fail("missing tensor {}.lora_B.bias; the adapter is incomplete", layer);
     }
     return true;
   }

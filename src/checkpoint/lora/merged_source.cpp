@@ -117,7 +117,7 @@ std::shared_ptr<const Source> with_updates(const std::shared_ptr<const Source>& 
     }
     StoredTensor place =
         join_rows(model, role.name() + " (merged)", rows, {.transposed = storage.transposed});
-    const BlobPtr blob = merged_blob(shared, place, std::move(own));
+    const BlobPtr blob = std::make_shared<MergedTensor>(shared, place, std::move(own));
     const Dims shape = place.shape;
     overlay.add(std::move(place),
                 {DType::kF32, shape, {{Box::whole(shape), blob, 0, blob->size()}}});
@@ -126,6 +126,25 @@ std::shared_ptr<const Source> with_updates(const std::shared_ptr<const Source>& 
 }
 
 }  // namespace
+
+bool is_changed(const Source& merged, const Source& base, const Role& role, int64_t expert) {
+  // An adapter's tensors hold whole matrices, so the first fragment tells.
+  const auto blob_in = [&](const Source& source) {
+    return &source.fragments(source.model().index(role), expert).front().values->blob();
+  };
+  return blob_in(merged) != blob_in(base);
+}
+
+bool changes_quantized_weights(const Checkpoint& checkpoint) {
+  if (!checkpoint.unmerged) return false;
+  for (size_t index = 0; const Parameter& parameter : checkpoint.model().parameters()) {
+    if (!is_quantized(checkpoint.unmerged->storage(index++).origin)) continue;
+    for (int64_t expert = 0; expert < parameter.size[kExpert]; ++expert) {
+      if (is_changed(*checkpoint.source, *checkpoint.unmerged, parameter.role, expert)) return true;
+    }
+  }
+  return false;
+}
 
 std::shared_ptr<const Source> merged_source(std::shared_ptr<const Source> base,
                                             const Changes& changes) {

@@ -54,12 +54,12 @@ constexpr auto kSyntax = std::regex::ECMAScript | std::regex_constants::__polyno
 constexpr auto kSyntax = std::regex::ECMAScript;
 #endif
 
-std::regex compile(const std::string& key) {
+std::regex compile(const std::string& key, std::string_view prefix = R"((.*\.)?)") {
   constexpr size_t kLongest = 1000;  // The library's parser recurses.
   std::string reason = "it is too long, or uses syntax that only Python has";
   if (key.size() <= kLongest && !is_too_large(key) && !differs_from_python(key)) {
     try {
-      return std::regex(R"((.*\.)?()" + key + ")", kSyntax);
+      return std::regex(fmt::format("{}({})", prefix, key), kSyntax);
     } catch (const std::regex_error& error) {
       reason = error.what();
     }
@@ -69,6 +69,18 @@ std::regex compile(const std::string& key) {
 }
 
 }  // namespace
+
+NameTest match_whole(const std::string& pattern) {
+  return [expression = compile(pattern, "")](const std::string& name) {
+    return std::regex_match(name, expression);
+  };
+}
+
+NameTest match_end(const std::string& pattern) {
+  return [expression = compile(pattern)](const std::string& name) {
+    return std::regex_match(name, expression);
+  };
+}
 
 Patterned match_patterns(const std::map<std::string, double>& patterns, double otherwise) {
   std::map<std::string, double> names;

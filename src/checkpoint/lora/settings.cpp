@@ -19,11 +19,13 @@ constexpr std::string_view kWayOut =
 // clang-format off
 constexpr auto kKnownKeys = std::to_array<std::string_view>({
     // Read here.
-    "alpha_pattern", "ensure_weight_tying", "init_lora_weights", "lora_alpha", "peft_type",
-    "peft_version", "r", "rank_pattern", "target_parameters", "use_rslora",
+    "alpha_pattern", "ensure_weight_tying", "init_lora_weights", "lora_alpha", "lora_bias",
+    "peft_type", "peft_version", "r", "rank_pattern", "use_rslora",
+    // Read by Targets.
+    "exclude_modules", "layers_pattern", "layers_to_transform", "modules_to_save",
+    "target_modules", "target_parameters",
     // The tensors show what these chose.
-    "bias", "exclude_modules", "layers_pattern", "layers_to_transform", "lora_bias",
-    "modules_to_save", "modules_to_tie", "target_modules", "target_modules_to_tie",
+    "bias", "modules_to_tie", "target_modules_to_tie",
     // These do not bear on a merge.
     "auto_mapping", "base_model_name_or_path", "eva_config", "inference_mode", "lora_dropout",
     "megatron_core", "qalora_group_size", "revision", "runtime_config", "task_type"});
@@ -94,17 +96,8 @@ AdapterSettings read_peft(const Json& config) {
   if (const auto version = optional_value<std::string>(config, "peft_version")) {
     settings.expert_rule = rule_of_version(*version);
   }
-  if (const Json* targets = find_value(config, "target_parameters")) {
-    for (const Json& target : *targets) {
-      settings.target_parameters.push_back(json_as<std::string>(target, "target_parameters"));
-    }
-    std::ranges::sort(settings.target_parameters);
-  }
-  if (const Json* modules = find_value(config, "modules_to_save")) {
-    for (const Json& module : *modules) {
-      settings.modules_to_save.push_back(json_as<std::string>(module, "modules_to_save"));
-    }
-  }
+  settings.has_bias = optional_value<bool>(config, "lora_bias").value_or(false);
+  settings.targets = Targets(config);
   return settings;
 }
 
@@ -118,15 +111,6 @@ void add_automodel(const Json& config, AdapterSettings& settings) {
 }
 
 }  // namespace
-
-bool AdapterSettings::targets_parameter(std::string_view name) const {
-  while (!std::binary_search(target_parameters.begin(), target_parameters.end(), name)) {
-    const size_t dot = name.find('.');
-    if (dot == std::string_view::npos) return false;
-    name.remove_prefix(dot + 1);
-  }
-  return true;
-}
 
 AdapterSettings read_adapter_settings(const fs::path& folder) {
   const fs::path file = folder / kAdapterConfigFile;

@@ -1,12 +1,13 @@
 #pragma once
 
-#include <functional>
-#include <optional>
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "base/file.h"
+#include "checkpoint/lora/patterns.h"
+#include "checkpoint/lora/targets.h"
 
 namespace reloom {
 
@@ -23,10 +24,6 @@ enum class ExpertRule : std::uint8_t {
   kInputs,       // From PEFT 0.19.1 on.
 };
 
-// The values of the patterns that match a module or parameter, or else the default. Each is there
-// once.
-using Patterned = std::function<std::vector<double>(const std::string& name)>;
-
 // What adapter_config.json says, with NeMo Automodel's additions.
 struct AdapterSettings {
   Patterned ranks;
@@ -35,10 +32,8 @@ struct AdapterSettings {
   bool ensures_tying = false;
   bool divides_expert_rank = false;  // By the number of experts for each token.
   ExpertRule expert_rule = ExpertRule::kUnversioned;
-  std::vector<std::string> target_parameters;  // Sorted.
-  std::vector<std::string> modules_to_save;
-
-  [[nodiscard]] bool targets_parameter(std::string_view name) const;
+  bool has_bias = false;             // lora_B has one.
+  Targets targets;
 };
 
 // Refuses every variant whose merge is not the base plus a scaled product.
