@@ -46,6 +46,10 @@ class Weights:
     def __init__(self, core: _core.Weights) -> None:
         self._core = core
 
+    def _current(self) -> _core.Weights:
+        """For a call that reads values."""
+        return self._core
+
     def __repr__(self) -> str:
         facts = self.describe()
         return f"<reloom.Weights: {facts['family']} as {facts['layout']} at {facts['path']!r}>"
@@ -72,7 +76,7 @@ class Weights:
         self, *, threads: int | None = None, max_memory: Size | None = None
     ) -> dict[str, Any]:
         """A `version`, and under `parameters` a digest of each, the same in every layout."""
-        found = self._core.fingerprint(_options.resources(threads, max_memory))
+        found = self._current().fingerprint(_options.resources(threads, max_memory))
         digests = {name: f"{digest:016x}" for name, digest in found.parameters.items()}
         return {"version": found.version, "parameters": digests}
 
@@ -87,7 +91,7 @@ class Weights:
         wrap = _frameworks.wrapper(_tokens.framework_of(input_ids))
         sequences = shape[0] if len(shape) == 2 else 1
         resources = _options.resources(threads, max_memory)
-        _, dtype, full_shape, data = self._core.logits(sequences, ids, resources)
+        _, dtype, full_shape, data = self._current().logits(sequences, ids, resources)
         return wrap(data, dtype, [*shape, full_shape[-1]])
 
     def tensors(
@@ -110,7 +114,7 @@ class Weights:
         wrap = _frameworks.wrapper(framework)
         resources = _options.resources(threads, max_memory)
         target = _options.target(layout, dtype, quant, layer_keys, down_proj)
-        return _read(self._core.tensors(target, resources), resources, wrap)
+        return _read(self._current().tensors(target, resources), resources, wrap)
 
     def _served_tensors(
         self, layout: str, dtype: str | None, quant: str | None, down_proj: Any
@@ -156,7 +160,8 @@ class Weights:
         options = save_options(max_shard_size, dry_run, overwrite, fsync, base, resume, part)
         target = _options.target(to, dtype, quant, layer_keys)
         resources = _options.resources(threads, max_memory)
-        return save_report(self._core, self._core.save(dst, target, options, resources, "all"))
+        core = self._current()
+        return save_report(core, core.save(dst, target, options, resources, "all"))
 
 
 def _served_quant(dtype: str | None, quant: str | None) -> str | None:
@@ -175,7 +180,7 @@ def save_options(
     options = _core.SaveOptions(_options.size(max_shard_size), dry_run, overwrite, fsync)
     options.resume = bool(resume)
     if base is not None:
-        options.set_base((base if isinstance(base, Weights) else open(base))._core)
+        options.set_base(base._current() if isinstance(base, Weights) else open(base)._core)
     if part is not None:
         try:
             options.set_part(*part)
@@ -222,13 +227,24 @@ def open(
     Where the two disagree, `prefer` must say which wins: "config" or "checkpoint".
     `lora` is a PEFT adapter's folder or hub id. It is merged into the weights as they are read.
 
-    `path` may also be a transformers model, whose tensors are then read where they lie.
+    `path` may also be a transformers model. Each call then reads its values as they are by then.
     """
+    core = _open_core(path, config, prefer, lora)
+    if isinstance(path, str | os.PathLike):
+        return Weights(core)
+    from reloom.torch._state import ModelWeights
+
+    return ModelWeights(core, path)
+
+
+def _open_core(
+    path: Source, config: StrPath | None, prefer: str | None, lora: StrPath | None
+) -> _core.Weights:
     if not isinstance(path, str | os.PathLike) and (config is not None or prefer is not None):
         raise Error("config and prefer are for a checkpoint; a model has its own config")
     if not isinstance(path, str | os.PathLike) and lora is not None:
         raise Error("lora is for a checkpoint; merge into a model with PEFT's merge_and_unload")
-    return Weights(_options.open_core(path, config, prefer, lora=lora))
+    return _options.open_core(path, config, prefer, lora=lora)
 
 
 def convert(
@@ -242,4 +258,4 @@ def convert(
     **options: Any,
 ) -> SaveReport:
     """Opens `src` and saves it. Takes the keywords of `open` and `Weights.save`."""
-    return open(src, config, prefer=prefer, lora=lora).save(dst, to, **options)
+    return Weights(_open_core(src, config, prefer, lora)).save(dst, to, **options)

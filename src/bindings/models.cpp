@@ -16,6 +16,7 @@
 #include "runtime/expert_store.h"
 #include "verify/logits.h"
 #include "checkpoint/lora/survival.h"
+#include "checkpoint/companions.h"
 
 namespace reloom::python {
 namespace {
@@ -150,6 +151,7 @@ void require_update_in(const Weights& weights, const std::string& dtype, bool pa
 std::map<std::string, nb::bytes> companions(const Weights& weights) {
   std::map<std::string, nb::bytes> files;
   for (const auto& [name, blob] : WeightsAccess::checkpoint(weights).companions) {
+    if (!is_companion(name)) continue;
     const std::string content = blob->read_string(0, blob->size());
     files.emplace(name, nb::bytes(content.data(), content.size()));
   }

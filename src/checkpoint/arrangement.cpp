@@ -70,7 +70,7 @@ Arrangement::Arrangement(const Checkpoint& checkpoint, const Target& target)
     if (is_all_padding(*tensor.stored)) tensor.dtype = launch_.dtype;
     tensor.power_of_two_scales = tensor.encodes && has_power_of_two_scales(checkpoint);
   }
-  note_losses(source);
+  note_losses(checkpoint);
   if (holds_blocks && target.quant.empty() && target.dtype == "keep" &&
       changes_quantized_weights(checkpoint)) {
     notes_.emplace_back(
@@ -128,7 +128,9 @@ void Arrangement::choose_layout(const Model& model, const Target& target) {
   layout_ = openai_layout(model);
 }
 
-void Arrangement::note_losses(const Source& source) {
+void Arrangement::note_losses(const Checkpoint& checkpoint) {
+  const Source& source = *checkpoint.source;
+  const std::string_view computed = checkpoint.unmerged ? "merged" : "decoded";
   std::set<std::string> notes;
   std::set<std::tuple<Encoding, Encoding, DType>> seen;
   for (const OutputTensor& tensor : tensors_) {
@@ -145,7 +147,7 @@ void Arrangement::note_losses(const Source& source) {
                                exact ? "holds them exactly" : "rounds them"));
     } else if (!exact) {
       notes.insert(fmt::format("{} values are rounded to {}",
-                               from == storage.origin ? name_of(from) : "merged",
+                               from == storage.origin ? name_of(from) : computed,
                                name_of(tensor.dtype)));
     }
   }

@@ -34,7 +34,7 @@ class Arrangement {
 
  private:
   void choose_layout(const Model& model, const Target& target);
-  void note_losses(const Source& source);
+  void note_losses(const Checkpoint& checkpoint);
 
   Form form_;
   std::optional<Quantization> quantization_;

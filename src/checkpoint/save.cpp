@@ -21,7 +21,7 @@ void check_options(const SaveOptions& options, bool resumable, SaveStep step) {
 }
 
 void try_destination(const SaveJob& job) {
-  const Destination destination(job.report.path, job.options.overwrite, job.inputs);
+  const Destination destination(job.report.path, job.options.overwrite, job.inputs, &job.plan);
   try {
     destination.check_space(job.report.bytes);
   } catch (const Error& error) {
@@ -66,6 +66,9 @@ SaveReport describe_output(const Checkpoint& checkpoint, const Arrangement& arra
   for (const auto& [name, blob] : plan.copies) report.bytes += blob->size();
 
   report.notes = arrangement.notes();
+  for (const std::string& phrase : checkpoint.left_behind) {
+    report.notes.push_back("left behind: " + phrase);
+  }
   if (!checkpoint.path.empty() && !has_tokenizer(checkpoint.companions)) {
     report.notes.emplace_back(
         "warning: the source has no tokenizer, so the output has none; to add it, give the "

@@ -61,7 +61,7 @@ class ResumableWriting {
   void run() {
     if (!follows_) work_.check_alone(part_, !resumes_);
     if (step_ != SaveStep::kHelp && is_complete_already()) return;
-    const Destination destination(job_.report.path, job_.options.overwrite, job_.inputs);
+    const Destination destination(job_.report.path, job_.options.overwrite, job_.inputs, &job_.plan);
     enter(destination);
     try {
       write(destination);
@@ -238,7 +238,7 @@ class ResumableWriting {
 }  // namespace
 
 void write_once(const SaveJob& job) {
-  const Destination destination(job.report.path, job.options.overwrite, job.inputs);
+  const Destination destination(job.report.path, job.options.overwrite, job.inputs, &job.plan);
   destination.check_space(job.report.bytes);
   CheckedReader reader(job.source);
   check_replicas(reader, job.runner);

@@ -1,6 +1,7 @@
 """Merged adapters, judged by PEFT's own merge_and_unload."""
 
 import json
+import re
 import shutil
 
 import huggingface_hub
@@ -151,6 +152,60 @@ def test_settings(case, base, tmp_path):
     assert_merges_to(merged, base(name), tmp_path)
 
 
+WRAPPED = {
+    "names": ("llama", {"target_modules": ["q_proj", "mlp.down_proj", "embed_tokens", "lm_head"]}),
+    "pattern": ("qwen2", {"target_modules": r"^(?!.*\.0\.mlp).*\.(q|up)_proj"}),
+    "excluded": ("llama", {"target_modules": ATTENTION, "exclude_modules": ["0.self_attn.k_proj"]}),
+    "excluded-pattern": ("llama", {"target_modules": ATTENTION, "exclude_modules": r".*\.1\..*"}),
+    "one-layer": ("llama", {"target_modules": ATTENTION, "layers_to_transform": 0}),
+    "layer-list": (
+        "llama",
+        {
+            "target_modules": ["q_proj", "model.layers.0.mlp.up_proj"],
+            "layers_to_transform": [1],
+            "layers_pattern": ["blocks", "layers"],
+        },
+    ),
+    "saved": ("qwen2", {"target_modules": ["q_proj", "up_proj"], "modules_to_save": ["mlp"]}),
+    "lora-bias": ("qwen2", {"target_modules": ["v_proj"], "lora_bias": True}),
+    "parameters": ("gpt-oss", EVERYTHING),
+    "converted": ("deepseek-v3", {"target_modules": ["gate", "gate_proj", "up_proj", "o_proj"]}),
+    "unresolved-all": ("deepseek-v3", {"target_modules": "all-linear"}),
+    "unresolved-default": ("llama", {"target_modules": None}),
+    "each-expert": ("qwen3-moe", {"target_modules": ["gate", "up_proj"]}),
+    "expert-pattern": ("qwen3-moe", {"target_modules": r".*(experts\.[0-2]\.up|q)_proj"}),
+}
+
+
+@pytest.mark.parametrize("case", WRAPPED)
+def test_all_that_peft_wraps_must_be_in_the_file(case, base, tmp_path):
+    """What PEFT saved is whole, and is not without any one of its modules."""
+    name, settings = WRAPPED[case]
+    load = as_linear_layers if "expert" in case else load_model
+    train(load(base(name)), tmp_path, **settings)
+    if case.startswith("unresolved"):  # As other writers leave it.
+        edit(tmp_path, **settings)
+    reloom.open(base(name), lora=tmp_path)
+    file = tmp_path / "adapter_model.safetensors"
+    whole = {key: tensor.clone() for key, tensor in load_file(file).items()}
+    modules = {key: re.sub(r"\.lora_(embedding_)?[AB](\.weight)?$", "", key) for key in whole}
+    # PEFT saves a wrapped embedding's own weights too, which the base has as well.
+    for module in {each for each in modules.values() if not each.endswith("base_layer.weight")}:
+        save_file({key: whole[key] for key in whole if modules[key] != module}, file)
+        with pytest.raises(reloom.Error, match="incomplete"):
+            reloom.open(base(name), lora=tmp_path)
+
+
+def test_an_absent_layer_is_named_with_the_way_out(base, trained, run, tmp_path):
+    source, (adapter, _) = base("gpt-oss"), trained("gpt-oss")
+    edit_tensors(adapter, lambda t: [t.pop(name) for name in list(t) if ".1.self_attn" in name])
+    convert = ["convert", source, tmp_path / "out", "--to", "hf", "--lora", adapter]
+    assert re.search("layers.1.self_attn.*layers_to_transform", run(*convert, code=2).stderr)
+    assert not any(tmp_path.iterdir())
+    edit(adapter, layers_to_transform=[0])
+    run(*convert)
+
+
 @pytest.mark.parametrize(
     ("settings", "stays_tied"),
     [
@@ -291,7 +346,7 @@ def test_automodels_own_expert_tensors(name, base, tmp_path):
     ("name", "quant", "encode"),
     [("gpt-oss", "mxfp4", in_mxfp4), ("qwen3-moe", "fp8-block", in_fp8)],
 )
-def test_a_quantized_base_is_decoded_merged_and_encoded_once(name, quant, encode, base, tmp_path):
+def test_a_quantized_base_is_encoded_again_only_on_request(name, quant, encode, base, tmp_path):
     source, plain, adapter = (tmp_path / part for part in ["source", "plain", "adapter"])
     reloom.convert(base(name), source, "hf", quant=quant)
     shutil.copytree(base(name), plain)
@@ -302,7 +357,15 @@ def test_a_quantized_base_is_decoded_merged_and_encoded_once(name, quant, encode
     merged = train(load_model(plain), adapter, **EVERYTHING).merge_and_unload()
     assert_merges_to(merged, source, adapter)
 
-    report = reloom.convert(source, tmp_path / "out", "hf", lora=adapter)
+    plain = reloom.convert(source, tmp_path / "default", "hf", lora=adapter).path
+    in_bf16 = dict(reloom.open(source, lora=adapter).tensors("hf", dtype="bf16"))
+    assert "quantization_config" not in read_config(plain)
+    assert_same_bits(plain, in_bf16)
+    assert_same_bits(dict(reloom.open(source, lora=adapter).tensors()), in_bf16)
+    found, expected = load_model(plain).state_dict(), merged.state_dict()
+    torch.testing.assert_close(found, expected, atol=TOLERANCE, rtol=2**-8)
+
+    report = reloom.convert(source, tmp_path / "out", "hf", lora=adapter, quant="keep")
     assert report.quantization and all(0.5 < each.survived < 1.5 for each in report.quantization)
     exact = encode(dict(reloom.open(source, lora=adapter).tensors("hf", dtype="f32")))
     found = read_tensors(tmp_path / "out")
@@ -384,6 +447,10 @@ def test_damage_to_the_base_is_found_under_a_merge(base, trained, tmp_path):
         ({"from_the_future": 0.5}, "from_the_future"),
         ({"r": 6}, "have rank 3 but the config gives 6"),
         ({"r": None}, "'r'"),
+        ({"lora_alpha": 0}, "alpha of .* is 0"),
+        ({"lora_alpha": -0.0, "use_rslora": True}, "alpha of .* is -?0"),
+        ({"alpha_pattern": {"1.mlp.experts.down_proj": 0}}, "alpha of .*down_proj is 0"),
+        ({"target_modules": "(?<=x)q_proj"}, "cannot be used"),
         ({"alpha_pattern": {"q_proj": 1, "self_attn.q_proj": 2}}, "both 1 and 2"),
         ({"alpha_pattern": {"(": 1}}, "cannot be used"),
         ({"alpha_pattern": {r"q_proj\Z": 1}}, "only Python"),

@@ -2,10 +2,12 @@
 
 import json
 import math
+import shutil
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 import reloom
 import reloom.torch
@@ -379,3 +381,25 @@ def test_a_live_model_is_sent_in_mxfp4(gpt_oss, dtype):
     sent = dict(entry for bucket in source.buckets("sglang", None, "100KB") for entry in bucket)
     assert source.offer().quantization == "mxfp4"
     assert_same_bits(sent, quantizers.in_mxfp4(model.state_dict()))
+
+
+@pytest.mark.parametrize("huge", [3e19, 2e38])
+@pytest.mark.parametrize("quant", ["mxfp4", "fp8-block"])
+def test_the_report_holds_for_values_whose_squares_overflow(quant, huge, gpt_oss, qwen, tmp_path):
+    source, name, encode = {
+        "mxfp4": (gpt_oss, DOWN, quantizers.in_mxfp4),
+        "fp8-block": (qwen, EXPERT, quantizers.in_fp8),
+    }[quant]
+    tuned, tensors = shutil.copytree(source, tmp_path / "tuned"), read_tensors(source)
+    start = tensors[name].double()
+    tensors[name].view(-1)[:2] = torch.tensor([huge, -0.7 * huge])
+    save_file(tensors, tuned / "model.safetensors")
+    report = reloom.convert(tuned, tmp_path / "out", "hf", quant=quant, base=source)
+    assert not any("nan" in note or "inf%" in note for note in report.notes)
+
+    exact = tensors[name].double()
+    rounded = quantizers.decoded(encode({name: tensors[name]}))[name].double()
+    (found,) = (each for each in report.quantization if each.survived is not None)
+    assert found.error == pytest.approx(float((rounded - exact).norm() / exact.norm()), rel=1e-3)
+    survived = ((rounded - start) * (exact - start)).sum() / (exact - start).square().sum()
+    assert found.survived == pytest.approx(float(survived), rel=1e-3)

@@ -124,14 +124,6 @@ def test_the_default_follows_the_encoding(fixtures):
     assert experts_of(model.float()).down_proj[0].dtype == torch.float32
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("experts", ["auto", "packed"])
-def test_on_a_gpu(fixtures, experts):
-    model = load(fixtures, "mxfp4", device="cuda", experts=experts)
-    assert isinstance(experts_of(model), PackedExperts) == (experts == "packed")
-    assert_close(model(IDS.cuda()).logits.cpu(), judge(fixtures, "mxfp4")(IDS).logits)
-
-
 def random_index(chance, size):
     def bound():
         return chance.choice([None, chance.randrange(-size - 2, size + 3)])

@@ -21,7 +21,7 @@ def open_source(source: Any, config: Any = None, prefer: str | None = None) -> W
         return Weights(_options.open_core(source, config, prefer))
     if config is not None or prefer is not None:
         raise Error("config and prefer are for opening a path, and these weights are open")
-    return source
+    return source if type(source) is Weights else Weights(source._current())
 
 
 def choose_dtype(weights: Weights, dtype: Any) -> torch.dtype:

@@ -88,6 +88,35 @@ def open_model(wrapped: Any) -> _core.Weights:
     return description.join([("the model", shard)], [data], "hf", lender)
 
 
+class ModelWeights(Weights):
+    """A model that may go on training. Opening copies the tensors that are not plain CPU memory, so
+    it is opened again for each call that reads values."""
+
+    def __init__(self, core: _core.Weights, model: Any) -> None:
+        super().__init__(core)
+        self._model, self._versions = model, _shard_versions(model)
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "_core":
+            raise AttributeError(name)
+        self._core = core = open_model(self._model)
+        return core
+
+    def _current(self) -> _core.Weights:
+        if not self._versions:
+            vars(self).pop("_core", None)  # First, or memory would hold two copies.
+        elif self._versions != _shard_versions(self._model):
+            # Gathering again would wait for ranks that may not make this call.
+            raise Error("the sharded model has changed since reloom.open; open it on every rank")
+        return self._core
+
+
+def _shard_versions(wrapped: Any) -> list[int]:
+    model = unwrap(wrapped)
+    reshard(model)
+    return [each._version for each in state_of(model).values() if hasattr(each, "full_tensor")]
+
+
 def add_generation_config(model: Any, description: _core.Model) -> None:
     if settings := getattr(model, "generation_config", None):
         description.add_companion("generation_config.json", settings.to_json_string())

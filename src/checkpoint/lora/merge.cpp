@@ -10,8 +10,6 @@
 namespace reloom {
 namespace {
 
-constexpr std::string_view kTemplateFile = "chat_template.jinja";
-
 fs::path find_adapter(const fs::path& path, std::vector<std::string>& notes) {
   if (!is_folder(path)) fail("{} is a file; give the adapter's folder", path.string());
   if (const auto saved = find_saved_model(path);
@@ -34,23 +32,6 @@ fs::path find_adapter(const fs::path& path, std::vector<std::string>& notes) {
         path.string());
   }
   fail("{} has no {}, so it is not a PEFT adapter", path.string(), kAdapterConfigFile);
-}
-
-void note_template(const fs::path& folder, Checkpoint& checkpoint) {
-  if (!is_file(folder / kTemplateFile)) return;
-  const auto own = checkpoint.companions.find(std::string(kTemplateFile));
-  if (own != checkpoint.companions.end()) {
-    const Blob& ours = *own->second;
-    const BlobPtr theirs = open_blob(folder / kTemplateFile);
-    if (ours.size() == theirs->size() &&
-        ours.read_string(0, ours.size()) == theirs->read_string(0, ours.size())) {
-      return;
-    }
-  }
-  checkpoint.notes.push_back(
-      fmt::format("warning: the base's tokenizer files are used, and not {}; copy it over if "
-                  "training changed it",
-                  (folder / kTemplateFile).string()));
 }
 
 // Unties `checkpoint` if the changes need that.
@@ -89,7 +70,6 @@ Checkpoint merge_adapter(Checkpoint base, const fs::path& adapter, const OpenOpt
   base.inputs.push_back(fs::absolute(file));
   base.inputs.push_back(fs::absolute(folder / kAdapterConfigFile));
   base.details["adapter"] = folder.string();
-  note_template(folder, base);
   return base;
 }
 
