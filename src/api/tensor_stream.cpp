@@ -1,6 +1,6 @@
 #include "api/state.h"
-#include "checkpoint/tensor_reader.h"
 #include "checkpoint/lora/survival.h"
+#include "checkpoint/tensor_reader.h"
 
 namespace reloom {
 

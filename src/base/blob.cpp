@@ -7,10 +7,10 @@
 
 #include "base/error.h"
 #include "base/file.h"
-#include "base/mapped_file.h"
 #include "base/file_watch.h"
 #include "base/fork.h"
 #include "base/made_once.h"
+#include "base/mapped_file.h"
 
 namespace reloom {
 namespace {

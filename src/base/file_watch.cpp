@@ -20,8 +20,9 @@ FileWatch::Standing FileWatch::standing_of(const File& file, const struct stat& 
   const fs::path path =
       fs::read_symlink(fmt::format("/proc/self/fd/{}", file.descriptor()), unknown);
   const auto folder = File::identity_of(path.parent_path());
-  return {path.filename(), folder ? folder->inode : 0, status.st_nlink,
-          status.st_mode,  status.st_uid,              status.st_gid};
+  return {path.filename(), folder ? folder->inode : 0,
+          status.st_nlink, status.st_mode,
+          status.st_uid,   status.st_gid};
 }
 
 bool FileWatch::is_unchanged(const File& file) {

@@ -12,9 +12,9 @@ namespace reloom {
 
 // Tells, for any thread, whether a file still holds what it held when the watch began.
 //
-// A writer can set the modification time back, but not the time of the last change of any kind. That
-// one also moves when the file is renamed, linked, deleted or given other rights, so it counts as a
-// write unless one of those has happened since the last look.
+// A writer can set the modification time back, but not the time of the last change of any kind.
+// That one also moves when the file is renamed, linked, deleted or given other rights, so it counts
+// as a write unless one of those has happened since the last look.
 class FileWatch {
  public:
   explicit FileWatch(const File& file);

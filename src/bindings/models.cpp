@@ -10,13 +10,13 @@
 #include "api/state.h"
 #include "base/choice.h"
 #include "bindings/arrays.h"
+#include "checkpoint/companions.h"
+#include "checkpoint/lora/survival.h"
 #include "checkpoint/shards.h"
 #include "checkpoint/tensor_reader.h"
 #include "plan/encoder.h"
 #include "runtime/expert_store.h"
 #include "verify/logits.h"
-#include "checkpoint/lora/survival.h"
-#include "checkpoint/companions.h"
 
 namespace reloom::python {
 namespace {

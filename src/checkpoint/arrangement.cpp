@@ -4,13 +4,13 @@
 
 #include "base/choice.h"
 #include "base/json.h"
+#include "checkpoint/lora/merged_source.h"
 #include "checkpoint/quantizing.h"
 #include "layouts/hf.h"
 #include "layouts/hooked.h"
 #include "layouts/megatron/layout.h"
 #include "layouts/mtp.h"
 #include "layouts/openai.h"
-#include "checkpoint/lora/merged_source.h"
 
 namespace reloom {
 namespace {

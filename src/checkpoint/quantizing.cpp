@@ -2,9 +2,9 @@
 
 #include "base/choice.h"
 #include "base/json.h"
-#include "plan/fp8_source.h"
 #include "checkpoint/lora/merged_source.h"
 #include "checkpoint/lora/survival.h"
+#include "plan/fp8_source.h"
 
 namespace reloom {
 namespace {

@@ -2,9 +2,9 @@
 
 #include "checkpoint/companions.h"
 #include "checkpoint/destination.h"
+#include "checkpoint/lora/survival.h"
 #include "checkpoint/recipe.h"
 #include "checkpoint/writing.h"
-#include "checkpoint/lora/survival.h"
 
 namespace reloom {
 namespace {

@@ -2,12 +2,12 @@
 
 #include <optional>
 
+#include "base/fork.h"
 #include "base/runner.h"
 #include "base/team.h"
 #include "checkpoint/arrangement.h"
 #include "plan/checked_reader.h"
 #include "reloom/reloom.h"
-#include "base/fork.h"
 
 namespace reloom {
 

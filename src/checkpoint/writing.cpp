@@ -61,7 +61,8 @@ class ResumableWriting {
   void run() {
     if (!follows_) work_.check_alone(part_, !resumes_);
     if (step_ != SaveStep::kHelp && is_complete_already()) return;
-    const Destination destination(job_.report.path, job_.options.overwrite, job_.inputs, &job_.plan);
+    const Destination destination(job_.report.path, job_.options.overwrite, job_.inputs,
+                                  &job_.plan);
     enter(destination);
     try {
       write(destination);

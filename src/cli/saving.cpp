@@ -28,7 +28,8 @@ void declare_form(const Arguments& arguments, Target& target) {
   arguments.option("--dtype", "TYPE", store_text(target.dtype),
                    "keep, bf16, f16 or f32. Default: keep");
   arguments.option("--quant", "FORM", store_text(target.quant),
-                   "keep, none, mxfp4 or fp8-block. Default: keep, unless --dtype is given or --lora changes quantized weights");
+                   "keep, none, mxfp4 or fp8-block. Default: keep, unless --dtype is given or "
+                   "--lora changes quantized weights");
   arguments.option("--layer-keys", "KEYS", store_text(target.layer_keys),
                    "stacked or per-layer, for Megatron. Default: the layout's own");
 }

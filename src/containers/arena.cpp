@@ -3,8 +3,8 @@
 #include <sys/mman.h>
 
 #include "base/checked.h"
-#include "base/text.h"
 #include "base/made_once.h"
+#include "base/text.h"
 
 namespace reloom {
 namespace {

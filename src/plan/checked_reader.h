@@ -6,8 +6,8 @@
 #include <unordered_map>
 #include <vector>
 
-#include "plan/source.h"
 #include "base/fork.h"
+#include "plan/source.h"
 
 namespace reloom {
 

@@ -124,11 +124,11 @@ void Encoder::encode_tile(const Tile& tile, Losses* losses) {
       }
       bool all_encoded = true;
       for (int64_t row = 0; row < tile.rows(); row += block->rows) {
-        all_encoded &= to_fp8(some(row, std::min(block->rows, tile.rows() - row), 1),
-                              {block->columns, tile.tensor.power_of_two_scales},
-                              {{tile.codes.line(row)}, tile.codes.stride},
-                              tile.scales.line(row / block->rows),
-                              losses == nullptr ? nullptr : &sums.loss);
+        all_encoded &=
+            to_fp8(some(row, std::min(block->rows, tile.rows() - row), 1),
+                   {block->columns, tile.tensor.power_of_two_scales},
+                   {{tile.codes.line(row)}, tile.codes.stride}, tile.scales.line(row / block->rows),
+                   losses == nullptr ? nullptr : &sums.loss);
       }
       return all_encoded;
     };

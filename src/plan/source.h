@@ -7,11 +7,11 @@
 #include <string>
 #include <vector>
 
+#include "base/fork.h"
 #include "containers/container.h"
 #include "layouts/layout.h"
 #include "models/model.h"
 #include "tensor/encoding.h"
-#include "base/fork.h"
 
 namespace reloom {
 

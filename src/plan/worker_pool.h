@@ -3,8 +3,8 @@
 #include <mutex>
 #include <vector>
 
-#include "plan/gatherer.h"
 #include "base/fork.h"
+#include "plan/gatherer.h"
 
 namespace reloom {
 

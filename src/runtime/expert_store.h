@@ -3,10 +3,10 @@
 #include <span>
 #include <vector>
 
+#include "base/fork.h"
 #include "base/mapped_file.h"
 #include "base/runner.h"
 #include "plan/checked_reader.h"
-#include "base/fork.h"
 
 namespace reloom {
 

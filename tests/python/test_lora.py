@@ -192,7 +192,7 @@ def test_all_that_peft_wraps_must_be_in_the_file(case, base, tmp_path):
     # PEFT saves a wrapped embedding's own weights too, which the base has as well.
     for module in {each for each in modules.values() if not each.endswith("base_layer.weight")}:
         save_file({key: whole[key] for key in whole if modules[key] != module}, file)
-        with pytest.raises(reloom.Error, match="incomplete"):
+        with pytest.raises(reloom.Error, match=r"incomplete|no place for .*lora_B.bias"):
             reloom.open(base(name), lora=tmp_path)
 
 
@@ -373,6 +373,16 @@ def test_a_quantized_base_is_encoded_again_only_on_request(name, quant, encode, 
     assert {key: value.dtype for key, value in found.items()} == {
         key: value.dtype for key, value in read_tensors(source).items()
     }
+
+
+def test_a_layout_that_holds_only_blocks_needs_them_named(fixtures, tmp_path):
+    source = fixtures / "hf/gpt-oss-mxfp4"
+    train(load_model(source), tmp_path, **EVERYTHING)
+    with pytest.raises(reloom.Error, match="needs --quant mxfp4"):
+        reloom.convert(source, tmp_path / "out", "openai", lora=tmp_path)
+    assert reloom.convert(
+        source, tmp_path / "out", "openai", lora=tmp_path, quant="mxfp4"
+    ).published
 
 
 def test_quantized_experts_that_the_adapter_leaves_keep_their_bytes(fixtures, tmp_path):

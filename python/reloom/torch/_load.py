@@ -14,7 +14,13 @@ from reloom._options import StrPath
 from reloom._weights import Weights
 from reloom.torch._experts import PackedExperts, is_clamped
 from reloom.torch._packed import ExpertStore
-from reloom.torch._source import choose_dtype, keeps_packed, open_source, read_tensors, require_update
+from reloom.torch._source import (
+    choose_dtype,
+    keeps_packed,
+    open_source,
+    read_tensors,
+    require_update,
+)
 
 
 def load(

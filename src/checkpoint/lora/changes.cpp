@@ -6,8 +6,8 @@
 
 #include "base/text.h"
 #include "checkpoint/arrangement.h"
-#include "layouts/hf.h"
 #include "checkpoint/lora/completeness.h"
+#include "layouts/hf.h"
 
 namespace reloom {
 namespace {

@@ -46,7 +46,8 @@ class Reached {
   bool has_experts_ = false;
 };
 
-Targets::Module describe_module(const StoredTensor& tensor, const Role& role, const Family& family) {
+Targets::Module describe_module(const StoredTensor& tensor, const Role& role,
+                                const Family& family) {
   // Where transformers 4 had a module for each expert, the router was a linear layer too.
   const bool linear_router = role.kind == Kind::kRouter && family.allows(ExpertForm::kPerExpert);
   const bool has_defaults = std::ranges::count(kFamiliesWithDefaults, family.model_type) != 0;

@@ -8,9 +8,9 @@
 #include <tuple>
 #include <vector>
 
+#include "base/fork.h"
 #include "containers/container.h"
 #include "tensor/piece.h"
-#include "base/fork.h"
 
 namespace reloom {
 

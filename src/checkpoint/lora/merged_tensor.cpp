@@ -1,17 +1,17 @@
 #include "checkpoint/lora/merged_tensor.h"
 
-#include <atomic>
-#include <exception>
-#include <shared_mutex>
 #include <array>
+#include <atomic>
 #include <cmath>
+#include <exception>
 #include <random>
+#include <shared_mutex>
 
+#include "base/fork.h"
+#include "base/made_once.h"
 #include "kernels/low_rank.h"
 #include "plan/output_tensor.h"
 #include "plan/worker_pool.h"
-#include "base/made_once.h"
-#include "base/fork.h"
 
 namespace reloom {
 

@@ -32,7 +32,7 @@ struct AdapterSettings {
   bool ensures_tying = false;
   bool divides_expert_rank = false;  // By the number of experts for each token.
   ExpertRule expert_rule = ExpertRule::kUnversioned;
-  bool has_bias = false;             // lora_B has one.
+  bool has_bias = false;  // lora_B has one.
   Targets targets;
 };
 

@@ -126,9 +126,9 @@ class Surveyor {
     constexpr int64_t kSize = sizeof(float);
     const int64_t length = std::ssize(values) / count;
     turned_.resize(values.size());
-    std::ignore = transpose_lines(
-        {Encoding::kF32, {{bytes_of(values)}, length * kSize}, {}, count, length}, DType::kF32,
-        {{bytes_of(turned_)}, count * kSize});
+    std::ignore =
+        transpose_lines({Encoding::kF32, {{bytes_of(values)}, length * kSize}, {}, count, length},
+                        DType::kF32, {{bytes_of(turned_)}, count * kSize});
     std::swap(values, turned_);
   }
 

@@ -55,10 +55,11 @@ std::optional<std::string> check_survival(const Checkpoint& checkpoint, const Ta
   const std::optional<double> share =
       names_rounding(target)
           ? estimate_survival(checkpoint, roundings, runner)
-          : require_survival(checkpoint, roundings,
-                             "Give --dtype f32 to keep it, or name this dtype with --dtype to accept "
-                             "the loss",
-                             runner);
+          : require_survival(
+                checkpoint, roundings,
+                "Give --dtype f32 to keep it, or name this dtype with --dtype to accept "
+                "the loss",
+                runner);
   if (!share) return std::nullopt;
   const bool partial = std::ranges::any_of(tensors, &OutputTensor::encodes);
   return fmt::format("{}{}{}", *share < kLeastSurvival ? "warning: " : "",

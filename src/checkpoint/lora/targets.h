@@ -23,7 +23,7 @@ class Targets {
   // What PEFT needs to know of a module besides its name.
   struct Module {
     std::string name;
-    bool is_linear = false;  // One that "all-linear" takes.
+    bool is_linear = false;   // One that "all-linear" takes.
     bool is_default = false;  // One that it takes if there are no target_modules.
   };
 
