@@ -142,9 +142,9 @@ void restore_mtp(Checkpoint& checkpoint, const Supplied& supplied) {
       with_declared_mtp(architecture, supplied.config->values).mtp_layers == 0) {
     return;
   }
-  const std::string context = fmt::format(
-      "restoring {} from {} (to do without it, give its config.json in place of the folder)",
-      kMtpRule, supplied.folder.string());
+  const std::string context =
+      fmt::format("restoring {} from {} (to do without it, give its config.json alone)", kMtpRule,
+                  supplied.folder.string());
   in_context(context, [&] {
     const std::optional<Checkpoint> base = supplied.base();
     if (!base || base->model().architecture().mtp_layers == 0) return;

@@ -119,6 +119,13 @@ def test_files_for_each_rank(references, judged, tmp_path, key):
     assert_same_bits(out, reference.folder)
 
 
+def test_the_ranks_state_dicts(references, judged):
+    reference, states = references["glm"], [state for _, state in judged["glm"][2]]
+    parallel = reloom.MegatronParallel(tp=2, pp=2, ep=2, etp=1)
+    joined = reloom.from_megatron_ranks(states, reference.folder, parallel)
+    assert_same_bits(dict(joined.tensors("hf")), reference.folder)
+
+
 def test_the_flags_build_it(references, tmp_path):
     reference = references["deepseek"]
     out = converted(reference.folder, tmp_path / "out", "megatron")

@@ -13,6 +13,7 @@ with mock.patch("triton.autotune", lambda *args, **options: lambda kernel: kerne
 
 from nemo_automodel._transformers import auto_model
 from nemo_automodel.components.attention.flex_attention import FlexAttention
+from nemo_automodel.components.models.glm4_moe.model import Glm4MoeForCausalLM
 from nemo_automodel.components.models.gpt_oss.model import GptOssForCausalLM
 from nemo_automodel.components.models.qwen3_moe.model import Qwen3MoeForCausalLM
 
@@ -24,7 +25,7 @@ torch.compiler.set_stance("force_eager")
 torch.cuda.current_device = lambda: 0
 _apply = auto_model.apply_model_infrastructure
 auto_model.apply_model_infrastructure = lambda **options: _apply(**options | {"device": CPU})
-for _model in (GptOssForCausalLM, Qwen3MoeForCausalLM):
+for _model in (Glm4MoeForCausalLM, GptOssForCausalLM, Qwen3MoeForCausalLM):
     _model.initialize_weights = functools.partialmethod(_model.initialize_weights, CPU)
 
 # It wraps this private method of FSDP2, which this torch has dropped and so never calls.

@@ -117,6 +117,10 @@ def train_and_export(rank, ids, out, steps, **options):
     }
 
 
+def save(rank, out, **options):
+    Run(**options).save(out, 0)
+
+
 def resume(rank, ids, step, **options):
     run = Run(**options)
     run.erase()

@@ -7,6 +7,8 @@ from torch.distributed.tensor import Shard
 
 import reloom
 from judges.hf_models import TOLERANCE, reference_of
+from judges.mtp_models import make_mtp_reference
+from judges.tensors import assert_same_bits, read_tensors
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 
@@ -35,6 +37,20 @@ def test_the_checkpointer_resumes(launch, reference, tmp_path, name, ep, layout)
     reloom.convert(expected.folder, tmp_path / layout, layout)
     case = {"folder": reference(name).folder, "ep": ep, "recompute": True}
     resumed(launch, tmp_path / layout, expected, tmp_path / "step", **case)
+
+
+def test_a_save_with_multi_token_prediction(launch, tmp_path):
+    """Automodel has no such layer in these families: it loads past one, and saves none."""
+    expected = make_mtp_reference(tmp_path / "base", "glm-4.5")
+    resumed(launch, expected.folder, expected, tmp_path / "step", folder=expected.folder)
+    reloom.convert(tmp_path / "step", tmp_path / "back", "hf")
+    assert_same_bits(tmp_path / "back", expected.folder)
+
+    launch("save", out=tmp_path / "run", folder=expected.folder)
+    report = reloom.convert(tmp_path / "run", tmp_path / "out", "hf", config=expected.folder)
+    assert any("optimizer state" in note for note in report.notes)
+    found, stored = read_tensors(tmp_path / "out"), read_tensors(expected.folder)
+    assert_same_bits(*({k: v.float() for k, v in each.items()} for each in (found, stored)))
 
 
 def test_the_checkpointer_resumes_from_mxfp4(launch, tmp_path):

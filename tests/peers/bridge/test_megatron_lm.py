@@ -64,11 +64,13 @@ def test_flags_build_the_model(any_model, reference, reloom, launch, tmp_path):
     assert cpu_stack.logit_error(launch(printed_flags(output), root), source) < hf_models.TOLERANCE
 
 
-@pytest.mark.parametrize("name", ["gpt-oss", "qwen3-moe", "qwen2"])
-def test_slime_flags_load_per_layer_keys(name, reference, reloom, launch, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "layout"), [("gpt-oss", "megatron"), ("qwen3-moe", "slime"), ("qwen2", "megatron")]
+)
+def test_flags_load_per_layer_keys(name, layout, reference, reloom, launch, tmp_path):
     source, root = reference(name), tmp_path / "out"
     options = ["--dtype", "f32", "--layer-keys", "per-layer"]
-    flags = printed_flags(reloom("convert", source.folder, root, "--to", "slime", *options))
+    flags = printed_flags(reloom("convert", source.folder, root, "--to", layout, *options))
     flags += ["--make-vocab-size-divisible-by", "8"]
     assert cpu_stack.logit_error(launch(flags, root), source) < hf_models.TOLERANCE
 
