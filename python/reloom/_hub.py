@@ -4,11 +4,13 @@ import glob
 import json
 from pathlib import Path
 
+from reloom import _core
 from reloom._error import Error
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
-# In the hub's patterns * also matches a slash, so none of them starts with one.
+# What must be in the cache even offline. In the hub's patterns * also matches a slash, so none
+# of them starts with one.
 _COMPANIONS = [
     "config.json",
     "generation_config.json",
@@ -36,7 +38,10 @@ def download(repository: str, revision: str, weights: bool) -> Path:
         wanted = [*_COMPANIONS, _INDEX] if weights else [*_COMPANIONS, *_ADAPTER]
         folder = _fetch(repository, revision, wanted)
         # The folder is named after the commit, which holds even if the branch has moved since.
-        return _fetch(repository, folder.name, _weight_patterns(folder)) if weights else folder
+        rest = _core.files_to_fetch(_list_files(repository, folder.name), weights)
+        patterns = [glob.escape(name) for name in rest if not (folder / name).exists()]
+        patterns += _weight_patterns(folder) if weights else []
+        return _fetch(repository, folder.name, patterns) if patterns else folder
     except Exception as error:  # The client lets out those of its HTTP library too.
         name = repository if revision == "main" else f"{repository}@{revision}"
         reason = " ".join(str(error).split())
@@ -50,6 +55,16 @@ def _fetch(repository: str, revision: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
+
+
+def _list_files(repository: str, commit: str) -> list[str]:
+    from huggingface_hub import list_repo_files
+
+    try:
+        return list_repo_files(repository, revision=commit)
+    except Exception:
+        # Offline, the cache serves. Opening the folder tells what it lacks.
+        return []
 
 
 def _weight_patterns(folder: Path) -> list[str]:

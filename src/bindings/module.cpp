@@ -17,6 +17,7 @@
 #include "bindings/megatron.h"
 #include "bindings/models.h"
 #include "checkpoint/hub.h"
+#include "checkpoint/inventory.h"
 #include "checkpoint/save.h"
 #include "cli/command.h"
 #include "cli/comparing.h"
@@ -232,6 +233,7 @@ void bind(nb::module_& module) {
       "parse_size", [](const std::string& text) { return parse_size(text); }, "text"_a);
   module.def("open", open, "path"_a, "config"_a.none(), "prefer"_a, "download"_a, "to_compare"_a,
              "tolerant"_a, "lora"_a.none());
+  module.def("files_to_fetch", files_to_fetch, "names"_a, "weights"_a);
   module.def("locate", locate, "path"_a, "download"_a, "weights"_a);
   module.def("verify", run_verify, "a"_a, "b"_a.none(), "options"_a, "resources"_a);
   module.def("repair", run_repair, "broken"_a, "destination"_a, "base"_a, "target"_a, "options"_a,

@@ -2,7 +2,9 @@
 
 #include "base/text.h"
 #include "checkpoint/folder.h"
+#include "checkpoint/megatron_run.h"
 #include "checkpoint/opening.h"
+#include "checkpoint/run_root.h"
 
 namespace reloom {
 namespace {
@@ -25,33 +27,15 @@ std::optional<SavedModel> weights_in(const fs::path& folder) {
   return std::nullopt;
 }
 
-// NeMo-RL saves step_N/policy/weights/model.
+// NeMo-RL saves step_N/policy/weights/model. What a trainer saved comes before any export.
 std::optional<SavedModel> weights_of_step(const fs::path& step) {
-  if (auto found = weights_in(step)) return found;
-  for (const char* below : {"model", "weights/model", "policy/weights/model"}) {
+  if (holds_megatron_save(step)) return std::nullopt;
+  auto own = weights_in(step);
+  if (own && (own->form == Form::kSharded || own->form == Form::kDcp)) return own;
+  for (const char* below : {"policy/weights/model", "weights/model", "model"}) {
     if (auto found = weights_in(step / below)) return found;
   }
-  return std::nullopt;
-}
-
-// Only the target's name counts, so that a run can be moved and a pointer cannot lead out of it.
-std::optional<std::string> latest(const fs::path& root) {
-  fs::path target;
-  if (std::error_code absent; fs::is_symlink(root / "LATEST", absent)) {
-    target = fs::read_symlink(root / "LATEST");
-  } else if (is_folder(root / "LATEST")) {
-    return "LATEST";  // A copy followed the link.
-  } else if (is_present(root / "LATEST.txt")) {
-    target = std::string(trim(read_file(root / "LATEST.txt", 4 * kKiB)));
-  } else {
-    return std::nullopt;
-  }
-  const std::string name = (target / "").parent_path().filename().string();
-  if (name.empty() || name == "." || name == ".." || !is_folder(root / name)) {
-    fail("LATEST in {} names '{}', which is not there; give the folder of the step you want",
-         root.string(), target.string());
-  }
-  return name;
+  return own;
 }
 
 std::optional<std::string> highest_step(const fs::path& root) {
@@ -80,7 +64,16 @@ bool is_rank_shard(std::string_view name) {
 
 std::optional<SavedModel> find_saved_model(const fs::path& path) {
   require_finished(path);
-  if (auto found = weights_of_step(path)) {
+  const std::optional<std::string> named = step_named_by_latest(path);
+  if (named && is_present(path / kTrackerFile)) {
+    fail_rivals(path, path / *named, path / kTrackerFile);
+  }
+  if (is_present(path / kTrackerFile)) return std::nullopt;
+  if (auto found = named ? std::nullopt : weights_of_step(path)) {
+    const bool adapter = found->form == Form::kAdapter && found->folder == path;
+    if (adapter || found->folder != path) {
+      refuse_rival_steps(path, adapter ? path / "adapter_config.json" : found->folder);
+    }
     fs::path above = fs::weakly_canonical(path);
     while (above.filename() == "model" || above.filename() == "weights" ||
            above.filename() == "policy") {
@@ -89,12 +82,12 @@ std::optional<SavedModel> find_saved_model(const fs::path& path) {
     }
     return found;
   }
-  const std::optional<std::string> named = latest(path);
   const std::optional<std::string> step = named ? named : highest_step(path);
   if (!step) return std::nullopt;
   require_finished(path / *step);
   std::optional<SavedModel> found = weights_of_step(path / *step);
   if (!found && named) fail("LATEST in {} names {}, which holds no weights", path.string(), *step);
+  if (found && !named) refuse_rival_steps(path, found->folder);
   if (found) found->reason = named ? "named by LATEST" : "in the highest step";
   return found;
 }

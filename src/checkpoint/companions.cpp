@@ -1,74 +1,26 @@
 #include "checkpoint/companions.h"
 
 #include <algorithm>
+#include <set>
 #include <sstream>
 
 #include "base/json.h"
-#include "checkpoint/folder.h"
-#include "checkpoint/hub.h"
+#include "base/text.h"
+#include "checkpoint/inventory.h"
 
 namespace reloom {
 namespace {
-
-constexpr std::string_view kTemplatesFolder = "additional_chat_templates/";
-constexpr std::string_view kTokenizerConfig = "tokenizer_config.json";
-
-bool is_vocabulary(std::string_view name) {
-  return name == "tokenizer.json" || name == "tokenizer.model" || name == "vocab.json" ||
-         name == "tiktoken.model";
-}
-
-bool is_tokenizer_part(std::string_view name) {
-  return is_vocabulary(name) || name == "tokenizer_config.json" || name == "merges.txt" ||
-         name == "special_tokens_map.json" || name == "added_tokens.json";
-}
-
-bool is_chat_template(std::string_view name) {
-  return name == "chat_template.jinja" || name == "chat_template.json" ||
-         (name.starts_with(kTemplatesFolder) && name.ends_with(".jinja"));
-}
-
-// These files are copied as they are, so a link could smuggle any of the user's files into the
-// output. One is followed only within the folder, into a store of blobs, or to a file of its name.
-void check_link(const fs::path& folder, const fs::path& path) {
-  std::error_code error;
-  const fs::path target = fs::canonical(path, error);
-  if (error) fail("cannot open {}: {}", path.string(), error.message());
-  const bool in_store =
-      is_hub_blob(target) || target.string().find("/.git/annex/objects/") != std::string::npos;
-  if (!in_store && target.filename() != path.filename() &&
-      !lies_within(target, fs::canonical(folder))) {
-    fail("{} is a link that leads out of the checkpoint, to {}; replace it with a copy",
-         path.string(), target.string());
-  }
-}
 
 bool any_name(const Companions& companions, bool (*test)(std::string_view)) {
   return std::ranges::any_of(companions, [&](const auto& entry) { return test(entry.first); });
 }
 
-Companions files_in(const fs::path& folder) {
-  std::vector<std::string> names = list_folder(folder);
-  for (const std::string& name : list_folder(folder / kTemplatesFolder)) {
-    names.push_back(std::string(kTemplatesFolder) + name);
-  }
-  Companions files;
-  for (const std::string& name : names) {
-    if (folder.empty() || !is_companion(name)) continue;
-    check_link(folder, folder / name);
-    files[name] = open_blob(folder / name);
-  }
-  return files;
-}
-
 // The templates inside tokenizer_config.json, as the files that would hold them.
 Companions inline_templates(const Companions& files) {
-  const auto file = files.find(std::string(kTokenizerConfig));
-  if (file == files.end()) return {};
-  const std::string& path = file->second->name();
-  const Json settings = read_json_object(path);
+  const Json settings = read_settings(files, kTokenizerConfig);
   const Json* found = find_value(settings, "chat_template");
   if (found == nullptr) return {};
+  const std::string& path = files.at(std::string(kTokenizerConfig))->name();
   const Json unnamed = Json::array({{{"name", "default"}, {"template", *found}}});
   Companions templates;
   in_context(path, [&] {
@@ -82,9 +34,16 @@ Companions inline_templates(const Companions& files) {
   return templates;
 }
 
-bool has_chat_template(const Companions& files) {
-  return any_name(files, is_chat_template) || !inline_templates(files).empty();
+// Whether one is a file where the other has a folder.
+bool clashes(const std::string& name, const Companions& companions) {
+  for (size_t end = name.find('/'); end != std::string::npos; end = name.find('/', end + 1)) {
+    if (companions.contains(name.substr(0, end))) return true;
+  }
+  const auto next = companions.lower_bound(name + "/");
+  return next != companions.end() && next->first.starts_with(name + "/");
 }
+
+}  // namespace
 
 void add_missing(Companions offered, Companions& companions) {
   if (has_tokenizer(companions)) {
@@ -93,8 +52,9 @@ void add_missing(Companions offered, Companions& companions) {
       return is_tokenizer_part(file.first) && file.first != kTokenizerConfig;
     });
   }
+  std::erase_if(offered, [&](const auto& file) { return clashes(file.first, companions); });
   if (offered.empty()) return;
-  if (has_chat_template(companions)) {
+  if (!chat_templates(companions).empty()) {
     std::erase_if(offered, [](const auto& file) { return is_chat_template(file.first); });
   } else if (companions.contains(std::string(kTokenizerConfig)) &&
              !any_name(offered, is_chat_template)) {
@@ -103,51 +63,70 @@ void add_missing(Companions offered, Companions& companions) {
   companions.merge(offered);
 }
 
-}  // namespace
-
-bool is_custom_code(std::string_view name) {
-  return name.ends_with(".py") && name.find('/') == std::string_view::npos &&
-         (name.starts_with("tokenization_") || name.starts_with("configuration_") ||
-          name.starts_with("modeling_"));
-}
-
-bool is_companion(std::string_view name) {
-  return is_tokenizer_part(name) || is_chat_template(name) || is_custom_code(name) ||
-         name == "generation_config.json";
-}
-
 bool has_tokenizer(const Companions& companions) { return any_name(companions, is_vocabulary); }
 
+Companions chat_templates(const Companions& companions) {
+  Companions files = companions;
+  std::erase_if(files, [](const auto& file) { return !is_chat_template(file.first); });
+  return files.empty() ? inline_templates(companions) : files;
+}
+
+Json read_settings(const Companions& companions, std::string_view name) {
+  const auto file = companions.find(std::string(name));
+  if (file == companions.end()) return nullptr;
+  const Blob& blob = *file->second;
+  return in_context(blob.name(), [&] {
+    constexpr int64_t kLargest = 256 * kMiB;
+    if (blob.size() > kLargest) fail("it is over the limit of {}", format_size(kLargest));
+    Json settings = parse_json(blob.read_string(0, blob.size()));
+    if (!settings.is_object()) fail("expected an object, found {}", json_brief(settings));
+    return settings;
+  });
+}
+
 void add_companions(std::span<const fs::path> folders, Checkpoint& checkpoint) {
+  std::vector<fs::path> elsewhere;
+  for (const fs::path& input : checkpoint.inputs) elsewhere.push_back(input.lexically_normal());
+  for (const fs::path& folder : folders) {
+    if (!folder.empty())
+      elsewhere.push_back(fs::absolute(folder / ".").lexically_normal().parent_path());
+  }
+  std::set<fs::path> seen;
   std::vector<fs::path> with_tokenizer;
   for (const fs::path& folder : folders) {
-    Companions offered = files_in(folder);
+    if (!is_folder(folder) || !seen.insert(fs::canonical(folder)).second) continue;
+    auto [offered, left_behind] = take_inventory(folder, elsewhere);
     for (const auto& [name, blob] : offered)
       checkpoint.inputs.push_back(fs::absolute(blob->name()));
+    for (std::string& phrase : left_behind) checkpoint.left_behind.push_back(std::move(phrase));
     if (has_tokenizer(offered)) with_tokenizer.push_back(folder);
     add_missing(std::move(offered), checkpoint.companions);
   }
-  if (with_tokenizer.size() > 1 && !fs::equivalent(with_tokenizer[0], with_tokenizer[1])) {
+  if (with_tokenizer.size() > 1) {
     checkpoint.notes.push_back(fmt::format("using the tokenizer in {}, and not the one in {}",
                                            with_tokenizer[0].string(), with_tokenizer[1].string()));
   }
 }
 
-int64_t highest_added_token(const Companions& companions) {
+Json added_tokens(const Companions& companions) {
   const auto file = companions.find("tokenizer.json");
-  if (file == companions.end()) return -1;
+  if (file == companions.end()) return nullptr;
   // The list comes first in the file, and the whole would take ten times its size to parse.
   const std::string start = file->second->read_string(0, std::min(file->second->size(), 4 * kMiB));
   const size_t list = start.find('[', start.find("\"added_tokens\""));
-  if (list == std::string::npos) return -1;
+  if (list == std::string::npos) return nullptr;
   Json tokens;
   try {
     std::istringstream(start.substr(list)) >> tokens;
   } catch (const Json::exception&) {
-    return -1;
+    return nullptr;
   }
+  return tokens;
+}
+
+int64_t highest_added_token(const Companions& companions) {
   int64_t highest = -1;
-  for (const Json& token : tokens) {
+  for (const Json& token : added_tokens(companions)) {
     highest = std::max(highest, optional_value<int64_t>(token, "id").value_or(-1));
   }
   return highest;

@@ -4,20 +4,27 @@
 #include <string_view>
 
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/file_kinds.h"
 
 namespace reloom {
 
-// `name` is relative to a Hugging Face folder.
-bool is_companion(std::string_view name);
-// A config's `auto_map` names these. They are copied and never run.
-bool is_custom_code(std::string_view name);
-
-// Takes each thing from the first of `folders` that has it. A tokenizer's files only work as a set,
-// and so do chat templates, so neither is mixed. Also adds to the checkpoint's inputs and notes.
+// Takes each thing from the first of `folders` that has it. Also adds to the checkpoint's inputs,
+// its notes and what it leaves behind.
 void add_companions(std::span<const fs::path> folders, Checkpoint& checkpoint);
+
+// A tokenizer's files only work as a set, and so do chat templates, so neither is mixed.
+void add_missing(Companions offered, Companions& companions);
 
 bool has_tokenizer(const Companions& companions);
 
+// The files of templates or, if there are none, those in tokenizer_config.json as files.
+Companions chat_templates(const Companions& companions);
+
+// The object in a JSON file. Null if there is no such file.
+Json read_settings(const Companions& companions, std::string_view name);
+
+// The list in tokenizer.json.
+Json added_tokens(const Companions& companions);
 // The highest id among the tokens that were added to the tokenizer, or -1.
 int64_t highest_added_token(const Companions& companions);
 

@@ -21,6 +21,9 @@ constexpr std::string_view kRunConfigFile = "run_config.yaml";
 // Where layouts with no place for them carry the Hugging Face config and tokenizer.
 constexpr std::string_view kCarriedFolder = "hf";
 
+// Folders that Reloom builds output in start with this.
+constexpr std::string_view kStagingPrefix = ".reloom-partial-";
+
 // True for a broken link too, which should fail when opened and not pass for absent.
 bool is_present(const fs::path& path);
 

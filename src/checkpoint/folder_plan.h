@@ -9,6 +9,8 @@
 
 namespace reloom {
 
+class Runner;
+
 // Every file of an output folder, by its path there.
 struct FolderPlan {
   std::vector<PlannedFile> weights;
@@ -18,8 +20,9 @@ struct FolderPlan {
 
 // Makes the subfolders that the weights go in.
 void make_folders(const FolderPlan& plan, const fs::path& folder);
-// All but the weights, over any that an earlier try left.
-void write_small_files(const FolderPlan& plan, const fs::path& folder, bool flush);
+// All but the weights, in place of any that an earlier try left. It polls the runner, if given.
+void write_small_files(const FolderPlan& plan, const fs::path& folder, bool flush,
+                       const Runner* runner = nullptr);
 
 // Both point into `arrangement`. Tensors of different `owners` never share a file.
 FolderPlan plan_safetensors_folder(const Checkpoint& checkpoint, const Arrangement& arrangement,

@@ -8,6 +8,7 @@
 #include <cstdlib>
 
 #include "base/checked.h"
+#include "base/json.h"
 #include "base/text.h"
 #include "checkpoint/folder.h"
 
@@ -100,6 +101,30 @@ fs::path resolve_path_or_hub_id(const fs::path& path, const OpenOptions& options
         text, hub_cache().string(), repository);
   }
   return snapshot;
+}
+
+bool is_hub_snapshot(const fs::path& folder) {
+  const fs::path above = fs::weakly_canonical(folder).parent_path();
+  return above.filename() == "snapshots" &&
+         above.parent_path().filename().string().starts_with("models--");
+}
+
+std::vector<std::string> unfetched_files(const fs::path& folder) {
+  if (!is_hub_snapshot(folder)) return {};
+  const fs::path snapshot = fs::canonical(folder);
+  const fs::path tree =
+      snapshot.parent_path().parent_path() / "trees" / (snapshot.filename().string() + ".json");
+  if (!is_file(tree)) return {};
+  const FileStamps unrecorded;
+  // The hub's client ignores a damaged one too.
+  const Json listing = Json::parse(read_file(tree, kGiB), nullptr, false);
+  const Json* files = find_value(listing, "files");
+  if (files == nullptr || !files->is_object()) return {};
+  std::vector<std::string> names;
+  for (const auto& file : files->items()) {
+    if (!is_present(path_inside(snapshot, file.key()))) names.push_back(file.key());
+  }
+  return names;
 }
 
 bool is_hub_blob(const fs::path& path) {

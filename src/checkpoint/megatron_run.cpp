@@ -1,9 +1,13 @@
 #include "checkpoint/megatron_run.h"
 
+#include <algorithm>
+#include <array>
+
 #include "base/checked.h"
 #include "base/text.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/megatron_legacy.h"
+#include "checkpoint/run_root.h"
 
 namespace reloom {
 namespace {
@@ -70,10 +74,30 @@ std::optional<MegatronIteration> choose_in_run(const fs::path& path) {
 
 }  // namespace
 
+bool holds_megatron_save(const fs::path& folder) {
+  return std::ranges::any_of(std::array{"", "policy/weights", "policy", "weights"},
+                             [&](auto below) {
+                               const fs::path place = folder / below;
+                               const auto is_finished = [](const fs::path& iteration) {
+                                 return is_present(iteration / kDcpIndexFile) &&
+                                        is_present(iteration / kMegatronMarkerFile);
+                               };
+                               return is_present(place / kTrackerFile) || is_finished(place) ||
+                                      is_legacy_iteration(place) ||
+                                      (*below != '\0' && is_finished(place / "iter_0000000"));
+                             });
+}
+
 std::optional<MegatronIteration> find_megatron_iteration(const fs::path& path) {
   auto found = choose_iteration(path);
   if (!found) found = choose_in_run(path);
   if (!found) return std::nullopt;
+  // A tracker settles the matter, unless it still names the point that another trainer began from.
+  const bool tracked =
+      is_present(path / kTrackerFile) && numbered(found->folder.filename().string(), "iter_") > 0;
+  if (!tracked && found->folder != path) {
+    refuse_rival_steps(path, found->folder, is_present(path / kTrackerFile) ? "iter_" : "");
+  }
   const fs::path folder = fs::weakly_canonical(found->folder);
   const fs::path root = folder.parent_path();
   found->tokenizer_folders = {found->folder / "tokenizer"};

@@ -17,6 +17,9 @@ struct MegatronIteration {
   std::vector<fs::path> config_folders{};
 };
 
+// Whether a finished iteration or a tracker is in `folder`, or where NeMo-RL's step has them.
+bool holds_megatron_save(const fs::path& folder);
+
 // `path` is an iteration's folder, a root that holds iterations, or a NeMo-RL run, step or policy.
 std::optional<MegatronIteration> find_megatron_iteration(const fs::path& path);
 

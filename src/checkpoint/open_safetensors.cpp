@@ -2,6 +2,7 @@
 #include "checkpoint/companions.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/opening.h"
+#include "checkpoint/unindexed.h"
 #include "containers/safetensors.h"
 #include "layouts/hf.h"
 #include "layouts/hooked.h"
@@ -132,7 +133,7 @@ bool has_fetched_weights(const fs::path& folder) {
          });
 }
 
-Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& supplied) {
+Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& supplied, bool named) {
   Checkpoint checkpoint;
   checkpoint.path = folder;
   std::optional<StatedSettings> own = read_config_in(folder);
@@ -153,6 +154,7 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
   if (fp8) settings["quantization_config"] = describing.values["quantization_config"];
 
   Container container = read_weights(folder);
+  add_unindexed_weights(stated, named, container, checkpoint);
   decode_fp8_tensors(container, fp8 ? std::optional(declared->block) : std::nullopt);
   set_aside_non_weights(container, checkpoint);
   const auto model = in_context(config->origin, [&] {
@@ -161,6 +163,10 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
   });
   const Layout layout = detect_layout(*model, container, checkpoint.layout);
 
+  if (is_present(folder / "trainer_state.json") || is_present(folder / "optimizer.pt")) {
+    checkpoint.left_behind.emplace_back(
+        "the optimizer state and the iteration; training from the output starts at 0");
+  }
   const bool carries = checkpoint.layout != "hf";
   add_companions(supplied.beside({folder, carries ? folder / kCarriedFolder : ""}), checkpoint);
   bind_checkpoint(checkpoint, model, settings, layout, std::move(container), supplied.tolerant);

@@ -3,10 +3,12 @@
 #include <set>
 
 #include "base/choice.h"
+#include "checkpoint/adapter_files.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/hub.h"
 #include "checkpoint/lora/merge.h"
 #include "checkpoint/restoring_mtp.h"
+#include "checkpoint/run_root.h"
 #include "models/config.h"
 
 namespace reloom {
@@ -37,6 +39,18 @@ StatedSettings overlay(const StatedSettings& own, const StatedSettings& partial,
   }
   values.update(changes, true);
   return {partial.origin, values};
+}
+
+void refuse_export_at_root(const fs::path& root) {
+  const fs::path weights = root / (is_present(root / kIndexFile) ? kIndexFile : kSingleWeightsFile);
+  if (is_present(root / kTrackerFile)) {
+    fail(
+        "{} holds both safetensors and a Megatron run. Give the folder of the iteration that {} "
+        "names for the run, or {} for the safetensors",
+        root.string(), kTrackerFile, weights.string());
+  }
+  if (const auto step = step_named_by_latest(root)) fail_rivals(root, weights, root / *step);
+  refuse_rival_steps(root, weights);
 }
 
 [[noreturn]] void fail_unrecognised(const fs::path& folder) {
@@ -81,7 +95,7 @@ Supplied read_supplied(const OpenOptions& options) {
     supplied.base = [options]() -> std::optional<Checkpoint> {
       const fs::path folder = resolve_path_or_hub_id(*options.config, options, true);
       if (!has_fetched_weights(folder)) return std::nullopt;
-      return open_safetensors_folder(folder, {});
+      return open_safetensors_folder(folder, {}, true);
     };
   }
   if (file.filename() == kConfigFile)
@@ -136,27 +150,30 @@ Checkpoint open_checkpoint(const fs::path& path, const OpenOptions& options) {
   FileStamps opened;
   const Supplied supplied = read_supplied(options);
   fs::path folder = resolve_path_or_hub_id(path, options, true);
-  if (!is_folder(folder)) {
-    const fs::path name = folder.filename();
-    if (name != kConfigFile && name != kSingleWeightsFile && name != kIndexFile) {
+  const fs::path file = is_folder(folder) ? "" : folder.filename();
+  const bool named = file == kSingleWeightsFile || file == kIndexFile;
+  if (!file.empty()) {
+    if (!named && file != kConfigFile) {
       fail("{} is a file; give the checkpoint's folder", folder.string());
     }
     folder = folder.has_parent_path() ? folder.parent_path() : ".";
   }
-  if (is_safetensors_folder(folder) && is_present(folder / kTrackerFile)) {
-    fail(
-        "{} holds both safetensors and a Megatron run. Give an iteration's folder for the run, or "
-        "move the safetensors to a folder of their own",
-        folder.string());
-  }
-  std::optional<Checkpoint> checkpoint = is_safetensors_folder(folder)
-                                             ? open_safetensors_folder(folder, supplied)
+  const bool safetensors = is_safetensors_folder(folder);
+  if (safetensors && !named) refuse_export_at_root(folder);
+  std::optional<Checkpoint> checkpoint = safetensors
+                                             ? open_safetensors_folder(folder, supplied, named)
                                              : open_automodel(folder, supplied);
   if (!checkpoint) checkpoint = open_megatron(folder, supplied);
   if (!checkpoint) fail_unrecognised(folder);
   if (supplied.config) checkpoint->inputs.push_back(fs::absolute(supplied.config->origin));
   restore_mtp(*checkpoint, supplied);
-  if (options.lora) checkpoint = merge_adapter(std::move(*checkpoint), *options.lora, options);
+  fs::path adapter;
+  if (options.lora) {
+    checkpoint = merge_adapter(std::move(*checkpoint), *options.lora, options);
+    adapter = checkpoint->details.at("adapter");
+    take_adapters_tokenizer(adapter, *checkpoint);
+  }
+  if (!named) refuse_unmerged_adapter(*checkpoint, folder, adapter);
   checkpoint->stamps = std::move(opened.stamps);
   checkpoint->stamped = checkpoint->source;
   return std::move(*checkpoint);

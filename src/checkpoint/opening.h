@@ -49,7 +49,9 @@ void set_aside_non_weights(Container& container, Checkpoint& checkpoint);
 bool is_safetensors_folder(const fs::path& folder);
 // False also where only an index or Git LFS pointers were fetched.
 bool has_fetched_weights(const fs::path& folder);
-Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& supplied);
+// If the user `named` the file of weights or the index, other weights beside it are no error.
+Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& supplied,
+                                   bool named = false);
 
 // Empty unless `path` is a save of NeMo Automodel's, or a distributed checkpoint with Hugging
 // Face's names, or a run of either.

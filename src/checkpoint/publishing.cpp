@@ -27,15 +27,6 @@ void move(const fs::path& from, const fs::path& to) {
     fail_system(fmt::format("move {} to", from.filename().string()), to);
 }
 
-// A folder that replaces another is as private, and shared with the same group.
-void copy_access(const fs::path& from, const fs::path& to) {
-  struct stat status {};
-  if (::stat(from.c_str(), &status) != 0) return;
-  mode_t mode = (status.st_mode & 07777) | S_IRWXU;
-  if (::chown(to.c_str(), static_cast<uid_t>(-1), status.st_gid) != 0) mode &= ~mode_t{S_IRWXG};
-  ::chmod(to.c_str(), mode);  // Where this fails, the file system has no modes to keep.
-}
-
 void flush_folders(const fs::path& top) {
   for (const fs::directory_entry& entry : fs::recursive_directory_iterator(top)) {
     if (entry.is_directory()) flush_folder(entry.path());
@@ -183,7 +174,7 @@ fs::path output_of(const fs::path& stage) { return stage / "new"; }
 void prepare_stage(const fs::path& stage, const Destination& destination) {
   for (const fs::path& folder : {output_of(stage), stage / kLock, stage / kLock / "held"})
     make_folder(folder);
-  if (!destination.in_place()) copy_access(destination.path(), output_of(stage));
+  destination.share_access_with(output_of(stage));
 }
 
 void publish_stage(const fs::path& stage, const Destination& destination, bool flush) {

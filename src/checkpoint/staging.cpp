@@ -69,6 +69,7 @@ Staging::Staging(Destination destination, bool flush)
 fs::path Staging::path() const { return output_of(stage_.path()); }
 
 void Staging::publish() {
+  destination_.hand_down_to(path(), flush_);
   try {
     publish_stage(stage_.path(), destination_, flush_);
   } catch (const Error&) {

@@ -231,6 +231,7 @@ bool Workspace::check_in(const Part& part) const {
 }
 
 void Workspace::publish(const Destination& destination) {
+  destination.hand_down_to(output(), flush_);
   // Taken first, since others may change the destination as soon as it appears.
   const std::string noted = receipt(output());
   publish_stage(stage_, destination, flush_);

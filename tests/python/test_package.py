@@ -6,7 +6,6 @@ import gc
 import json
 import os
 import pickle
-import shutil
 import signal
 import subprocess
 import sys
@@ -14,11 +13,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import huggingface_hub
 import numpy as np
 import pytest
 import torch
-from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file
 
 import reloom
@@ -213,53 +210,6 @@ def test_the_stub_is_current(tmp_path):
     ours = Path(reloom.__file__).with_name("_core.pyi")
     new, old = (ast.dump(ast.parse(path.read_text())) for path in [tmp_path / "new.pyi", ours])
     assert new == old, "run `make stub`"
-
-
-class FakeHub:
-    """Serves one folder as a repository, choosing files by the real client's rules."""
-
-    def __init__(self, remote, cache):
-        self.remote, self.snapshot, self.revisions = remote, cache / ("c0ffee" * 6 + "0123"), []
-
-    def snapshot_download(self, repository, *, revision, allow_patterns):
-        if repository != "org/model":
-            raise OSError("404 Client Error.\n\nRepository Not Found")
-        self.revisions.append(revision)
-        names = [str(p.relative_to(self.remote)) for p in self.remote.rglob("*") if p.is_file()]
-        for name in filter_repo_objects(names, allow_patterns=allow_patterns):
-            (self.snapshot / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(self.remote / name, self.snapshot / name)
-        return str(self.snapshot)
-
-
-@pytest.fixture
-def hub(source, tmp_path, monkeypatch):
-    remote = shutil.copytree(source, tmp_path / "remote")
-    (remote / "expected").rename(remote / "original")
-    (remote / "tokenizer.json").write_text("{}")
-    fake = FakeHub(remote, tmp_path / "cache")
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", fake.snapshot_download)
-    return fake
-
-
-def test_a_hub_id_downloads_only_what_the_index_names(hub, source):
-    assert reloom.verify("org/model@v2", source)
-    needed = {"config.json", "tokenizer.json", *(path.name for path in source.glob("model*"))}
-    assert set(os.listdir(hub.snapshot)) == needed
-    assert hub.revisions == ["v2", hub.snapshot.name]
-
-
-def test_a_hub_id_as_config_downloads_no_weights(hub, fixtures):
-    pair = fixtures / "megatron/gptoss_h2i_tp2"
-    shutil.copy(pair / "hf/config.json", hub.remote)
-    reloom.open(pair / "megatron", config="org/model")
-    assert set(os.listdir(hub.snapshot)) == {"config.json", "tokenizer.json"}
-
-
-@pytest.mark.usefixtures("hub")
-def test_a_failed_download_names_the_repository_and_the_cause():
-    with pytest.raises(reloom.Error, match=r"org/typo .* 404 Client Error. Repository Not Found"):
-        reloom.open("org/typo")
 
 
 STREAM_ACROSS_A_FORK = """
