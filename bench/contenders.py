@@ -49,6 +49,11 @@ def verify(inputs: Inputs, first: Path, second: Path, status: int = 0) -> Conten
     return Contender(command, warm=first, also_warm=second, status=status)
 
 
+def diagnose(inputs: Inputs, experts: int) -> Contender:
+    first, second = (inputs.many_experts(experts, seed) for seed in range(2))
+    return verify(inputs, first, second, status=1)
+
+
 def read(first: Path, second: Path) -> Contender:
     return Contender(
         [sys.executable, Path(__file__).with_name("read_files.py"), first, second],
@@ -137,6 +142,8 @@ CONTENDERS: dict[str, Callable[[Inputs], Contender]] = {
     "read-bf16": lambda i: read(i.bf16, i.megatron),
     "verify-changed": lambda i: verify(i, i.reseeded, i.megatron, status=1),
     "read-changed": lambda i: read(i.reseeded, i.megatron),
+    "diagnose": lambda i: diagnose(i, 128),
+    "diagnose-tripled": lambda i: diagnose(i, 384),
     "forward": lambda i: forward(i, "reloom"),
     "packed": lambda i: forward(i, "reloom-torch"),
     "decoded": lambda i: forward(i, "transformers"),

@@ -168,6 +168,11 @@ class Inputs:
         file.write_text(json.dumps(config))
         return file
 
+    def many_experts(self, experts: int, seed: int) -> Path:
+        sizes = {"hidden_size": 64, "moe_intermediate_size": 32, "num_experts": experts}
+        config = QWEN3_30B | sizes | {"num_attention_heads": 4, "head_dim": 16}
+        return self._sample(f"experts-{experts}-{seed}", config, "--seed", seed)
+
     def hollow_kimi(self, form: str, layers: int) -> Path:
         folder, script = self.home / f"kimi-{form}-{layers}", Path(__file__).with_name("ranks.py")
         layers = layers // 6 if self._shrink else layers

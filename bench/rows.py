@@ -136,6 +136,9 @@ ROWS = {
         "verify-changed",
         "read-changed",
     ),
+    "diagnose-scaling": at_most(
+        4.5, "Diagnosing 384 unrelated experts, against 128", "diagnose-tripled", "diagnose"
+    ),
     "forward": faster_by(1.2, f"Logits of 256 tokens, {_FP32}", "forward:prompt", "decoded:prompt"),
     "forward-token": faster_by(
         3, f"Logits of one token, {_FP32}", "forward:token", "decoded:token"
