@@ -123,7 +123,7 @@ def _open(
     tolerant: bool = True,
 ) -> _core.Weights:
     if isinstance(side, Weights):
-        return side._core
+        return side._current()
     return _options.open_core(side, config, prefer, to_compare=to_compare, tolerant=tolerant)
 
 

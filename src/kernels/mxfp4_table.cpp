@@ -2,6 +2,7 @@
 
 #include <tuple>
 
+#include "base/made_once.h"
 #include "kernels/scalar.h"
 
 namespace reloom {
@@ -27,13 +28,11 @@ Mxfp4Table make_table(DType to) {
 }  // namespace
 
 const Mxfp4Table& mxfp4_bf16_table() {
-  static const Mxfp4Table table = make_table(DType::kBF16);
-  return table;
+  return made_once([] { return make_table(DType::kBF16); });
 }
 
 const Mxfp4Table& mxfp4_f16_table() {
-  static const Mxfp4Table table = make_table(DType::kF16);
-  return table;
+  return made_once([] { return make_table(DType::kF16); });
 }
 
 }  // namespace reloom

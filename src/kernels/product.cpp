@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "base/checked.h"
+#include "base/made_once.h"
 #include "kernels/mxfp4_table.h"
 #include "kernels/scalar.h"
 #include "kernels/targets.h"
@@ -271,7 +272,7 @@ auto panel_kernel(Encoding encoding) {
 }
 
 void multiply_lines(const SourceLines& weights, const Operand& in, float* out, int64_t out_stride) {
-  static const CodeBook book;
+  const CodeBook& book = made_once([]() HWY_ATTR { return CodeBook(); });
   const auto kernel = panel_kernel(weights.encoding);
   const int64_t row_bytes = std::max<int64_t>(bytes_of(weights.encoding, weights.length), 1);
   const int64_t panel_rows = round_up(ceil_div(kPanelBytes, row_bytes), kTileRows);

@@ -7,6 +7,7 @@
 #include <tuple>
 #include <vector>
 
+#include "base/made_once.h"
 #include "kernels/float_bits.h"
 #include "kernels/quantize.h"
 #include "kernels/scalar.h"
@@ -21,14 +22,13 @@ constexpr int kFp8Nan = 127;
 constexpr std::array<double, 8> kFp4Magnitudes = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
 
 const std::array<double, kFp8Nan>& fp8_magnitudes() {
-  static const auto magnitudes = [] {
+  return made_once([] {
     std::array<double, kFp8Nan> all{};
     for (int code = 0; code < kFp8Nan; ++code) {
       all[code] = code < 8 ? std::ldexp(code, -9) : std::ldexp(8 + code % 8, code / 8 - 10);
     }
     return all;
-  }();
-  return magnitudes;
+  });
 }
 
 // Ties go to the even code.

@@ -18,8 +18,8 @@ class Lookalikes {
 
   explicit Lookalikes(std::span<const Sample> samples);
 
-  // The likeliest samples' numbers. One that correlates at 0.75 is missed about once in a thousand
-  // times, and one at 0.9 next to never, unless a crowd of others is as close.
+  // The likeliest samples' numbers. One that correlates at 0.75 is missed less than once in a
+  // hundred times, and one at 0.9 next to never, unless a crowd of others is as close.
   [[nodiscard]] std::vector<size_t> find(const Sample& sample);
 
   // About how much it holds.

@@ -277,9 +277,13 @@ def test_a_model_passes_against_its_own_fp8(sample, write, tmp_path, preset):
         }
 
 
-def test_a_model_passes_against_its_own_mxfp4(write):
+@pytest.mark.parametrize(("sharpness", "survives"), [(1, True), (30, False)])
+def test_a_model_passes_against_its_own_mxfp4_if_it_survives(write, sharpness, survives):
     base = faults.base("gpt-oss")
-    assert reloom.verify(*write(base, faults.quantized(base)), logits=True)
+    base.tensors["lm_head.weight"] *= sharpness
+    verdict = reloom.verify(*write(base, faults.quantized(base)), logits=True)
+    assert {finding.cause for finding in verdict.findings} == {"rounded"}
+    assert verdict.same == survives
 
 
 def test_fp8_of_other_weights_is_no_rounding(sample, write, tmp_path):
