@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -65,6 +65,12 @@ def headers_of(state: StateDict) -> list[tuple[str, str, list[int]]]:
     return headers
 
 
+def mtp_signs(states: Iterable[StateDict]) -> list[str]:
+    """The few names that tell which multi-token prediction layers a model has."""
+    signs = (".eh_proj.", ".enorm.", ".embed_tokens.", ".shared_head.")
+    return sorted({name for state in states for name in state if any(s in name for s in signs)})
+
+
 def _is_quantized(tensor: Any) -> bool:
     """Transformer Engine's parameters in FP8 or FP4 state a dtype that is not that of their bytes.
     Its GroupedTensor is no QuantizedTensor, and may be either."""
@@ -99,9 +105,10 @@ def from_megatron_ranks(
     layers = json.loads(model.config())["num_hidden_layers"]
     if not state_dicts:
         raise Error("there are no ranks")
+    ranks = [[given] if isinstance(given, Mapping) else list(given) for given in state_dicts]
+    model = _core.with_held_mtp(model, mtp_signs(state for chunks in ranks for state in chunks))
     shards, data = [], []
-    for rank, given in enumerate(state_dicts):
-        chunks = [given] if isinstance(given, Mapping) else list(given)
+    for rank, chunks in enumerate(ranks):
         places = sizes.places(layers, rank, len(state_dicts))
         if len(chunks) != len(places):
             raise Error(f"rank {rank} has {len(chunks)} state dicts, but vpp is {len(places)}")

@@ -15,6 +15,7 @@
 #include "base/buffer.h"
 #include "base/json.h"
 #include "bindings/arrays.h"
+#include "checkpoint/restoring_mtp.h"
 #include "kernels/magnitude.h"
 #include "layouts/megatron/model_fields.h"
 #include "layouts/megatron/settings.h"
@@ -42,6 +43,14 @@ std::vector<LabelledShard> labelled(const Shards& shards) {
   return result;
 }
 
+// The folder of its config, where the weights that training started from may be.
+Supplied start_of(const ModelDescription& model) {
+  Supplied start;
+  if (!model.checkpoint.inputs.empty())
+    start.folder = model.checkpoint.inputs.front().parent_path();
+  return start;
+}
+
 Weights join(const ModelDescription& model, const Shards& shards,
              const std::vector<std::vector<InBytes>>& data, const std::string& layout,
              const Weights* experts) {
@@ -54,6 +63,7 @@ Weights join(const ModelDescription& model, const Shards& shards,
       join_shards(model, labelled(shards), chunk_of,
                   experts == nullptr ? nullptr : &WeightsAccess::checkpoint(*experts));
   checkpoint.layout = layout;
+  if (layout == "megatron") share_vocabulary_with_mtp(checkpoint, {}, start_of(model));
   return WeightsAccess::make(std::move(checkpoint));
 }
 
@@ -163,16 +173,22 @@ void bind_model(nb::module_& module) {
       .def(
           "megatron_shard",
           [](const ModelDescription& self, const MegatronPlace& place,
-             const std::vector<Header>& tensors) {
+             const std::vector<Header>& tensors, const std::map<std::string, int64_t>& trainer) {
             TensorHeaders headers;
             for (const auto& [name, dtype, shape] : tensors) {
               in_context("tensor " + name, [&, &name = name, &dtype = dtype, &shape = shape] {
                 headers[name] = {dtype_named(dtype), Dims(shape)};
               });
             }
-            return std::make_shared<Shard>(megatron_shard(*self.model, place, headers));
+            const StatedSettings stated{"the trainer", trainer};
+            return std::make_shared<Shard>(
+                checked_megatron_shard(self, place, headers, {&stated, 1}));
           },
-          "place"_a, "tensors"_a)
+          "place"_a, "tensors"_a, "trainer"_a = nb::dict())
+      .def("should_repeat_mtp_tables",
+           [](const ModelDescription& self) {
+             return should_share_vocabulary(self.model->architecture(), {}, start_of(self));
+           })
       .def(
           "parts",
           [](const ModelDescription& self, const Shard& shard, size_t tensor) {
@@ -250,10 +266,10 @@ void bind_exchange(nb::module_& module) {
       .def(
           "__init__",
           [](Exchange* self, const ModelDescription& model, const Shards& shards,
-             const Target& target, int64_t message_bytes) {
-            new (self) Exchange(model, labelled(shards), target, message_bytes);
+             const Target& target, int64_t message_bytes, bool mtp_tables) {
+            new (self) Exchange(model, labelled(shards), target, message_bytes, mtp_tables);
           },
-          "model"_a, "shards"_a, "target"_a, "message_bytes"_a)
+          "model"_a, "shards"_a, "target"_a, "message_bytes"_a, "mtp_tables"_a = false)
       .def("tensors",
            [](const Exchange& self) {
              std::vector<Header> headers;
@@ -292,9 +308,8 @@ void bind_exchange(nb::module_& module) {
       .def(
           "__init__",
           [](ShardLoader* self, const Weights& weights, const ModelDescription& model,
-             std::shared_ptr<const Shard> shard) {
-            new (self) ShardLoader(WeightsAccess::checkpoint(weights).source, *model.model,
-                                   std::move(shard));
+             const Shard& shard) {
+            new (self) ShardLoader(WeightsAccess::checkpoint(weights).source, *model.model, shard);
           },
           "weights"_a, "model"_a, "shard"_a)
       .def(

@@ -114,17 +114,20 @@ void add_mtp_of(const Checkpoint& base, Checkpoint& checkpoint) {
 
 }  // namespace
 
+bool should_share_vocabulary(const Architecture& architecture,
+                             std::span<const fs::path> config_folders, const Supplied& supplied) {
+  if (architecture.mtp_layers == 0 || architecture.mtp_vocabulary) return false;
+  const ModelDescription start = with_held_mtp({std::make_shared<const Model>(architecture), {}},
+                                               starting_names(config_folders, supplied));
+  const Architecture& had = start.model->architecture();
+  return had.mtp_layers == 0 || had.mtp_vocabulary;
+}
+
 void share_vocabulary_with_mtp(Checkpoint& checkpoint, std::span<const fs::path> config_folders,
                                const Supplied& supplied) {
   const Source& source = *checkpoint.source;
   Architecture architecture = source.model().architecture();
-  if (architecture.mtp_layers == 0 || architecture.mtp_vocabulary) return;
-  const ModelDescription start = with_held_mtp({std::make_shared<const Model>(architecture), {}},
-                                               starting_names(config_folders, supplied));
-  if (const Architecture& had = start.model->architecture();
-      had.mtp_layers > 0 && !had.mtp_vocabulary) {
-    return;
-  }
+  if (!should_share_vocabulary(architecture, config_folders, supplied)) return;
   architecture.mtp_vocabulary = true;
   const auto model = std::make_shared<const Model>(std::move(architecture));
   const size_t embedding = model->index({Kind::kEmbedding});

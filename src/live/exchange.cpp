@@ -3,6 +3,8 @@
 #include <map>
 #include <set>
 
+#include "checkpoint/restoring_mtp.h"
+
 namespace reloom {
 namespace {
 
@@ -25,8 +27,9 @@ class RemoteBlob final : public Blob {
   std::pair<size_t, size_t> place_;
 };
 
-Checkpoint join_remote(const ModelDescription& description, std::span<const LabelledShard> shards) {
-  return join_shards(description, shards, [&](size_t index, size_t tensor) {
+Checkpoint join_remote(const ModelDescription& description, std::span<const LabelledShard> shards,
+                       bool mtp_tables) {
+  Checkpoint checkpoint = join_shards(description, shards, [&](size_t index, size_t tensor) {
     const Shard& shard = *shards[index].shard;
     const int64_t size =
         checked_mul(volume(shard.layout[tensor].shape), size_of(shard.dtypes[tensor]));
@@ -35,6 +38,8 @@ Checkpoint join_remote(const ModelDescription& description, std::span<const Labe
                  0,
                  size};
   });
+  if (mtp_tables) share_vocabulary_with_mtp(checkpoint, {}, {});
+  return checkpoint;
 }
 
 bool is_run(int64_t lines, int64_t length, int64_t line, int64_t step) {
@@ -72,8 +77,8 @@ void plan_transfer(Message& message, bool casts) {
 }  // namespace
 
 Exchange::Exchange(const ModelDescription& description, std::span<const LabelledShard> shards,
-                   const Target& target, int64_t message_bytes)
-    : checkpoint_(join_remote(description, shards)),
+                   const Target& target, int64_t message_bytes, bool mtp_tables)
+    : checkpoint_(join_remote(description, shards, mtp_tables)),
       arrangement_(checkpoint_, target),
       message_bytes_(message_bytes) {
   if (message_bytes < 1) fail("a message must be allowed at least one byte");

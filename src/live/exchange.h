@@ -33,9 +33,10 @@ struct Message {
 class Exchange {
  public:
   // Throws unless the shards hold every element. Of replicas, the first shard's is used. A message
-  // has at most `message_bytes`, or one line of a matrix.
+  // has at most `message_bytes`, or one line of a matrix. With `mtp_tables`, multi-token prediction
+  // layers repeat the model's embedding and head.
   Exchange(const ModelDescription& description, std::span<const LabelledShard> shards,
-           const Target& target, int64_t message_bytes);
+           const Target& target, int64_t message_bytes, bool mtp_tables);
 
   // Its weights cannot be read.
   [[nodiscard]] const Checkpoint& checkpoint() const { return checkpoint_; }

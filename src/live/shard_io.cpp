@@ -4,26 +4,48 @@
 
 #include "base/buffer.h"
 #include "kernels/reductions.h"
+#include "layouts/mtp.h"
 #include "models/config.h"
 #include "plan/executor.h"
 
 namespace reloom {
+namespace {
 
-ShardLoader::ShardLoader(std::shared_ptr<const Source> source, const Model& model,
-                         std::shared_ptr<const Shard> shard)
+// A multi-token prediction layer with no embedding or head of its own uses the model's.
+size_t index_in(const Model& source, const Role& role) {
+  if (const std::optional<size_t> index = source.find(role)) return *index;
+  const size_t embedding = source.index({Kind::kEmbedding});
+  return role.kind == Kind::kMtpHead ? source.find({Kind::kHead}).value_or(embedding) : embedding;
+}
+
+}  // namespace
+
+ShardLoader::ShardLoader(std::shared_ptr<const Source> source, const Model& model, Shard shard)
     : source_(std::move(source)), shard_(std::move(shard)), reader_(*source_) {
   source_->require_flawless();
-  // Equal settings give equal parameters, so the shard's pieces mean the same in the source.
+  // Equal settings give parameters of equal sizes.
   for (const auto& [setting, theirs, ours] :
        compare_settings(source_->model().architecture(), model.architecture())) {
     fail("the checkpoint is of another model: '{}' is {} there, but {} in the config", setting,
          theirs, ours);
   }
-  for (size_t i = 0; i < shard_->layout.size(); ++i) {
-    const StoredTensor& stored = shard_->layout[i];
-    const DType held = shard_->dtypes[i];
+  const Model& stored_model = source_->model();
+  if (const int64_t count = stored_model.architecture().mtp_layers;
+      count < model.architecture().mtp_layers) {
+    fail(
+        "the model has {} {} layers, but the checkpoint has {}. To take a base model's, open the "
+        "checkpoint with that model's folder as its config; or build the model without them",
+        model.architecture().mtp_layers, kMtpRule, count);
+  }
+  for (size_t i = 0; i < shard_.layout.size(); ++i) {
+    StoredTensor& stored = shard_.layout[i];
+    for (Piece& piece : stored.pieces) {
+      if (piece.parameter == Piece::kPadding) continue;
+      piece.parameter = index_in(stored_model, model[piece.parameter].role);
+    }
+    const DType held = shard_.dtypes[i];
     const bool needs_f32 = std::ranges::any_of(stored.pieces, [&](const Piece& piece) {
-      return piece.parameter != Piece::kPadding && model[piece.parameter].role.needs_f32();
+      return piece.parameter != Piece::kPadding && stored_model[piece.parameter].role.needs_f32();
     });
     if (needs_f32 && held != DType::kF32 &&
         held != plain_output_tensor(*source_, stored, std::nullopt).dtype) {
@@ -34,8 +56,8 @@ ShardLoader::ShardLoader(std::shared_ptr<const Source> source, const Model& mode
 }
 
 void ShardLoader::read(size_t tensor, std::span<std::byte> out, Runner& runner) {
-  const StoredTensor& stored = shard_->layout.at(tensor);
-  const OutputTensor output = plain_output_tensor(*source_, stored, shard_->dtypes[tensor]);
+  const StoredTensor& stored = shard_.layout.at(tensor);
+  const OutputTensor output = plain_output_tensor(*source_, stored, shard_.dtypes[tensor]);
   if (std::ssize(out) != output.bytes(stored.shape)) {
     fail("tensor {} has {} bytes, but the plan needs {}", stored.name, out.size(),
          output.bytes(stored.shape));

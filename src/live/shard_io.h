@@ -14,16 +14,16 @@ namespace reloom {
 // Fills a shard's tensors from a checkpoint, reading only what the shard holds.
 class ShardLoader {
  public:
-  // The shard must have been made for `model`, and the source must hold the same model.
-  ShardLoader(std::shared_ptr<const Source> source, const Model& model,
-              std::shared_ptr<const Shard> shard);
+  // The shard must have been made for `model`, and the source must hold the same model, though it
+  // may have more multi-token prediction layers.
+  ShardLoader(std::shared_ptr<const Source> source, const Model& model, Shard shard);
 
   // Padding becomes zeros. What it read has passed its CRC when it returns.
   void read(size_t tensor, std::span<std::byte> out, Runner& runner);
 
  private:
   std::shared_ptr<const Source> source_;
-  std::shared_ptr<const Shard> shard_;
+  Shard shard_;  // With the indices of the source's parameters.
   CheckedReader reader_;
 };
 

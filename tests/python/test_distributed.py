@@ -31,7 +31,7 @@ def references(tmp_path_factory):
 
 
 def spec_of(reference):
-    return Spec(reference.config, per_layer_keys=True, vocab_multiple=64)
+    return Spec(reference.config, per_layer_keys=True, vocab_multiple=128)
 
 
 def on_ranks(parallel, cases):
@@ -120,7 +120,9 @@ def test_refusals_reach_every_rank(references, tmp_path):
         ("beta_fast", {"yarn_beta_fast": 32.0}, {}),
         ("gelu", {"activation_func": torch.nn.functional.gelu}, {}),
         ("tie_word_embeddings", {}, {"tie_word_embeddings": True}),
-        ("embedding.word_embeddings.weight has shape", {}, {"vocab_size": 200}),
+        ("embedding.word_embeddings.weight has shape", {}, {"vocab_size": 300}),
+        ("the trainer's vocab_size is 106", {"vocab_size": 106}, {}),
+        ("may be tokens that were added", {"make_vocab_size_divisible_by": 16}, {}),
     ]:
         case = {"spec": spec_of(gpt_oss), "settings": settings, "config": config}
         cases[words] = case | {"job": "misconfigure"}

@@ -149,7 +149,7 @@ def test_one_non_finite_value_anywhere(tmp_path, dtype):
 def test_padding_may_hold_anything_and_the_largest_values_pass():
     state = {name: t.float() for name, t in random_state(CONFIG, ONE_RANK, 0, 1).items()}
     head = state["output_layer.weight"]
-    state["output_layer.weight"] = torch.cat([head, torch.full_like(head[:8], math.nan)])
+    state["output_layer.weight"] = torch.cat([head, torch.full_like(head[:24], math.nan)])
     live = LiveModel(state, CONFIG)
     for name, dtype in [("f16", torch.float16), ("bf16", torch.bfloat16)]:
         largest = torch.tensor(torch.finfo(dtype).max)
@@ -160,6 +160,15 @@ def test_padding_may_hold_anything_and_the_largest_values_pass():
         state["output_layer.weight"][0, 0] = -tie
         with pytest.raises(reloom.Error, match=f"head holds values too large for {name}"):
             next(live.tensors(dtype=name))
+
+
+def test_rows_that_padding_does_not_explain_may_be_tokens():
+    state = random_state(CONFIG | {"vocab_size": 110}, ONE_RANK, 0, 1)
+    for make in (LiveModel, lambda one, config: reloom.from_megatron_ranks([one], config)):
+        with pytest.raises(reloom.Error, match="has 110 rows, but vocab_size is 104"):
+            make(state, CONFIG)
+        head = dict(make(state, CONFIG | {"padded_vocab_size": 110}).tensors())["lm_head.weight"]
+        assert torch.equal(head, state["output_layer.weight"][:104])
 
 
 class GroupedTensor(torch.Tensor):

@@ -179,8 +179,10 @@ def test_any_parallel_shape(saved, seed):
     sizes = MegatronParallel(tp=tp, pp=pp, ep=ep, etp=etp, vpp=vpp, stage_layers=counts)
     world = pp * math.lcm(tp, ep * etp) * draw.choice([1, 2])
     style = draw.choice(["sequential", "engine", "stacked", *["grouped"] * name.startswith("qwen")])
-    ranks = split(hf, config, sizes, world, style, padding=draw.choice([0, 5, 200]))
-    assert_same_bits(dict(reloom.from_megatron_ranks(ranks, config, sizes).tensors()), hf)
+    padding = draw.choice([0, 5, 200])
+    ranks = split(hf, config, sizes, world, style, padding)
+    stated = config.to_dict() | {"padded_vocab_size": -(-(config.vocab_size + padding) // tp) * tp}
+    assert_same_bits(dict(reloom.from_megatron_ranks(ranks, stated, sizes).tensors()), hf)
 
 
 @pytest.mark.parametrize(

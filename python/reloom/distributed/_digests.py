@@ -16,7 +16,9 @@ _OVERFLOWS = {"bf16": (2 - 2**-8) * 2.0**127, "f16": (2 - 2**-11) * 2.0**15, "f3
 
 
 class Digests:
-    def __init__(self, model: _core.Model, shards: Shards) -> None:
+    def __init__(self, model: _core.Model, shards: Shards, mtp_tables: bool) -> None:
+        """With `mtp_tables`, multi-token prediction layers repeat the embedding and the head."""
+        self._mtp_tables = mtp_tables
         self._model = model
         self._shards = shards
         self._parts: dict[tuple[int, int], list[_core.ShardPart]] = {}
@@ -59,6 +61,8 @@ class Digests:
         everything = [(shard, n) for shard, tensors in held.items() for n in range(len(tensors))]
         sums, names = self._compare(current, held, everything, dtype), self._model.parameter_names()
         parameters = {names[number]: f"{total % 2**64:016x}" for number, total in sums.items()}
+        if self._mtp_tables:
+            parameters |= shared_tables(parameters)
         return {
             "version": _VERSION,
             "parameters": dict(sorted(current.gather(parameters)[0].items())),
@@ -105,6 +109,14 @@ class Digests:
                             "call start_param_sync(force_sync=True) on each chunk"
                         )
         return sums
+
+
+def shared_tables(digests: dict[str, str]) -> dict[str, str]:
+    """What a fingerprint says of MTP layers that repeat the model's embedding and head."""
+    layers = [name.removesuffix("merge") for name in digests if name.endswith(".mtp.merge")]
+    embedding = digests.get("embedding", "")
+    tables = {"embedding": embedding, "head": digests.get("head", embedding)}
+    return {layer + name: digest for layer in layers for name, digest in tables.items()}
 
 
 def _fault(magnitude: float, dtype: str | None) -> str | None:

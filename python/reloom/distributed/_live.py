@@ -11,7 +11,7 @@ import torch
 from reloom import _core, _options
 from reloom._error import Error
 from reloom._options import Size, StrPath
-from reloom._ranks import MegatronParallel, model_of
+from reloom._ranks import MegatronParallel, model_of, mtp_signs
 from reloom._weights import SaveReport, Weights
 from reloom.distributed import _load, _reload, _save
 from reloom.distributed._digests import Digests
@@ -72,10 +72,18 @@ class LiveModel:
                 self._model, self._settings = self._source.description(), self._source.settings()
             else:
                 raise Error("a Megatron model needs its Hugging Face config as the second argument")
+            signs = current.gather(mtp_signs(self._source.tensors(chunks)))
+            self._mtp_signs = sorted({name for names in signs for name in names})
+            self._model = _core.with_held_mtp(self._model, self._mtp_signs)
+            # Rank 0 decides, since the others' caches may hold fewer of the base model's files.
+            repeats = current.rank == 0 and self._model.should_repeat_mtp_tables()
+            self._mtp_tables: bool = current.gather(repeats)[0] and isinstance(
+                self._source, MegatronSource
+            )
             self._shards = Shards(self._source, chunks, self._model, current)
             # Planning finds out whether the ranks hold the whole model.
             self._exchange("hf", None, None, _options.size(_BUCKET_SIZE))
-        self._digests = Digests(self._model, self._shards)
+        self._digests = Digests(self._model, self._shards, self._mtp_tables)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -191,7 +199,8 @@ class LiveModel:
             return
         self._source.require_config(self._model)
         if self._settings is not None and self._settings != self._source.settings():
-            self._model, self._settings = self._source.description(), self._source.settings()
+            self._model = _core.with_held_mtp(self._source.description(), self._mtp_signs)
+            self._settings = self._source.settings()
             self._exchanges.clear()
 
     def _together(self) -> contextlib.AbstractContextManager[Round]:
@@ -259,7 +268,7 @@ class LiveModel:
         if key not in self._exchanges:
             target = _options.target(layout, dtype, None, None, down_proj)
             shards = self._shards.labelled()
-            self._exchanges[key] = _core.Exchange(self._model, shards, target, key[-1])
+            self._exchanges[key] = _core.Exchange(self._model, shards, target, key[-1], self._mtp_tables)
         return self._exchanges[key]
 
     def _route(

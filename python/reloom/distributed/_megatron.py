@@ -15,7 +15,7 @@ from reloom._ranks import MegatronParallel
 from reloom.distributed._process import values_of
 from reloom.distributed._round import Round
 
-# The arguments of _core.MegatronPlace.
+# The arguments of _core.MegatronPlace, and the trainer's settings for "padding".
 Place = dict[str, Any]
 
 _LAYER = re.compile(r"(?:module\.)*decoder\.layers\.(\d+)\.")
@@ -42,9 +42,13 @@ class MegatronSource:
     def places(self, chunks: list[Any], model: _core.Model, current: Round) -> list[Place]:
         """A collective. For modules, it also checks that they compute what the config says."""
         config = json.loads(model.config())
+        chunks = chunks if self._are_dicts else [_unwrap(chunk) for chunk in chunks]
+        padding = _padding_settings([] if self._are_dicts else chunks, config["vocab_size"])
+        return [place | {"padding": padding} for place in self._places(chunks, model, current)]
+
+    def _places(self, chunks: list[Any], model: _core.Model, current: Round) -> list[Place]:
         state = sys.modules.get("megatron.core.parallel_state")
         if not self._are_dicts:
-            chunks = [_unwrap(chunk) for chunk in chunks]
             for chunk in chunks:
                 model.check_megatron_settings(json.dumps(_settings(chunk)))
             return [_module_place(chunk, state) for chunk in chunks]
@@ -53,7 +57,8 @@ class MegatronSource:
         parallel = self._parallel or MegatronParallel()
         if len(chunks) != parallel.vpp:
             raise Error(f"there are {len(chunks)} state dicts, but vpp is {parallel.vpp}")
-        return _stated_places(parallel, config["num_hidden_layers"], current.rank, current.size)
+        layers = json.loads(model.config())["num_hidden_layers"]
+        return _stated_places(parallel, layers, current.rank, current.size)
 
     @staticmethod
     def local(tensor: Any) -> Any:
@@ -63,7 +68,8 @@ class MegatronSource:
     @staticmethod
     def shard(model: _core.Model, place: Place, headers: Any) -> _core.Shard:
         """From any rank's place and headers."""
-        return model.megatron_shard(_core.MegatronPlace(**place), headers)
+        where = {key: value for key, value in place.items() if key != "padding"}
+        return model.megatron_shard(_core.MegatronPlace(**where), headers, place["padding"])
 
 
 def _weights(chunk: Any) -> dict[str, Any]:
@@ -87,6 +93,27 @@ def _unwrap(chunk: Any) -> Any:
             f"head, a dict of its tensors, or a list of those, not {type(chunk).__name__}"
         )
     return inner
+
+
+def _padding_settings(chunks: list[Any], vocab: int) -> dict[str, int]:
+    """What accounts for embedding rows past the config's `vocab`, in Megatron-LM's arguments or in
+    Bridge's provider."""
+    arguments = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
+    stated = {
+        name: value
+        for owner in [arguments, *(chunk.config for chunk in chunks)]
+        for name in ("make_vocab_size_divisible_by", "vocab_size", "padded_vocab_size")
+        if isinstance(value := getattr(owner, name, None), int)
+    }
+    if (tokens := stated.get("vocab_size", 0)) > vocab:
+        # If it is the number of rows, it may be a padded size, and tells nothing.
+        if any(tokens < getattr(chunk, "vocab_size", 0) for chunk in chunks):
+            raise Error(
+                f"the trainer's vocab_size is {tokens}, but the config's is {vocab}, so tokens "
+                "would be dropped as padding. Give a config with the vocab_size that is trained"
+            )
+        del stated["vocab_size"]
+    return stated
 
 
 def _shares(state: Any) -> Place:

@@ -21,12 +21,14 @@ from reloom._options import StrPath
 from reloom._verify import Finding, LogitsReport, logits_report, verify
 from reloom._weights import Weights
 from reloom.distributed import _probe, _saved
+from reloom.distributed._digests import shared_tables
 from reloom.distributed._round import Round, in_background
 
 T = TypeVar("T")
 
 # Rounding tips only near ties, a few choices in a hundred. Another rule tips far more.
 _MOST_REROUTED = {True: 0.1, False: 0.001}
+_MTP = "multi-token prediction"
 _MEANINGS = {
     "none": "the checkpoint is this model",
     "arithmetic": "the checkpoint is this model, but for 16-bit rounding",
@@ -78,6 +80,7 @@ class Check:
 
     def __init__(self, model: _core.Model, checkpoint: StrPath, current: Round) -> None:
         self._model, self._path, self._round = model, checkpoint, current
+        self._mtp_layers = sum(name.endswith(".mtp.merge") for name in model.parameter_names())
         self._findings: list[Finding] = []
         self._logits: LogitsReport | None = None
         self._alike: LogitsReport | None = None
@@ -99,15 +102,18 @@ class Check:
         # Fingerprints would call a NaN on both sides equal.
         for name, fault in non_finite.items():
             self._add(0, [Finding(name, "non_finite", f"the live model holds {fault}")])
-        live, unexplained = fingerprint(None)["parameters"], []
+
+        def live_digests(dtype: Any) -> dict[str, str]:
+            digests: dict[str, str] = fingerprint(dtype)["parameters"]
+            return shared_tables(digests) | digests
+
+        live, unexplained = live_digests(None), []
         for copy in range(self._count):
             saved, dtype = self._lead(partial(self._fingerprint, copy))
             differing = [name for name in live | saved if live.get(name) != saved.get(name)]
             if differing and dtype != "f32":
-                rounded = fingerprint(torch.bfloat16 if dtype == "bf16" else torch.float16)
-                if all(
-                    rounded["parameters"].get(name, "") == saved.get(name) for name in differing
-                ):
+                rounded = live_digests(torch.bfloat16 if dtype == "bf16" else torch.float16)
+                if all(rounded.get(name, "") == saved.get(name) for name in differing):
                     self._add(copy, [Finding(name, "rounded", f"to {dtype}") for name in differing])
                     continue
             unexplained += [copy] if differing else []
@@ -180,12 +186,14 @@ class Check:
             digests = self._copies[copy].fingerprint()["parameters"]
         except Error:
             digests = {}  # A tensor is missing or turned, which the diagnosis names.
-        # MTP layers come after the model's own, and no live model has them.
-        layers = self._copies[copy].config["num_hidden_layers"]
-        for name in list(digests):
-            if name.startswith("layers.") and int(name.split(".")[1]) >= layers:
-                del digests[name]
-        return digests, _core.main_dtype(self._copies[copy]._core)
+        # MTP layers come after the model's own. Those that the live model lacks cannot be judged.
+        layers = self._copies[copy].config["num_hidden_layers"] + self._mtp_layers
+        beyond = [n for n in digests if n.startswith("layers.") and int(n.split(".")[1]) >= layers]
+        if beyond and copy == 0:
+            self._notes.append(f"the live model lacks the checkpoint's {_MTP}, so it was left out")
+        for name in beyond:
+            del digests[name]
+        return shared_tables(digests) | digests, _core.main_dtype(self._copies[copy]._core)
 
     def _diagnose(self, copy: int, live: Path) -> None:
         findings = []
@@ -193,7 +201,10 @@ class Check:
             # Rounding to so coarse a grid can undo all of the training.
             if finding.cause == "rounded" and re.search("mxfp4|fp8", finding.detail.lower()):
                 findings.append(dataclasses.replace(finding, cause="quantized"))
-            elif finding.cause not in ("config", "set_aside", "experts_alike"):
+            elif finding.parameter == _MTP:
+                if self._mtp_layers:
+                    findings.append(Finding(_MTP, "missing", "only the live model has it"))
+            elif finding.cause not in ("config", "experts_alike"):
                 findings.append(finding)
         self._add(copy, findings)
 

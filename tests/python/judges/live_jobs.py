@@ -2,6 +2,8 @@
 
 import judges.megatron_cpu  # isort: skip  # noqa: F401
 
+import dataclasses
+
 import torch
 from megatron.core.transformer.module import Float16Module
 
@@ -70,6 +72,32 @@ def loaded_in_bf16(parallel, spec, twin):
     live.load(twin)
     chunk.decoder.layers[-1].mlp.router._maintain_float32_expert_bias()
     return dict(live.tensors())
+
+
+def with_mtp(parallel, spec, twin, input_ids, lacking, out):
+    """`lacking` is `twin` without its multi-token prediction layers."""
+    chunks = _filled(parallel, spec, twin)
+    live = LiveModel(chunks, twin)
+    found = {
+        "hf": dict(live.tensors(dtype="bf16")),
+        "as dicts": LiveModel([chunk.state_dict() for chunk in chunks], twin).fingerprint(),
+        "engine": dict(live.tensors("sglang", dtype="bf16")),
+        "reports": [live.verify(path) for path in (twin, lacking)],
+        "lacking": error_of(lambda: live.load(lacking)),
+    }
+    live.save(out, dtype="bf16", fsync=False)
+    if hasattr(last := chunks[-1], "mtp"):
+        last.embedding.word_embeddings.weight[1] += 1
+    found["drifted"] = error_of(lambda: list(live.tensors()))
+
+    chunks = megatron_model.build(spec, parallel)
+    LiveModel(chunks, spec.config).load(twin)
+    found["logits"] = megatron_model.forward_with_mtp(chunks, input_ids, spec.config["vocab_size"])
+
+    without = dataclasses.replace(spec, config=spec.config | {"num_nextn_predict_layers": 0})
+    live = LiveModel(megatron_model.build(without, parallel), twin)
+    live.load(twin)
+    return found | {"without": live.fingerprint(), "report without": live.verify(twin)}
 
 
 def drift(parallel, spec, twin, rank, name, out):
