@@ -219,8 +219,10 @@ class LiveModel:
         down_proj: str | None,
         bucket_size: Size,
         dst: int | None,
+        held_in: Sequence[str] = (),
     ) -> Generator[list[tuple[str, torch.Tensor]], None, None]:
-        """The call makes every check, and the generator only moves data."""
+        """The call makes every check, and the generator only moves data. `held_in` has the dtypes
+        to which the receivers will cast."""
         with self._team.together() as current:
             if dst is not None and dst not in range(current.size):
                 raise Error(f"dst is {dst}, but the ranks are 0 to {current.size - 1}")
@@ -228,7 +230,8 @@ class LiveModel:
             held = self._agree(current, "tensors", *plan, dst)
             receivers = range(current.size) if dst is None else [dst]
             route = self._route(plan, dst, lambda _: receivers)
-            self._require_fit(current, route, held, dtype)
+            narrowest = next((d for d in ("f16", "bf16") if d in (dtype, *held_in)), dtype)
+            self._require_fit(current, route, held, narrowest)
         return self._stream(route, held)
 
     def _stream(
@@ -268,7 +271,9 @@ class LiveModel:
         if key not in self._exchanges:
             target = _options.target(layout, dtype, None, None, down_proj)
             shards = self._shards.labelled()
-            self._exchanges[key] = _core.Exchange(self._model, shards, target, key[-1], self._mtp_tables)
+            self._exchanges[key] = _core.Exchange(
+                self._model, shards, target, key[-1], self._mtp_tables
+            )
         return self._exchanges[key]
 
     def _route(
