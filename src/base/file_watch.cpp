@@ -1,6 +1,8 @@
 #include "base/file_watch.h"
 
+#include <algorithm>
 #include <mutex>
+#include <span>
 #include <system_error>
 #include <utility>
 
@@ -25,6 +27,23 @@ FileWatch::Standing FileWatch::standing_of(const File& file, const struct stat& 
           status.st_uid,   status.st_gid};
 }
 
+std::string FileWatch::read_samples(const File& file) const {
+  constexpr std::int64_t kSamples = 16;
+  const std::int64_t part = size() / kSamples;
+  const std::int64_t length = std::min<std::int64_t>(part, 256);
+  std::string samples(static_cast<size_t>(kSamples * length), '\0');
+  const std::span<std::byte> bytes = std::as_writable_bytes(std::span(samples));
+  for (std::int64_t index = 0; index < kSamples; ++index) {
+    file.read(index * part + (part - length) / 2, bytes.subspan(index * length, length));
+  }
+  return samples;
+}
+
+void FileWatch::sample(const File& file) {
+  const std::scoped_lock lock(mutex_);
+  if (samples_.empty()) samples_ = read_samples(file);
+}
+
 bool FileWatch::is_unchanged(const File& file) {
   struct stat status = file.status();
   if (File::identity_from(status) != identity_) return false;
@@ -32,9 +51,11 @@ bool FileWatch::is_unchanged(const File& file) {
   if (written_ || nanoseconds(status.st_ctim) == changed_ns_) return !written_;
   status = file.status();  // Another thread may have taken a later look.
   if (nanoseconds(status.st_ctim) == changed_ns_) return true;
+  Standing standing = standing_of(file, status);
+  written_ = standing == standing_ || File::identity_from(status) != identity_ ||
+             (!samples_.empty() && samples_ != read_samples(file));
   changed_ns_ = nanoseconds(status.st_ctim);
-  const Standing before = std::exchange(standing_, standing_of(file, status));
-  written_ = before == standing_ || File::identity_from(status) != identity_;
+  standing_ = std::move(standing);
   return !written_;
 }
 

@@ -20,6 +20,8 @@ class FileWatch {
   explicit FileWatch(const File& file);
 
   [[nodiscard]] std::int64_t size() const { return identity_.size; }
+  // Keeps some of its bytes, which must then still be there for a change to be excused.
+  void sample(const File& file);
   // `file` is the same descriptor, or a later one for the same path.
   [[nodiscard]] bool is_unchanged(const File& file);
 
@@ -35,10 +37,13 @@ class FileWatch {
   };
   static Standing standing_of(const File& file, const struct stat& status);
 
+  [[nodiscard]] std::string read_samples(const File& file) const;
+
   File::Identity identity_;
   ForkSafeMutex mutex_;
   std::int64_t changed_ns_ = 0;
   Standing standing_;
+  std::string samples_;
   bool written_ = false;
 };
 

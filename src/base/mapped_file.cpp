@@ -16,6 +16,7 @@ MappedFile::MappedFile(const Blob& blob, fs::path path, std::shared_ptr<FileWatc
   if (!watch_->is_unchanged(file)) {
     fail("{} changed after it was opened; wait until nothing writes to it", name());
   }
+  watch_->sample(file);
   void* pages =
       ::mmap(nullptr, static_cast<size_t>(size()), PROT_READ, MAP_SHARED, file.descriptor(), 0);
   if (pages == MAP_FAILED) fail_system("map", path_);

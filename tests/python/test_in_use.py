@@ -116,6 +116,14 @@ def test_a_packed_model_never_runs_on_an_overwritten_file(harmless, keep_times, 
             use()
 
 
+def test_a_write_does_not_hide_behind_a_new_link(fixtures, tmp_path):
+    folder = reloom.convert(fixtures / "hf/gpt-oss-mxfp4", tmp_path / "model", "hf").path
+    model = reloom.torch.load(folder)
+    overwrite(link_and_delete(folder / "model.safetensors"), keep_times=True)
+    with pytest.raises(reloom.Error, match="overwritten"):
+        model(IDS)
+
+
 def test_files_that_are_read_and_not_mapped_are_watched_alike(fixtures, tmp_path):
     folder = reloom.convert(fixtures / "hf/qwen3-moe", tmp_path / "a", "hf", quant="fp8-block").path
     weights = reloom.open(folder)

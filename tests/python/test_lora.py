@@ -499,6 +499,7 @@ INNER = f"{LAYER}mlp.experts.base_layer.lora_"
             lambda t: t.update({"base_model.model.lm_head.weight": torch.ones(105, 64)}),
             "vocabulary",
         ),
+        (lambda t: t.update({name: torch.ones(0) for name in t}), "no values. ZeRO-3"),
         (lambda t: t.clear(), "no tensors"),
     ],
 )

@@ -90,6 +90,12 @@ class Finder {
       : settings_(settings), model_(base.model()) {
     for (const Entry& entry : tensors) {
       const std::string& name = entry.first;
+      if (volume(entry.second.shape) == 0) {
+        fail(
+            "tensor {} has no values. ZeRO-3 saves such placeholders unless its parameters are "
+            "gathered first; save the adapter again",
+            name);
+      }
       const size_t start = name.starts_with(kModelWrapper) ? kModelWrapper.size() : 0;
       if (!unused_.emplace(name.substr(start), &entry).second) fail("{} is there twice", name);
     }
