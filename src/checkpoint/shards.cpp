@@ -107,6 +107,14 @@ Checkpoint join_shards(const ModelDescription& description, std::span<const Labe
   }
   Checkpoint checkpoint = description.checkpoint;
   checkpoint.layout = "megatron";
+  if (experts != nullptr && experts->unmerged) {
+    // So that saving treats experts with an adapter in them as any merge.
+    Layout base_layout = layout;
+    Container base_container = container;
+    borrow_experts(*description.model, *experts->unmerged, base_layout, base_container);
+    checkpoint.unmerged = std::make_shared<Source>(description.model, std::move(base_layout),
+                                                   std::move(base_container));
+  }
   if (experts != nullptr) {
     borrow_experts(*description.model, *experts->source, layout, container);
     checkpoint.inputs.insert(checkpoint.inputs.end(), experts->inputs.begin(),

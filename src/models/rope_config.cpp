@@ -4,6 +4,7 @@
 
 #include "base/choice.h"
 #include "base/json.h"
+#include "base/made_once.h"
 #include "models/family.h"
 
 namespace reloom {
@@ -12,7 +13,7 @@ namespace {
 using Scaling = Rope::Scaling;
 
 const Json& rope_settings(const Json& config) {
-  static const Json none = Json::object();
+  const Json& none = made_once([] { return Json::object(); });
   for (const char* key : {"rope_scaling", "rope_parameters", "default_rope"}) {
     const Json* settings = find_value(config, key);
     if (settings == nullptr) continue;

@@ -11,7 +11,7 @@ import reloom
 import reloom.torch
 from judges.hf_models import MODELS, random_model
 from judges.quantizers import decoded, in_fp8, in_mxfp4
-from judges.tensors import assert_same_bits, read_tensors
+from judges.tensors import assert_same_bits, read_config, read_tensors
 
 # Each has too many values to be measured whole, so the estimate samples.
 SIZES = {
@@ -197,6 +197,26 @@ def test_the_estimate_for_an_engines_blocks(name, quant, encode, size, bases, tm
     weights = reloom.open(bases / name, lora=adapter.save(tmp_path))
     share = adapter.survival(encode)
     assert weights._survival("vllm", None, quant) == pytest.approx(share, abs=0.03)
+
+
+def test_a_packed_model_keeps_the_update_and_saves_by_the_same_rule(bases, tmp_path):
+    def packed(size):
+        weights = reloom.open(source, lora=Adapter(source, size).save(tmp_path / str(size)))
+        return weights, reloom.torch.load(weights)
+
+    source = bases / "mxfp4"
+    weights, model = packed(1e-4)  # Packed experts run in f32.
+    with pytest.raises(reloom.Error, match='survives.*dtype="f32"'):
+        reloom.torch.load(weights, experts="decoded")
+    with pytest.raises(reloom.Error, match="survives"):
+        model.save_pretrained(tmp_path / "out")
+    model.save_pretrained(tmp_path / "f32", dtype="f32")
+    assert_same_bits(tmp_path / "f32", dict(weights.tensors(dtype="f32")))
+
+    weights, model = packed(0.03)
+    model.save_pretrained(tmp_path / "out")
+    assert "quantization_config" not in read_config(tmp_path / "out")
+    assert_same_bits(tmp_path / "out", dict(weights.tensors(dtype="bf16")))
 
 
 def test_finite_factors_whose_product_is_not_are_refused(bases, tmp_path):

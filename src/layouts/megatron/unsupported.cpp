@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/made_once.h"
 #include "base/text.h"
 
 namespace reloom {
@@ -20,66 +21,70 @@ struct Feature {
 // Only switches are listed. Trainers also store the sizes of features that are off, such as
 // kv_lora_rank, and those say nothing.
 const std::vector<Feature>& model_features() {
-  static const std::vector<Feature> features = {
-      {"a norm other than RMSNorm", {"normalization"}, {"RMSNorm"}},
-      {"norm weights centred on zero", {"layernorm_zero_centered_gamma", "apply_layernorm_1p"}},
-      {"a residual taken after the norm", {"apply_residual_connection_post_layernorm"}},
-      {"norms after attention or the MLP", {"post_self_attn_layernorm", "post_mlp_layernorm"}},
-      {"several residual streams",
-       {"enable_mhc_connections", "enable_hyper_connections", "wide_residual"}},
-      {"interleaved rotary pairs", {"rotary_interleaved"}},
-      {"layers without rotation", {"no_rope_freq"}},
-      {"an L2 norm of q and k", {"qk_l2_norm"}},
-      {"a gate on attention's output", {"attention_output_gate", "use_gated_attention"}},
-      {"capped logits", {"attn_logit_softcapping", "final_logit_softcapping"}},
-      {"another softmax", {"softmax_type"}, {"vanilla", "learnable"}},
-      {"linear or sparse attention", {"experimental_attention_variant", "linear_attention_type"}},
-      {"a hybrid model", {"is_hybrid_model", "hybrid_layer_pattern", "hybrid_override_pattern"}},
-      {"layers of different sizes",
-       {"heterogeneous_block_specs", "heterogeneous_layers_config_path",
-        "heterogeneous_layers_config_encoded_json"}},
-      {"muP scaling", {"use_mup"}},
-      {"muP scaling", {"mup_embedding_mult", "mup_output_mult"}, {1}},
-      {"another activation",
-       {"squared_relu", "openai_gelu", "situ_glu", "activation_func_tanh_clamp_scale",
-        "activation_func_tanh_clamp_scale_linear"}},
-      {"a custom layer spec", {"spec"}, {Json::array({"local"})}},
-      {"a model described in another file", {"yaml_cfg"}},
-      {"adapters, which must be merged first", {"peft", "lora_rank"}},
-  };
-  return features;
+  return made_once([] {
+    return std::vector<Feature>{
+        {"a norm other than RMSNorm", {"normalization"}, {"RMSNorm"}},
+        {"norm weights centred on zero", {"layernorm_zero_centered_gamma", "apply_layernorm_1p"}},
+        {"a residual taken after the norm", {"apply_residual_connection_post_layernorm"}},
+        {"norms after attention or the MLP", {"post_self_attn_layernorm", "post_mlp_layernorm"}},
+        {"several residual streams",
+         {"enable_mhc_connections", "enable_hyper_connections", "wide_residual"}},
+        {"interleaved rotary pairs", {"rotary_interleaved"}},
+        {"layers without rotation", {"no_rope_freq"}},
+        {"an L2 norm of q and k", {"qk_l2_norm"}},
+        {"a gate on attention's output", {"attention_output_gate", "use_gated_attention"}},
+        {"capped logits", {"attn_logit_softcapping", "final_logit_softcapping"}},
+        {"another softmax", {"softmax_type"}, {"vanilla", "learnable"}},
+        {"linear or sparse attention", {"experimental_attention_variant", "linear_attention_type"}},
+        {"a hybrid model", {"is_hybrid_model", "hybrid_layer_pattern", "hybrid_override_pattern"}},
+        {"layers of different sizes",
+         {"heterogeneous_block_specs", "heterogeneous_layers_config_path",
+          "heterogeneous_layers_config_encoded_json"}},
+        {"muP scaling", {"use_mup"}},
+        {"muP scaling", {"mup_embedding_mult", "mup_output_mult"}, {1}},
+        {"another activation",
+         {"squared_relu", "openai_gelu", "situ_glu", "activation_func_tanh_clamp_scale",
+          "activation_func_tanh_clamp_scale_linear"}},
+        {"a custom layer spec", {"spec"}, {Json::array({"local"})}},
+        {"a model described in another file", {"yaml_cfg"}},
+        {"adapters, which must be merged first", {"peft", "lora_rank"}},
+    };
+  });
 }
 
 // These do nothing in a model without experts.
 const std::vector<Feature>& expert_features() {
-  static const std::vector<Feature> features = {
-      {"other router scores", {"moe_router_score_function"}, {"softmax", "sigmoid"}},
-      {"routing within groups of devices", {"moe_router_topk_limited_devices"}},
-      {"balancing that changes the routing",
-       {"moe_router_load_balancing_type"},
-       {"none", "aux_loss", "seq_aux_loss", "global_aux_loss"}},
-      {"routing that ignores the router",
-       {"moe_num_hash_layers", "moe_router_force_load_balancing", "moe_router_force_biased"}},
-      {"router weights applied to the experts' input", {"moe_apply_probs_on_input"}},
-      {"a gate on the shared experts", {"moe_shared_expert_gate"}},
-      {"experts in a latent space", {"moe_latent_size"}},
-      {"shortcut-connected experts", {"moe_shortcut_connection"}},
-      {"gate and up rows in alternating blocks, which only some versions of Megatron-LM undo when "
-       "they save, leaving no mark",
-       {"moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size"}},
-  };
-  return features;
+  return made_once([] {
+    return std::vector<Feature>{
+        {"other router scores", {"moe_router_score_function"}, {"softmax", "sigmoid"}},
+        {"routing within groups of devices", {"moe_router_topk_limited_devices"}},
+        {"balancing that changes the routing",
+         {"moe_router_load_balancing_type"},
+         {"none", "aux_loss", "seq_aux_loss", "global_aux_loss"}},
+        {"routing that ignores the router",
+         {"moe_num_hash_layers", "moe_router_force_load_balancing", "moe_router_force_biased"}},
+        {"router weights applied to the experts' input", {"moe_apply_probs_on_input"}},
+        {"a gate on the shared experts", {"moe_shared_expert_gate"}},
+        {"experts in a latent space", {"moe_latent_size"}},
+        {"shortcut-connected experts", {"moe_shortcut_connection"}},
+        {"gate and up rows in alternating blocks, which only some versions of Megatron-LM undo "
+         "when "
+         "they save, leaving no mark",
+         {"moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size"}},
+    };
+  });
 }
 
 // Only families with a sigmoid router have these.
 const std::vector<Feature>& sigmoid_features() {
-  static const std::vector<Feature> features = {
-      {"scaled softmax weights", {"moe_router_topk_scaling_factor"}, {0, 1}},
-      {"softmax routing within groups", {"moe_router_group_topk"}},
-      {"a correction bias on a softmax", {"moe_router_enable_expert_bias"}},
-      {"shared experts beside a softmax router", {"moe_shared_expert_intermediate_size"}},
-  };
-  return features;
+  return made_once([] {
+    return std::vector<Feature>{
+        {"scaled softmax weights", {"moe_router_topk_scaling_factor"}, {0, 1}},
+        {"softmax routing within groups", {"moe_router_group_topk"}},
+        {"a correction bias on a softmax", {"moe_router_enable_expert_bias"}},
+        {"shared experts beside a softmax router", {"moe_shared_expert_intermediate_size"}},
+    };
+  });
 }
 
 bool is_off(const Feature& feature, const Json& value) {
