@@ -1,8 +1,10 @@
 #include "checkpoint/lora/factor.h"
 
-#include <cmath>
+#include <algorithm>
+#include <array>
 
 #include "kernels/kernels.h"
+#include "kernels/reductions.h"
 
 namespace reloom {
 namespace {
@@ -99,10 +101,16 @@ FactorBlock::FactorBlock(const Factor& factor, Range experts, Range indices)
       const float* from = window.values(first + i * outer.from + j * middle.from,
                                         (inner.count - 1) * inner.from + 1);
       float* to = values_.data() + i * outer.to + j * middle.to;
-      for (int64_t k = 0; k < inner.count; ++k) to[k * inner.to] = from[k * inner.from];
+      if (inner.to == 1 && inner.from == 1) {
+        std::copy_n(from, inner.count, to);
+      } else {
+        for (int64_t k = 0; k < inner.count; ++k) to[k * inner.to] = from[k * inner.from];
+      }
     }
   }
-  if (!std::ranges::all_of(values_, [](float value) { return std::isfinite(value); })) {
+  const ByParity<Census> census =
+      count_values({reinterpret_cast<const std::byte*>(values_.data()), std::ssize(values_)});
+  if (census[0].non_finite + census[1].non_finite > 0) {
     fail("tensor {} in {} holds NaN or infinity; use an earlier save of the adapter", factor.name,
          factor.blob->name());
   }

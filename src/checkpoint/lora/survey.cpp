@@ -157,14 +157,25 @@ class Surveyor {
         !round_rows(patch.rounding, after_, columns)) {
       return {};
     }
-    Survival sums;
-    for (size_t index = 0; index < update_.size(); ++index) {
-      if (!std::isfinite(before_[index])) continue;  // No fault of the adapter's.
-      const double update = update_[index];
-      sums.update += update * update;
-      sums.left += update * (double{after_[index]} - before_[index]);
-    }
+    const Survival sums = sum_up();
     if (!std::isfinite(sums.update + sums.left)) fail_too_large(patch);
+    return sums;
+  }
+
+  Survival sum_up() {
+    // The kernel sums in f32, in which smaller squares may have vanished.
+    constexpr double kLeastSum = 1e-25;
+    zeros_.resize(update_.size());
+    std::ranges::transform(after_, before_, after_.begin(), std::minus{});
+    Survival sums;
+    add_survival(zeros_, update_.data(), after_.data(), sums);
+    if (std::isfinite(sums.update + sums.left) && sums.update > kLeastSum) return sums;
+    for (size_t index = 0; index < update_.size(); ++index) {
+      // A base that is not finite is no fault of the adapter's.
+      if (!std::isfinite(before_[index])) update_[index] = after_[index] = 0;
+    }
+    sums = {};
+    scalar::add_survival(zeros_, update_.data(), after_.data(), sums);
     return sums;
   }
 
@@ -174,6 +185,7 @@ class Surveyor {
   std::vector<float> after_;
   std::vector<float> update_;
   std::vector<float> turned_;
+  std::vector<float> zeros_;
 };
 
 // The matrices that an adapter changes.
