@@ -28,6 +28,19 @@ std::optional<Quantization> own_quantization(const Checkpoint& checkpoint) {
   return Quantization{Encoding::kMxfp4};
 }
 
+// As where fused experts' blocks span gate and up. New blocks would round every value again.
+bool has_blocks_across_matrices(const Source& source) {
+  for (size_t parameter = 0; parameter < source.model().parameters().size(); ++parameter) {
+    if (source.storage(parameter).origin != Encoding::kFp8) continue;
+    for (const Fragment& fragment : source.fragments(parameter, 0)) {
+      const auto* blob = dynamic_cast<const Fp8Blob*>(&fragment.values->blob());
+      const bool fused = blob != nullptr && blob->codes().shape.size() > 2;
+      if (fused && blob->planes_of(fragment.piece) == nullptr) return true;
+    }
+  }
+  return false;
+}
+
 Json fp8_config(const Checkpoint& checkpoint, Fp8Block block,
                 std::span<const OutputTensor> tensors) {
   Json plain = Json::array();
@@ -54,7 +67,8 @@ Json fp8_config(const Checkpoint& checkpoint, Fp8Block block,
 std::optional<Quantization> choose_quantization(const Checkpoint& checkpoint, const Target& target,
                                                 bool holds_blocks) {
   // Most of an update would round straight back to the base's blocks.
-  const bool keeps = target.dtype == "keep" && !changes_quantized_weights(checkpoint);
+  const bool keeps = target.dtype == "keep" && !changes_quantized_weights(checkpoint) &&
+                     !has_blocks_across_matrices(*checkpoint.source);
   const auto wish = choose<Wish>("quantization", target.quant,
                                  {{"", keeps ? Wish::kKeep : Wish::kNone},
                                   {"keep", Wish::kKeep},

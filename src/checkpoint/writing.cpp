@@ -187,7 +187,7 @@ class ResumableWriting {
     } else if (!work_.claim()) {
       fail("another run is publishing to {}", destination.path().string());
     }
-    write_small_files(job_.plan, work_.output(), flush_);
+    write_small_files(job_.plan, work_.output(), flush_, &job_.runner);
     work_.publish(destination);
     report_published(written.losses, job_.report);
   }
@@ -246,7 +246,7 @@ void write_once(const SaveJob& job) {
   const bool flush = job.options.fsync;
   Staging staging(destination, flush);
   const Written written = write_files(job, reader, all_files(job), staging.path(), flush, nullptr);
-  write_small_files(job.plan, staging.path(), flush);
+  write_small_files(job.plan, staging.path(), flush, &job.runner);
   job.runner.poll();
   staging.publish();
   report_published(written.losses, job.report);

@@ -48,6 +48,25 @@ Fp8Blob::Fp8Blob(ContainerTensor codes, ContainerTensor scales, Fp8Block block)
       scales_(std::move(scales)),
       block_(block) {}
 
+const Fp8Blob::Planes* Fp8Blob::planes_of(const Piece& piece) const {
+  const size_t row_axis = codes_.shape.size() - 2;
+  const int64_t rows = codes_.shape[row_axis];
+  const Range own{piece.origin[row_axis], piece.region[kRow].size};
+  if (row_axis > 1 || piece.transposed() || piece.along[kRow].step != 1 ||
+      piece.region[kColumn].size != codes_.shape.back() || own.begin % block_.rows != 0 ||
+      (own.end() % block_.rows != 0 && own.end() != rows)) {
+    return nullptr;
+  }
+  const int64_t matrix = row_axis == 0 ? 0 : piece.origin[0];
+  const int64_t line = matrix * rows + own.begin;
+  const int64_t grid_row = matrix * scales_.shape[row_axis] + own.begin / block_.rows;
+  Planes planes{codes_.chunks.front(), scales_.chunks.front()};
+  planes.codes.offset += line * codes_.shape.back();
+  planes.scales.offset += grid_row * scales_.shape.back() * size_of(scales_.dtype);
+  const std::scoped_lock lock(mutex_);
+  return &planes_.try_emplace(line, std::move(planes)).first->second;
+}
+
 std::vector<float> Fp8Blob::read_scales(int64_t first, int64_t count) const {
   const Chunk& chunk = scales_.chunks.front();
   const int64_t row_bytes = scales_.shape.back() * size_of(scales_.dtype);

@@ -1,9 +1,11 @@
 #pragma once
 
-#include <mutex>
+#include <map>
 #include <vector>
 
+#include "base/fork.h"
 #include "containers/container.h"
+#include "tensor/piece.h"
 
 namespace reloom {
 
@@ -22,6 +24,14 @@ class Fp8Blob final : public Blob {
   [[nodiscard]] const ContainerTensor& scales() const { return scales_; }
   [[nodiscard]] Fp8Block block() const { return block_; }
 
+  struct Planes {
+    Chunk codes;
+    Chunk scales;
+  };
+  // Where the bytes of one expert's piece start, for as long as this lives. Null unless the piece
+  // is whole rows of blocks.
+  [[nodiscard]] const Planes* planes_of(const Piece& piece) const;
+
  private:
   void read_checked(int64_t offset, std::span<std::byte> out) const override;
   // Rows of the grid, over all the leading axes.
@@ -30,6 +40,8 @@ class Fp8Blob final : public Blob {
   ContainerTensor codes_;
   ContainerTensor scales_;
   Fp8Block block_;
+  mutable ForkSafeMutex mutex_;
+  mutable std::map<int64_t, Planes> planes_;  // By their first line.
 };
 
 // Replaces each FP8 tensor and its scales by one that is decoded as it is read. `block` is what the

@@ -15,28 +15,30 @@ bool continues(const Request& last, const Request& next) {
          next.to - last.to == columns.size * last.strides[kColumn] * size_of(last.dtype);
 }
 
-// The source's own blocks of this matrix, if it has them on the same grid.
-const Fp8Blob* same_fp8_blocks(const Source& source, const StoredTensor& stored, Fp8Block block) {
-  const Piece& piece = stored.pieces.front();
+// Points both planes at the source's own blocks of this matrix, if it has them on the same grid.
+bool copy_fp8_blocks(const Source& source, OutputTensor& codes, OutputTensor& scales) {
+  const Piece& piece = codes.stored->pieces.front();
   const auto fragments = source.fragments(piece.parameter, piece.region[kExpert].begin);
-  if (fragments.size() != 1 || fragments[0].piece.transposed()) return nullptr;
+  if (fragments.size() != 1) return false;
   const auto* blob = dynamic_cast<const Fp8Blob*>(&fragments[0].values->blob());
-  const bool same =
-      blob != nullptr && blob->block() == block && blob->codes().shape == stored.shape;
-  return same ? blob : nullptr;
+  if (blob == nullptr || blob->block() != codes.block) return false;
+  const Fp8Blob::Planes* planes = blob->planes_of(fragments[0].piece);
+  if (planes == nullptr) return false;
+  codes.verbatim = &planes->codes;
+  scales.verbatim = &planes->scales;
+  scales.dtype = blob->scales().dtype;
+  return true;
 }
 
 void add_planes(const Source& source, const StoredTensor& stored, std::optional<Fp8Block> block,
                 std::vector<OutputTensor>& tensors) {
   OutputTensor codes{&stored, Plane::kCodes, block ? DType::kF8E4M3 : DType::kU8, false, block};
   OutputTensor scales = codes.scales();
-  if (const Fp8Blob* blob = block ? same_fp8_blocks(source, stored, *block) : nullptr) {
-    codes.verbatim = &blob->codes().chunks.front();
-    scales.verbatim = &blob->scales().chunks.front();
-    scales.dtype = blob->scales().dtype;
-  } else if (block || std::ranges::any_of(stored.pieces, [&](const Piece& piece) {
-               return source.storage(piece.parameter).encoding != Encoding::kMxfp4;
-             })) {
+  const auto is_mxfp4 = [&](const Piece& piece) {
+    return source.storage(piece.parameter).encoding == Encoding::kMxfp4;
+  };
+  if (!(block ? copy_fp8_blocks(source, codes, scales)
+              : std::ranges::all_of(stored.pieces, is_mxfp4))) {
     codes.encodes = scales.encodes = true;
     codes.transposes = plain_output_tensor(source, stored, {}).transposes;
   }

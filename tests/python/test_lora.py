@@ -531,5 +531,6 @@ def test_an_adapter_by_its_hub_id(base, trained, tmp_path, monkeypatch):
             shutil.copy(adapter / name, tmp_path)
         return str(tmp_path)
 
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: [])
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
     assert_merges_to(merged, base("gpt-oss"), "org/adapter")

@@ -403,3 +403,32 @@ def test_the_report_holds_for_values_whose_squares_overflow(quant, huge, gpt_oss
     assert found.error == pytest.approx(float((rounded - exact).norm() / exact.norm()), rel=1e-3)
     survived = ((rounded - start) * (exact - start)).sum() / (exact - start).square().sum()
     assert found.survived == pytest.approx(float(survived), rel=1e-3)
+
+
+@pytest.mark.parametrize(("block", "whole_blocks"), [((32, 128), True), ((128, 128), False)])
+def test_fused_fp8_experts_are_not_rounded_to_new_blocks(block, whole_blocks, qwen, tmp_path):
+    """Their scales are larger than Reloom's would be, so that encoding again would show."""
+    source, out = tmp_path / "source", tmp_path / "out"
+    load_model(qwen).save_pretrained(source, save_original_format=False)
+    tensors = read_tensors(source)
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        pairs = [quantizers.encode_fp8(matrix, block) for matrix in tensors[name]]
+        codes = torch.stack([each.float() * 0.7 for each, _ in pairs])
+        tensors[name] = codes.to(torch.float8_e4m3fn)
+        tensors[f"{name}_scale_inv"] = torch.stack([each / 0.7 for _, each in pairs]).bfloat16()
+    save_file(tensors, source / "model.safetensors")
+    edit_config(source, quantization_config=FP8 | {"weight_block_size": block})
+    assert not reloom.convert(source, out, "hf").quantization
+    assert ("quantization_config" in read_config(out)) == whole_blocks
+    expected = {}
+    for name in ("gate_up_proj", "down_proj"):
+        fused = f"model.layers.0.mlp.experts.{name}"
+        pairs = zip(tensors[fused], tensors[f"{fused}_scale_inv"], strict=True)
+        for number, (codes, scales) in enumerate(pairs):
+            parts = name.split("_")[:-1]
+            values = quantizers.decode_fp8(codes, scales, block).chunk(len(parts))
+            for part, matrix in zip(parts, values, strict=True):
+                key = f"model.layers.0.mlp.experts.{number}.{part}_proj.weight"
+                expected[key] = matrix if whole_blocks else matrix.bfloat16().float()
+    found = quantizers.decoded(read_tensors(out), block)
+    assert_same_bits({key: found[key] for key in expected}, expected)

@@ -206,7 +206,7 @@ def test_a_packed_model_keeps_the_update_and_saves_by_the_same_rule(bases, tmp_p
 
     source = bases / "mxfp4"
     weights, model = packed(1e-4)  # Packed experts run in f32.
-    with pytest.raises(reloom.Error, match='survives.*dtype="f32"'):
+    with pytest.raises(reloom.Error, match=r'survives.*dtype="f32"'):
         reloom.torch.load(weights, experts="decoded")
     with pytest.raises(reloom.Error, match="survives"):
         model.save_pretrained(tmp_path / "out")
