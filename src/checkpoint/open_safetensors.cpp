@@ -154,7 +154,10 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
   if (fp8) settings["quantization_config"] = describing.values["quantization_config"];
 
   Container container = read_weights(folder);
-  add_unindexed_weights(stated, named, container, checkpoint);
+  std::error_code no_base;
+  const bool is_base = fs::equivalent(supplied.folder, folder, no_base);
+  add_unindexed_weights(stated, {.takes_mtp = is_base, .leaves_rest = named}, container,
+                        checkpoint);
   decode_fp8_tensors(container, fp8 ? std::optional(declared->block) : std::nullopt);
   set_aside_non_weights(container, checkpoint);
   const auto model = in_context(config->origin, [&] {

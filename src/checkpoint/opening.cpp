@@ -95,7 +95,9 @@ Supplied read_supplied(const OpenOptions& options) {
     supplied.base = [options]() -> std::optional<Checkpoint> {
       const fs::path folder = resolve_path_or_hub_id(*options.config, options, true);
       if (!has_fetched_weights(folder)) return std::nullopt;
-      return open_safetensors_folder(folder, {}, true);
+      Supplied itself;
+      itself.folder = folder;
+      return open_safetensors_folder(folder, itself, true);
     };
   }
   if (file.filename() == kConfigFile)

@@ -108,16 +108,14 @@ Container read_leniently(const fs::path& path) {
                                  std::string_view what) {
   const fs::path read =
       folder / (is_present(folder / kIndexFile) ? kIndexFile : kSingleWeightsFile);
-  fail(
-      "{} is not among the model's files, but {}. Name its tensors in {} if they belong to the "
-      "model; otherwise move it away, or give {} as the source to leave it out",
-      (folder / name).string(), what, kIndexFile, read.string());
+  fail("{} is not among the model's files, but {}. To leave it out, give {} as the source",
+       (folder / name).string(), what, read.string());
 }
 
 }  // namespace
 
-void add_unindexed_weights(const Architecture& architecture, bool named, Container& container,
-                           Checkpoint& checkpoint) {
+void add_unindexed_weights(const Architecture& architecture, UnindexedChoice choice,
+                           Container& container, Checkpoint& checkpoint) {
   const fs::path& folder = checkpoint.path;
   std::set<const Blob*> blobs;
   for (const auto& [name, tensor] : container) blobs.insert(tensor.chunks.front().blob.get());
@@ -142,20 +140,28 @@ void add_unindexed_weights(const Architecture& architecture, bool named, Contain
     const auto count = shard_count_of(name);
     const bool by_name = count ? stale.contains(*count) : is_named_as_copy(name);
     // One in a subfolder travels as it is, unless it completes the model.
-    const bool may_stay = named || by_name || !at_top;
+    const bool may_stay = choice.leaves_rest || by_name || !at_top;
     const Container tensors = (may_stay ? read_leniently : read_unrecorded)(folder / name);
-    if (!(count && by_name) && judge.are_mtp(tensors)) {
+    const bool is_mtp = !(count && by_name) && judge.are_mtp(tensors);
+    if (is_mtp && choice.takes_mtp) {
       mtp.push_back(folder / name);
-    } else if (!may_stay && !judge.are_dispensable(tensors)) {
+    } else if (is_mtp && !choice.leaves_rest) {
       fail_unindexed(folder, name,
-                     fmt::format("holds weights, such as {}", tensors.begin()->first));
+                     fmt::format("holds multi-token prediction. To take it in, pass --config {}",
+                                 folder.string()));
+    } else if (!may_stay && !judge.are_dispensable(tensors)) {
+      fail_unindexed(
+          folder, name,
+          fmt::format("holds weights, such as {}. If they are the model's, name them in {}",
+                      tensors.begin()->first, kIndexFile));
     } else if (at_top) {
       left.push_back(name);
     }
   }
   for (const std::string& name : files_to_fetch(unfetched_files(folder), true)) {
-    if (named || !folder_part(name).empty() || !name.ends_with(".safetensors")) continue;
-    fail_unindexed(folder, name, "may hold weights, and `hf download` has not fetched it");
+    if (choice.leaves_rest || !folder_part(name).empty() || !name.ends_with(".safetensors"))
+      continue;
+    fail_unindexed(folder, name, "may hold weights. To see, fetch it with `hf download`");
   }
 
   container.merge(read_safetensors_files(mtp));

@@ -6,11 +6,16 @@
 
 namespace reloom {
 
-// Looks at the safetensors in the checkpoint's folder that `container` was not read from. It takes
-// in multi-token prediction layers, and lists copies and what is no weight as left behind. Any
-// other is an error, unless the user `named` the file to read. Adds all that it reads to the
-// inputs.
-void add_unindexed_weights(const Architecture& architecture, bool named, Container& container,
-                           Checkpoint& checkpoint);
+// What the user has said about them.
+struct UnindexedChoice {
+  bool takes_mtp = false;    // The folder is also the base that multi-token prediction comes from.
+  bool leaves_rest = false;  // The source is a file, and not its folder.
+};
+
+// Looks at the safetensors in the checkpoint's folder that `container` was not read from. Copies,
+// and what is no weight, are listed as left behind. Nothing tells whether any other is current, so
+// it is an error unless the user has chosen. Adds all that is read to the inputs.
+void add_unindexed_weights(const Architecture& architecture, UnindexedChoice choice,
+                           Container& container, Checkpoint& checkpoint);
 
 }  // namespace reloom

@@ -220,13 +220,24 @@ def split(run, tmp_path):
 @pytest.mark.parametrize(
     "name", ["mtp", "model-nextn", "model.draft", "model-00002-of-00002", "mtp/model"]
 )
-def test_multi_token_prediction_outside_the_index_is_taken(split, tmp_path, name):
+def test_multi_token_prediction_outside_the_index_is_not_dropped(run, split, tmp_path, name):
     folder, mtp, tensors = split
     (folder / name).parent.mkdir(exist_ok=True)
     save_file(mtp, folder / f"{name}.safetensors")
-    reloom.convert(folder, tmp_path / "out", "hf", fsync=False)
+    convert = ["convert", folder, tmp_path / "out", "--to", "hf", "--no-fsync"]
+    folders.assert_refused(run, tmp_path, *convert, naming=[f"{name}.safetensors", "--config"])
+    run(*convert, "--config", folder)
     assert_same_bits(tmp_path / "out", tensors)
     assert others_in(tmp_path / "out") == {}
+    alone = reloom.open(folder / "model.safetensors.index.json")
+    assert dict(alone.tensors()).keys() == tensors.keys() - mtp.keys()
+
+
+def test_a_base_restores_prediction_layers_from_outside_its_index(split, tmp_path):
+    folder, mtp, tensors = split
+    trained = folders.copy(folder, tmp_path / "trained")
+    save_file(mtp, folder / "mtp.safetensors")
+    assert_same_bits(dict(reloom.open(trained, folder).tensors()), tensors)
 
 
 def test_two_rival_prediction_layers_are_refused(split):
@@ -234,7 +245,7 @@ def test_two_rival_prediction_layers_are_refused(split):
     for name in "ab":
         save_file(mtp, folder / f"{name}.safetensors")
     with pytest.raises(reloom.Error, match=r"a.safetensors and .*b.safetensors"):
-        reloom.open(folder)
+        reloom.open(folder, folder)
 
 
 @pytest.mark.parametrize("sharded", [False, True])

@@ -533,4 +533,5 @@ def test_an_adapter_by_its_hub_id(base, trained, tmp_path, monkeypatch):
 
     monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: [])
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: [])
     assert_merges_to(merged, base("gpt-oss"), "org/adapter")
