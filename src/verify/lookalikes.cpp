@@ -85,7 +85,8 @@ Lookalikes::Signs Lookalikes::project(const Sample& sample) const {
   return signs;
 }
 
-std::vector<size_t> Lookalikes::find(const Sample& sample) {
+std::vector<size_t> Lookalikes::find(const Sample& sample, bool thorough) {
+  constexpr size_t kQuickTables = 24;
   std::vector<size_t> found;
   if (tables_.empty()) {
     found.resize(votes_.size());
@@ -93,7 +94,8 @@ std::vector<size_t> Lookalikes::find(const Sample& sample) {
     return found;
   }
   const Signs signs = project(sample);
-  for (const Table& table : tables_) {
+  const size_t count = thorough ? tables_.size() : std::min(tables_.size(), kQuickTables);
+  for (const Table& table : std::span(tables_).first(count)) {
     const size_t key = table.key(signs);
     const size_t end = std::min<size_t>(table.starts[key + 1], table.starts[key] + kMostFound);
     for (size_t place = table.starts[key]; place < end; ++place) {

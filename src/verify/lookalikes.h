@@ -19,8 +19,9 @@ class Lookalikes {
   explicit Lookalikes(std::span<const Sample> samples);
 
   // The likeliest samples' numbers. One that correlates at 0.75 is missed less than once in a
-  // hundred times, and one at 0.9 next to never, unless a crowd of others is as close.
-  [[nodiscard]] std::vector<size_t> find(const Sample& sample);
+  // hundred times, and one at 0.9 next to never, unless a crowd of others is as close. A search
+  // that is not `thorough` takes as long among any number, and is that sure only from about 0.95.
+  [[nodiscard]] std::vector<size_t> find(const Sample& sample, bool thorough = true);
 
   // About how much it holds.
   static std::int64_t bytes_for(std::int64_t samples);

@@ -22,6 +22,7 @@ constexpr double kLeastSignificance = 6;
 constexpr double kLeastLead = 4;
 // A fit this good cannot be beaten by another misreading of another expert.
 constexpr double kPlainFit = 0.98;
+constexpr size_t kPilotExperts = 8;
 
 // Every row of a router is an expert, and so must be seen. Where the arrangement is known, a corner
 // of each expert tells them apart and spares reading them whole.
@@ -76,6 +77,7 @@ struct Evidence {
   size_t offset = 0;                           // Of its views, among those of all parameters.
   std::vector<Sample> base;                    // By expert.
   std::vector<Contest> contests;               // By expert.
+  std::set<size_t> fruitful = {0};             // The views worth a thorough search.
 
   [[nodiscard]] size_t views() const { return first_misreading.size(); }
   // From all that was read of one of the other model's experts.
@@ -128,8 +130,12 @@ struct Evidence {
     const Candidate own = *std::ranges::max_element(places, {}, &Candidate::correlation);
     for (const Candidate& place : places) {
       if (own.correlation >= kPlainFit && place.view != own.view) continue;
-      for (const size_t other : lookalikes.find(samples[place.view])) {
-        if (other != expert) offer(other, place, samples[place.view]);
+      // A misreading seldom spares the first experts.
+      const bool thorough = expert < kPilotExperts || fruitful.contains(place.view);
+      for (const size_t other : lookalikes.find(samples[place.view], thorough)) {
+        const double fit =
+            other == expert ? place.correlation : offer(other, place, samples[place.view]);
+        if (fit >= kLeastCorrelation) fruitful.insert(place.view);
       }
     }
   }

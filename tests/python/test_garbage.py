@@ -340,10 +340,12 @@ def test_an_mtp_layer_may_share_the_embedding_and_head(sample, faults_in):
     assert not faults_in(fine_tuned(shares), own)
 
 
-def test_many_experts_shuffled_and_misread_are_found_and_mended(many, write, tmp_path):
-    base = many(200)
-    tuned = fine_tuned(base, 0.3)
-    model, expected = faults.broken(tuned, "experts-and-router", "swapped", "down-transposed")
+@pytest.mark.parametrize(("noise", "experts"), [(0.5, None), (0.1, [77, 120])])
+def test_experts_moved_and_misread_among_many_are_mended(many, write, tmp_path, noise, experts):
+    base = many()
+    tuned = fine_tuned(base, noise)
+    planted = ["experts-and-router", "swapped", "down-transposed"]
+    model, expected = faults.broken(tuned, *planted, experts=experts)
     broken, like = write(model, base)
     report = reloom.repair(broken, tmp_path / "mended", like, fsync=False)
     assert named(report.repaired) == expected

@@ -30,14 +30,16 @@ TEST_P(Search, FindsANoisyTwin) {
   std::vector<Sample> samples(600);
   for (Sample& sample : samples) sample = draw();
   Lookalikes lookalikes(samples);
-  const auto misses = [&](float correlation) {
+  const auto misses = [&](float correlation, bool thorough = true) {
     int count = 0;
     for (size_t number = 0; number < samples.size(); ++number) {
-      count += std::ranges::count(lookalikes.find(draw(samples[number], correlation)), number) == 0;
+      count += std::ranges::count(lookalikes.find(draw(samples[number], correlation), thorough),
+                                  number) == 0;
     }
     return count;
   };
   EXPECT_EQ(misses(0.9F), 0);
+  EXPECT_LE(misses(0.95F, false), 2);
   // A short sample correlates less than was meant, by chance.
   EXPECT_LE(misses(0.75F), GetParam() == 512 ? 6 : 60);
 }
