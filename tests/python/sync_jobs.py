@@ -19,7 +19,7 @@ _SMALL_BUCKETS = "64KiB"
 
 
 def _trainer(parallel, folder):
-    spec = Spec(read_config(folder), vocab_multiple=16)
+    spec = Spec(read_config(folder), vocab_multiple=128)
     chunks = megatron_model.build(spec, parallel)
     megatron_weights.fill(chunks, read_tensors(folder), spec.config)
     return chunks, spec.config
@@ -70,6 +70,17 @@ def fail_and_resend(parallel, folder, engine, path, how, timeout):
     return error, status
 
 
+def send_a_bad_value(parallel, folder, engine, value):
+    """The last rank alone holds it, in one of its experts. Each rank returns its error."""
+    chunks, config = _trainer(parallel, folder)
+    model = LiveModel(chunks, config)
+    if torch.distributed.get_rank() == parallel.world - 1:
+        experts = [p for name, p in chunks[-1].named_parameters() if ".experts." in name]
+        next(p for p in experts if p.ndim == 2).data[-1, -1] = value
+    with SGLang(engine.url, bucket_size=_SMALL_BUCKETS) as client:
+        return _error_of(lambda: client.update(model, "diverged"))
+
+
 def lose_a_rank(parallel, folder, engine, victim, errors, timeout):
     """Rank `victim` ends abruptly after two buckets. The others write their errors to files."""
     chunks, config = _trainer(parallel, folder)
@@ -80,13 +91,14 @@ def lose_a_rank(parallel, folder, engine, victim, errors, timeout):
     model, rank = LiveModel(chunks, config, timeout=timeout), torch.distributed.get_rank()
     buckets = model._buckets
 
-    def two_buckets(*args):
-        for number, bucket in enumerate(buckets(*args)):
+    def two_buckets(all_buckets):
+        """Only the sender is given any."""
+        for number, bucket in enumerate(all_buckets):
             if number == 2:
                 os.kill(pids[victim], signal.SIGUSR1)
             yield bucket
 
-    model._buckets = two_buckets  # Only the sender is given any.
+    model._buckets = lambda *args, **options: two_buckets(buckets(*args, **options))
     client = SGLang(engine.url, bucket_size=_SMALL_BUCKETS)
     (errors / str(rank)).write_text(str(_error_of(lambda: client.update(model, "failed"))))
     os._exit(0)

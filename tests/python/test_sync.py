@@ -10,6 +10,7 @@ import torch
 
 import reloom
 from judges import folders, mxfp4
+from judges.engine_launcher import UNFINISHED
 from judges.hf_models import load_model, make_reference
 from judges.quantizers import in_mxfp4
 from judges.tensors import edit_config, read_config, read_tensors
@@ -26,7 +27,7 @@ def client_of(*engines, **options):
 
 def changes(engine):
     """The requests that were more than questions, without repeats."""
-    calls = [path for path in engine.calls if not path.endswith("_info")]
+    calls = [path for path in engine.calls if not path.endswith(("_info", "/ready", "/generate"))]
     return [path for path, before in zip(calls, [None, *calls], strict=False) if path != before]
 
 
@@ -46,11 +47,12 @@ def test_servers_of_either_age_and_any_size_take_two_updates(start_engine, gener
             for engine in engines:
                 assert engine.holds(folder)
                 assert engine.status == ("running", str(version))
-    pause, join = ["/pause_generation", "/flush_cache"], ["/init_weights_update_group"]
+    join = ["/init_weights_update_group"]
+    pause = ["/pause_generation", "/flush_cache", "/update_weight_version"]
     publish = ["/update_weight_version", "/continue_generation"]
     sessions = ["/begin_weight_update", RECEIVE, "/end_weight_update"]
     for engine, send in zip(engines, [sessions, [RECEIVE]], strict=True):
-        expected = pause + join + send + publish + pause + send + publish
+        expected = join + pause + send + publish + pause + send + publish
         assert changes(engine) == [*expected, "/destroy_weights_update_group"]
         assert engine.calls.count(RECEIVE) > 4
 
@@ -107,9 +109,15 @@ def assert_refused(engine, folder, naming, disk_too=True, **options):
     assert changes(engine) == []
 
 
-def test_low_rank_queries_are_not_streamed(start_engine, tmp_path):
-    folder = make_reference(tmp_path, "deepseek-v3").folder
-    assert_refused(start_engine(folder), folder, "use update_from_disk", disk_too=False)
+def test_low_rank_queries_go_to_servers_that_keep_halves(start_engine, generations):
+    first, second, _ = generations("deepseek-v3")
+    assert read_config(first)["q_lora_rank"]
+    engine = start_engine(first)
+    with client_of(engine, bucket_size=1) as client:
+        client.update(reloom.open(second))
+    assert engine.holds(second)
+    for older in ({"old": True}, {"version": "0.5.23"}, {"version": None}):
+        assert_refused(start_engine(first, **older), second, "upgrade to 1.0.1", disk_too=False)
 
 
 @pytest.mark.parametrize(
@@ -210,6 +218,10 @@ def test_a_folder_that_engines_would_misread_is_refused(start_engine, generation
     folders.edit_tensors(short, {"model.layers.1.mlp.experts.3.up_proj.weight": None})
     with pytest.raises(reloom.Error, match="up_proj"):
         client.update_from_disk(short)
+    doubled = folders.copy(second, tmp_path / "doubled")
+    shutil.copy(first / "model.safetensors", doubled / "older.safetensors")
+    with pytest.raises(reloom.Error, match=r"older\.safetensors"):
+        client.update_from_disk(doubled)
     assert changes(engine) == []
     with client:  # Any layout can be sent, though.
         client.update(reloom.open(stacked))
@@ -220,8 +232,6 @@ def test_a_folder_that_engines_would_misread_is_refused(start_engine, generation
     ("path", "how", "after"),
     [
         ("/pause_generation", "reject", 0),
-        ("/init_weights_update_group", "reject", 0),
-        ("/init_weights_update_group", "stall", 0),
         ("/begin_weight_update", "deny", 0),
         (RECEIVE, "reject", 2),
         (RECEIVE, "fail-late", 2),
@@ -230,6 +240,7 @@ def test_a_folder_that_engines_would_misread_is_refused(start_engine, generation
         (RECEIVE, "die", 2),
         ("/end_weight_update", "reject", 0),
         ("/update_weight_version", "reject", 0),
+        ("/update_weight_version", "reject", 1),
         ("/continue_generation", "reject", 0),
     ],
 )
@@ -244,18 +255,16 @@ def test_a_failure_leaves_all_paused_and_a_resend_heals(
     with client_of(sound, faulty, timeout=3 if how == "stall" else 3600) as client:
         with pytest.raises(reloom.Error, match=f"{faulty.url}.* stays paused"):
             client.update(weights, "new")
-        late = path in ("/update_weight_version", "/continue_generation")
-        assert sound.status == ("paused", "new" if late else "default")
-        assert late or "/continue_generation" not in sound.calls
+        assert sound.status == UNFINISHED
+        assert path == "/continue_generation" or "/continue_generation" not in sound.calls
         with pytest.raises(reloom.Error, match="send it again"):
             client.check(weights)
         if how == "die":
             faulty = start_engine(first, port=faulty.port, tp_size=2)
         else:
-            assert faulty.status[0] == "paused"
+            assert faulty.status == UNFINISHED
             faulty.release()
-        # On a busy machine, a sound update too can take longer than that short timeout.
-        with client_of(sound, faulty) if how == "stall" else client as resender:
+        with client if how == "reject" and after else client_of(sound, faulty) as resender:
             resender.update(weights, "again")
     for engine in (sound, faulty):
         assert engine.holds(second)
@@ -272,21 +281,21 @@ def test_the_disk_heals_a_failed_broadcast_and_its_own_failure(start_engine, gen
         client.update(reloom.open(second), 1)
     with pytest.raises(reloom.Error, match=r"loading: .*HTTP 400"):
         client.update_from_disk(second, 1)
-    assert engine.status == ("paused", "default")
+    assert engine.status == UNFINISHED
     client.update_from_disk(second, 1)
     assert engine.holds(second)
     assert engine.status == ("running", "1")
 
 
-def test_a_source_that_breaks_off_resumes_nothing(start_engine, generations, tmp_path):
+def test_a_source_that_has_changed_is_not_sent(start_engine, generations, tmp_path):
     first, second, _ = generations(QWEN)
     engine = start_engine(first)
     weights = reloom.open(copy := folders.copy(second, tmp_path / "copy"))
     with (copy / "model.safetensors").open("r+b") as file:
         file.truncate(file.seek(0, 2) // 2)
-    with pytest.raises(reloom.Error, match=r"model\.safetensors.*stays paused"):
+    with pytest.raises(reloom.Error, match=r"nothing was sent.*model\.safetensors"):
         client_of(engine).update(weights, 1)
-    assert engine.status == ("paused", "default")
+    assert changes(engine) == []
 
 
 @pytest.mark.skipif(not Path("/proc/net/tcp").exists(), reason="reads Linux's table of sockets")
@@ -417,3 +426,5 @@ def test_the_probe_outruns_the_window(start_engine, generations, tmp_path):
     client.check(reloom.open(wide), tolerance=1e-3)
     with pytest.raises(reloom.Error, match="does not hold"):
         client.check(reloom.open(wider), tolerance=1e-3)
+    edit_config(wide, sliding_window=2**20, max_position_embeddings=2**21)
+    assert client.probe().shape == (4, 64)

@@ -1,9 +1,11 @@
 """reloom.sync.SGLang with real megatron-core ranks as the source, against stand-in servers."""
 
+import math
+
 import pytest
 
 import reloom
-from judges.engine_launcher import same_as_fresh_load
+from judges.engine_launcher import UNFINISHED, same_as_fresh_load
 from judges.megatron_ranks import Parallel, launch
 from reloom.sync import SGLang
 
@@ -40,9 +42,25 @@ def test_every_rank_hears_of_an_engines_failure(start_engine, generations):
         engine = case["engine"]
         assert all(part in error for part in (engine.url, causes[case["how"]], "stays paused"))
         if case["how"] != "die":
-            assert status == ("paused", "default")
+            assert status == UNFINISHED
             assert engine.status == ("running", "resent")
             assert engine.holds(second)
+
+
+def test_no_rank_sends_what_an_engine_would_hold_as_nan_or_infinity(start_engine, generations):
+    first, second, _ = generations(FAMILIES[0])
+    engines = [start_engine(first, dtype=dtype) for dtype in ("float32", "float32", "float16")]
+    cases = [
+        {"folder": second, "engine": engine, "value": value}
+        for engine, value in zip(engines, [math.nan, -math.inf, 1e5], strict=True)
+    ]
+    errors = [set(ranks) for ranks in launch("sync_jobs:send_a_bad_value", cases, SPREAD)]
+    causes = ["NaN or infinite", "NaN or infinite", "f16"]
+    for engine, [error], cause in zip(engines, errors, causes, strict=True):
+        assert "nothing was sent" in error and cause in error
+        assert engine.status == ("running", "default")
+        assert "/pause_generation" not in engine.calls
+    assert engines[0].holds(first)
 
 
 @pytest.mark.parametrize("victim", [0, 3], ids=["the sender", "another"])
@@ -57,7 +75,7 @@ def test_a_dead_rank_leaves_the_engine_paused(start_engine, generations, tmp_pat
     [error] = set(errors)
     assert f"rank {victim}" in error
     assert "stays paused" in error
-    assert engine.status == ("paused", "default")
+    assert engine.status == UNFINISHED
     assert not engine.holds(first)
     assert not engine.holds(second)
     with SGLang(engine.url) as client:  # As a restarted trainer would.

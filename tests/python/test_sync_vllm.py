@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 import reloom
 from judges import folders as files
+from judges.engine_launcher import UNFINISHED
 from judges.tensors import edit_config, read_tensors
 from judges.vllm_gloo import GlooCommunicator
 from judges.vllm_stand_in import KIND, Rendezvous
@@ -39,7 +40,7 @@ def qwen(generations):
 
 
 def send(client, route, folder, version=None):
-    getattr(client, route)(reloom.open(folder) if route == "update" else folder, version)
+    return getattr(client, route)(reloom.open(folder) if route == "update" else folder, version)
 
 
 @pytest.mark.parametrize(
@@ -69,9 +70,10 @@ def test_the_version_is_set_after_the_weights_and_the_cache(start_engine, qwen):
     engine = start_engine(qwen[0], KIND)
     with VLLM(engine.url) as client:
         client.update(reloom.open(qwen[1]), 1)
-    assert engine.calls[engine.calls.index("/pause") :] == [
-        "/pause",
+    assert engine.calls[engine.calls.index("/is_paused") + 1 :] == [
         "/init_weight_transfer_engine",
+        "/pause",
+        "/update_weight_version",
         "/start_weight_update",
         "/update_weights",
         "/finish_weight_update",
@@ -80,6 +82,14 @@ def test_the_version_is_set_after_the_weights_and_the_cache(start_engine, qwen):
         "/resume",
         "/shutdown_weight_transfer_engine",
     ]
+
+
+def test_data_parallel_workers_join_only_once_paused(start_engine, qwen):
+    engine = start_engine(qwen[0], KIND, workers=2, parallel_config={"data_parallel_size": 2})
+    with VLLM(engine.url) as client:
+        client.update(reloom.open(qwen[1]), 1)
+    assert engine.calls.index("/pause") < engine.calls.index("/init_weight_transfer_engine")
+    assert engine.holds(qwen[1])
 
 
 @pytest.mark.parametrize(("release", "route"), [(22, "update"), (17, "update_from_disk")])
@@ -139,13 +149,12 @@ def test_a_disabled_communicator_is_an_error(start_engine, qwen, monkeypatch):
     engine = start_engine(qwen[0], KIND)
     with pytest.raises(reloom.Error, match="would send nothing"):
         VLLM(engine.url).update(reloom.open(qwen[1]))
-    assert engine.status == ("paused", "default")
+    assert engine.status == UNTOUCHED
 
 
 @pytest.mark.parametrize(
     ("path", "how", "after"),
     [
-        ("/init_weight_transfer_engine", "reject", 0),
         ("/update_weights", "reject", 2),
         ("/update_weights", "fail-late", 2),
         ("/update_weights", "stall", 2),
@@ -160,7 +169,7 @@ def test_a_failure_leaves_all_paused_until_a_resend(start_engine, qwen, path, ho
     client = VLLM(urls, bucket_size="64KiB", timeout=3 if how == "stall" else 60)
     with pytest.raises(reloom.Error, match="stays paused"):
         client.update(reloom.open(qwen[1]))
-    assert [engine.status for engine in engines] == [("paused", "default")] * 2
+    assert [engine.status for engine in engines] == [UNFINISHED] * 2
     engines[1].release()
     with VLLM(urls) as another:
         another.update(reloom.open(qwen[2]), "resent")
@@ -169,12 +178,27 @@ def test_a_failure_leaves_all_paused_until_a_resend(start_engine, qwen, path, ho
         assert engine.holds(qwen[2])
 
 
+@pytest.mark.parametrize("route", ["update", "update_from_disk"])
+def test_a_users_pause_is_kept_where_a_failure_can_be_marked(start_engine, qwen, route):
+    engines = paused, running, unmarkable = [
+        start_engine(qwen[0], KIND, release=release) for release in (27, 27, 22)
+    ]
+    for engine in (paused, unmarkable):
+        engine.post("/pause?mode=keep")
+    with VLLM([engine.url for engine in engines]) as client:
+        report = send(client, route, qwen[1], 1)
+    assert [paused.status, running.status] == [("paused", "1"), ("running", "1")]
+    assert unmarkable.status == UNTOUCHED
+    assert report.paused == [paused.url] and paused.aborts == 0
+    assert all(engine.holds(qwen[1]) for engine in engines)
+
+
 def test_an_engine_that_dies_leaves_the_other_paused(start_engine, qwen):
     lives, dies = (start_engine(qwen[0], KIND) for _ in range(2))
     dies.fail("/update_weights", "die", after=2)
     with pytest.raises(reloom.Error, match=f"{dies.url}: /update_weights: no reply"):
         VLLM([lives.url, dies.url], bucket_size="64KiB").update(reloom.open(qwen[1]), 1)
-    assert lives.status == ("paused", "default")
+    assert lives.status == UNFINISHED
 
 
 def test_without_sessions_a_failed_reload_is_followed_by_two(start_engine, qwen):

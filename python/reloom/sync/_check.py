@@ -14,6 +14,7 @@ TOLERANCE = 0.1
 FP32_TOLERANCE = 0.01
 _SEQUENCES = 4
 _TOKENS_PAST_WINDOW = 64
+_LONGEST_WINDOW = 4096
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,10 @@ class CheckReport:
 def probe_tokens(config: Config) -> torch.Tensor:
     windowed = config.get("use_sliding_window", True)
     window = (config.get("sliding_window") or 0) if windowed else 0
+    # No engine takes a prompt past its context, and logits for a huge window would fill memory.
+    context = config.get("max_position_embeddings") or float("inf")
+    if window > _LONGEST_WINDOW or window + _TOKENS_PAST_WINDOW >= context:
+        window = 0
     # Only random() is promised to give the same values in every Python.
     draw, vocabulary = random.Random(0).random, config["vocab_size"]
     length = window + _TOKENS_PAST_WINDOW

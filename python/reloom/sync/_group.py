@@ -4,7 +4,7 @@ import socket
 import uuid
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -34,51 +34,47 @@ def listening_store(address: str, port: int, timeout: float) -> Any:
 class TorchGroup:
     """It needs no default group, and leaves no trace in torch's registry of groups."""
 
-    def __init__(self, address: str, port: int, world: int, backend: str, timeout: float) -> None:
-        if backend == "nccl" and not (torch.cuda.is_available() and dist.is_nccl_available()):
-            raise Error("NCCL needs a GPU in this process; without one, pass backend='gloo'")
-        self.device = torch.device("cpu")
-        if backend == "nccl":
-            self.device = torch.device("cuda", torch.cuda.current_device())
-        self.address, self.world, self.backend = address, world, backend
+    backend: ClassVar[str]
+
+    def __init__(self, address: str, port: int, world: int, timeout: float) -> None:
+        self.address, self.world = address, world
         # An engine may still hold the group of a sender that died.
         self.name = f"reloom-{uuid.uuid4().hex}"
-        # Longer than the caller's, for when NCCL's own runs out, it ends the process.
+        # Longer than the caller's, whose error names the step.
         self._timeout = timedelta(seconds=2 * timeout + 60)
         self._store = listening_store(address, port, timeout)
         self.port: int = self._store.port
         self._group: Any = None
 
-    def join(self) -> None:
-        # As a client, so that closing the listener ends the wait.
+    def _client(self, device_type: str) -> Any:
+        """The store as the workers see it. Closing the listener ends a client's wait."""
         store: Any = dist.TCPStore(self.address, self.port, timeout=self._timeout)
         # SGLang adds the first prefix, and torch the others.
-        for prefix in (self.name, f"{self.name}/", f"{self.device.type}/"):
+        for prefix in (self.name, f"{self.name}/", f"{device_type}/"):
             store = dist.PrefixStore(prefix, store)
-        kind = getattr(dist, "ProcessGroupNCCL" if self.backend == "nccl" else "ProcessGroupGloo")
-        if self.backend == "nccl":
-            options = kind.Options()
-        else:
-            options = kind._Options()
-            options._devices = [kind.create_device(hostname=self.address)]
-        options._timeout = self._timeout
-        self._group = kind(store, 0, self.world, options)
+        return store
 
     def send(self, tensors: list[torch.Tensor]) -> None:
         group = self._group
-        if self.backend == "nccl":
-            torch.cuda.set_device(self.device)
         for work in [group.broadcast(tensor, 0) for tensor in tensors]:
             work.wait()
-        if self.backend == "nccl":
-            torch.cuda.current_stream().synchronize()
+
+
+class GlooGroup(TorchGroup):
+    backend = "gloo"
+    device = torch.device("cpu")
+    advice = "The engines must reach the sender at master_address"
+
+    def join(self) -> None:
+        kind: Any = dist.ProcessGroupGloo
+        options = kind._Options()
+        options._devices = [kind.create_device(hostname=self.address)]
+        options._timeout = self._timeout
+        self._group = kind(self._client("cpu"), 0, self.world, options)
 
     def close(self) -> None:
         group, self._group, self._store = self._group, None, None
         if group is None:
-            return
-        if self.backend == "nccl":
-            group.abort()
             return
         # Gloo cannot abort, but a receive that times out closes every connection.
         for peer in range(1, self.world):

@@ -115,6 +115,11 @@ class Server:
                 text = text.replace(form, "<api key>")
         return repr(text.strip()[:_QUOTED_CHARACTERS])
 
+    def is_on_this_host(self) -> bool:
+        with socket.create_connection((self._host, self._port), self._timeout) as connection:
+            peer = connection.getpeername()[0]
+            return bool(peer == connection.getsockname()[0] or peer.startswith("127."))
+
     def local_address(self) -> str:
         """The address of the interface through which this host reaches the server."""
         with socket.create_connection((self._host, self._port), self._timeout) as connection:

@@ -13,6 +13,8 @@ from reloom._weights import Weights
 
 Config = dict[str, Any]
 
+_DTYPES = {"bfloat16": "bf16", "float16": "f16", "half": "f16", "float32": "f32", "float": "f32"}
+
 
 @dataclass(frozen=True)
 class Served:
@@ -29,6 +31,10 @@ class Served:
     quantization: str | None = None
     """A method named at launch, which wins over the config's."""
     dtype: str | None = None
+    """As the server spells it, perhaps "auto"."""
+    joins_while_serving: bool = True
+    """False if its workers take a request at different steps: one would wait in the group for
+    another that waits for it in a forward pass."""
     details: Config = field(default_factory=dict, repr=False)
     """For the engine's own class."""
 
@@ -65,6 +71,14 @@ def stated_config(config: Any) -> Config:
         except (ValueError, TypeError) as error:
             raise Error(f"{path} is not a JSON config: {error}") from None
     return read_config(str(path.absolute())) or dict(json.loads(model_of(config).config()))
+
+
+def dtype_of(served: Served, config: Config) -> str:
+    """What the server casts weights to. Left to choose, SGLang takes f16 in place of f32."""
+    if named := _DTYPES.get(str(served.dtype).removeprefix("torch.")):
+        return named
+    stored = str(config.get("dtype") or config.get("torch_dtype"))
+    return "bf16" if stored.endswith("bfloat16") else "f16"
 
 
 def quantization_of(config: Config) -> str | None:
@@ -118,14 +132,20 @@ def require_engine_names(weights: Weights, folder: Path) -> None:
     files = sorted(folder.glob("*.safetensors"))
     if facts["layout"] != "hf" or not files:
         raise Error(f"{folder} is not a Hugging Face folder of safetensors files; {remedy}")
+    if Path(facts["path"]).resolve() != folder.resolve():
+        raise Error(f"engines would not load the weights at {facts['path']}; pass that folder")
     stacked = facts["family"] == "gpt_oss"
     dropped = re.compile(r"\.experts\.\d" if stacked else r"\.experts\.\D")
-    has_embedding = False
+    # With no index to go by, engines load every file, and the last copy of a tensor wins.
+    indexed = (folder / "model.safetensors.index.json").exists()
+    seen: set[str] = set()
     for file in files:
         with file.open("rb") as stream:
             names = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
         if name := next(filter(dropped.search, names), None):
             raise Error(f"{file} holds {name!r}, a name that engines may drop silently; {remedy}")
-        has_embedding |= "model.embed_tokens.weight" in names
-    if not has_embedding:
+        if not indexed and (repeated := seen.intersection(names) - {"__metadata__"}):
+            raise Error(f"{file} holds {min(repeated)!r}, and so does another file; {remedy}")
+        seen.update(names)
+    if "model.embed_tokens.weight" not in seen:
         raise Error(f"{folder} holds its tied embedding only as lm_head.weight; {remedy}")

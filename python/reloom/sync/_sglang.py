@@ -1,19 +1,33 @@
 """SGLang's update protocol."""
 
 import json
+import re
 import time
 from collections.abc import Sequence
+from concurrent import futures
+from functools import partial
 from typing import Any, Literal
 
+import torch
+
 from reloom._error import Error
-from reloom.sync._engine import Engine
-from reloom.sync._group import TorchGroup
+from reloom.sync._calls import start
+from reloom.sync._engine import Engine, Transport
+from reloom.sync._group import GlooGroup, TorchGroup
 from reloom.sync._http import Server
+from reloom.sync._nccl import TorchNcclGroup, match_cumem
 from reloom.sync._served import Offer, Served
 
 _FLUSH_RETRY_S = 0.1
+_HELD_S = 0.5
+# The first release whose DeepSeek keeps half of a fused weight until a later request has the rest.
+_OLDEST_FOR_LOW_RANK_QUERIES = (1, 0, 1)
+# Every loader skips this name.
+_TRIAL_TENSOR = "model.layers.0.self_attn.rotary_emb.inv_freq"
 # A draft model is not ours to overwrite. Versions without selectors ignore this.
-_TARGET_ONLY = {"selector": "target"}
+_TARGET = "target"
+# Where there is no draft model, this selects nothing to unpack or load.
+_NO_MODEL = "draft"
 _FOR_USERS = ("/model_info", "/server_info", "/get_model_info", "/get_server_info", "/generate")
 
 
@@ -56,6 +70,7 @@ class SGLang(Engine):
             model_type=model.get("model_type"),
             quantization=None if quantization == "unquant" else quantization,
             dtype=launch.get("dtype"),
+            joins_while_serving=not launch.get("enable_dp_attention_local_control_broadcast"),
             details=launch | {"has_sessions": _has_sessions(server)},
         )
 
@@ -80,10 +95,11 @@ class SGLang(Engine):
             )
         if offer.from_disk:
             return
-        if offer.config.get("q_lora_rank"):
+        release = tuple(map(int, re.findall(r"\d+", str(launch.get("version")))[:3]))
+        if offer.config.get("q_lora_rank") and release < _OLDEST_FOR_LOW_RANK_QUERIES:
             raise Error(
-                "SGLang drops a layer's q_a_proj and kv_a_proj_with_mqa, and reports success, when "
-                "they arrive in different requests; use update_from_disk"
+                "this SGLang drops a layer's q_a_proj and kv_a_proj_with_mqa, and reports success, "
+                "when they arrive in different requests; upgrade to 1.0.1, or use update_from_disk"
             )
         # A worker's rank in the group is the offset plus its TP rank, so these would collide.
         replicas = 1 if launch.get("enable_dp_attention") else launch.get("dp_size", 1)
@@ -94,8 +110,14 @@ class SGLang(Engine):
                     "update_from_disk, or launch servers with TP alone"
                 )
 
+    def _state(self, server: Server) -> tuple[bool, str | None]:
+        # Older versions lack /ready, and it also fails while a running server counts as unhealthy.
+        paused = not server.request("GET", "/ready").ok and _holds_requests(server)
+        return paused, _info(server, "model_info").get("weight_version")
+
     def _pause(self, server: Server) -> None:
-        server.post("/pause_generation", {"mode": "abort"})
+        mode = "retract" if self._found[server].paused_by_user else "abort"
+        server.post("/pause_generation", {"mode": mode})
         # It is refused until the aborted requests have drained.
         deadline = time.monotonic() + 0.9 * self._timeout
         while (reply := server.request("GET", "/flush_cache")).status == 400:
@@ -104,10 +126,34 @@ class SGLang(Engine):
             time.sleep(_FLUSH_RETRY_S)
         server.accept("/flush_cache", reply)
 
-    def _listen(self, address: str, port: int, world: int, served: list[Served]) -> TorchGroup:
+    def _listen(self, address: str, port: int, world: int, served: list[Served]) -> Transport:
         on_cpu = any(one.details.get("device") == "cpu" for one in served)
-        backend = self._backend or ("gloo" if on_cpu else "nccl")
-        return TorchGroup(address, port, world, backend, self._timeout)
+        if (self._backend or ("gloo" if on_cpu else "nccl")) == "gloo":
+            return GlooGroup(address, port, world, self._timeout)
+        launches = dict(zip(self._servers, (one.details for one in served), strict=True))
+        self._each("preparing NCCL", lambda server: _match_cumem(server, launches[server]))
+        return TorchNcclGroup(address, port, world, self._timeout)
+
+    def _try_out(self, served: list[Served]) -> None:
+        # Over NCCL, workers may connect only now. A session for a draft model would unpack it.
+        drafts = any(one.details.get("speculative_algorithm") for one in served)
+        if isinstance(self._transport, TorchNcclGroup) and not drafts:
+            self._send([(_TRIAL_TENSOR, torch.zeros(1))], self._receive_trial)
+
+    def _receive_trial(self, server: Server, names: Any, dtypes: Any, shapes: Any) -> None:
+        def make_way() -> None:
+            """Unless it is paused, a server takes each step only once it has no request."""
+            if not self._found[server].paused:
+                server.post("/abort_request", {"abort_all": True})
+
+        make_way()
+        self._begin(server, _NO_MODEL)
+        try:
+            make_way()
+            self._receive(server, names, dtypes, shapes, _NO_MODEL)
+        finally:
+            make_way()
+            _end_stale_session(server)
 
     def _join(self, server: Server, transport: TorchGroup, rank_offset: int) -> None:
         request = {
@@ -123,17 +169,22 @@ class SGLang(Engine):
     def _leave(self, server: Server, transport: TorchGroup) -> None:
         server.post("/destroy_weights_update_group", {"group_name": transport.name})
 
-    def _begin(self, server: Server) -> None:
-        path = "/begin_weight_update"
-        reply = server.request("POST", path, _TARGET_ONLY)
+    def _begin(self, server: Server, selector: str = _TARGET) -> None:
+        path, request = "/begin_weight_update", {"selector": selector}
+        reply = server.request("POST", path, request)
         if reply.status == 400:
             _end_stale_session(server)
-            reply = server.request("POST", path, _TARGET_ONLY)
+            reply = server.request("POST", path, request)
         if reply.status != 404:
             server.accept(path, reply)
 
     def _receive(
-        self, server: Server, names: list[str], dtypes: list[str], shapes: list[list[int]]
+        self,
+        server: Server,
+        names: list[str],
+        dtypes: list[str],
+        shapes: list[list[int]],
+        selector: str = _TARGET,
     ) -> None:
         assert isinstance(self._transport, TorchGroup)
         request = {
@@ -142,8 +193,9 @@ class SGLang(Engine):
             "shapes": shapes,
             "group_name": self._transport.name,
             "flush_cache": False,
+            "selector": selector,
         }
-        server.post("/update_weights_from_distributed", request | _TARGET_ONLY)
+        server.post("/update_weights_from_distributed", request)
 
     def _end(self, server: Server) -> None:
         if _has_sessions(server):
@@ -154,25 +206,16 @@ class SGLang(Engine):
         # Otherwise it uses the launch's format, which may be "dummy".
         server.post("/update_weights_from_disk", {"model_path": folder, "load_format": "auto"})
 
-    def _commit(self, server: Server, version: str | None) -> None:
-        if version is not None:
-            # Requests that arrived during the pause have seen no old weights.
-            request = {"new_version": version, "abort_all_requests": False}
-            server.post("/update_weight_version", request)
+    def _set_version(self, server: Server, version: str) -> None:
+        # Requests that arrived during the pause have seen no old weights.
+        server.post("/update_weight_version", {"new_version": version, "abort_all_requests": False})
 
     def _resume(self, server: Server) -> None:
         server.post("/continue_generation")
 
     def _log_probs(self, server: Server, sequences: list[list[int]]) -> list[list[float | None]]:
-        request = {
-            "input_ids": sequences,
-            "sampling_params": {"max_new_tokens": 1, "temperature": 0},
-            "return_logprob": True,
-            "logprob_start_len": 0,
-        }
-        rows = [
-            one["meta_info"]["input_token_logprobs"] for one in server.post("/generate", request)
-        ]
+        replies = server.post("/generate", _scoring(sequences, new_tokens=1))
+        rows = [one["meta_info"]["input_token_logprobs"] for one in replies]
         for row, tokens in zip(rows, sequences, strict=True):
             # It labels the vocabulary's last token 0.
             if any(entry[1] not in (token, 0) for entry, token in zip(row, tokens, strict=False)):
@@ -188,6 +231,35 @@ def _info(server: Server, name: str) -> dict[str, Any]:
     if not isinstance(info, dict):
         raise Error(f"{path} did not give a JSON object; is this an SGLang server?")
     return info
+
+
+def _scoring(sequences: list[list[int]], new_tokens: int) -> dict[str, Any]:
+    return {
+        "input_ids": sequences,
+        "sampling_params": {"max_new_tokens": new_tokens, "temperature": 0},
+        "return_logprob": True,
+        "logprob_start_len": 0,
+    }
+
+
+def _holds_requests(server: Server) -> bool:
+    """A paused server holds even an invalid request, which a busy one turns down at once."""
+    reply = start(partial(server.request, "POST", "/generate", _scoring([[0]], new_tokens=-1)))
+    # The same loop answers both, so a slow server is not taken for a paused one.
+    for _ in range(2):
+        if futures.wait([reply], _HELD_S).done:
+            break
+        _info(server, "model_info")
+    if not reply.done():
+        return True
+    reply.result()
+    return False
+
+
+def _match_cumem(server: Server, launch: dict[str, Any]) -> None:
+    if server.is_on_this_host():
+        needs_it = launch.get("enable_symm_mem") or launch.get("moe_a2a_backend") == "deepep_v2"
+        match_cumem(bool(needs_it))
 
 
 def _has_sessions(server: Server) -> bool:

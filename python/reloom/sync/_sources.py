@@ -1,6 +1,6 @@
 """An open checkpoint and a live model, behind one interface."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
@@ -12,8 +12,10 @@ from reloom._ranks import bytes_of
 from reloom._weights import Weights
 from reloom.sync._calls import start
 from reloom.sync._served import Offer, offer_of
+from reloom.sync._values import require_finite
 
 Bucket = list[tuple[str, Any]]
+Buckets = Generator[Bucket, None, None]
 
 
 class Checkpoint:
@@ -33,26 +35,38 @@ class Checkpoint:
     def pulse(self) -> None:
         pass
 
-    def buckets(
-        self, layout: str, down_proj: Any, size: _options.Size
-    ) -> Generator[Bucket, None, None]:
-        """Reads the next bucket while the caller sends this one, unless this one is oversized."""
-        tensors = self._weights.tensors(
-            layout, dtype=self._dtype, quant=self._quant, down_proj=down_proj
-        )
-        limit = _options.size(size)
-        buckets = _grouped(tensors, limit)
+    def share(self, value: Any) -> Any:
+        return value
 
-        def read() -> Bucket:
-            return next(buckets, [])
+    def survival(self, layout: str, held_in: Sequence[str]) -> float | None:
+        """Of a merged adapter's update, after the coarsest rounding on its way."""
+        quant = self.offer().quantization
+        shares = [self._weights._survival(layout, d, quant) for d in {self._dtype, *held_in}]
+        return min((share for share in shares if share is not None), default=None)
 
-        bucket = read()
-        while bucket:
-            oversized = bucket[0][1].nbytes > limit
-            following = read if oversized else start(read).result
-            yield bucket
-            del bucket
-            bucket = following()
+    def checked_buckets(
+        self, layout: str, down_proj: Any, size: _options.Size, held_in: Sequence[str]
+    ) -> Buckets:
+        """Reads the weights once more than sending needs, but while the engines still serve."""
+        stream = layout, self._dtype, self._quant, down_proj
+        require_finite(self._weights._served_tensors(*stream), held_in)
+        return _read_ahead(self._weights._served_tensors(*stream), _options.size(size))
+
+
+def _read_ahead(tensors: Iterator[tuple[str, Any]], limit: int) -> Buckets:
+    """Reads the next bucket while the caller sends this one, unless this one is oversized."""
+    buckets = _grouped(tensors, limit)
+
+    def read() -> Bucket:
+        return next(buckets, [])
+
+    bucket = read()
+    while bucket:
+        oversized = bucket[0][1].nbytes > limit
+        following = read if oversized else start(read).result
+        yield bucket
+        del bucket
+        bucket = following()
 
 
 def _grouped(tensors: Iterator[tuple[str, Any]], limit: int) -> Iterator[Bucket]:
@@ -91,19 +105,33 @@ class Live:
         with self._model._together() as current:
             current.pulse()
 
-    def buckets(
-        self, layout: str, down_proj: Any, size: _options.Size
-    ) -> Generator[Bucket, None, None]:
-        if not self._quant:
-            yield from self._model._buckets(layout, self._dtype, down_proj, size, 0)
-            return
-        if down_proj == "in-out":
+    def share(self, value: Any) -> Any:
+        """A collective: gives every rank the sender's value."""
+        with self._model._together() as current:
+            return current.gather(value)[0]
+
+    def survival(self, layout: str, held_in: Sequence[str]) -> None:
+        pass
+
+    def checked_buckets(
+        self, layout: str, down_proj: Any, size: _options.Size, held_in: Sequence[str]
+    ) -> Buckets:
+        """A collective, in which the model checks its values and their copies."""
+        if self._quant and down_proj == "in-out":
             raise Error("quantized blocks cannot be transposed")
-        with closing(self._model._buckets(layout, self._dtype, None, size, 0)) as buckets:
-            for bucket in buckets:
-                bucket[:] = [entry for each in bucket for entry in _in_mxfp4(*each)]
-                yield bucket
-                del bucket
+        order = None if self._quant else down_proj
+        buckets: Buckets = self._model._buckets(
+            layout, self._dtype, order, size, 0, held_in=held_in
+        )
+        return _encoded(buckets) if self._quant else buckets
+
+
+def _encoded(buckets: Buckets) -> Buckets:
+    with closing(buckets):
+        for bucket in buckets:
+            bucket[:] = [entry for each in bucket for entry in _in_mxfp4(*each)]
+            yield bucket
+            del bucket
 
 
 def _mxfp4_offer(config: Any) -> Offer:

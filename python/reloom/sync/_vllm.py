@@ -5,6 +5,7 @@ from typing import Any
 
 from reloom._error import Error
 from reloom.sync._engine import Engine
+from reloom.sync._found import Found
 from reloom.sync._http import Server
 from reloom.sync._served import Config, Offer, Served
 from reloom.sync._vllm_group import NcclGroup
@@ -56,6 +57,7 @@ class VLLM(Engine):
             overrides=overrides if isinstance(overrides, dict) else {},
             quantization="mxfp4" if quantization == "gpt_oss_mxfp4" else quantization,
             dtype=model.get("dtype"),
+            joins_while_serving=launch["parallel_config"].get("data_parallel_size", 1) == 1,
             details=launch,
         )
 
@@ -92,12 +94,19 @@ class VLLM(Engine):
             )
         NcclGroup.require_usable()
 
-    def _pause(self, server: Server) -> None:
-        # A failed update leaves it paused, and the sender may have been another process.
-        if server.get("/is_paused")["is_paused"]:
+    def _state(self, server: Server) -> tuple[bool, str | None]:
+        info = server.request("GET", "/weight_info")
+        version = info.body["weight_version"] if info.ok else None
+        return server.get("/is_paused")["is_paused"], version
+
+    def _recover(self, server: Server, found: Found) -> None:
+        # Another client's broken update leaves no mark, and clearing up after none does no harm.
+        if found.unfinished or found.paused:
             self._interrupted.add(server)
-            self._catch_up(server, ignore_errors=True)
-        server.post("/pause?mode=abort")
+        self._catch_up(server, ignore_errors=True)
+
+    def _pause(self, server: Server) -> None:
+        server.post(f"/pause?mode={'keep' if self._found[server].paused_by_user else 'abort'}")
 
     def _listen(self, address: str, port: int, world: int, served: list[Served]) -> NcclGroup:
         return NcclGroup(address, port, world, self._timeout)
@@ -143,13 +152,13 @@ class VLLM(Engine):
         if _has_extension(self._launches[server]):
             _call_workers(server, "reloom_finish_reload")
         self._catch_up(server, ignore_errors=False)
-
-    def _commit(self, server: Server, version: str | None) -> None:
         path = "/reset_prefix_cache?reset_running_requests=true"
         if self._launches[server].get("kv_transfer_config"):
             path += "&reset_external=true"
         server.post(path)
-        if version is not None and _has_route(server, "/update_weight_version"):
+
+    def _set_version(self, server: Server, version: str) -> None:
+        if _has_route(server, "/update_weight_version"):
             server.post("/update_weight_version", {"new_version": version})
 
     def _resume(self, server: Server) -> None:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from reloom._error import Error
 from reloom.sync._group import listening_store
+from reloom.sync._nccl import ADVICE
 
 
 def _sending_device() -> torch.device:
@@ -31,6 +32,8 @@ def _vllm_classes() -> tuple[Any, Any]:
 
 class NcclGroup:
     """vLLM's trainer_init is not used: it needs a port in advance, and cannot be broken off."""
+
+    advice = ADVICE
 
     @staticmethod
     def require_usable() -> None:

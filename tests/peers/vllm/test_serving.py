@@ -1,12 +1,19 @@
 """Real vLLM, judged by transformers' log-probabilities. The first two tests need a fresh server."""
 
+import math
+
 import pytest
 
 import reloom
 from judges import folders, hf_models
 from judges.tensors import read_tensors
+from reloom.sync._calls import start
 
 WRONG = "does not hold these weights"
+
+
+def is_paused(running):
+    return running.server.get("/is_paused")["is_paused"]
 
 
 def assert_holds(running, index, version):
@@ -79,7 +86,8 @@ def test_a_new_client_heals_a_broken_update(
 ):
     def broken_in_a_layer(weights, *args, **options):
         for name, tensor in whole(weights, *args, **options):
-            if name.endswith("layers.1.self_attn.k_proj.weight"):
+            # Reloom also reads the weights before it pauses.
+            if name.endswith("layers.1.self_attn.k_proj.weight") and is_paused(running):
                 if failing == "sender":
                     raise OSError("the disk is gone")
                 name = "no.such.module"
@@ -90,13 +98,45 @@ def test_a_new_client_heals_a_broken_update(
     with monkeypatch.context() as patch, pytest.raises(reloom.Error, match="stays paused"):
         patch.setattr(reloom.Weights, "tensors", broken_in_a_layer)
         running.client(bucket_size=1).update(reloom.open(running.references[1].folder), "lost")
-    assert running.server.get("/is_paused") == {"is_paused": True}
-    assert running.server.get("/weight_info") == {"weight_version": "old"}
+    assert is_paused(running)
+    assert running.server.get("/weight_info") == {"weight_version": "reloom-unfinished:running:old"}
 
     folder = running.references[2].folder
     with running.client() as engine:
         getattr(engine, healed_by)(reloom.open(folder) if healed_by == "update" else folder, "new")
     assert_holds(running, 2, "new")
+
+
+@pytest.mark.parametrize("route", ["update", "update_from_disk"])
+def test_a_users_pause_and_its_requests_outlast_an_update(running, gloo_for_nccl, route):
+    folder = running.references[1].folder
+    running.client().update_from_disk(running.references[0].folder, version="old")
+    running.server.post("/pause?mode=keep")
+    request = {"prompt": [1, 2, 3], "max_tokens": 2, "ignore_eos": True}
+    held = start(lambda: running.server.post("/v1/completions", request))
+    with running.client() as engine:
+        report = getattr(engine, route)(reloom.open(folder) if route == "update" else folder, "new")
+    assert is_paused(running) and report.paused == [running.server.url]
+    assert not held.done()
+    running.server.post("/resume")
+    assert held.result(120)["choices"][0]["finish_reason"] == "length"
+    assert_holds(running, 1, "new")
+
+
+def test_refuses_nan_and_keeps_serving(running, gloo_for_nccl, tmp_path):
+    running.client().update_from_disk(running.references[0].folder, version="sound")
+    folder = folders.copy(running.references[1].folder, tmp_path / "diverged")
+    norm = read_tensors(folder)["model.norm.weight"].clone()
+    norm[-1] = math.nan
+    folders.edit_tensors(folder, {"model.norm.weight": norm})
+    with running.client() as engine:
+        for send, source in [
+            (engine.update, reloom.open(folder)),
+            (engine.update_from_disk, folder),
+        ]:
+            with pytest.raises(reloom.Error, match=r"nothing was sent: model\.norm\.weight.*NaN"):
+                send(source, "diverged")
+    assert_holds(running, 0, "sound")
 
 
 def test_refuses_another_model_and_keeps_serving(running, tmp_path):

@@ -29,15 +29,16 @@ def start_engine(engine_launcher):
 
 @pytest.fixture(scope="session")
 def generations(tmp_path_factory):
-    """Gives three folders of a model in MODELS, which differ in every value."""
-    from judges.hf_models import MODELS, random_model
+    """Gives three folders of one of the tiny models, which differ in every value."""
+    from judges.hf_models import LARGE_FAMILIES, MODELS, random_model
 
     @functools.cache
     def generations(name):
         made = [tmp_path_factory.mktemp(name) for _ in range(3)]
         for seed, folder in enumerate(made):
             # vLLM has this epsilon built into its GPT-OSS.
-            random_model(MODELS[name] | {"rms_norm_eps": 1e-5}, seed).save_pretrained(folder)
+            settings = (MODELS | LARGE_FAMILIES)[name] | {"rms_norm_eps": 1e-5}
+            random_model(settings, seed).save_pretrained(folder)
         return made
 
     return generations

@@ -17,6 +17,8 @@ from judges.engine_stand_in import rollout
 from judges.hf_models import load_model
 
 SGLANG = "judges.engine_sglang:SGLangStandIn"
+# The status after a failed first update.
+UNFINISHED = "paused", "reloom-unfinished:running:default"
 PROMPT = torch.randint(100, (2, 12), generator=torch.Generator().manual_seed(0))
 
 
@@ -40,8 +42,11 @@ class RunningEngine:
         return f"http://127.0.0.1:{self.port}"
 
     def _control(self, name, **body):
+        return self.post(f"/_{name}", **body)
+
+    def post(self, path, /, **body):
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, 60)) as link:
-            link.request("POST", f"/_{name}", json.dumps(body))
+            link.request("POST", path, json.dumps(body))
             response = link.getresponse()
             reply = json.loads(response.read())
         assert response.status == 200, reply
@@ -61,6 +66,11 @@ class RunningEngine:
     @property
     def calls(self):
         return self._control("state")["calls"]
+
+    @property
+    def aborts(self):
+        """How often it was told to abort its requests."""
+        return self._control("state")["aborts"]
 
     @property
     def status(self):

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from judges import nccl_over_gloo
 from judges.engine_stand_in import StandIn
 
 OK = 200, {"success": True, "message": "Success"}
@@ -15,19 +16,34 @@ _FOR_USERS = ("/model_info", "/server_info", "/get_model_info", "/get_server_inf
 
 
 class SGLangStandIn(StandIn):
-    """Other keywords are launch arguments, which /server_info repeats."""
+    """`nccl` names the class in nccl_over_gloo that serves as that backend, which connects on
+    joining if `eager`. Other keywords are launch arguments, which /server_info repeats."""
 
-    def __init__(self, folder, dtype="float32", old=False, api_key=None, admin_key=None, **launch):
-        super().__init__(folder, dtype)
+    def __init__(
+        self,
+        folder,
+        dtype="float32",
+        old=False,
+        api_key=None,
+        admin_key=None,
+        nccl=None,
+        eager=False,
+        healthy=True,
+        **launch,
+    ):
+        super().__init__(folder, "float32" if dtype == "auto" else dtype)
         self.old, self.api_key, self.admin_key = old, api_key, admin_key
         sizes = {"tp_size": 1, "dp_size": 1, "pp_size": 1, "ep_size": 1}
-        self.launch = {"model_path": folder, "device": "cpu", "api_key": api_key} | sizes | launch
-        self.groups, self.in_session = {}, False
+        told = {"dtype": dtype, "version": "0.5.5" if old else "1.0.1", "api_key": api_key}
+        self.launch = {"model_path": folder, "device": "cpu"} | told | sizes | launch
+        self.groups, self.session, self.halves = {}, None, {}
+        self.nccl, self.eager, self.healthy = nccl, eager, healthy
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         info = "/get_" if old else "/"
         self.routes = {
             ("GET", f"{info}model_info"): self.model_info,
-            ("POST", "/pause_generation"): lambda _: self.set(paused=True),
+            ("POST", "/pause_generation"): self.pause,
+            ("POST", "/abort_request"): lambda _: self.set(aborts=self.aborts + 1),
             ("POST", "/continue_generation"): lambda _: self.set(paused=False),
             ("POST", "/update_weight_version"): lambda body: self.set(version=body["new_version"]),
             ("POST", "/generate"): self.generate,
@@ -41,8 +57,9 @@ class SGLangStandIn(StandIn):
         self.schedule("POST", "/update_weights_from_distributed", self.receive)
         self.schedule("POST", "/update_weights_from_disk", self.read)
         if not old:
-            self.schedule("POST", "/begin_weight_update", lambda _: self.switch_session(True))
-            self.schedule("POST", "/end_weight_update", lambda _: self.switch_session(False))
+            self.routes["GET", "/ready"] = self.ready
+            self.schedule("POST", "/begin_weight_update", lambda x: self.switch(x["selector"]))
+            self.schedule("POST", "/end_weight_update", lambda _: self.switch(None))
 
     def schedule(self, method, path, call):
         def in_turn(body):
@@ -52,6 +69,8 @@ class SGLangStandIn(StandIn):
         self.routes[method, path] = in_turn
 
     def authorize(self, path, key):
+        if path == "/ready":
+            return None
         wanted = self.api_key if path in _FOR_USERS else self.admin_key or self.api_key
         return 401 if wanted and key != wanted else None
 
@@ -59,13 +78,19 @@ class SGLangStandIn(StandIn):
         vars(self).update(values)
         return OK
 
+    def pause(self, body):
+        return self.set(paused=True, aborts=self.aborts + (body.get("mode", "abort") == "abort"))
+
+    def ready(self, _):
+        return (200 if self.healthy and not self.paused else 503), ""
+
     def model_info(self, _):
         info = {"model_path": self.launch["model_path"], "weight_version": self.version}
         return 200, info | ({} if self.old else {"model_type": self.model.config["model_type"]})
 
-    def switch_session(self, wanted):
-        assert self.in_session != wanted, f"a session is {'already' if wanted else 'not'} open"
-        return self.set(in_session=wanted)
+    def switch(self, session):
+        assert bool(self.session) != bool(session), "a session is already open, or none is"
+        return self.set(session=session, halves={})
 
     def init_group(self, body):
         name, world, timeout = body["group_name"], body["world_size"], dist.default_pg_timeout
@@ -74,6 +99,15 @@ class SGLangStandIn(StandIn):
             rank = body["rank_offset"] + worker
             url = f"tcp://{body['master_address']}:{body['master_port']}"
             store = dist.PrefixStore(name, next(dist.rendezvous(url, rank, world))[0])
+            if body["backend"] == "nccl":
+                kind = getattr(nccl_over_gloo, self.nccl)
+                options = kind.Options()
+                options.group_name = name
+                store = dist.PrefixStore("cuda/", dist.PrefixStore(f"{name}/", store))
+                group = kind(store, rank, world, options)
+                if self.eager:
+                    group.eager_connect_single_device(None)
+                return group
             if worker:  # Torch lets a process register a name only once.
                 store = dist.PrefixStore("cpu/", dist.PrefixStore(f"{name}/", store))
                 return dist.ProcessGroupGloo(store, rank, world, timeout)
@@ -88,19 +122,35 @@ class SGLangStandIn(StandIn):
         return OK
 
     def destroy_group(self, body):
-        dist.destroy_process_group(self.groups.pop(body["group_name"])[0])
+        group = self.groups.pop(body["group_name"])[0]
+        if not self.nccl:
+            dist.destroy_process_group(group)
         return OK
 
     def receive(self, body):
-        assert self.old or self.in_session, "must run between begin and end"
+        assert self.old or self.session, "must run between begin and end"
+        if self.old:
+            self.halves = {}
         groups = self.groups[body["group_name"]]
         for name, dtype, shape in zip(body["names"], body["dtypes"], body["shapes"], strict=True):
             copies = [torch.empty(shape, dtype=getattr(torch, dtype)) for _ in groups]
             for work in [group.broadcast(x, 0) for group, x in zip(groups, copies, strict=True)]:
                 work.wait()
             assert all(torch.equal(copy, copies[0]) or copy.isnan().any() for copy in copies)
-            self.model.load(name, copies[0])
+            if self.old or self.session == body["selector"] == "target":
+                self.load(name, copies[0])
         return self.set(version=body.get("weight_version") or self.version)
+
+    def load(self, name, tensor):
+        """DeepSeek's two low-rank projections are one parameter, which needs both."""
+        layer, found, rest = name.partition(".self_attn.")
+        fused = found and rest in ("q_a_proj.weight", "kv_a_proj_with_mqa.weight")
+        if not (fused and self.model.config.get("q_lora_rank")):
+            return self.model.load(name, tensor)
+        self.halves.setdefault(layer, {})[name] = tensor
+        if len(self.halves[layer]) == 2:
+            for half in self.halves.pop(layer).items():
+                self.model.load(*half)
 
     def read(self, body):
         assert (body.get("load_format") or self.launch.get("load_format")) != "dummy"
@@ -112,6 +162,7 @@ class SGLangStandIn(StandIn):
         assert body["return_logprob"] and body["logprob_start_len"] == 0
         while self.paused:
             time.sleep(0.01)
+        assert body["sampling_params"]["max_new_tokens"] >= 0
         replies = []
         for tokens in body["input_ids"]:
             scores = [None] + [x if x == x else None for x in self.model.log_probs(tokens)]

@@ -13,6 +13,7 @@ import signal
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl
 
 import torch
 import transformers
@@ -32,7 +33,7 @@ class Model:
         self.module = load_model(folder).requires_grad_(False)
         for parameter in self.module.parameters():  # Not the buffers: rotary angles stay fp32.
             parameter.data = parameter.data.to(getattr(torch, dtype), copy=True)
-        self.parameters = dict(self.module.named_parameters())
+        self.parameters = dict(self.module.named_parameters()) | dict(self.module.named_buffers())
         self.packed = {
             name: tensor.clone()
             for name, tensor in read_tensors(folder).items()
@@ -82,7 +83,7 @@ class StandIn:
     def __init__(self, folder, dtype="float32"):
         self.folder, self.model = folder, Model(folder, dtype)
         self.routes, self.calls = {}, []
-        self.paused, self.version = False, "default"
+        self.paused, self.version, self.aborts = False, "default", 0
         self.faults = collections.defaultdict(collections.deque)
         self.released = threading.Event()
 
@@ -119,7 +120,12 @@ class StandIn:
         self.released.set()
 
     def control_state(self):
-        return {"paused": self.paused, "version": self.version, "calls": self.calls}
+        return {
+            "paused": self.paused,
+            "version": self.version,
+            "calls": self.calls,
+            "aborts": self.aborts,
+        }
 
     def control_rollout(self, ids):
         return [part.tolist() for part in rollout(self.model.module, torch.tensor(ids))]
@@ -129,9 +135,11 @@ def _http_server(engine):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+            path, _, query = self.path.partition("?")
+            body |= dict(parse_qsl(query))
             key = self.headers.get("Authorization", "").removeprefix("Bearer ")
             try:
-                status, reply = engine.answer(self.command, self.path.split("?")[0], body, key)
+                status, reply = engine.answer(self.command, path, body, key)
             except Exception as error:
                 status, reply = 400, {"success": False, "message": repr(error)}
             data = (reply if isinstance(reply, str) else json.dumps(reply)).encode()

@@ -37,7 +37,12 @@ class VLLMStandIn(StandIn):
         super().__init__(folder)
         self.release, self.workers, self.environment = release, workers, environment or {}
         self.launch = {
-            "model_config": {"model": folder, "quantization": None, "hf_overrides": {}},
+            "model_config": {
+                "model": folder,
+                "quantization": None,
+                "hf_overrides": {},
+                "dtype": "torch.float32",
+            },
             "parallel_config": {"worker_extension_cls": ""},
             "device_config": {"device": "cuda"},
             "load_config": {"load_format": "auto"},
@@ -58,9 +63,11 @@ class VLLMStandIn(StandIn):
             ("GET", "/server_info"): lambda _: (200, info),
             ("GET", "/get_world_size"): lambda _: (200, {"world_size": workers}),
             ("GET", "/is_paused"): lambda _: (200, {"is_paused": self.paused}),
-            ("POST", "/pause"): lambda _: self.set(paused=True),
+            ("POST", "/pause"): self.pause,
             ("POST", "/resume"): lambda _: self.set(paused=False),
         }
+        if release >= 27:
+            self.routes["GET", "/weight_info"] = lambda _: (200, {"weight_version": self.version})
         self.core = threading.Lock()
         for path, since, call in [
             ("/reset_prefix_cache", 0, lambda _: (200, {"success": True} if release > 22 else "")),
@@ -85,6 +92,9 @@ class VLLMStandIn(StandIn):
     def set(self, **values):
         vars(self).update(values)
         return OK
+
+    def pause(self, body):
+        return self.set(paused=True, aborts=self.aborts + (body.get("mode", "abort") == "abort"))
 
     def join(self, body):
         def join(worker, master_address, master_port, rank_offset, world_size):

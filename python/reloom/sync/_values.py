@@ -1,0 +1,33 @@
+"""Refuses a checkpoint's values that an engine would hold as NaN or infinity."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from reloom._error import Error
+from reloom.distributed._kernels import DTYPES, magnitudes
+
+# Above this, an MXFP4 scale is NaN, or takes its block's largest code past bf16's range.
+_LARGEST_SCALE = 252
+
+
+def require_finite(tensors: Iterable[tuple[str, torch.Tensor]], held_in: Sequence[str]) -> None:
+    """`held_in` has the dtypes to which the engines cast what they receive."""
+    for name, tensor in tensors:
+        if tensor.is_floating_point():
+            _require_room(name, magnitudes([tensor.view(-1)])[0], held_in)
+        elif name.endswith("_scales") and tensor.max() > _LARGEST_SCALE:
+            raise Error(f"{name} holds a scale that decodes to NaN or infinity")
+        del tensor  # Or it would stay in memory while the next is read.
+
+
+def _require_room(name: str, largest: float, held_in: Sequence[str]) -> None:
+    if not math.isfinite(largest):
+        raise Error(f"{name} holds NaN or infinity; reloom verify says where")
+    for dtype in held_in:
+        if torch.tensor(largest, dtype=torch.float32, device="cpu").to(DTYPES[dtype]).isinf():
+            raise Error(
+                f"{name} holds a value of magnitude {largest:g}, which is "
+                f"infinite in the engine's {dtype}; launch it with a wider --dtype"
+            )
