@@ -6,11 +6,13 @@ import pytest
 import torch
 import transformer_lens
 import transformers
+from safetensors.torch import save_file
 
 import reloom
 import reloom.lens
 from judges import folders
 from judges.hf_models import TOLERANCE, load_model, make_reference, stored_reference
+from judges.tensors import read_config
 from judges.tokenizer import save_tokenizer
 
 
@@ -204,3 +206,19 @@ def test_a_release_without_sinks_is_refused(source, monkeypatch):
     monkeypatch.setattr(transformer_lens, "HookedTransformerConfig", earlier)
     with pytest.raises(reloom.Error, match=r"use_attention_sinks.*transformer-lens==3\.9\.0"):
         load(source)
+
+
+@pytest.mark.parametrize("hooked", [True, False])
+def test_a_small_update_is_rounded_away_only_in_a_named_dtype(hooked, source, tmp_path):
+    config, stem = read_config(source), "model.layers.0.mlp.router.lora_"
+    factors = {
+        f"{stem}A.weight": torch.full((1, config["hidden_size"]), 1e-7),
+        f"{stem}B.weight": torch.ones(config["num_local_experts"], 1),
+    }
+    save_file(factors, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 1, "lora_alpha": 1}')
+    weights = reloom.open(source, lora=tmp_path)
+    with pytest.raises(reloom.Error, match="survives rounding to bf16"):
+        reloom.lens.load(weights, hooked=hooked)
+    assert reloom.lens.load(weights, hooked=hooked, dtype="bf16").cfg.dtype == torch.bfloat16
+    assert reloom.lens.load(source, hooked=hooked).cfg.dtype == torch.bfloat16
