@@ -98,7 +98,7 @@ bool Targets::is_in_chosen_layer(const std::string& name) const {
     for (size_t dot = name.find('.'); dot != std::string::npos;) {
       const size_t next = name.find('.', dot + 1);
       if (next == std::string::npos) break;
-      const auto number = parse_count(std::string_view(name).substr(dot + 1, next - dot - 1));
+      const auto number = parse_count(std::string_view{name}.substr(dot + 1, next - dot - 1));
       if (number && (!is_list || is_list(name.substr(0, dot)))) return number;
       dot = next;
     }
