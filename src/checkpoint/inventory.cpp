@@ -38,6 +38,12 @@ bool is_own(std::string_view name) {
          (folder_part(name).empty() && name.ends_with(".safetensors"));
 }
 
+// Of a distributed checkpoint, which its opener accounts for.
+bool is_record_or_index(std::string_view name) {
+  return name == kDcpIndexFile || name == kMegatronMarkerFile || name == kCommonStateFile ||
+         (folder_part(name).empty() && name.ends_with(".distcp"));
+}
+
 // Files are copied as they are, so a link could smuggle any of the user's into the output. One is
 // followed within the folder, into a store of blobs, or to its namesake in another model's folder.
 bool may_follow(const fs::path& folder, const std::string& name, const fs::path& target) {
@@ -244,10 +250,15 @@ Inventory take_inventory(const fs::path& folder, std::span<const fs::path> elsew
     });
   };
 
+  const bool is_distributed = names.contains(std::string(kDcpIndexFile)) &&
+                              !names.contains(std::string(kIndexFile)) &&
+                              !names.contains(std::string(kSingleWeightsFile));
+
   Inventory inventory;
   std::map<std::string_view, Names> staying;
   for (const std::string& name : names) {
     if (is_own(name) || name.starts_with(kStagingPrefix) || is_elsewhere(name)) continue;
+    if (is_distributed && is_record_or_index(name)) continue;
     std::string_view reason = reason_to_stay(name, others);
     if (reason.empty() && !is_model_file(name) && !code.contains(name)) reason = restricted;
     if (reason.empty()) reason = add_file(folder, name, inventory.files);

@@ -4,7 +4,6 @@
 #include <chrono>
 
 #include "base/checked.h"
-#include "base/json.h"
 #include "base/text.h"
 #include "checkpoint/file_kinds.h"
 #include "checkpoint/folder.h"
@@ -27,16 +26,22 @@ std::optional<fs::path> find_weights(const fs::path& folder, int levels = 4) {
   return std::nullopt;
 }
 
+// The file is not always JSON, since a logged loss may be NaN.
+std::optional<int64_t> trained_steps(const fs::path& state) {
+  constexpr std::string_view kKey = "\"global_step\":";
+  if (!is_file(state)) return std::nullopt;
+  const FileStamps unrecorded;
+  const std::string text = read_file(state, kGiB);
+  const size_t key = text.find(kKey);
+  if (key == std::string::npos) return std::nullopt;
+  const std::string_view rest = std::string_view(text).substr(key + kKey.size());
+  return parse_count(trim(rest.substr(0, rest.find_first_of(",}"))));
+}
+
 // transformers' Trainer leaves its final model at the top, beside its steps.
 bool is_final(const fs::path& file, const Step& step, const fs::path& weights) {
   const fs::path root = file.parent_path();
-  if (const fs::path state = root / "trainer_state.json"; is_file(state)) {
-    const FileStamps unrecorded;
-    const Json values = read_json_object(state);
-    const auto last =
-        in_context(state.string(), [&] { return optional_value<int64_t>(values, "global_step"); });
-    if (last) return *last >= step.number;
-  }
+  if (const auto last = trained_steps(root / "trainer_state.json")) return *last >= step.number;
   if (step.kind != "checkpoint-") return false;
   constexpr auto kSlack = std::chrono::minutes(1);
   std::error_code absent;

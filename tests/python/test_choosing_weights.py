@@ -105,7 +105,9 @@ def test_a_trainers_final_model_converts_until_training_goes_on(make_run):
         os.utime(file, (0, 0))
     with pytest.raises(reloom.Error, match="checkpoint-9"):
         reloom.open(root)
-    write(root, {"trainer_state.json": {"global_step": 9}})
+    write(
+        root, {"trainer_state.json": {"best_global_step": 1, "global_step": 9, "loss": torch.nan}}
+    )
     assert reloom.open(root).describe()["path"] == str(root)
 
 

@@ -119,6 +119,12 @@ def test_a_base_gives_its_files_but_a_lone_config_gives_only_known_ones(fixtures
     assert not OTHER.keys() & others_in(tmp_path / "some").keys()
 
 
+def test_weights_that_are_read_are_not_said_to_stay(fixtures, tmp_path):
+    home = fixtures / "hf/automodel-qwen3-moe"
+    said = convert(home / "dcp-ep2", tmp_path / "out", config=home / "hf")
+    assert "distcp" not in said and ".metadata" not in said and "safetensors" not in said
+
+
 def test_links_and_odd_files_smuggle_nothing_and_stop_nothing(source, tmp_path):
     expected = others_in(source) | {"alias": b"terms"}
     write(tmp_path, {"home/diary": "mine", "source/.env": "mine"})
