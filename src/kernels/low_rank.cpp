@@ -16,7 +16,9 @@ namespace {
 
 #if RELOOM_SCALAR_TARGET
 
-void add_update(const LowRank& update, const FloatLines& out) { scalar::add_low_rank(update, out); }
+void add_update(const LowRank& update, const StoredLines& out) {
+  scalar::add_low_rank(update, out);
+}
 
 #else
 
@@ -33,7 +35,7 @@ constexpr int kGroup = 4;
 // Eight sums at once hide the time that each addition takes. They stay in registers only if the
 // loops over them are unrolled.
 template <int kLines, int kVectors>
-HWY_INLINE void add_tile(const LowRank& update, const FloatLines& out, int64_t line,
+HWY_INLINE void add_tile(const LowRank& update, const StoredLines& out, int64_t line,
                          int64_t index) {
   constexpr int kSums = kLines * kVectors;
   hn::Vec<decltype(kFloats)> sums[kSums];
@@ -61,8 +63,8 @@ HWY_INLINE void add_tile(const LowRank& update, const FloatLines& out, int64_t l
 }
 
 template <int kLines>
-HWY_INLINE void add_panel(const LowRank& update, const FloatLines& out, int64_t line, int64_t index,
-                          int64_t end) {
+HWY_INLINE void add_panel(const LowRank& update, const StoredLines& out, int64_t line,
+                          int64_t index, int64_t end) {
   constexpr int kVectors = 8 / kLines;
   for (; index + kVectors * kLanes <= end; index += kVectors * kLanes) {
     add_tile<kLines, kVectors>(update, out, line, index);
@@ -70,10 +72,10 @@ HWY_INLINE void add_panel(const LowRank& update, const FloatLines& out, int64_t 
   for (; index < end; index += kLanes) add_tile<kLines, 1>(update, out, line, index);
 }
 
-void add_update(const LowRank& given_update, const FloatLines& given_out) {
+void add_update(const LowRank& given_update, const StoredLines& given_out) {
   // Copies, which a store of bytes cannot be taken to change.
   const LowRank update = given_update;
-  const FloatLines out = given_out;
+  const StoredLines out = given_out;
   const int64_t whole = out.length - out.length % kLanes;
   for (int64_t begin = 0; begin < whole; begin += kPanel) {
     const int64_t end = std::min(begin + kPanel, whole);
@@ -97,7 +99,7 @@ namespace reloom {
 
 HWY_EXPORT(add_update);
 
-void add_low_rank(const LowRank& update, const FloatLines& out) {
+void add_low_rank(const LowRank& update, const StoredLines& out) {
   HWY_DYNAMIC_DISPATCH(add_update)(update, out);
 }
 

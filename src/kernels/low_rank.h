@@ -17,7 +17,7 @@ struct LowRank {
 };
 
 // f32 values, with any alignment.
-struct FloatLines {
+struct StoredLines {
   std::byte* first = nullptr;
   std::int64_t stride = 0;  // In bytes.
   std::int64_t count = 0;
@@ -26,11 +26,11 @@ struct FloatLines {
 
 // Each sum runs from k = 0 up, is scaled, and is then added to its value. Every step rounds to f32,
 // so the bits depend neither on the SIMD target nor on how a matrix is cut up or turned.
-void add_low_rank(const LowRank& update, const FloatLines& out);
+void add_low_rank(const LowRank& update, const StoredLines& out);
 
 namespace scalar {
 // From value `begin` of each line on.
-void add_low_rank(const LowRank& update, const FloatLines& out, std::int64_t begin = 0);
+void add_low_rank(const LowRank& update, const StoredLines& out, std::int64_t begin = 0);
 }  // namespace scalar
 
 }  // namespace reloom

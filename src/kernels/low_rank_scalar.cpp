@@ -4,7 +4,7 @@
 
 namespace reloom::scalar {
 
-void add_low_rank(const LowRank& update, const FloatLines& out, std::int64_t begin) {
+void add_low_rank(const LowRank& update, const StoredLines& out, std::int64_t begin) {
   for (std::int64_t line = 0; line < out.count; ++line) {
     for (std::int64_t index = begin; index < out.length; ++index) {
       float sum = 0;
