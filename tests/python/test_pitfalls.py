@@ -187,9 +187,9 @@ def test_pipeline_offsets(export, tmp_path):
 @pytest.mark.parametrize("tied", [False, True])
 def test_vocabulary_padding(export, tmp_path, tied):
     reference = make_reference(tmp_path / "source", "llama", vocab_size=5, tie_word_embeddings=tied)
-    out = export(reference, Parallel(tp=2), vocab_multiple=4)
+    out = export(reference, Parallel(tp=2), vocab_multiple=128)
     saved = dcp.read_dcp(iteration_folder(tmp_path / "saved"))
-    assert len(saved["embedding.word_embeddings.weight"]) == 8
+    assert len(saved["embedding.word_embeddings.weight"]) == 256
     assert read_config(out)["vocab_size"] == 5
     assert_same_bits(out, reference.folder)
 
