@@ -12,6 +12,7 @@ from judges.hf_models import MODELS, load_model, make_reference
 from judges.plain_ranks import launch, random_state
 from judges.tensors import assert_same_bits
 from reloom.distributed import LiveModel
+from test_survival import Adapter
 
 CONFIG = MODELS["gpt-oss"]
 ONE_RANK = reloom.MegatronParallel()
@@ -115,6 +116,26 @@ def test_a_load_is_not_lost_in_copies_nor_taken_for_training(folder):
         live.fingerprint()
     LiveModel(model.state_dict, model.config).load(folder)
     assert_same_bits(model.state_dict(), load_model(folder).state_dict())
+
+
+def test_a_step_during_an_export_is_an_error(folder):
+    model = load_model(folder)
+    tensors = LiveModel(model).tensors(bucket_size=100_000)
+    next(tensors)
+    negate_data(model)
+    with pytest.raises(reloom.Error, match="changed during the export"):
+        list(tensors)
+
+
+def test_a_load_that_would_round_an_adapter_away_is_refused(folder, tmp_path):
+    merged = reloom.open(folder, lora=Adapter(folder, 1e-3).save(tmp_path / "adapter"))
+    live = LiveModel(load_model(folder).bfloat16())
+    with pytest.raises(reloom.Error, match="Load it into an f32 model"):
+        live.load(merged)
+    assert live.fingerprint() == reloom.open(folder).fingerprint()
+    model = load_model(folder)
+    LiveModel(model).load(merged)
+    assert_same_bits(model.state_dict(), dict(merged.tensors(dtype="f32")))
 
 
 def test_fsdp1_and_sharding_after_the_dict_was_made(folder):

@@ -1,6 +1,7 @@
 """A load outlasts the optimizer's next step, or is refused with nothing changed."""
 
 import gc
+import re
 
 import pytest
 import torch
@@ -39,9 +40,21 @@ def second(reference):
 def results(reference, second):
     """Two ranks have half of the experts each, and half of the masters of the rest."""
     given = {"spec": Spec(reference.config), "first": reference.folder, "second": second}
-    cases = [given | {"name": name} for name in OPTIMIZERS]
-    found = launch("judges.optimizer_jobs:load_and_step", cases, Parallel(ep=2))
-    return dict(zip(OPTIMIZERS, found, strict=True))
+    cases = [given | {"job": "load_and_step", "name": name} for name in OPTIMIZERS]
+    llama = make_reference(second.with_name("llama"), "llama", num_hidden_layers=2)
+    cases.append({"job": "one_replica", "spec": Spec(llama.config), "folder": llama.folder})
+    found = launch("judges.optimizer_jobs:run", cases, Parallel(ep=2))
+    return dict(zip([*OPTIMIZERS, "llama"], found, strict=True))
+
+
+def test_a_step_that_is_not_gathered_is_refused_in_any_group(results):
+    for rank in results["llama"]:
+        assert all("start_param_sync" in message for message in rank["errors"])
+        assert rank["same"]
+
+
+def test_llama_3s_factor_is_read_from_the_frequencies(results):
+    assert re.search(r"factor is 8\S* in the config, but 32", results["llama"][0]["factor"])
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

@@ -10,13 +10,12 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from reloom._error import Error
-from reloom.distributed._process import instances, is_offloaded, named, storage_of, values_of
+from reloom.distributed._process import instances, named, sample, storage_of, values_of
 from reloom.distributed._round import Round
 from reloom.torch._state import reshard
 
 Named = list[tuple[str, torch.Tensor]]
 
-_SAMPLED_VALUES = 64
 _ADVICE = "Pass the module, or a function that gives the current dict, as in `model.state_dict`"
 
 
@@ -110,8 +109,7 @@ class _Watch:
 
     def _require_renewed(self, copies: Named) -> None:
         tensors = [tensor for _, tensor in copies]
-        readable = [values for values in map(values_of, tensors) if _is_readable(values)]
-        mark = [(storage_of(t), _version(t)) for t in tensors], _sample(readable)
+        mark = [(storage_of(t), _version(t)) for t in tensors], sample(tensors)
         if mark != self._copies:
             self._copies, self._step = mark, _steps().last
             self._trainable = [
@@ -162,21 +160,7 @@ def _version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
-def _is_readable(values: torch.Tensor) -> bool:
-    plain = type(values) in (torch.Tensor, torch.nn.Parameter) and values.is_floating_point()
-    return plain and not values.is_meta and not is_offloaded(values)
-
-
-def _sample(tensors: list[torch.Tensor]) -> bytes:
-    flat = [tensor.detach().reshape(-1) for tensor in tensors]
-    taken = [each[:: len(each) // _SAMPLED_VALUES + 1].float() for each in flat]
-    # One transfer from each device.
-    devices = dict.fromkeys(each.device for each in taken)
-    joined = (torch.cat([each for each in taken if each.device == device]) for device in devices)
-    return b"".join(bytes(each.view(torch.uint8).tolist()) for each in joined)
-
-
 def _safe_sample(tensor: torch.Tensor) -> bytes | None:
     """Another model's memory on a GPU may be unmapped while its engine sleeps."""
     values = values_of(tensor)
-    return _sample([values]) if values.is_cpu and _is_readable(values) else None
+    return (sample([values]) or None) if values.is_cpu else None

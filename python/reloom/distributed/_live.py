@@ -17,11 +17,11 @@ from reloom.distributed import _load, _reload, _save
 from reloom.distributed._digests import Digests
 from reloom.distributed._given import Given
 from reloom.distributed._masters import Masters
-from reloom.distributed._megatron import MegatronSource
+from reloom.distributed._megatron import MegatronSource, require_gathered
 from reloom.distributed._modules import ModuleSource, has_hf_names
 from reloom.distributed._round import Round, SharedError, in_background
 from reloom.distributed._route import Route, choose_owners, message_bytes
-from reloom.distributed._shards import Held, Shards, Source, device_of, flattened
+from reloom.distributed._shards import Held, Shards, Source, device_of, flattened, glimpse
 from reloom.distributed._team import Team
 from reloom.distributed._transfer import Filled, Transfer
 
@@ -232,10 +232,11 @@ class LiveModel:
             route = self._route(plan, dst, lambda _: receivers)
             narrowest = next((d for d in ("f16", "bf16") if d in (dtype, *held_in)), dtype)
             self._require_fit(current, route, held, narrowest)
-        return self._stream(route, held)
+            before = glimpse(held)
+        return self._stream(route, held, before)
 
     def _stream(
-        self, route: Route, held: Held
+        self, route: Route, held: Held, before: bytes
     ) -> Generator[list[tuple[str, torch.Tensor]], None, None]:
         with self._team.together() as current:
             buckets = self._transfer(current, route, held).buckets()
@@ -244,6 +245,8 @@ class LiveModel:
                 with self._team.paused(current):
                     yield ready.pop()
             ready = [_named(next(buckets))]
+            if glimpse(held) != before:
+                raise Error("the model changed during the export, so its tensors are of two steps")
         # The call is over by now, so a consumer such as zip() need not ask for more than there is.
         if ready[0]:
             yield ready.pop()
@@ -253,6 +256,8 @@ class LiveModel:
         chunks = self._given.chunks(current)
         held = self._shards.held(chunks)
         device = device_of(held)
+        if isinstance(self._source, MegatronSource) and not self._team.is_everyone:
+            require_gathered(chunks)
         if device.type == "cuda":
             # A step, or a gather of its result, may still be running on another stream.
             current.result(in_background(lambda: torch.cuda.synchronize(device)))

@@ -47,7 +47,12 @@ def load(
     resources: _core.Resources,
     current: Round,
 ) -> None:
-    loaders = {n: _core.ShardLoader(weights._core, model, shards.all[n].core) for n in held}
+    core = weights._current()
+    loaders = {n: _core.ShardLoader(core, model, shards.all[n].core) for n in held}
+    if everything := [tensor for tensors in held.values() for tensor in tensors]:
+        dtype = str(max(everything, key=torch.Tensor.numel).dtype).removeprefix("torch.")
+        remedy = 'Load it into an f32 model, or to accept the loss, save it with dtype="bf16" first'
+        weights._require_update_in(dtype, remedy)
     # No rank changes its weights until all have accepted the checkpoint.
     current.barrier()
     for shard, tensors in held.items():

@@ -12,7 +12,7 @@ import torch
 from reloom import _core
 from reloom._error import Error
 from reloom._ranks import MegatronParallel
-from reloom.distributed._process import values_of
+from reloom.distributed._process import instances, named, storage_of, values_of
 from reloom.distributed._round import Round
 
 # The arguments of _core.MegatronPlace, and the trainer's settings for "padding".
@@ -20,6 +20,8 @@ Place = dict[str, Any]
 
 _LAYER = re.compile(r"(?:module\.)*decoder\.layers\.(\d+)\.")
 _WHOLE = (0, 1)
+# Only a longer wave is stretched by the whole factor.
+_LLAMA3_POSITIONS = 8192
 
 
 class MegatronSource:
@@ -40,17 +42,18 @@ class MegatronSource:
         return [c if self._are_dicts else _weights(_unwrap(c)) for c in chunks]
 
     def places(self, chunks: list[Any], model: _core.Model, current: Round) -> list[Place]:
-        """A collective. For modules, it also checks that they compute what the config says."""
+        """A collective. It also checks that the modules compute what the config says."""
         config = json.loads(model.config())
         chunks = chunks if self._are_dicts else [_unwrap(chunk) for chunk in chunks]
-        padding = _padding_settings([] if self._are_dicts else chunks, config["vocab_size"])
+        modules = _modules_behind(chunks) if self._are_dicts else chunks
+        for module in modules:
+            model.check_megatron_settings(json.dumps(_settings(module)))
+        padding = _padding_settings(modules, config["vocab_size"])
         return [place | {"padding": padding} for place in self._places(chunks, model, current)]
 
     def _places(self, chunks: list[Any], model: _core.Model, current: Round) -> list[Place]:
         state = sys.modules.get("megatron.core.parallel_state")
         if not self._are_dicts:
-            for chunk in chunks:
-                model.check_megatron_settings(json.dumps(_settings(chunk)))
             return [_module_place(chunk, state) for chunk in chunks]
         if self._parallel is None and state is not None and state.model_parallel_is_initialized():
             return _counted_places(chunks, state, current)
@@ -70,6 +73,32 @@ class MegatronSource:
         """From any rank's place and headers."""
         where = {key: value for key, value in place.items() if key != "padding"}
         return model.megatron_shard(_core.MegatronPlace(**where), headers, place["padding"])
+
+
+def require_gathered(chunks: list[Any]) -> None:
+    """For a group that may lack the data-parallel copies, whose comparison would show this."""
+    for chunk in chunks:
+        if not getattr(getattr(chunk, "ddp_config", None), "overlap_param_gather", False):
+            continue
+        for group in [*chunk.bucket_groups, *chunk.expert_parallel_bucket_groups]:
+            if not group.param_gather_dispatched or group.param_gather_handle is not None:
+                raise Error(
+                    "with --overlap-param-gather, the last step may not have been gathered; call "
+                    "start_param_sync(force_sync=True) on each chunk first"
+                )
+
+
+def _modules_behind(states: list[Any]) -> list[Any]:
+    """A dict has no settings, but the GPTModel that shares its memory has."""
+    if "megatron.core" not in sys.modules:
+        return []
+    storages = {storage_of(tensor) for _, tensor in named(states)}
+    return [
+        module
+        for module in instances("GPTModel")
+        if hasattr(module, "decoder")
+        and any(storage_of(parameter) in storages for parameter in module.parameters())
+    ]
 
 
 def _weights(chunk: Any) -> dict[str, Any]:
@@ -193,7 +222,20 @@ def _settings(chunk: Any) -> dict[str, Any]:
     ]:
         if hasattr(owner, attribute):
             fields[name] = getattr(owner, attribute)
+    if fields.get("rope_scaling") and (factor := _llama3_factor(chunk, rotary)):
+        fields["rope_scaling_factor"] = factor
     return {name: _plain(value) for name, value in fields.items()}
+
+
+def _llama3_factor(chunk: Any, rotary: Any) -> float | None:
+    """GPTModel does not keep it, but it has divided the lowest frequency."""
+    frequencies = getattr(rotary, "inv_freq", None)
+    if frequencies is None or frequencies.is_meta:
+        return None
+    unscaled = chunk.rotary_base ** (1 / len(frequencies) - 1)
+    if 2 * math.pi / unscaled <= _LLAMA3_POSITIONS:
+        return None
+    return float(f"{unscaled / frequencies[-1].item():.5g}")
 
 
 def _plain(value: Any) -> Any:
@@ -204,5 +246,5 @@ def _plain(value: Any) -> Any:
         return value if math.isfinite(value) else str(value)
     if value is None or isinstance(value, int | str):
         return value
-    named = value if hasattr(value, "__name__") else type(value)
-    return f"{getattr(named, '__module__', '')}.{named.__name__}"
+    known = value if hasattr(value, "__name__") else type(value)
+    return f"{getattr(known, '__module__', '')}.{known.__name__}"

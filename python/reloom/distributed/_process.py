@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+_SAMPLED_VALUES = 64
+
 
 def instances(*class_names: str) -> list[Any]:
     """Every object of a class with one of these names, or of a subclass."""
@@ -58,3 +60,18 @@ def storage_of(tensor: Any) -> StorageWeakRef | None:
 def is_offloaded(tensor: Any) -> bool:
     """Trainers offload a tensor by shrinking its storage, and leave its shape as it was."""
     return bool(tensor.numel() and tensor.untyped_storage().nbytes() == 0)
+
+
+def sample(tensors: Iterable[torch.Tensor]) -> bytes:
+    """A few values of each, which change with a step. It skips those that cannot be read."""
+    flat = [t.detach().reshape(-1) for t in map(values_of, tensors) if _is_readable(t)]
+    taken = [each[:: len(each) // _SAMPLED_VALUES + 1].float() for each in flat]
+    # One transfer from each device.
+    devices = dict.fromkeys(each.device for each in taken)
+    joined = (torch.cat([each for each in taken if each.device == device]) for device in devices)
+    return b"".join(bytes(each.view(torch.uint8).tolist()) for each in joined)
+
+
+def _is_readable(values: torch.Tensor) -> bool:
+    plain = type(values) in (torch.Tensor, torch.nn.Parameter) and values.is_floating_point()
+    return plain and not values.is_meta and not is_offloaded(values)

@@ -13,7 +13,7 @@ from reloom._error import Error
 from reloom._ranks import headers_of
 from reloom.distributed._megatron import MegatronSource
 from reloom.distributed._modules import ModuleSource
-from reloom.distributed._process import is_offloaded
+from reloom.distributed._process import is_offloaded, sample
 from reloom.distributed._round import Round, SharedError
 
 Source = MegatronSource | ModuleSource
@@ -22,6 +22,7 @@ Held = dict[int, list[torch.Tensor]]
 
 # Methods of a DTensor, and of the ShardedTensor that FSDP1 gives without a device mesh.
 _SHARDED = ("to_local", "local_shards")
+_GLIMPSED_TENSORS = 64
 
 
 @dataclass
@@ -95,6 +96,12 @@ def device_of(held: Held) -> torch.device:
 def flattened(held: Held) -> Held:
     """Views, except of tensors that are not contiguous."""
     return {n: [tensor.contiguous().view(-1) for tensor in each] for n, each in held.items()}
+
+
+def glimpse(held: Held) -> bytes:
+    """Enough of the values to show a step."""
+    tensors = [tensor for each in held.values() for tensor in each]
+    return sample(tensors[:: len(tensors) // _GLIMPSED_TENSORS + 1])
 
 
 def _key(headers: Any) -> str:

@@ -27,6 +27,7 @@ class Team:
             self._members = dist.get_process_group_ranks(group)
             store = dist.distributed_c10d._get_process_group_store(group)
         self.size = len(self._members)
+        self.is_everyone = not dist.is_initialized() or self.size == dist.get_world_size()
         # Every rank makes its teams in the same order, so the counts agree.
         number = store.add(f"reloom/teams/{self.rank}", 1)
         self._store = dist.PrefixStore(f"reloom/{number}", store)

@@ -3,8 +3,11 @@
 import judges.megatron_cpu  # isort: skip  # noqa: F401
 
 import dataclasses
+from functools import partial
+from unittest import mock
 
 import torch
+from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.transformer.module import Float16Module
 
 from judges import megatron_model, megatron_weights
@@ -100,6 +103,26 @@ def with_mtp(parallel, spec, twin, input_ids, lacking, out):
     return found | {"without": live.fingerprint(), "report without": live.verify(twin)}
 
 
+def mtp_on_its_own_stage(parallel, spec, twin):
+    layout = f"E{'t' * spec.config['num_hidden_layers']}|mL"
+    config = megatron_model._transformer_config(spec, parallel)
+    config = dataclasses.replace(config, pipeline_model_parallel_layout=layout)
+    # As Megatron-LM does for a stage with no layers, whose own spec is empty.
+    layer = gpt_layer_specs.get_gpt_decoder_layer_specs(config, False, normalization="RMSNorm")[-1]
+    mtp = gpt_layer_specs.get_gpt_mtp_block_spec(config, layer, False)
+    with mock.patch.object(megatron_model, "get_gpt_mtp_block_spec", return_value=mtp):
+        [chunk] = megatron_model.build(spec, parallel, config)
+    LiveModel(chunk, twin).load(twin)
+    assert not any(parameter.isnan().any() for parameter in chunk.parameters())
+    if chunk.pre_process:  # The final norm goes with the last layer.
+        assert chunk.decoder.final_layernorm.weight.equal(
+            read_tensors(twin)["model.norm.weight"].float()
+        )
+    return [
+        dict(LiveModel(given, twin).tensors(dtype="bf16")) for given in (chunk, chunk.state_dict())
+    ]
+
+
 def drift(parallel, spec, twin, rank, name, out):
     """One rank's copy of a parameter differs. Returns what each call says."""
     chunks = _filled(parallel, spec, twin)
@@ -113,4 +136,5 @@ def drift(parallel, spec, twin, rank, name, out):
 def misconfigure(parallel, spec, settings, config):
     chunks = megatron_model.build(spec, parallel)
     vars(chunks[0].config).update(settings)
-    return [error_of(lambda: LiveModel(chunks, spec.config | config))]
+    dicts = [chunk.state_dict() for chunk in chunks]
+    return [error_of(partial(LiveModel, given, spec.config | config)) for given in (chunks, dicts)]

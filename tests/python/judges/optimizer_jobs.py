@@ -11,6 +11,7 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.transformer.module import Float16Module
 
 from judges import megatron_model
+from judges.megatron_ranks import Parallel
 from judges.plain_jobs import error_of
 from reloom.distributed import LiveModel
 
@@ -69,10 +70,12 @@ def _pin(tensor):
     return tensor
 
 
-def _build(chunk, name):
+def _build(chunk, name, overlap=False):
     settings = SETTINGS[name]
     chunk.config.bf16 = True
-    layout = DistributedDataParallelConfig(use_distributed_optimizer=bool(settings))
+    layout = DistributedDataParallelConfig(
+        use_distributed_optimizer=bool(settings), overlap_param_gather=overlap
+    )
     with torch.enable_grad():
         model = DistributedDataParallel(chunk.config, layout, Float16Module(chunk.config, chunk))
     engine = {"Adam": FusedAdam, "USING_PYTORCH_OPTIMIZER": False} if "aware" in name else {}
@@ -97,6 +100,28 @@ def _step(model, optimizer, rate):
     for group in optimizer.param_groups:
         group["lr"] = rate
     assert optimizer.step()[0]
+
+
+def run(parallel, job, **case):
+    return globals()[job](parallel, **case)
+
+
+def one_replica(parallel, spec, folder):
+    """Each rank holds a whole Llama, in a group of its own, and has the masters of half of it."""
+    [chunk] = megatron_model.build(spec, Parallel())
+    LiveModel(chunk, spec.config).load(folder)
+    scaling = spec.config["rope_parameters"] | {"factor": 8.0}
+    found = {
+        "factor": error_of(lambda: LiveModel(chunk, spec.config | {"rope_parameters": scaling}))
+    }
+    with _as_if_on_a_gpu():
+        model, optimizer = _build(chunk, "distributed", overlap=True)
+        group, _ = torch.distributed.new_subgroups(1)
+        alone, both = LiveModel(model, spec.config, group=group), LiveModel(model, spec.config)
+        _step(model, optimizer, 0.1)
+        found["errors"] = [error_of(live.fingerprint) for live in (alone, both)]
+        model.start_param_sync(force_sync=True)
+        return found | {"same": alone.fingerprint() == both.fingerprint()}
 
 
 def load_and_step(parallel, spec, first, second, name):
