@@ -68,8 +68,16 @@ std::vector<std::string> starting_names(std::span<const fs::path> config_folders
   return names;
 }
 
-bool same_quantization(const Json& first, const Json& second) {
-  return first.value("quantization_config", Json()) == second.value("quantization_config", Json());
+// The tensors must say so too: a trainer's save is plain, though its config may be the base's.
+bool is_quantized_like(const Checkpoint& checkpoint, const Checkpoint& base) {
+  const auto settings_of = [](const Checkpoint& each) {
+    return each.config->value("quantization_config", Json());
+  };
+  const auto is_fp8 = [](const SourceChunk& chunk) {
+    return chunk.computed_from() == Encoding::kFp8;
+  };
+  return settings_of(checkpoint) == settings_of(base) &&
+         std::ranges::any_of(checkpoint.source->chunks(), is_fp8);
 }
 
 void borrow_mtp(const Model& model, const Source& base, bool decode, Layout& layout,
@@ -91,6 +99,7 @@ void borrow_mtp(const Model& model, const Source& base, bool decode, Layout& lay
     ContainerTensor stored = base.container().at(tensor.name);
     // Or one FP8 layer would make the whole output an FP8 model.
     if (decode && stored.computed_from) stored.computed_from = Encoding::kBF16;
+    tensor.name += " (restored)";  // A deeper model has a layer of its own by that name.
     container.emplace(tensor.name, std::move(stored));
     layout.push_back(std::move(tensor));
   }
@@ -106,8 +115,7 @@ void add_mtp_of(const Checkpoint& base, Checkpoint& checkpoint) {
   const auto model = std::make_shared<const Model>(std::move(architecture));
   Layout layout = source.layout();
   Container container = source.container();
-  borrow_mtp(*model, *base.source, !same_quantization(*base.config, *checkpoint.config), layout,
-             container);
+  borrow_mtp(*model, *base.source, !is_quantized_like(checkpoint, base), layout, container);
   checkpoint.source = std::make_shared<Source>(model, std::move(layout), std::move(container));
   checkpoint.inputs.insert(checkpoint.inputs.end(), base.inputs.begin(), base.inputs.end());
 }

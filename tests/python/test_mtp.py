@@ -201,6 +201,30 @@ def test_an_fp8_bases_is_restored_as_the_rest_is_stored(run, references, trained
     assert_same_bits(out, read_tensors(tmp_path / "decoded") | read_tensors(trained))
     assert "quantization_config" not in read_config(out)
 
+    # A trainer's save has no config of its own, so it takes the base's.
+    state = dcp.read_dcp(iteration_folder(converted(trained, tmp_path / "start", "megatron")))
+    saved = dcp.write_dcp(tmp_path / "saved", state)
+    assert_same_bits(converted(saved, tmp_path / "back", config=tmp_path / "fp8"), out)
+
+    base = references["deepseek"].config
+    kept = without_mtp(read_tensors(tmp_path / "fp8"), base)
+    lost = write_folder(tmp_path / "lost", kept, read_config(tmp_path / "fp8"))
+    assert_same_bits(converted(lost, tmp_path / "whole", config=tmp_path / "fp8"), tmp_path / "fp8")
+
+
+def test_a_deeper_model_gets_the_bases_layer_and_not_its_own_last(references, tmp_path):
+    base = references["deepseek"]
+    deep = make_mtp_reference(tmp_path / "deep", "deepseek-v3", seed=1, num_hidden_layers=5)
+    own = without_mtp(read_tensors(deep.folder), deep.config)
+    grown = write_folder(tmp_path / "grown", own, deep.config)
+    out = converted(grown, tmp_path / "out", config=base.folder, prefer="checkpoint")
+    moved = {
+        name.replace(".4.", ".5.", 1): tensor
+        for name, tensor in read_tensors(base.folder).items()
+        if name.startswith("model.layers.4.")
+    }
+    assert_same_bits(out, own | moved)
+
 
 def test_a_base_without_weights_restores_nothing(run, trained, tmp_path):
     (tmp_path / "base").mkdir()
