@@ -37,8 +37,14 @@ def results(home, references):
         | {"lacking": home / f"{name}-lacking", "out": home / f"{name}-saved"}
         for name, reference in references.items()
     ]
+    cases.append({"job": "mtp_on_its_own_stage"} | {k: cases[-1][k] for k in ("spec", "twin")})
     found = launch("judges.live_jobs:run", cases, Parallel(tp=2, pp=2, ep=2))
-    return dict(zip(references, found, strict=True))
+    return dict(zip([*references, "own stage"], found, strict=True))
+
+
+def test_it_may_have_a_stage_of_its_own(references, results):
+    for exported in results["own stage"][0]:
+        assert_same_bits(exported, references["glm-4.5"].folder)
 
 
 @each_model

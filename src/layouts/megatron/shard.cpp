@@ -55,8 +55,13 @@ class Builder {
       if (mtp && model.is_mtp(parameter.role)) add_to_mtp(parameter.role);
     }
     prefix_.clear();
+    // With MTP, Megatron puts it on the stage of the last layer, which may not be the last stage.
+    const std::string final_norm = "decoder.final_layernorm.weight";
+    const bool moves = model.architecture().mtp_layers > 0 && !shapes.empty();
+    if (moves ? shapes.contains(final_norm) : place.last) {
+      layout.push_back(alone(final_norm, {Kind::kFinalNorm}));
+    }
     if (!place.last) return;
-    layout.push_back(alone("decoder.final_layernorm.weight", {Kind::kFinalNorm}));
     // A tied head is a copy, and only where the embedding is on another stage.
     const bool tied = model.architecture().tied_embeddings;
     if (!tied || !embeds || shapes.contains("output_layer.weight")) {
