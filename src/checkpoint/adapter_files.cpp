@@ -108,6 +108,15 @@ void stop_also_at(const Json& ids, Checkpoint& checkpoint) {
   }
 }
 
+void keep_stops_of(const Companions& base, Companions& trained) {
+  const std::string name(kGenerationConfig);
+  const Json bases = read_settings(base, name);
+  Json generation = read_settings(trained, name);
+  if (add_stops(as_list(find_value(bases, kStopKey)), generation)) {
+    trained[name] = string_blob(name, json_text(generation));
+  }
+}
+
 void align_stops(const fs::path& adapter, const Json& bases_token, Checkpoint& checkpoint) {
   if (is_file(adapter / kConfigFile)) {
     stop_also_at(as_list(find_value(read_json_object(adapter / kConfigFile), kStopKey)),
@@ -185,7 +194,9 @@ void take_adapters_tokenizer(const fs::path& adapter, Checkpoint& checkpoint) {
   }
 
   const auto holds = [&](std::string_view name) { return trained.contains(std::string(name)); };
-  const bool states_stops = holds(kGenerationConfig);
+  const bool states_stops =
+      find_value(read_settings(trained, kGenerationConfig), kStopKey) != nullptr;
+  if (holds(kGenerationConfig) && !states_stops) keep_stops_of(checkpoint.companions, trained);
   const bool states_tokens = holds(kTokenizerConfig) || holds("special_tokens_map.json");
   const Json bases_token = states_tokens ? stop_token(checkpoint.companions) : Json();
   if (std::ranges::any_of(trained, [](const auto& file) { return is_companion(file.first); })) {

@@ -103,6 +103,7 @@ void add_named_files(std::string text, const std::set<std::string>& names,
 
 std::set<std::string> files_of_custom_code(const fs::path& folder,
                                            const std::set<std::string>& names) {
+  const FileStamps unrecorded;
   std::set<std::string> needed;
   std::vector<std::string> unread;
   const auto need = [&](const std::string& module, const std::string& importer) {

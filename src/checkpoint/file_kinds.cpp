@@ -59,22 +59,42 @@ bool is_legal_text_or_card(std::string_view name) {
                              "model_license", "use_policy", "usage_policy", "third_party_notice"});
 }
 
-bool is_step_or_log(std::string_view part) {
+bool is_step(std::string_view part) {
   // Megatron-Bridge's starting point is no step of training.
-  return (parse_step(part) && part != "iter_0000000") ||
-         is_any(part,
-                {"trainer_state.json", "training_args.bin", "checkpoints", "wandb", "runs", "logs",
-                 "log", "tensorboard", "tb_logs", "mlruns", "lightning_logs", "swanlog", ".hydra",
-                 "log.txt", "logs.txt", "log.jsonl", "logging.jsonl", "metrics.jsonl"}) ||
-         part.starts_with("events.out.tfevents") ||
-         ends_with_any(part, {".log", ".out", ".err", "_log.txt", "_log.jsonl"});
+  if (parse_step(part)) return part != "iter_0000000";
+  return part.find('.') == std::string_view::npos &&
+         starts_with_any(part, {"checkpoint-", "tmp-checkpoint-", "tmp_step_"});
+}
+
+bool is_log(std::string_view part) {
+  const std::string_view stem = part.substr(0, part.find('.'));
+  const bool is_table = ends_with_any(part, {".txt", ".json", ".jsonl", ".csv"});
+  return is_any(part, {"wandb", "runs", "logs", "log", "tensorboard", "tb_logs", "mlruns",
+                       "lightning_logs", "swanlog", ".hydra", "metrics.jsonl", "metrics.csv"}) ||
+         is_any(stem, {"stdout", "stderr"}) || part.starts_with("events.out.tfevents") ||
+         ends_with_any(part, {".log", ".out", ".err"}) ||
+         part.find(".log.") != std::string_view::npos ||
+         (is_table && (is_any(stem, {"log", "logs", "logging"}) || stem.ends_with("_log")));
+}
+
+bool is_optimizer(std::string_view part) {
+  const std::string_view word = part.substr(0, part.find_first_of("._-"));
+  return is_any(word, {"optim", "optimizer"}) && (is_weights_file(part) || part.ends_with(".pkl") ||
+                                                  part.find('.') == std::string_view::npos);
+}
+
+// At any depth.
+bool is_part_of_run(std::string_view part) {
+  return is_step(part) || is_log(part) || (is_optimizer(part) && is_weights_file(part)) ||
+         part.starts_with("training_args.") || is_any(part, {"trainer_state.json", "checkpoints"});
 }
 
 bool is_trainer_state(std::string_view name) {
-  const bool state = starts_with_any(name, {"optim", "scheduler", "scaler", "rng_state",
-                                            "random_states", "train_state", "training_state"});
+  const bool state = starts_with_any(
+      name, {"scheduler", "scaler", "rng_state", "random_states", "train_state", "training_state"});
   return (state && (is_weights_file(name) || name.ends_with(".pkl") ||
                     name.find('.') == std::string_view::npos)) ||
+         is_optimizer(name) ||
          is_any(name, {kTrackerFile, kTrainStateTrackerFile, kRunConfigFile, kDcpIndexFile,
                        "LATEST", "LATEST.txt", "latest", "checkpoint", "all_results.json",
                        "train_results.json", "zero_to_fp32.py"}) ||
@@ -115,8 +135,8 @@ bool is_companion(std::string_view name) {
 
 bool is_model_file(std::string_view name) {
   return is_companion(name) || is_vocabulary(name) ||
-         (is_at_top(name) && (name.ends_with("processor_config.json") || name == "params.json" ||
-                              is_legal_text_or_card(name)));
+         (is_at_top(name) &&
+          (name.ends_with("processor_config.json") || is_legal_text_or_card(name)));
 }
 
 bool is_hidden(std::string_view name) {
@@ -182,15 +202,20 @@ std::optional<Step> parse_step(std::string_view name) {
     name.remove_prefix(name.find("step_"));
   }
   for (const std::string_view kind : {"checkpoint-", "checkpoint_", "global_step_", "global_step",
-                                      "step_", "step-", "iter_", "epoch_", "epoch-"}) {
+                                      "step_", "step-", "step", "iter_", "epoch_", "epoch-"}) {
     if (const auto number = numbered(name, kind)) return Step{kind, *number};
   }
   return std::nullopt;
 }
 
+bool is_progress(std::string_view name) {
+  // DeepSpeed keeps the optimizer in a folder that is named after the step.
+  return name == "trainer_state.json" || is_optimizer(name) || numbered(name, "global_step");
+}
+
 bool is_sign_of_run(std::string_view name) {
   if (name.ends_with('/')) name.remove_suffix(1);
-  return any_part(name, is_step_or_log) || (is_at_top(name) && is_trainer_state(name));
+  return any_part(name, is_part_of_run) || (is_at_top(name) && is_trainer_state(name));
 }
 
 }  // namespace reloom

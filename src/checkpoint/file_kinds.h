@@ -47,6 +47,8 @@ struct Step {
 };
 std::optional<Step> parse_step(std::string_view name);
 
+// A trainer's optimizer, or its record of the iteration.
+bool is_progress(std::string_view name);
 // Trainer state, a step or a log. A folder's name may end with a slash.
 bool is_sign_of_run(std::string_view name);
 

@@ -46,7 +46,9 @@ bool is_record_or_index(std::string_view name) {
 
 // Files are copied as they are, so a link could smuggle any of the user's into the output. One is
 // followed within the folder, into a store of blobs, or to its namesake in another model's folder.
-bool may_follow(const fs::path& folder, const std::string& name, const fs::path& target) {
+// The namesake of `code` or of a known file may be anywhere.
+bool may_follow(const fs::path& folder, const std::string& name, const fs::path& target,
+                bool code = false) {
   if (is_hub_blob(target) || target.string().find("/.git/annex/objects/") != std::string::npos) {
     return true;
   }
@@ -54,7 +56,7 @@ bool may_follow(const fs::path& folder, const std::string& name, const fs::path&
     const std::string inner = target.lexically_relative(top);
     return !is_hidden(inner) && !is_credential(inner);
   }
-  if (is_model_file(name) || name + "/" == kTemplatesFolder) {
+  if (code || is_model_file(name) || name + "/" == kTemplatesFolder) {
     if (target.filename() == last_part(name)) return true;
   }
   const std::string& path = target.native();
@@ -190,14 +192,15 @@ bool is_copy_in(const fs::path& folder, const std::string& name) {
 
 // Empty if the name is no reason to stay.
 std::string_view reason_to_stay(const std::string& name, const OtherWeights& others) {
+  if (others.include(name)) return kOtherWeights;
   if (is_hidden(name)) return kHidden;
   if (is_credential(name)) return kCredential;
-  if (others.include(name)) return kOtherWeights;
   return describes_encoding(name) ? kEncoding : "";
 }
 
 // Adds the file, or tells why it cannot. The model is of no use without a companion.
-std::string_view add_file(const fs::path& folder, const std::string& name, Companions& files) {
+std::string_view add_file(const fs::path& folder, const std::string& name, bool code,
+                          Companions& files) {
   const fs::path path = folder / name;
   if (!is_present(path)) return kNotFetched;
   const bool vital = is_companion(name);
@@ -206,8 +209,8 @@ std::string_view add_file(const fs::path& folder, const std::string& name, Compa
   if (error && vital) fail("cannot open {}: {}", path.string(), error.message());
   if (error) return kUnreadable;
   if (name.ends_with('/')) return ::access(path.c_str(), R_OK) == 0 ? kLeadsOut : kUnreadable;
-  if (!may_follow(folder, name, target)) {
-    if (!vital) return kLeadsOut;
+  if (!may_follow(folder, name, target, code)) {
+    if (!vital && !code && !is_vocabulary(name)) return kLeadsOut;
     fail("{} is a link that leads out of the checkpoint, to {}; replace it with a copy",
          path.string(), target.string());
   }
@@ -236,12 +239,8 @@ std::string shortened(const std::string& name, const Companions& files) {
 Inventory take_inventory(const fs::path& folder, std::span<const fs::path> elsewhere) {
   if (!is_folder(folder)) return {};
   auto [names, restricted] = list_tree(folder);
-  Names code;
-  if (!restricted.empty()) {
-    const FileStamps unrecorded;
-    code = files_of_custom_code(folder, names);
-    names.insert(code.begin(), code.end());
-  }
+  const Names code = files_of_custom_code(folder, names);
+  names.insert(code.begin(), code.end());
   const OtherWeights others(names, [&](const auto& name) { return is_copy_in(folder, name); });
   const fs::path top = fs::absolute(folder).lexically_normal();
   const auto is_elsewhere = [&](const std::string& name) {
@@ -261,7 +260,7 @@ Inventory take_inventory(const fs::path& folder, std::span<const fs::path> elsew
     if (is_distributed && is_record_or_index(name)) continue;
     std::string_view reason = reason_to_stay(name, others);
     if (reason.empty() && !is_model_file(name) && !code.contains(name)) reason = restricted;
-    if (reason.empty()) reason = add_file(folder, name, inventory.files);
+    if (reason.empty()) reason = add_file(folder, name, code.contains(name), inventory.files);
     if (!reason.empty()) staying[reason].insert(name);
   }
   for (const auto& [reason, files] : staying) {

@@ -45,7 +45,15 @@ MegatronIteration follow_tracker(const fs::path& root) {
 }
 
 std::optional<MegatronIteration> choose_iteration(const fs::path& path) {
-  if (is_iteration(path)) return MegatronIteration{path, ""};
+  if (is_iteration(path)) {
+    if (highest(path, "iter_") && is_present(path / kTrackerFile)) {
+      fail(
+          "{} holds both a checkpoint of its own and a run, and either may be stale. Give {} for "
+          "the run, or move the other to a folder of its own",
+          path.string(), follow_tracker(path).folder.string());
+    }
+    return MegatronIteration{path, ""};
+  }
   if (is_present(path / kTrackerFile)) return follow_tracker(path);
   if (const auto newest = highest(path, "iter_")) {
     return MegatronIteration{path / *newest, "the highest iteration"};

@@ -166,7 +166,7 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
   });
   const Layout layout = detect_layout(*model, container, checkpoint.layout);
 
-  if (is_present(folder / "trainer_state.json") || is_present(folder / "optimizer.pt")) {
+  if (std::ranges::any_of(list_folder(folder), is_progress)) {
     checkpoint.left_behind.emplace_back(
         "the optimizer state and the iteration; training from the output starts at 0");
   }

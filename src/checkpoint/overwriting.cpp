@@ -145,6 +145,10 @@ std::vector<std::string> contents_of(const fs::path& folder) {
   return names;
 }
 
+bool holds_tokenizer(const fs::path& folder) {
+  return std::ranges::any_of(list_folder(folder / Earlier(folder).home()), is_vocabulary);
+}
+
 std::map<std::string, std::string> files_to_keep(const fs::path& folder, const FolderPlan& plan) {
   const Earlier earlier(folder);
   const std::string home = home_of(plan);

@@ -3,6 +3,7 @@
 #include "checkpoint/companions.h"
 #include "checkpoint/destination.h"
 #include "checkpoint/lora/survival.h"
+#include "checkpoint/overwriting.h"
 #include "checkpoint/recipe.h"
 #include "checkpoint/writing.h"
 
@@ -57,7 +58,7 @@ const Source* choose_base(const Checkpoint& checkpoint, const Arrangement& arran
 }  // namespace
 
 SaveReport describe_output(const Checkpoint& checkpoint, const Arrangement& arrangement,
-                           const FolderPlan& plan) {
+                           const FolderPlan& plan, const fs::path& overwritten) {
   SaveReport report;
   report.files = std::ssize(plan.weights) + std::ssize(plan.small_files) + std::ssize(plan.copies);
   report.tensors = std::ssize(arrangement.tensors());
@@ -69,7 +70,10 @@ SaveReport describe_output(const Checkpoint& checkpoint, const Arrangement& arra
   for (const std::string& phrase : checkpoint.left_behind) {
     report.notes.push_back("left behind: " + phrase);
   }
-  if (!checkpoint.path.empty() && !has_tokenizer(checkpoint.companions)) {
+  const bool lacks_tokenizer = !has_tokenizer(checkpoint.companions);
+  if (lacks_tokenizer && !overwritten.empty() && holds_tokenizer(overwritten)) {
+    report.notes.push_back(fmt::format("keeping the tokenizer in {}", overwritten.string()));
+  } else if (lacks_tokenizer && !checkpoint.path.empty()) {
     report.notes.emplace_back(
         "warning: the source has no tokenizer, so the output has none; to add it, give the "
         "model's Hugging Face folder with --config");
@@ -104,7 +108,7 @@ SaveReport save_checkpoint(const Checkpoint& checkpoint, const fs::path& path, c
   const FolderPlan plan =
       megatron ? plan_megatron_folder(checkpoint, arrangement, options.max_shard_size)
                : plan_safetensors_folder(checkpoint, arrangement, options.max_shard_size);
-  SaveReport report = describe_output(checkpoint, arrangement, plan);
+  SaveReport report = describe_output(checkpoint, arrangement, plan, options.overwrite ? path : "");
   report.path = path;
   // A coordinator has checked this for its helpers.
   if (step != SaveStep::kHelp) {

@@ -14,7 +14,8 @@ SaveReport save_checkpoint(const Checkpoint& checkpoint, const fs::path& path, c
                            const SaveOptions& options, const RunOptions& run,
                            const Checkpoint* base = nullptr, SaveStep step = SaveStep::kAll);
 
+// `overwritten` is the destination, if its checkpoint is to be replaced.
 SaveReport describe_output(const Checkpoint& checkpoint, const Arrangement& arrangement,
-                           const FolderPlan& plan);
+                           const FolderPlan& plan, const fs::path& overwritten = {});
 
 }  // namespace reloom

@@ -80,10 +80,11 @@ class Judge {
 std::vector<std::string> list_safetensors(const fs::path& folder) {
   std::vector<std::string> names;
   for (const std::string& name : list_folder(folder)) {
-    if (is_hidden(name) || is_adapter_file(name) || is_sign_of_run(name)) continue;
+    if (is_hidden(name) || is_adapter_file(name)) continue;
     if (name.ends_with(".safetensors")) {
       names.push_back(name);
-    } else if (is_folder(folder / name) && !is_present(folder / name / kConfigFile)) {
+    } else if (!is_sign_of_run(name) && is_folder(folder / name) &&
+               !is_present(folder / name / kConfigFile)) {
       std::error_code unreadable;
       for (const auto& entry : fs::directory_iterator(folder / name, unreadable)) {
         const fs::path file = entry.path().filename();
@@ -102,6 +103,29 @@ Container read_leniently(const fs::path& path) {
   } catch (const Error&) {
     return {};
   }
+}
+
+// What the shards of one save have in common: the name, less the shard's number.
+std::string series_of(const std::string& name) {
+  const size_t of = name.find("-of-");
+  if (of == std::string::npos || of == 0) return name;
+  return name.substr(0, name.find_last_not_of("0123456789", of - 1) + 1) + name.substr(of);
+}
+
+// The series that are other saves of the model. A name alone could hide a head or a layer.
+std::set<std::string> find_copies(const fs::path& folder, std::span<const std::string> names,
+                                  const Judge& judge) {
+  std::set<std::string> copies;
+  for (const std::string& name : names) {
+    const std::string series = series_of(name);
+    if (!is_named_as_copy(name) || copies.contains(series)) continue;
+    const Container tensors = read_leniently(folder / name);
+    if (tensors.empty() || name.starts_with("consolidated") || is_whole_model(tensors) ||
+        (series != name && judge.count_known(tensors) > 0)) {
+      copies.insert(series);
+    }
+  }
+  return copies;
 }
 
 [[noreturn]] void fail_unindexed(const fs::path& folder, const std::string& name,
@@ -125,24 +149,18 @@ void add_unindexed_weights(const Architecture& architecture, UnindexedChoice cho
   std::erase_if(names, [&](const std::string& name) { return read.contains(folder / name); });
 
   const Judge judge(architecture, container);
-  std::set<int64_t> stale;  // The shard counts of earlier saves.
-  for (const std::string& name : names) {
-    const auto count = shard_count_of(name);
-    if (!count || stale.contains(*count)) continue;
-    const Container tensors = read_leniently(folder / name);
-    if (tensors.empty() || judge.count_known(tensors) > 0) stale.insert(*count);
-  }
+  std::set<std::string> copies = find_copies(folder, names, judge);
+  for (const fs::path& file : read) copies.erase(series_of(file.filename()));
 
   std::vector<fs::path> mtp;
   std::vector<std::string> left;
   for (const std::string& name : names) {
     const bool at_top = folder_part(name).empty();
-    const auto count = shard_count_of(name);
-    const bool by_name = count ? stale.contains(*count) : is_named_as_copy(name);
+    const bool is_copy = at_top && copies.contains(series_of(name));
     // One in a subfolder travels as it is, unless it completes the model.
-    const bool may_stay = choice.leaves_rest || by_name || !at_top;
+    const bool may_stay = choice.leaves_rest || is_copy || is_sign_of_run(name) || !at_top;
     const Container tensors = (may_stay ? read_leniently : read_unrecorded)(folder / name);
-    const bool is_mtp = !(count && by_name) && judge.are_mtp(tensors);
+    const bool is_mtp = !is_copy && judge.are_mtp(tensors);
     if (is_mtp && choice.takes_mtp) {
       mtp.push_back(folder / name);
     } else if (is_mtp && !choice.leaves_rest) {

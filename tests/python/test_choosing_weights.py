@@ -83,6 +83,7 @@ def test_a_trainers_save_wins_over_an_export_in_a_step(make_run, save, export, p
         (ITERATION | STEP, LATEST | {TRACKER: "7"}, ["epoch_0_step_9", TRACKER]),
         ({"release": "iteration"} | STEP, {TRACKER: "release"}, ["epoch_0_step_9", "release"]),
         ({"checkpoints/step_2/model": "shards", ".": "hf"}, {}, ["step_2", "model.safetensors"]),
+        (ITERATION | {".": "iteration"}, {TRACKER: "7"}, ["iter_0000007", "of its own"]),
         ({"checkpoint-9": "hf", "consolidated": "hf"}, {}, ["checkpoint-9", "consolidated"]),
         ({"checkpoint-9": "hf", ".": "hf"}, {"trainer_state.json": {"global_step": 8}}, ["-9"]),
         ({".": "hf"}, ["latest", "global_step9/mp_rank_00_model_states.pt"], ["global_step9"]),
@@ -92,7 +93,7 @@ def test_an_export_beside_steps_that_nothing_settles(run, make_run, places, file
     root = make_run(places, files)
     convert = ["convert", root, root.parent / "out", "--to", "hf"]
     folders.assert_refused(run, root.parent, *convert, naming=naming)
-    if "." in places:
+    if places.get(".") == "hf":
         assert reloom.open(root / "model.safetensors.index.json").describe()["path"] == str(root)
 
 
@@ -192,6 +193,13 @@ def test_an_adapters_inline_template_and_generation_config_win(base, adapter):
     assert load_model(out).generation_config.eos_token_id == [7]
 
 
+def test_an_adapters_generation_config_that_names_no_stop_token_loses_none(base, adapter):
+    trained = save_trained_tokenizer(base, adapter)
+    out = merge(base, write(adapter, {"generation_config.json": {"max_new_tokens": 5}}))
+    generation = load_model(out).generation_config
+    assert (generation.max_new_tokens, generation.eos_token_id) == (5, [trained.eos_token_id, 2])
+
+
 def test_a_named_adapter_finds_its_trainers_tokenizer(base, adapter, tmp_path):
     save_trained_tokenizer(base, write(tmp_path / "checkpoint-5", ["training_args.bin", "run.sh"]))
     out = merge(base, adapter.rename(tmp_path / "checkpoint-5/chat"))
@@ -266,6 +274,24 @@ def test_other_weights_outside_the_index_are_refused(run, base, tmp_path, tensor
     assert_same_bits(tmp_path / "out", tensors)
 
 
+@pytest.mark.parametrize(
+    ("name", "tensor"),
+    [
+        ("model.v_head", "v_head.weight"),
+        ("weights", "mtp.fc.weight"),
+        ("checkpoint_head", "lm_head.weight"),
+        ("model-head-00001-of-00001", "score.weight"),
+        ("model-00003-of-00002", "lm_head.weight"),
+    ],
+)
+def test_a_name_like_a_copys_hides_no_weights(base, tmp_path, name, tensor):
+    reloom.convert(base, tmp_path / "shards", "hf", max_shard_size=7000, fsync=False)
+    assert (tmp_path / "shards/model-00002-of-00002.safetensors").exists()
+    save_file({tensor: torch.ones(12, 16)}, tmp_path / f"shards/{name}.safetensors")
+    with pytest.raises(reloom.Error, match=f"{name}.safetensors.*{tensor}"):
+        reloom.open(tmp_path / "shards")
+
+
 def test_copies_and_other_tensors_stay_and_are_listed(base, tmp_path):
     tensors = {name: value.clone() for name, value in read_tensors(base).items()}
     extras = {
@@ -273,6 +299,10 @@ def test_copies_and_other_tensors_stay_and_are_listed(base, tmp_path):
         "head": {"lm_head.weight": tensors["lm_head.weight"]},
         "theirs": {"tok_embeddings.weight": torch.ones(1), "layers.0.wq.weight": torch.ones(1)},
         "activations": {"logits": torch.ones(1)},
+        "optimizer": {"lm_head.weight": torch.ones(1)},
+        "model.fp16-00001-of-00002": {"lm_head.weight": torch.ones(1)},
+        "model.fp16-00002-of-00002": {"model.rotary.weight": torch.ones(1)},
+        "consolidated-00002-of-00002": {"output.weight": torch.ones(1)},
     }
     for name, content in extras.items():
         save_file(content, base / f"{name}.safetensors")

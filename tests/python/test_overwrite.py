@@ -48,8 +48,10 @@ def test_its_own_output_is_replaced_in_every_layout(convert, full, out):
 
 @pytest.mark.parametrize("before", ["hf", "megatron", "automodel"])
 def test_the_same_models_tokenizer_is_kept(convert, bare, full, out, before):
+    assert "no tokenizer" in convert(bare, before).stderr
     convert(full, before)
-    convert(bare)
+    said = convert(bare).stderr
+    assert "no tokenizer" not in said and "keeping the tokenizer" in said
     assert others_in(out) == others_in(full)
     assert chat_words(out) == ["first", "hello", "wörld"]
     assert_same_bits(out, bare)

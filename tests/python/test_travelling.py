@@ -16,7 +16,7 @@ from judges.model_files import CODE, COPIES, KNOWN, OTHER, others_in, update, wr
 from judges.tensors import assert_same_bits, read_tensors
 from judges.tokenizer import save_tokenizer
 
-PRIVATE = ["train.py", "launch.sh", "args.yaml", "data/train.jsonl", "readme.sh"]
+PRIVATE = ["train.py", "launch.sh", "args.yaml", "data/train.jsonl", "readme.sh", "params.json"]
 
 
 @pytest.fixture
@@ -33,6 +33,7 @@ def convert(source, out, to="hf", **options):
 @pytest.mark.parametrize("layout", ["hf", "megatron", "megatron-bridge", "automodel", "openai"])
 def test_every_file_of_a_plain_folder_travels(fixtures, source, tmp_path, layout):
     write(source, OTHER | CODE | {"tekken.json": "{}", "hf/notes.md": "", "head/config.json": "{}"})
+    write(source, ["optimization/notes.md", "checkpoint-notes.md", "params.json"])
     save_file({"linear.weight": torch.ones(2)}, source / "head/model.safetensors")
     expected = others_in(source)
     staying = [*COPIES, ".env", "figures/.x", "__pycache__/a.pyc", "hf_token.txt", "dtypes.json"]
@@ -65,6 +66,8 @@ def test_a_tokenizer_with_custom_code_loads(source, tmp_path, monkeypatch, sign)
         *("trainer_state.json", "training_args.bin", "optimizer.pt", "rng_state_0.pth", "latest"),
         *("checkpoint-5/x", "global_step3/x", "out/step_2/x", "wandb/x", "runs/a/events"),
         *("train.log", "slurm-12.out", "eval/events.out.tfevents.1", "trainer_log.jsonl"),
+        *("optimizer.bin", "state/optimizer.pt", "checkpoint-last/x", "tmp_step_3/x", "step300/x"),
+        *("train.log.1", "training_log.csv", "training_args.json", "stdout.txt"),
     ],
 )
 def test_only_known_files_travel_from_a_run(source, tmp_path, sign):
@@ -72,7 +75,7 @@ def test_only_known_files_travel_from_a_run(source, tmp_path, sign):
     said = convert(write(source, [sign, *PRIVATE]), tmp_path / "out")
     assert others_in(tmp_path / "out") == expected
     assert [name for name in [sign, *PRIVATE] if name.split("/")[0] not in said] == []
-    assert ("optimizer state" in said) == (sign in ("trainer_state.json", "optimizer.pt"))
+    assert ("optimizer state" in said) == sign.startswith(("trainer_state", "optimizer", "global"))
 
 
 def test_what_a_runs_custom_code_imports_travels(source, tmp_path):
@@ -138,6 +141,17 @@ def test_links_and_odd_files_smuggle_nothing_and_stop_nothing(source, tmp_path):
     assert [name for name in [*links, "pipe", "logo.png"] if name not in said] == []
 
 
+@pytest.mark.parametrize("name", ["letters.py", "tekken.json"])
+def test_a_link_to_what_a_tokenizer_needs_is_followed_or_refused(source, tmp_path, name):
+    expected = others_in(write(source, CODE | {"tekken.json": "{}"}))
+    (source / name).symlink_to((source / name).rename(tmp_path / name))
+    convert(source, tmp_path / "out")
+    assert others_in(tmp_path / "out") == expected
+    (tmp_path / name).symlink_to((tmp_path / name).rename(tmp_path / "diary"))
+    with pytest.raises(reloom.Error, match=f"{name} is a link that leads out"):
+        reloom.open(source)
+
+
 def test_a_folder_of_links_to_another_model(source, tmp_path):
     (tmp_path / "links").mkdir()
     for entry in write(source, OTHER).iterdir():
@@ -150,7 +164,7 @@ def test_output_inside_the_source_does_not_travel(source):
     expected = others_in(source)
     for layout in ["megatron-bridge", "automodel", "hf"]:
         convert(source, source / layout, layout)
-    convert(source, source / "hf", overwrite=True)
+    assert convert(source, source / "hf", overwrite=True).count("megatron-bridge/") == 1
     assert others_in(source / "hf") == expected
 
 
