@@ -40,7 +40,7 @@ std::vector<std::string> imported_modules(const std::string& code) {
   std::istringstream lines(code);
   std::string statement;
   for (std::string line; std::getline(lines, line);) {
-    const std::string_view text = trim(std::string_view(line).substr(0, line.find('#')));
+    const std::string_view text = trim(std::string_view{line}.substr(0, line.find('#')));
     if (statement.empty() && !text.starts_with("from ") && !text.starts_with("import ")) continue;
     (statement += ' ') += text;
     const bool open = std::ranges::count(statement, '(') > std::ranges::count(statement, ')');

@@ -148,7 +148,7 @@ bool is_hidden(std::string_view name) {
 bool is_credential(std::string_view name) {
   return any_part(name, [](std::string_view part) {
     const std::string lower = lower_case(part);
-    const std::string_view stem = std::string_view(lower).substr(0, lower.find('.'));
+    const std::string_view stem = std::string_view{lower}.substr(0, lower.find('.'));
     return is_any(stem, {"token", "stored_tokens", "secret", "secrets", "netrc", "password",
                          "id_rsa", "id_ecdsa", "id_ed25519", "service_account", "service-account",
                          "hf_token", "access_token", "auth_token"}) ||

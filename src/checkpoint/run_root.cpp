@@ -34,7 +34,7 @@ std::optional<int64_t> trained_steps(const fs::path& state) {
   const std::string text = read_file(state, kGiB);
   const size_t key = text.find(kKey);
   if (key == std::string::npos) return std::nullopt;
-  const std::string_view rest = std::string_view(text).substr(key + kKey.size());
+  const std::string_view rest = std::string_view{text}.substr(key + kKey.size());
   return parse_count(trim(rest.substr(0, rest.find_first_of(",}"))));
 }
 
