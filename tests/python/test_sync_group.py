@@ -1,6 +1,8 @@
 """Forming SGLang's update group. NCCL's rendezvous runs over gloo here, and for real in gpu/."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -20,7 +22,8 @@ def qwen(generations):
 
 @pytest.fixture
 def gloo_for_nccl(monkeypatch):
-    monkeypatch.setattr(dist, "ProcessGroupNCCL", nccl_over_gloo.Backend, raising=False)
+    for name in ("ProcessGroupNCCL", "ProcessGroupNCCL2"):
+        monkeypatch.setattr(dist, name, nccl_over_gloo.Backend, raising=False)
     monkeypatch.setattr(_nccl, "sending_device", lambda: torch.device("cpu"))
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     monkeypatch.setenv(CUMEM, "0")
@@ -65,6 +68,31 @@ def test_a_mismatch_is_found_before_pausing(start_engine, qwen, gloo_for_nccl, e
         send([engine], qwen[1])
     assert_never_paused(engine, qwen[0])
     engine.post("/begin_weight_update", selector="all")  # No session was left open.
+
+
+_MAKE_AND_CONNECT = """
+import datetime, os, torch
+from reloom.distributed._nccl import nccl_backend
+
+store, device = torch.distributed.HashStore(), torch.device("cuda", 3)
+backend = nccl_backend(store, 0, [0, 1], "name", device, datetime.timedelta(seconds=5))
+print("made for", backend.bound_device_id, flush=True)
+try:
+    backend.eager_connect_single_device(device)
+except RuntimeError:
+    print("looked for the GPU", flush=True)
+os._exit(0)  # With no driver, its destructor aborts.
+"""
+
+
+@pytest.mark.skipif(
+    getattr(dist, "ProcessGroupNCCL", 0) is not getattr(dist, "ProcessGroupNCCL2", None)
+    or torch.cuda.is_available(),
+    reason="needs torch 2.16's NCCL backend, and no GPU",
+)
+def test_torchs_own_backend_connects_only_when_asked():
+    ran = subprocess.run([sys.executable, "-c", _MAKE_AND_CONNECT], capture_output=True, text=True)
+    assert ran.stdout.splitlines() == ["made for cuda:3", "looked for the GPU"], ran.stderr
 
 
 def test_cumem_is_matched_or_refused(start_engine, qwen, gloo_for_nccl, monkeypatch):

@@ -15,7 +15,7 @@ _RAISING = {"TORCH_NCCL_BLOCKING_WAIT": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": 
 
 
 @contextlib.contextmanager
-def raising_errors() -> Iterator[None]:
+def _raising_errors() -> Iterator[None]:
     """For a ProcessGroupNCCL's constructor, which has no other way to be told."""
     before = {name: os.environ[name] for name in _RAISING if name in os.environ}
     os.environ.update(_RAISING)
@@ -27,21 +27,35 @@ def raising_errors() -> Iterator[None]:
         os.environ.update(before)
 
 
+def nccl_backend(
+    store: Any, rank: int, members: list[int], name: str, device: torch.device, timeout: timedelta
+) -> Any:
+    """It waits for no other rank until its `eager_connect_single_device`."""
+    kind: Any = dist.ProcessGroupNCCL
+    options = kind.Options()
+    options._timeout = timeout
+    options.global_ranks_in_group = members
+    options.group_name = name  # From torch 2.16, the rendezvous is keyed on it.
+    with _raising_errors():
+        if kind is not getattr(dist, "ProcessGroupNCCL2", None):
+            return kind(store, rank, len(members), options)
+        # Left to itself, this constructor would connect, and on the GPU of the rank's number.
+        options.lazy_init = True
+        backend = kind(store, rank, len(members), options, device)
+    backend.options.lazy_init = False
+    return backend
+
+
 def nccl_group(
     store: Any, rank: int, members: list[int], device: torch.device, timeout: timedelta
 ) -> Any:
     """Connects as `new_group` would. But all of a job's ranks must call that, members or not, or
     they come to disagree on the name of the trainer's next group."""
     torch.cuda.set_device(device)
-    options = dist.ProcessGroupNCCL.Options()
-    options._timeout = timeout
-    options.global_ranks_in_group = members
-    options.group_name = "reloom-live"  # Later versions key the rendezvous on it, within `store`.
-    with raising_errors():
-        backend = dist.ProcessGroupNCCL(store, rank, len(members), options)
+    backend = nccl_backend(store, rank, members, "reloom-live", device, timeout)
+    backend.eager_connect_single_device(device)
     group = dist.ProcessGroup(store, rank, len(members))
     group._set_default_backend(dist.ProcessGroup.BackendType.NCCL)
     group.bound_device_id = device
     group._register_backend(device, dist.ProcessGroup.BackendType.NCCL, backend)
-    backend.eager_connect_single_device(device)
     return group

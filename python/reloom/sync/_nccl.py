@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from reloom._error import Error
-from reloom.distributed._nccl import raising_errors
+from reloom.distributed._nccl import nccl_backend
 from reloom.sync._calls import start
 from reloom.sync._group import TorchGroup
 
@@ -54,12 +54,8 @@ class TorchNcclGroup(TorchGroup):
     def __init__(self, address: str, port: int, world: int, timeout: float) -> None:
         self.device = sending_device()
         super().__init__(address, port, world, timeout)
-        kind: Any = dist.ProcessGroupNCCL
-        options = kind.Options()
-        options._timeout = self._timeout
-        options.group_name = self.name
-        with raising_errors():
-            self._group = kind(self._client("cuda"), 0, world, options)
+        store, members = self._client("cuda"), list(range(world))
+        self._group = nccl_backend(store, 0, members, self.name, self.device, self._timeout)
 
     def join(self) -> None:
         """Workers connect either as they join or at the first broadcast, so this only starts to."""

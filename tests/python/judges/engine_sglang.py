@@ -102,7 +102,7 @@ class SGLangStandIn(StandIn):
             if body["backend"] == "nccl":
                 kind = getattr(nccl_over_gloo, self.nccl)
                 options = kind.Options()
-                options.group_name = name
+                options.group_name, options.lazy_init = name, not self.eager
                 store = dist.PrefixStore("cuda/", dist.PrefixStore(f"{name}/", store))
                 group = kind(store, rank, world, options)
                 if self.eager:

@@ -8,19 +8,25 @@ import torch.distributed as dist
 
 
 class Backend:
-    """Like ProcessGroupNCCL, it connects on request or at the first broadcast."""
+    """Like torch 2.16's, it connects as it is made, or with `lazy_init` at the first broadcast."""
 
     legacy = False
 
     @staticmethod
     def Options():
-        return types.SimpleNamespace(group_name="")
+        return types.SimpleNamespace(group_name="", lazy_init=False)
 
-    def __init__(self, store, rank, world, options):
-        self._place, self._gloo = (store, rank, world), None
+    def __init__(self, store, rank, world, options, device=None):
+        self._place, self._gloo, self.options = (store, rank, world), None, options
         self._key = "0" if self.legacy else f"{options.group_name or 'nccl2'}/nccl_storekey_0"
+        if not self.legacy:
+            self.eager_connect_single_device(device)
 
     def eager_connect_single_device(self, device):
+        if not self.options.lazy_init:
+            self._connect()
+
+    def _connect(self):
         if self._gloo is not None:
             return
         store, rank, world = self._place
@@ -33,7 +39,7 @@ class Backend:
         self._gloo = dist.ProcessGroupGloo(store, rank, world, options)
 
     def broadcast(self, tensor, root):
-        self.eager_connect_single_device(None)
+        self._connect()
         return self._gloo.broadcast(tensor, root)
 
     def abort(self):
@@ -41,9 +47,11 @@ class Backend:
 
 
 class LegacyBackend(Backend):
+    """It connects on request or at the first broadcast."""
+
     legacy = True
 
 
 class MismatchedBackend(LegacyBackend):
-    def eager_connect_single_device(self, device):
+    def _connect(self):
         raise RuntimeError("Mismatched NCCL version detected")
