@@ -103,7 +103,8 @@ def test_masters_in_torch_optimizers(reference, second, frozen):
 def test_a_master_out_of_reach_is_a_refusal(reference, second, sign, words):
     model = load_model(reference.folder)
     setattr(model.lm_head.weight, sign, torch.zeros(3))
-    live = LiveModel(model)
-    with pytest.raises(reloom.Error, match=f"{words}.*Load before"):
-        live.load(second)
+    for given in (model, model.state_dict):
+        live = LiveModel(given, model.config)
+        with pytest.raises(reloom.Error, match=f"{words}.*Load before"):
+            live.load(second)
     assert live.fingerprint() == reloom.open(reference.folder).fingerprint()

@@ -30,15 +30,17 @@ class Masters:
         self._names = {storage_of(tensor): name for name, tensor in tensors}
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._scaled: list[tuple[Any, torch.Tensor]] = []
-        found = instances("MegatronOptimizer", "Optimizer")
+        found = instances("MegatronOptimizer", "Optimizer", "Parameter")
         inner = [each for each in found if issubclass(type(each), torch.optim.Optimizer)]
-        for optimizer in found:
-            self._add(_megatron_masters(vars(optimizer)))
+        for each in found:
+            self._add(_megatron_masters(getattr(each, "__dict__", {})))
         for optimizer in inner:
             self._add(_listed_masters(vars(optimizer)))
             self._add_states(optimizer)
-        for name, tensor in tensors:
-            self._require_reached(name, tensor)
+        # A state dict's tensors are detached, and lack what trainers put on the parameters.
+        for tensor in [*(tensor for _, tensor in tensors), *found]:
+            if (name := self._name_of(tensor)) is not None:
+                self._require_reached(name, tensor)
 
     def update(self) -> None:
         """From the parameters as they are now. Moments are left as they were."""
