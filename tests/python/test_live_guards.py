@@ -103,6 +103,25 @@ def test_a_dict_or_a_list_may_be_renewed(folder):
             assert_same_bits(dict(live.tensors()), model.state_dict())
 
 
+def test_copies_that_are_still_right_are_not_stale(folder):
+    model, receiver = load_model(folder), load_model(folder)
+    negate(receiver)
+    live = LiveModel(copy_of(model), model.config)
+    receiver.load_state_dict(dict(live.tensors()))
+    model(torch.tensor([[1, 2]])).logits.sum().backward()
+    torch.optim.AdamW(model.parameters(), lr=0.0).step()
+    assert_same_bits(dict(live.tensors(dtype="keep")), model.state_dict())
+
+    model.zero_grad()
+    model.lm_head.requires_grad_(False)
+    live = LiveModel(partly_copied(model), model.config)
+    step(model)
+    assert_same_bits(dict(live.tensors()), model.state_dict())
+    model.lm_head.weight[7, 7] += 1
+    with pytest.raises(reloom.Error, match="stale"):
+        live.fingerprint()
+
+
 def test_a_load_is_not_lost_in_copies_nor_taken_for_training(folder):
     model = load_model(folder)
     negate(model)

@@ -2,6 +2,7 @@
 
 import time
 import weakref
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -9,8 +10,9 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from reloom import _core
 from reloom._error import Error
-from reloom.distributed._process import instances, named, sample, storage_of, values_of
+from reloom.distributed._process import equal, instances, named, sample, storage_of, values_of
 from reloom.distributed._round import Round
 from reloom.torch._state import reshard
 
@@ -57,14 +59,17 @@ class Given:
 
 
 class _Steps:
-    """When any optimizer in this process last took a step. Megatron's wrap torch's."""
+    """When any optimizer in this process last moved a weight. Megatron's wrap torch's."""
 
     def __init__(self) -> None:
         self.last = 0
         register_optimizer_step_post_hook(self._note)
 
-    def _note(self, *_: Any) -> None:
-        self.last = time.monotonic_ns()
+    def _note(self, optimizer: Any, *_: Any) -> None:
+        # A warm-up starts at zero. Reading a rate that is a tensor would stall its GPU.
+        rates = (group.get("lr") for group in optimizer.param_groups)
+        if not all(isinstance(rate, int | float) and rate == 0 for rate in rates):
+            self.last = time.monotonic_ns()
 
 
 _steps = cache(_Steps)
@@ -86,10 +91,9 @@ class _Watch:
         self.copies_among_originals: list[str] = []
 
     def require_current(self, tensors: Named) -> None:
-        for home in {id(home): home() for home in self._homes.values()}.values():
-            if home is not None:
-                reshard(home)
-        shown = {storage_of(t): root for root in self._roots for t in _tensors_of(root())}
+        for model in self._models():
+            reshard(model)
+        shown = {storage_of(t): root for root in self._roots for _, t in _tensors_of(root())}
         homes, copies = {}, []
         for name, tensor in tensors:
             storage = storage_of(tensor)
@@ -107,30 +111,52 @@ class _Watch:
         if copies:
             self._require_renewed(copies)
 
+    def _models(self) -> list[torch.nn.Module]:
+        """Those with which the dict shares memory."""
+        homes = {id(home): home() for home in self._homes.values()}
+        return [model for model in homes.values() if model is not None]
+
     def _require_renewed(self, copies: Named) -> None:
         tensors = [tensor for _, tensor in copies]
         mark = [(storage_of(t), _version(t)) for t in tensors], sample(tensors)
         if mark != self._copies:
             self._copies, self._step = mark, _steps().last
             self._trainable = [
-                _Seen(root, t)
+                _Seen(root, name, t)
                 for root in self._roots
-                for t in _tensors_of(root())
+                for name, t in _tensors_of(root())
                 if t.requires_grad and storage_of(t) is not None
             ]
-        elif self._step != _steps().last or any(each.changed() for each in self._trainable):
+        elif self._was_training(copies) and not self._equal_their_originals(copies):
             raise Error(
                 f"the dict is stale: it holds copies, such as {copies[0][0]}, and none has changed "
                 f"though a model in this process has. {_ADVICE}. For weights that are meant to "
                 "stay as they are, pass `lambda: state`"
             )
 
+    def _was_training(self, copies: Named) -> bool:
+        """A model that only took the dict's values has not left it behind."""
+        state = {_core.unwrapped_name(name): copy for name, copy in copies}
+        changed = (each for each in self._trainable if each.changed())
+        return self._step != _steps().last or not all(each.is_in(state) for each in changed)
+
+    def _equal_their_originals(self, copies: Named) -> bool:
+        """As those of frozen weights do. The dict's other tensors tell which model it is of."""
+        originals = defaultdict(list)
+        for model in self._models():
+            for name, tensor in _tensors_of(model):
+                originals[_core.unwrapped_name(name)].append(tensor)
+        pairs = [(copy, originals[_core.unwrapped_name(name)]) for name, copy in copies]
+        return all(found and all(equal(copy, each) for each in found) for copy, found in pairs)
+
 
 class _Seen:
     """A parameter of some model in this process, as it once was."""
 
-    def __init__(self, root: weakref.ref[torch.nn.Module], parameter: torch.Tensor) -> None:
-        self._root, self._parameter = root, weakref.ref(parameter)
+    def __init__(
+        self, root: weakref.ref[torch.nn.Module], name: str, parameter: torch.Tensor
+    ) -> None:
+        self._root, self._name, self._parameter = root, name, weakref.ref(parameter)
         self._version, self._sample = _version(parameter), _safe_sample(parameter)
 
     def changed(self) -> bool:
@@ -140,17 +166,23 @@ class _Seen:
         samples = {self._sample, _safe_sample(parameter)} - {None}
         return _version(parameter) != self._version or len(samples) > 1
 
+    def is_in(self, state: Mapping[str, torch.Tensor]) -> bool:
+        parameter, copy = self._parameter(), state.get(_core.unwrapped_name(self._name))
+        if parameter is None or copy is None or _safe_sample(parameter) is None:
+            return False
+        return equal(copy, parameter)
+
 
 def _is_module(found: Any) -> bool:
     return issubclass(type(found), torch.nn.Module) and "_modules" in vars(found)
 
 
-def _tensors_of(root: torch.nn.Module | None) -> list[torch.Tensor]:
+def _tensors_of(root: torch.nn.Module | None) -> Named:
     """With none of a wrapper's hooks."""
     return [
-        tensor
-        for module in ([] if root is None else torch.nn.Module.modules(root))
-        for tensor in (*module._parameters.values(), *module._buffers.values())
+        (f"{prefix}.{name}".lstrip("."), tensor)
+        for prefix, module in ([] if root is None else root.named_modules())
+        for name, tensor in (*module._parameters.items(), *module._buffers.items())
         if tensor is not None
     ]
 

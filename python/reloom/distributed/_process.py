@@ -72,6 +72,15 @@ def sample(tensors: Iterable[torch.Tensor]) -> bytes:
     return b"".join(bytes(each.view(torch.uint8).tolist()) for each in joined)
 
 
+def equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """In the narrower of their dtypes. False if either cannot be read."""
+    first, second = values_of(first), values_of(second)
+    if not (_is_readable(first) and _is_readable(second)):
+        return False
+    dtype = min(first.dtype, second.dtype, key=lambda each: each.itemsize)
+    return torch.equal(first.detach().to(dtype), second.detach().to(first.device, dtype))
+
+
 def _is_readable(values: torch.Tensor) -> bool:
     plain = type(values) in (torch.Tensor, torch.nn.Parameter) and values.is_floating_point()
     return plain and not values.is_meta and not is_offloaded(values)
