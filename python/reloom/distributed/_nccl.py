@@ -37,7 +37,7 @@ def nccl_backend(
     options.global_ranks_in_group = members
     options.group_name = name  # From torch 2.16, the rendezvous is keyed on it.
     with _raising_errors():
-        if kind is not getattr(dist, "ProcessGroupNCCL2", None):
+        if dist.ProcessGroupNCCL is not getattr(dist, "ProcessGroupNCCL2", None):
             return kind(store, rank, len(members), options)
         # Left to itself, this constructor would connect, and on the GPU of the rank's number.
         options.lazy_init = True

@@ -78,7 +78,7 @@ def equal(first: torch.Tensor, second: torch.Tensor) -> bool:
     if not (_is_readable(first) and _is_readable(second)):
         return False
     dtype = min(first.dtype, second.dtype, key=lambda each: each.itemsize)
-    return torch.equal(first.detach().to(dtype), second.detach().to(first.device, dtype))
+    return bool(first.detach().to(dtype).equal(second.detach().to(first.device, dtype)))
 
 
 def _is_readable(values: torch.Tensor) -> bool:
