@@ -17,6 +17,8 @@ namespace {
 
 // To bring a correlation this low, an update must be 1.7 times as large as the weights.
 constexpr double kLeastKinship = 0.5;
+// One foreign line in 64, such as one head's, leaves a tile at 0.984. MXFP4 leaves it above 0.99.
+constexpr double kNoForeignLines = 0.989;
 // Training does not make the largest magnitude this many times larger.
 constexpr double kMostGrowth = 16;
 // Shorter ones are unlike by chance.
@@ -237,7 +239,7 @@ std::vector<Suspect> find_suspects(const Model& model, std::span<const Parameter
     for (int64_t expert = 0; expert < std::ssize(difference.experts); ++expert) {
       const auto& [differs, moments, lowest] = difference.experts[static_cast<size_t>(expert)];
       // One row of a router is a whole expert's, and leaves the rest close.
-      const bool close = lowest >= kArrangedAlike && parameter.role.kind != Kind::kRouter;
+      const bool close = lowest >= kNoForeignLines && parameter.role.kind != Kind::kRouter;
       if (!differs || close || explained(pairs[pair], expert)) continue;
       Suspect& suspect = suspects.emplace_back(Suspect{pair, expert});
       if (parameter.role.is_matrix() && moments.count == values)

@@ -135,6 +135,13 @@ def test_repair_refuses_a_matrix_that_is_garbage_in_part(write, tmp_path, also_m
     )
 
 
+def test_one_spoiled_head_among_64(sample, faults_in):
+    base = sample("tiny-llama", num_hidden_layers=1, num_attention_heads=64, head_dim=8)
+    model = base.copy()
+    scramble(model.tensors["model.layers.0.self_attn.o_proj.weight"][:, 8:16])
+    assert faults_in(model, base) == {("layers.0.attention.out", "unrelated")}
+
+
 def test_a_router_row_and_a_norm(many, faults_in):
     base = many()
     model = fine_tuned(base)
