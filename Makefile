@@ -46,7 +46,7 @@ package: configured
 	cmake --build build --target reloom_command reloom_python file_faults
 
 wheel: build-packages
-	@scripts/make-wheel.sh dist
+	@scripts/make-wheel.sh dist $(filter %-dev,$(BUILD_PACKAGES))
 
 gpu-kit: wheel
 	@scripts/make-gpu-kit.sh dist/reloom-*.whl
