@@ -16,6 +16,6 @@ SaveReport save_checkpoint(const Checkpoint& checkpoint, const fs::path& path, c
 
 // `overwritten` is the destination, if its checkpoint is to be replaced.
 SaveReport describe_output(const Checkpoint& checkpoint, const Arrangement& arrangement,
-                           const FolderPlan& plan, const fs::path& overwritten = {});
+                           const FolderPlan& plan, const fs::path& overwritten);
 
 }  // namespace reloom

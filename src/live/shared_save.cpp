@@ -12,7 +12,6 @@ SharedSave::SharedSave(std::shared_ptr<const Exchange> exchange, std::span<const
   if (owners.size() != arrangement.tensors().size()) fail("each tensor needs one owner");
   plan_ =
       plan_safetensors_folder(exchange_->checkpoint(), arrangement, options.max_shard_size, owners);
-  report_ = describe_output(exchange_->checkpoint(), arrangement, plan_);
   for (const PlannedFile& file : plan_.weights) {
     for (const Segment& segment : file.segments)
       unwritten_[segment.tensor] = {files_.size(), &segment};
@@ -25,6 +24,8 @@ SharedSave::SharedSave(std::shared_ptr<const Exchange> exchange, std::span<const
 fs::path SharedSave::begin(const fs::path& destination) {
   const Destination checked(destination, options_.overwrite, exchange_->checkpoint().inputs,
                             &plan_);
+  report_ = describe_output(exchange_->checkpoint(), exchange_->arrangement(), plan_,
+                            options_.overwrite ? destination : "");
   checked.check_space(report_.bytes);
   report_.path = destination;
   staging_ = std::make_unique<Staging>(checked, options_.fsync);
