@@ -378,7 +378,8 @@ def test_repair_keeps_fp8(tmp_path):
 def test_a_live_model_is_sent_in_mxfp4(gpt_oss, dtype):
     model = load_model(gpt_oss).to(dtype)
     source = source_of(LiveModel(model), None, "mxfp4")
-    sent = dict(entry for bucket in source.buckets("sglang", None, "100KB") for entry in bucket)
+    buckets = source.checked_buckets("sglang", None, "100KB", held_in=())
+    sent = dict(entry for bucket in buckets for entry in bucket)
     assert source.offer().quantization == "mxfp4"
     assert_same_bits(sent, quantizers.in_mxfp4(model.state_dict()))
 

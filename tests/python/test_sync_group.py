@@ -86,12 +86,12 @@ os._exit(0)  # With no driver, its destructor aborts.
 
 
 @pytest.mark.skipif(
-    getattr(dist, "ProcessGroupNCCL", 0) is not getattr(dist, "ProcessGroupNCCL2", None)
-    or torch.cuda.is_available(),
-    reason="needs torch 2.16's NCCL backend, and no GPU",
+    getattr(dist, "ProcessGroupNCCL", 0) is not getattr(dist, "ProcessGroupNCCL2", None),
+    reason="needs torch 2.16's NCCL backend",
 )
 def test_torchs_own_backend_connects_only_when_asked():
-    ran = subprocess.run([sys.executable, "-c", _MAKE_AND_CONNECT], capture_output=True, text=True)
+    command, no_gpu = [sys.executable, "-c", _MAKE_AND_CONNECT], {"CUDA_VISIBLE_DEVICES": ""}
+    ran = subprocess.run(command, capture_output=True, text=True, env=os.environ | no_gpu)
     assert ran.stdout.splitlines() == ["made for cuda:3", "looked for the GPU"], ran.stderr
 
 

@@ -117,7 +117,7 @@ def placed_at_random(rank, folder, seed):
             placements = [Shard(0), _StridedShard(1, split_factor=2)]
         elif name.endswith("q_proj.weight"):
             placements = [_StridedShard(0, split_factor=2), Shard(0)]  # FSDP2 over TP.
-        state[name] = distribute_tensor(tensor, mesh, placements, src_data_rank=None)
+        state[name] = distribute_tensor(tensor.clone(), mesh, placements, src_data_rank=None)
     live = LiveModel(state, model.config)
     result = {"hf": dict(live.tensors(dtype="bf16")), "fingerprint": live.fingerprint()}
     for tensor in state.values():
