@@ -29,12 +29,16 @@ TEST(Fork, WaitsUntilASectionIsComplete) {
   ForkSafeMutex inner;
   std::atomic<bool> entered = false;
   bool complete = false;
-  const std::jthread holder([&] {
-    const std::scoped_lock lock(outer);
-    entered = true;
-    std::this_thread::sleep_for(std::chrono::milliseconds(50));
-    const std::scoped_lock nested(inner);
-    complete = true;
+  const std::jthread holder([&](const std::stop_token& stop) {
+    {
+      const std::scoped_lock lock(outer);
+      entered = true;
+      std::this_thread::sleep_for(std::chrono::milliseconds(50));
+      const std::scoped_lock nested(inner);
+      complete = true;
+    }
+    // In the child, TSan would call a thread that had finished a leak.
+    while (!stop.stop_requested()) std::this_thread::yield();
   });
   while (!entered) std::this_thread::yield();
   EXPECT_TRUE(holds_in_child([&] {
