@@ -34,7 +34,9 @@ constexpr std::string_view kUnreadable = "unreadable, or Git LFS pointers";
 constexpr std::string_view kLeadsOut = "links that lead out of the folder";
 
 bool is_own(std::string_view name) {
-  return name == kConfigFile || name == kIndexFile || name == kAutomodelFileMap ||
+  // Automodel's maps give each tensor's file and dtype in that save alone.
+  const bool automodel_map = name == kAutomodelFileMap || name == "fqn_to_dtype_mapping.json";
+  return name == kConfigFile || name == kIndexFile || automodel_map ||
          (folder_part(name).empty() && name.ends_with(".safetensors"));
 }
 
