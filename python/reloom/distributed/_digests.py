@@ -11,8 +11,6 @@ from reloom.distributed._round import Round, SharedError
 from reloom.distributed._shards import Held, Shards
 
 _VERSION = 1
-# The least magnitude that rounds to infinity.
-_OVERFLOWS = {"bf16": (2 - 2**-8) * 2.0**127, "f16": (2 - 2**-11) * 2.0**15}
 
 
 class Digests:
@@ -122,6 +120,6 @@ def shared_tables(digests: dict[str, str]) -> dict[str, str]:
 def _fault(magnitude: float, dtype: str | None) -> str | None:
     if not math.isfinite(magnitude):
         return "NaN or infinite values"
-    if dtype in _OVERFLOWS and magnitude >= _OVERFLOWS[dtype]:
+    if _kernels.overflows(magnitude, dtype):
         return f"values too large for {dtype}, up to {magnitude:g}"
     return None

@@ -8,6 +8,8 @@ from reloom import _core
 
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
+# The least magnitude that rounds to infinity.
+_OVERFLOWS = {"bf16": (2 - 2**-8) * 2.0**127, "f16": (2 - 2**-11) * 2.0**15}
 
 _HUGE_PAGE = 2 << 20
 # A digest in torch needs several int64 temporaries for each value.
@@ -50,6 +52,10 @@ def magnitudes_in_torch(tensors: Sequence[torch.Tensor]) -> list[float]:
     ends = [t.aminmax() if t.numel() else t.new_zeros(2).unbind() for t in tensors]
     pairs = torch.stack([end for pair in ends for end in pair]).view(-1, 2)
     return list(pairs.float().abs().amax(1).tolist())
+
+
+def overflows(magnitude: float, dtype: str | None) -> bool:
+    return dtype in _OVERFLOWS and magnitude >= _OVERFLOWS[dtype]
 
 
 def copy_in_torch(

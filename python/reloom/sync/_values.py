@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from reloom._error import Error
-from reloom.distributed._kernels import DTYPES, magnitudes
+from reloom.distributed._kernels import magnitudes, overflows
 
 # Above this, an MXFP4 scale is NaN, or takes its block's largest code past bf16's range.
 _LARGEST_SCALE = 252
@@ -26,7 +26,7 @@ def _require_room(name: str, largest: float, held_in: Sequence[str]) -> None:
     if not math.isfinite(largest):
         raise Error(f"{name} holds NaN or infinity; reloom verify says where")
     for dtype in held_in:
-        if torch.tensor(largest, dtype=torch.float32, device="cpu").to(DTYPES[dtype]).isinf():
+        if overflows(largest, dtype):
             raise Error(
                 f"{name} holds a value of magnitude {largest:g}, which is "
                 f"infinite in the engine's {dtype}; launch it with a wider --dtype"
