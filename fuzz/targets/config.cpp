@@ -2,7 +2,7 @@
 // it.
 #include "models/config.h"
 
-#include "checkpoint/lora/settings.h"
+#include "adapters/settings.h"
 #include "harness.h"
 #include "layouts/hf.h"
 #include "layouts/hooked.h"

@@ -1,6 +1,7 @@
 // The index of a distributed checkpoint, put beside real records. If it opens, weights are read.
-#include "checkpoint/tensor_reader.h"
 #include "harness.h"
+#include "open/open.h"
+#include "save/tensor_reader.h"
 
 namespace reloom::fuzz {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "containers/bytes.h"
 #include "harness.h"
-#include "plan/fp8_source.h"
+#include "source/fp8_source.h"
 
 namespace reloom::fuzz {
 namespace {

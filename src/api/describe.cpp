@@ -1,7 +1,7 @@
 #include "api/state.h"
 #include "base/json.h"
 #include "layouts/megatron/layout.h"
-#include "plan/fp8_source.h"
+#include "source/fp8_source.h"
 
 namespace reloom {
 

@@ -1,6 +1,6 @@
+#include "adapters/survival.h"
 #include "api/state.h"
-#include "checkpoint/lora/survival.h"
-#include "checkpoint/tensor_reader.h"
+#include "save/tensor_reader.h"
 
 namespace reloom {
 

@@ -1,10 +1,11 @@
 #include "api/state.h"
 #include "base/json.h"
-#include "checkpoint/arrangement.h"
-#include "checkpoint/sample.h"
-#include "checkpoint/save.h"
 #include "models/presets.h"
-#include "plan/fp8_source.h"
+#include "open/open.h"
+#include "open/sample.h"
+#include "save/arrangement.h"
+#include "save/save.h"
+#include "source/fp8_source.h"
 
 namespace reloom {
 

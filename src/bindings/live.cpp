@@ -15,7 +15,6 @@
 #include "base/buffer.h"
 #include "base/json.h"
 #include "bindings/arrays.h"
-#include "checkpoint/restoring_mtp.h"
 #include "kernels/magnitude.h"
 #include "layouts/megatron/model_fields.h"
 #include "layouts/megatron/settings.h"
@@ -24,6 +23,7 @@
 #include "live/shard_io.h"
 #include "live/shared_save.h"
 #include "models/config.h"
+#include "open/restoring_mtp.h"
 
 namespace reloom::python {
 namespace {

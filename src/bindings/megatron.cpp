@@ -5,8 +5,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "api/state.h"
-#include "checkpoint/megatron_keys.h"
-#include "checkpoint/shards.h"
+#include "open/megatron_keys.h"
+#include "open/shards.h"
 
 namespace reloom::python {
 

@@ -7,15 +7,15 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "adapters/survival.h"
 #include "api/state.h"
 #include "base/choice.h"
 #include "bindings/arrays.h"
 #include "checkpoint/companions.h"
-#include "checkpoint/lora/survival.h"
-#include "checkpoint/shards.h"
-#include "checkpoint/tensor_reader.h"
+#include "open/shards.h"
 #include "plan/encoder.h"
 #include "runtime/expert_store.h"
+#include "save/tensor_reader.h"
 #include "verify/logits.h"
 
 namespace reloom::python {

@@ -18,12 +18,12 @@
 #include "bindings/models.h"
 #include "checkpoint/hub.h"
 #include "checkpoint/inventory.h"
-#include "checkpoint/save.h"
 #include "cli/command.h"
 #include "cli/comparing.h"
 #include "layouts/hooked.h"
 #include "models/config.h"
 #include "reloom/reloom.h"
+#include "save/save.h"
 
 namespace reloom::python {
 namespace {

@@ -8,8 +8,8 @@
 #include "base/file.h"
 #include "base/json_fwd.h"
 #include "layouts/megatron/options.h"
-#include "plan/source.h"
 #include "reloom/options.h"
+#include "source/source.h"
 
 namespace reloom {
 
@@ -38,8 +38,5 @@ struct Checkpoint {
 
   [[nodiscard]] const Model& model() const { return source->model(); }
 };
-
-// Recognises the folder, reads its headers and checks that it holds one whole model.
-Checkpoint open_checkpoint(const fs::path& path, const OpenOptions& options);
 
 }  // namespace reloom

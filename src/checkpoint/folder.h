@@ -21,6 +21,12 @@ constexpr std::string_view kRunConfigFile = "run_config.yaml";
 // Where layouts with no place for them carry the Hugging Face config and tokenizer.
 constexpr std::string_view kCarriedFolder = "hf";
 
+// NeMo Automodel's names.
+constexpr std::string_view kAutomodelFolder = "model";
+constexpr std::string_view kAutomodelSettingsFolder = ".hf_metadata";
+constexpr std::string_view kAutomodelFileMap = "fqn_to_file_index_mapping.json";
+constexpr std::string_view kConsolidatedFolder = "consolidated";
+
 // Folders that Reloom builds output in start with this.
 constexpr std::string_view kStagingPrefix = ".reloom-partial-";
 

@@ -7,7 +7,6 @@
 #include <optional>
 
 #include "base/text.h"
-#include "checkpoint/automodel_run.h"
 #include "checkpoint/custom_code.h"
 #include "checkpoint/file_kinds.h"
 #include "checkpoint/folder.h"

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "plan/gatherer.h"
+#include "source/gatherer.h"
 
 namespace reloom {
 namespace {

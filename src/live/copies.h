@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "plan/move.h"
+#include "source/move.h"
 
 namespace reloom {
 

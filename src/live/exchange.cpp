@@ -3,7 +3,7 @@
 #include <map>
 #include <set>
 
-#include "checkpoint/restoring_mtp.h"
+#include "open/restoring_mtp.h"
 
 namespace reloom {
 namespace {

@@ -5,9 +5,9 @@
 #include <span>
 #include <vector>
 
-#include "checkpoint/arrangement.h"
-#include "checkpoint/shards.h"
 #include "live/copies.h"
+#include "open/shards.h"
+#include "save/arrangement.h"
 
 namespace reloom {
 

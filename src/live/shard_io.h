@@ -7,7 +7,7 @@
 #include "base/runner.h"
 #include "layouts/shard.h"
 #include "live/copies.h"
-#include "plan/checked_reader.h"
+#include "source/checked_reader.h"
 
 namespace reloom {
 

@@ -1,6 +1,6 @@
 #include "live/shared_save.h"
 
-#include "checkpoint/save.h"
+#include "save/save.h"
 
 namespace reloom {
 

@@ -5,9 +5,9 @@
 #include <optional>
 #include <span>
 
-#include "checkpoint/folder_plan.h"
-#include "checkpoint/staging.h"
 #include "live/exchange.h"
+#include "publish/folder_plan.h"
+#include "publish/staging.h"
 #include "reloom/reloom.h"
 
 namespace reloom {

@@ -1,9 +1,9 @@
 #pragma once
 
 #include "base/runner.h"
-#include "plan/gatherer.h"
 #include "plan/losses.h"
 #include "plan/output_tensor.h"
+#include "source/gatherer.h"
 
 namespace reloom {
 

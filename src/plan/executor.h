@@ -3,9 +3,9 @@
 #include <span>
 
 #include "base/runner.h"
-#include "plan/checked_reader.h"
 #include "plan/journal.h"
 #include "plan/plan.h"
+#include "source/checked_reader.h"
 
 namespace reloom {
 

@@ -1,6 +1,6 @@
 #include "plan/output_tensor.h"
 
-#include "plan/fp8_source.h"
+#include "source/fp8_source.h"
 
 namespace reloom {
 namespace {

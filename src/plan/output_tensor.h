@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "plan/move.h"
+#include "source/move.h"
 
 namespace reloom {
 

@@ -6,7 +6,7 @@
 #include "base/fork.h"
 #include "base/mapped_file.h"
 #include "base/runner.h"
-#include "plan/checked_reader.h"
+#include "source/checked_reader.h"
 
 namespace reloom {
 

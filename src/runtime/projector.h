@@ -5,7 +5,7 @@
 
 #include "base/team.h"
 #include "kernels/product.h"
-#include "plan/gatherer.h"
+#include "source/gatherer.h"
 
 namespace reloom {
 

@@ -7,7 +7,7 @@
 
 #include "base/runner.h"
 #include "kernels/reductions.h"
-#include "plan/checked_reader.h"
+#include "source/checked_reader.h"
 
 namespace reloom {
 

@@ -1,6 +1,6 @@
 #include "verify/fingerprint.h"
 
-#include "plan/replicas.h"
+#include "source/replicas.h"
 #include "verify/tiles.h"
 
 namespace reloom {

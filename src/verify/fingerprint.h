@@ -1,8 +1,8 @@
 #pragma once
 
 #include "base/runner.h"
-#include "plan/checked_reader.h"
 #include "reloom/reloom.h"
+#include "source/checked_reader.h"
 
 // Digests as docs/fingerprint.md defines them.
 namespace reloom {

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "base/runner.h"
-#include "plan/checked_reader.h"
 #include "reloom/reloom.h"
+#include "source/checked_reader.h"
 
 namespace reloom {
 

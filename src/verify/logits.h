@@ -3,9 +3,9 @@
 #include <filesystem>
 
 #include "base/runner.h"
-#include "plan/checked_reader.h"
 #include "reloom/reloom.h"
 #include "runtime/routing.h"
+#include "source/checked_reader.h"
 
 namespace reloom {
 

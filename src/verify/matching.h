@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "plan/gatherer.h"
+#include "source/gatherer.h"
 #include "verify/misreading.h"
 
 namespace reloom {

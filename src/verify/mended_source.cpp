@@ -4,7 +4,7 @@
 #include <map>
 
 #include "plan/output_tensor.h"
-#include "plan/worker_pool.h"
+#include "source/worker_pool.h"
 
 namespace reloom {
 namespace {

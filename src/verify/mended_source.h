@@ -4,7 +4,7 @@
 #include <optional>
 #include <span>
 
-#include "plan/checked_reader.h"
+#include "source/checked_reader.h"
 #include "verify/matching.h"
 
 namespace reloom {

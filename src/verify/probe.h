@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "plan/gatherer.h"
+#include "source/gatherer.h"
 #include "verify/misreading.h"
 
 namespace reloom {

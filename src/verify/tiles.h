@@ -7,7 +7,7 @@
 
 #include "base/runner.h"
 #include "kernels/reductions.h"
-#include "plan/gatherer.h"
+#include "source/gatherer.h"
 #include "verify/compare.h"
 
 // How parameters are scanned: in tiles that stay in the cache, arranged as they are stored.

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "layouts/mtp.h"
-#include "plan/replicas.h"
+#include "source/replicas.h"
 #include "verify/causes.h"
 #include "verify/copies.h"
 #include "verify/diagnose.h"

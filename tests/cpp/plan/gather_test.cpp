@@ -13,7 +13,7 @@
 #include "models/config.h"
 #include "models/presets.h"
 #include "plan/executor.h"
-#include "plan/replicas.h"
+#include "source/replicas.h"
 #include "support/testing.h"
 
 namespace reloom {

@@ -2,6 +2,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "containers/safetensors.h"
+#include "open/open.h"
 #include "support/testing.h"
 
 namespace reloom {

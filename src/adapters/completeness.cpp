@@ -1,0 +1,113 @@
+#include "adapters/completeness.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "base/text.h"
+#include "models/family.h"
+
+namespace reloom {
+namespace {
+
+// PEFT takes q_proj and v_proj of these, if it is told nothing.
+constexpr auto kFamiliesWithDefaults =
+    std::to_array<std::string_view>({"llama", "mixtral", "qwen2", "qwen3"});
+
+// The experts' shares of parameters that some change reaches. A matrix is known by these, since it
+// may have several names.
+class Reached {
+ public:
+  explicit Reached(const Model& model) : model_(model) {}
+
+  void add(size_t parameter, Range experts) {
+    has_experts_ |= model_[parameter].role.per_expert();
+    for (int64_t expert = experts.begin; expert < experts.end(); ++expert) {
+      shares_.emplace(parameter, expert);
+    }
+  }
+
+  [[nodiscard]] bool has_experts() const { return has_experts_; }
+  [[nodiscard]] bool has_all(const StoredTensor& tensor) const {
+    return std::ranges::all_of(tensor.pieces, [&](const Piece& piece) {
+      const Range experts = piece.region[kExpert];
+      for (int64_t expert = experts.begin; expert < experts.end(); ++expert) {
+        if (!shares_.contains({piece.parameter, expert})) return false;
+      }
+      return true;
+    });
+  }
+
+ private:
+  const Model& model_;
+  std::set<std::pair<size_t, int64_t>> shares_;
+  bool has_experts_ = false;
+};
+
+Targets::Module describe_module(const StoredTensor& tensor, const Role& role,
+                                const Family& family) {
+  // Where transformers 4 had a module for each expert, the router was a linear layer too.
+  const bool linear_router = role.kind == Kind::kRouter && family.allows(ExpertForm::kPerExpert);
+  const bool has_defaults = std::ranges::count(kFamiliesWithDefaults, family.model_type) != 0;
+  return {module_of(tensor.name), role.is_projection() || linear_router,
+          has_defaults && (role.kind == Kind::kQuery || role.kind == Kind::kValue)};
+}
+
+void refuse_if_any(std::span<const std::string> names, std::string_view setting,
+                   std::string_view lack, std::string_view way_out) {
+  if (names.empty()) return;
+  fail(
+      "the config's {} includes {}, but the file has no {} for that; the adapter is incomplete. If "
+      "training did leave that out, {} in adapter_config.json",
+      setting, list_some(names), lack, way_out);
+}
+
+}  // namespace
+
+void require_complete(const Targets& targets, const Model& model,
+                      std::span<const StoredTensor* const> tensors, const Changes& changes) {
+  Reached updated(model);
+  Reached replaced(model);
+  for (const Update& update : changes.updates) updated.add(update.parameter, update.experts);
+  for (const Replacement& replacement : changes.replacements) {
+    for (const Piece& piece : replacement.place.pieces) {
+      replaced.add(piece.parameter, piece.region[kExpert]);
+    }
+  }
+  const Family& family = find_family(model.architecture().family);
+  std::vector<std::string> modules;
+  std::vector<std::string> parameters;
+  std::vector<std::string> saved;
+  for (const StoredTensor* tensor : tensors) {
+    const Piece& piece = tensor->pieces.front();
+    const Role& role = model[piece.parameter].role;
+    if (model.is_mtp(role) || updated.has_all(*tensor)) continue;
+    const bool is_module = role.is_matrix() && tensor->name.ends_with(".weight");
+    const bool is_one_expert = is_module && role.per_expert();
+    if (targets.saves_module(module_of(tensor->name))) {
+      // transformers 5 has no module for each expert, so a name such as up_proj may save none.
+      const std::string module = module_of(tensor->name);
+      const bool by_leaf = targets.saves_module(module.substr(module.rfind('.') + 1));
+      const bool optional =
+          role.needs_f32() || (is_one_expert && by_leaf && !replaced.has_experts());
+      if (!optional && !replaced.has_all(*tensor)) saved.push_back(tensor->name);
+    } else if (targets.has_parameter(tensor->name)) {
+      parameters.push_back(tensor->name);
+    } else if (is_module) {
+      // Where no expert has factors, the first stands for the others against a slow pattern.
+      const bool spared = is_one_expert && targets.is_pattern() && !updated.has_experts() &&
+                          piece.region[kExpert].begin > 0;
+      if (!spared && targets.has_module(describe_module(*tensor, role, family))) {
+        modules.push_back(module_of(tensor->name));
+      }
+    }
+  }
+  refuse_if_any(modules, "target_modules", "factors",
+                "say so with layers_to_transform or exclude_modules");
+  refuse_if_any(parameters, "target_parameters", "factors", "name the trained ones in full");
+  refuse_if_any(saved, "modules_to_save", "values", "name the trained ones in full");
+}
+
+}  // namespace reloom

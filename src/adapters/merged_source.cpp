@@ -1,0 +1,161 @@
+#include "adapters/merged_source.h"
+
+#include "adapters/merged_tensor.h"
+#include "source/replicas.h"
+
+namespace reloom {
+namespace {
+
+// Makes a source from another, with some of its values from new tensors.
+class Overlay {
+ public:
+  explicit Overlay(const Source& base) : base_(base) {
+    for (const Parameter& parameter : base.model().parameters()) {
+      covered_.emplace_back(static_cast<size_t>(parameter.size[kExpert]));
+    }
+  }
+
+  // The tensor holds whole matrices. They are written out as the ones that they replace would be.
+  void add(StoredTensor place, ContainerTensor values) {
+    for (const Piece& piece : place.pieces) {
+      const Range experts = piece.region[kExpert];
+      std::fill_n(covered_[piece.parameter].begin() + experts.begin, experts.size, true);
+      const Encoding origin = base_.storage(piece.parameter).origin;
+      values.computed_from = common_origin(values.computed_from.value_or(origin), origin);
+    }
+    container_.emplace(place.name, std::move(values));
+    layout_.push_back(std::move(place));
+  }
+
+  std::shared_ptr<const Source> finish() && {
+    check_lost_replicas();
+    for (StoredTensor tensor : base_.layout()) {
+      for (const Piece& piece : std::exchange(tensor.pieces, {})) keep_uncovered(piece, tensor);
+      if (tensor.pieces.empty()) continue;
+      container_.insert(*base_.container().find(tensor.name));
+      if (tensor.packed()) container_.insert(*base_.container().find(tensor.scales_name));
+      layout_.push_back(std::move(tensor));
+    }
+    return std::make_shared<Source>(std::make_shared<Model>(base_.model()), std::move(layout_),
+                                    std::move(container_));
+  }
+
+ private:
+  [[nodiscard]] bool is_covered(const Piece& piece, int64_t expert) const {
+    return covered_[piece.parameter][static_cast<size_t>(expert)];
+  }
+
+  void keep_uncovered(const Piece& piece, StoredTensor& tensor) const {
+    if (piece.parameter == Piece::kPadding) return;
+    const Range experts = piece.region[kExpert];
+    const Along along = piece.along[kExpert];
+    for (int64_t expert = experts.begin; expert < experts.end(); ++expert) {
+      if (is_covered(piece, expert)) continue;
+      if (expert > experts.begin && !is_covered(piece, expert - 1)) {
+        ++tensor.pieces.back().region[kExpert].size;
+        continue;
+      }
+      Piece& part = tensor.pieces.emplace_back(piece);
+      part.region[kExpert] = {expert, 1};
+      if (expert == experts.begin) continue;
+      part.origin[static_cast<size_t>(along.axis)] += (expert - experts.begin) * along.step;
+    }
+  }
+
+  // Second copies of covered values leave the source, so this is the last chance to compare them.
+  void check_lost_replicas() const {
+    const auto is_lost = [&](const Fragment& replica) {
+      return is_covered(replica.piece, replica.piece.region[kExpert].begin);
+    };
+    if (std::ranges::none_of(base_.replicas(), is_lost)) return;
+    CheckedReader reader(base_);
+    const RunOptions options;
+    Runner runner(options);
+    check_replicas(reader, runner);
+  }
+
+  const Source& base_;
+  std::vector<std::vector<bool>> covered_;  // By parameter, then expert.
+  Layout layout_;
+  Container container_;
+};
+
+// The one update whose rows are those of the two in turn, if there is one.
+std::optional<Update> interleave(const Update& even, const Update& odd) {
+  if (even.rows.index_step % 2 != 0) return std::nullopt;
+  Update both = even;
+  both.rows.length *= 2;
+  both.rows.index_step /= 2;
+  const bool alternate = both.rows.slice(1, odd.rows.length, 2) == odd.rows &&
+                         even.columns == odd.columns && even.experts == odd.experts;
+  return alternate ? std::optional(both) : std::nullopt;
+}
+
+std::shared_ptr<const Source> with_updates(const std::shared_ptr<const Source>& base,
+                                           const std::vector<Update>& updates) {
+  const Model& model = base->model();
+  std::vector<std::vector<Update>> by_parameter(model.parameters().size());
+  for (const Update& update : updates) by_parameter[update.parameter].push_back(update);
+
+  const std::shared_ptr<MergeBase> shared = make_merge_base(base);
+  Overlay overlay(*base);
+  for (size_t parameter = 0; parameter < by_parameter.size(); ++parameter) {
+    std::vector<Update>& own = by_parameter[parameter];
+    if (own.empty()) continue;
+    const Role& role = model[parameter].role;
+    const Storage& storage = base->storage(parameter);
+    // Each tensor is laid out as the base is, so that a read of it is a plain read of that.
+    Rows rows = concatenated(model, {role});
+    if (storage.interleaved && role.kind == Kind::kExpertGate && own.size() == 1) {
+      const Role up = role.with(Kind::kExpertUp);
+      std::vector<Update>& others = by_parameter[model.index(up)];
+      if (const auto both = others.size() == 1 ? interleave(own[0], others[0]) : std::nullopt) {
+        rows = alternating(model, role, up);
+        own = {*both};
+        others.clear();
+      }
+    }
+    StoredTensor place =
+        join_rows(model, role.name() + " (merged)", rows, {.transposed = storage.transposed});
+    const BlobPtr blob = std::make_shared<MergedTensor>(shared, place, std::move(own));
+    const Dims shape = place.shape;
+    overlay.add(std::move(place),
+                {DType::kF32, shape, {{Box::whole(shape), blob, 0, blob->size()}}});
+  }
+  return std::move(overlay).finish();
+}
+
+}  // namespace
+
+bool is_changed(const Source& merged, const Source& base, const Role& role, int64_t expert) {
+  // An adapter's tensors hold whole matrices, so the first fragment tells.
+  const auto blob_in = [&](const Source& source) {
+    return &source.fragments(source.model().index(role), expert).front().values->blob();
+  };
+  return blob_in(merged) != blob_in(base);
+}
+
+bool changes_quantized_weights(const Checkpoint& checkpoint) {
+  if (!checkpoint.unmerged) return false;
+  for (size_t index = 0; const Parameter& parameter : checkpoint.model().parameters()) {
+    if (!is_quantized(checkpoint.unmerged->storage(index++).origin)) continue;
+    for (int64_t expert = 0; expert < parameter.size[kExpert]; ++expert) {
+      if (is_changed(*checkpoint.source, *checkpoint.unmerged, parameter.role, expert)) return true;
+    }
+  }
+  return false;
+}
+
+std::shared_ptr<const Source> merged_source(std::shared_ptr<const Source> base,
+                                            const Changes& changes) {
+  if (!changes.replacements.empty()) {
+    Overlay overlay(*base);
+    for (const Replacement& replacement : changes.replacements) {
+      overlay.add(replacement.place, replacement.values);
+    }
+    base = std::move(overlay).finish();
+  }
+  return changes.updates.empty() ? base : with_updates(base, changes.updates);
+}
+
+}  // namespace reloom

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "adapters/changes.h"
+
+namespace reloom {
+
+// A tensor from join_rows as one matrix for each expert, in the order of its bytes. A vector is a
+// matrix of one line.
+struct StackedLines {
+  explicit StackedLines(const StoredTensor& tensor);
+
+  [[nodiscard]] Box box(int64_t expert, Range some_lines, Range values) const;
+
+  bool has_experts;
+  bool is_matrix;
+  bool are_rows;
+  int64_t experts;
+  int64_t lines;
+  int64_t length;
+};
+
+// A source as the merged tensors over it share it.
+class MergeBase;
+std::shared_ptr<MergeBase> make_merge_base(std::shared_ptr<const Source> source);
+
+// The f32 bytes of a tensor from join_rows: the base's values plus the updates, computed on each
+// read. The updates' rows are the tensor's, and no two have an expert in common.
+class MergedTensor final : public Blob {
+ public:
+  MergedTensor(std::shared_ptr<MergeBase> base, StoredTensor tensor, std::vector<Update> updates);
+
+  void settle(const Runner* runner) const override;
+
+  [[nodiscard]] const Source& base() const;
+  [[nodiscard]] bool updates(int64_t expert) const { return update_of(expert) != nullptr; }
+  // These two are for an expert that it updates.
+  void add_update(int64_t expert, Range lines, Range values, std::byte* to) const;
+  // For each line, about the sum of its update's squares. It reads the factors alone.
+  [[nodiscard]] std::vector<double> update_energies(int64_t expert) const;
+
+ private:
+  void read_checked(int64_t offset, std::span<std::byte> out) const override;
+  [[nodiscard]] const Update* update_of(int64_t expert) const {
+    return by_expert_[static_cast<size_t>(expert)];
+  }
+
+  std::shared_ptr<MergeBase> base_;
+  StoredTensor stored_;
+  StackedLines stack_;
+  std::vector<Update> updates_;
+  std::vector<const Update*> by_expert_;
+};
+
+}  // namespace reloom

@@ -1,0 +1,180 @@
+#include "base/text.h"
+#include "checkpoint/companions.h"
+#include "checkpoint/folder.h"
+#include "containers/safetensors.h"
+#include "layouts/hf.h"
+#include "layouts/hooked.h"
+#include "layouts/mtp.h"
+#include "layouts/openai.h"
+#include "models/config.h"
+#include "models/quantization.h"
+#include "open/opening.h"
+#include "open/unindexed.h"
+#include "source/fp8_source.h"
+
+namespace reloom {
+namespace {
+
+std::vector<fs::path> weight_files(const fs::path& folder) {
+  std::vector<fs::path> files;
+  for (const std::string& name : list_folder(folder)) {
+    if (name.starts_with("model") && name.ends_with(".safetensors")) files.push_back(folder / name);
+  }
+  return files;
+}
+
+Container read_weights(const fs::path& folder) {
+  const fs::path single = folder / kSingleWeightsFile;
+  if (!is_present(folder / kIndexFile)) {
+    return read_safetensors_files(is_present(single) ? std::vector{single} : weight_files(folder));
+  }
+  Container container = read_sharded_safetensors(folder / kIndexFile);
+  const auto in_single = [&](const Container::value_type& entry) {
+    return fs::path(entry.second.chunks.front().blob->name()).filename() == kSingleWeightsFile;
+  };
+  // transformers would take the single file, and engines the index.
+  if (is_present(single) && std::ranges::none_of(container, in_single)) {
+    fail("{} holds two sets of weights: {}, and the shards that {} lists. Remove the stale one",
+         folder.string(), kSingleWeightsFile, kIndexFile);
+  }
+  return container;
+}
+
+// OpenAI's config, restated for Hugging Face. A carried config adds what it has no place for.
+StatedSettings translate_openai(const StatedSettings& own, const fs::path& folder) {
+  const Json stated = in_context(own.origin, [&] { return hf_config_from_openai(own.values); });
+  const auto carried = read_config_in(folder / kCarriedFolder);
+  if (!carried) return {own.origin, stated};
+  Architecture architecture = read_architecture(stated);
+  architecture.max_positions =
+      in_context(carried->origin, [&] { return read_architecture(carried->values); }).max_positions;
+  return {own.origin, write_config(architecture, carried->values)};
+}
+
+// HookedTransformer's config leaves out which biases and ties the model has, so the carried one or
+// the supplied one describes it, and must agree. Gives the carried one.
+std::optional<StatedSettings> check_hooked(const StatedSettings& own, const fs::path& folder,
+                                           const Supplied& supplied) {
+  auto carried = read_config_in(folder / kCarriedFolder);
+  const auto& other = carried ? carried : supplied.config;
+  if (!other) {
+    fail("{} has no {}/{}; give the model's Hugging Face config with --config", folder.string(),
+         kCarriedFolder, kConfigFile);
+  }
+  const Architecture architecture =
+      in_context(other->origin, [&] { return read_architecture(other->values); });
+  in_context(own.origin, [&] { check_hooked_config(own.values, architecture, other->origin); });
+  return carried;
+}
+
+// Of either sign. The elements are little-endian floats.
+bool holds_only_zeros(const ContainerTensor& tensor) {
+  const auto size = static_cast<size_t>(size_of(tensor.dtype));
+  return std::ranges::all_of(tensor.chunks, [&](const Chunk& chunk) {
+    const std::string bytes = chunk.blob->read_string(chunk.offset, chunk.length);
+    for (size_t index = 0; index < bytes.size(); ++index) {
+      const unsigned mask = index % size == size - 1 ? 0x7F : 0xFF;
+      if ((static_cast<unsigned char>(bytes[index]) & mask) != 0) return false;
+    }
+    return true;
+  });
+}
+
+// A value in a bias that the model lacks would be lost.
+void check_absent_biases(const Layout& layout, const Container& container) {
+  for (const StoredTensor& tensor : layout) {
+    if (!is_all_padding(tensor)) continue;
+    const auto found = container.find(tensor.name);
+    if (found == container.end() || holds_only_zeros(found->second)) continue;
+    fail(
+        "tensor {} is not all zeros, but this model has no such bias. It was trained or processed "
+        "in HookedTransformer, and no other layout can hold the result",
+        tensor.name);
+  }
+}
+
+Layout detect_layout(const Model& model, const Container& container, std::string& name) {
+  const auto has = [&](std::string_view tensor) { return container.contains(tensor); };
+  if (has("embedding.weight") || has("block.0.attn.qkv.weight")) {
+    name = "openai";
+    if (model.architecture().family != kGptOss.model_type) openai_config(model.architecture());
+    return openai_layout(model);
+  }
+  if (has("embed.W_E") || has("blocks.0.attn.W_Q")) {
+    name = "hooked";
+    hooked_config(model.architecture());  // Refuses what HookedTransformer cannot have computed.
+    return hooked_layout(model, !has("blocks.0.attn.W_K"));
+  }
+  const HfOptions options = detect_hf_options(model, has);
+  name = options.automodel || options.softmax_offset ? "automodel" : "hf";
+  return hf_layout(model, options);
+}
+
+}  // namespace
+
+void set_aside_non_weights(Container& container, Checkpoint& checkpoint) {
+  std::erase_if(container, [&](const auto& entry) {
+    std::string_view rule = hf_set_aside_rule(entry.first);
+    if (rule.empty()) rule = hooked_set_aside_rule(entry.first);
+    if (!rule.empty()) ++checkpoint.set_aside[std::string(rule)];
+    return !rule.empty();
+  });
+}
+
+bool is_safetensors_folder(const fs::path& folder) {
+  return is_present(folder / kIndexFile) || !weight_files(folder).empty();
+}
+
+bool has_fetched_weights(const fs::path& folder) {
+  return is_safetensors_folder(folder) &&
+         std::ranges::any_of(list_folder(folder), [&](const std::string& name) {
+           const bool counts = name.starts_with("model") || is_present(folder / kIndexFile);
+           return counts && name.ends_with(".safetensors") && !is_lfs_pointer(folder / name);
+         });
+}
+
+Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& supplied, bool named) {
+  Checkpoint checkpoint;
+  checkpoint.path = folder;
+  std::optional<StatedSettings> own = read_config_in(folder);
+  if (own && is_hooked_config(own->values)) own = check_hooked(*own, folder, supplied);
+  if (own && is_openai_config(own->values)) own = translate_openai(*own, folder);
+  const auto config = merge_configs(own, supplied, checkpoint.notes);
+  if (!config) {
+    fail("{} has no {}; give the model's with --config", folder.string(), kConfigFile);
+  }
+  const Architecture stated =
+      in_context(config->origin, [&] { return read_architecture(config->values); });
+  const StatedSettings& describing = own ? *own : *config;
+  // Which tensors are quantized, their names and dtypes tell.
+  const auto declared =
+      in_context(describing.origin, [&] { return read_quantization(describing.values, stated); });
+  const bool fp8 = declared && declared->encoding == Encoding::kFp8;
+  Json settings = config->values;
+  if (fp8) settings["quantization_config"] = describing.values["quantization_config"];
+
+  Container container = read_weights(folder);
+  std::error_code no_base;
+  const bool is_base = fs::equivalent(supplied.folder, folder, no_base);
+  add_unindexed_weights(stated, {.takes_mtp = is_base, .leaves_rest = named}, container,
+                        checkpoint);
+  decode_fp8_tensors(container, fp8 ? std::optional(declared->block) : std::nullopt);
+  set_aside_non_weights(container, checkpoint);
+  const auto model = in_context(config->origin, [&] {
+    return std::make_shared<const Model>(
+        with_stored_mtp(stated, [&](std::string_view name) { return container.contains(name); }));
+  });
+  const Layout layout = detect_layout(*model, container, checkpoint.layout);
+
+  if (std::ranges::any_of(list_folder(folder), is_progress)) {
+    checkpoint.left_behind.emplace_back(
+        "the optimizer state and the iteration; training from the output starts at 0");
+  }
+  const bool carries = checkpoint.layout != "hf";
+  add_companions(supplied.beside({folder, carries ? folder / kCarriedFolder : ""}), checkpoint);
+  bind_checkpoint(checkpoint, model, settings, layout, std::move(container), supplied.tolerant);
+  in_context(folder.string(), [&] { check_absent_biases(layout, checkpoint.source->container()); });
+  return checkpoint;
+}
+
+}  // namespace reloom

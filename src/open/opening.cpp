@@ -1,0 +1,186 @@
+#include "open/opening.h"
+
+#include <set>
+
+#include "adapters/merge.h"
+#include "base/choice.h"
+#include "checkpoint/folder.h"
+#include "checkpoint/hub.h"
+#include "models/config.h"
+#include "open/adapter_files.h"
+#include "open/open.h"
+#include "open/restoring_mtp.h"
+#include "open/run_root.h"
+
+namespace reloom {
+namespace {
+
+Architecture architecture_of(const StatedSettings& config) {
+  return in_context(config.origin, [&] { return read_architecture(config.values); });
+}
+
+// `own` with the settings that a partial config names.
+StatedSettings overlay(const StatedSettings& own, const StatedSettings& partial,
+                       std::vector<std::string>& notes) {
+  Json values = write_config(architecture_of(own), own.values);
+  Json changes = partial.values;
+  // In the spellings that `values` has.
+  if (const Json* rope = find_value(partial.values, "rope_parameters")) {
+    changes.erase("rope_parameters");
+    changes["rope_scaling"] = *rope;
+  }
+  if (changes.contains("num_local_experts") && values.contains("num_experts")) {
+    changes["num_experts"] = changes["num_local_experts"];
+    changes.erase("num_local_experts");
+  }
+  for (const auto& item : changes.items()) {
+    if (values.contains(item.key())) continue;
+    notes.push_back(fmt::format("warning: '{}' in {} is not a key of {}; it is added as it is",
+                                item.key(), partial.origin, own.origin));
+  }
+  values.update(changes, true);
+  return {partial.origin, values};
+}
+
+void refuse_export_at_root(const fs::path& root) {
+  const fs::path weights = root / (is_present(root / kIndexFile) ? kIndexFile : kSingleWeightsFile);
+  if (is_present(root / kTrackerFile)) {
+    fail(
+        "{} holds both safetensors and a Megatron run. Give the folder of the iteration that {} "
+        "names for the run, or {} for the safetensors",
+        root.string(), kTrackerFile, weights.string());
+  }
+  if (const auto step = step_named_by_latest(root)) fail_rivals(root, weights, root / *step);
+  refuse_rival_steps(root, weights);
+}
+
+[[noreturn]] void fail_unrecognised(const fs::path& folder) {
+  const std::vector<std::string> names = list_folder(folder);
+  const auto any = [&](std::string_view prefix, std::string_view suffix) {
+    return std::ranges::any_of(names, [&](const std::string& name) {
+      return name.starts_with(prefix) && name.ends_with(suffix);
+    });
+  };
+  if (any("pytorch_model", ".bin")) {
+    fail("{} holds pytorch_model.bin, which is not supported; save the model as safetensors",
+         folder.string());
+  }
+  if (any("adapter_config.json", "")) {
+    fail("{} holds an adapter, not a model; give the base model, and this with --lora",
+         folder.string());
+  }
+  if (any("", ".distcp")) {
+    fail(
+        "{} lacks {}, the index of its records. The save did not finish, or a copy left out "
+        "hidden files",
+        folder.string(), kDcpIndexFile);
+  }
+  fail(
+      "{} holds no checkpoint that Reloom knows: expected {}, {}, Megatron's {} or Automodel's "
+      "model/",
+      folder.string(), kSingleWeightsFile, kIndexFile, kTrackerFile);
+}
+
+}  // namespace
+
+Supplied read_supplied(const OpenOptions& options) {
+  Supplied supplied;
+  supplied.tolerant = options.tolerant;
+  supplied.prefer = choose<Prefer>(
+      "preference", options.prefer,
+      {{"", Prefer::kNeither}, {"config", Prefer::kConfig}, {"checkpoint", Prefer::kCheckpoint}});
+  if (!options.config) return supplied;
+  fs::path file = resolve_path_or_hub_id(*options.config, options, false);
+  if (is_folder(file)) {
+    file /= kConfigFile;
+    supplied.base = [options]() -> std::optional<Checkpoint> {
+      const fs::path folder = resolve_path_or_hub_id(*options.config, options, true);
+      if (!has_fetched_weights(folder)) return std::nullopt;
+      Supplied itself;
+      itself.folder = folder;
+      return open_safetensors_folder(folder, itself, true);
+    };
+  }
+  if (file.filename() == kConfigFile)
+    supplied.folder = file.has_parent_path() ? file.parent_path() : ".";
+  supplied.config = {file.string(), read_json_object(file)};
+  return supplied;
+}
+
+std::optional<StatedSettings> read_config_in(const fs::path& folder) {
+  const fs::path file = folder / kConfigFile;
+  if (!is_present(file)) return std::nullopt;
+  return StatedSettings{file.string(), read_json_object(file)};
+}
+
+std::optional<StatedSettings> merge_configs(const std::optional<StatedSettings>& own,
+                                            const Supplied& supplied,
+                                            std::vector<std::string>& notes) {
+  if (!own || !supplied.config) return own ? own : supplied.config;
+  const bool complete = supplied.config->values.contains("model_type");
+  if (complete && supplied.prefer == Prefer::kConfig) {
+    notes.push_back(fmt::format("used {} in place of {}", supplied.config->origin, own->origin));
+    return supplied.config;
+  }
+  const StatedSettings other = complete ? *supplied.config : overlay(*own, *supplied.config, notes);
+  std::vector<std::string> differences;
+  for (const auto& [setting, first, second] :
+       compare_settings(architecture_of(*own), architecture_of(other))) {
+    differences.push_back(fmt::format("'{}' is {} in {} but {} in {}", setting, first, own->origin,
+                                      second, other.origin));
+  }
+  if (differences.empty()) return complete ? own : other;
+  if (supplied.prefer == Prefer::kNeither) {
+    fail("{}. Choose with --prefer config or --prefer checkpoint", join(differences, "; "));
+  }
+  const StatedSettings& chosen = supplied.prefer == Prefer::kConfig ? other : *own;
+  notes.push_back(fmt::format("{}; used {}", join(differences, "; "), chosen.origin));
+  return chosen;
+}
+
+void bind_checkpoint(Checkpoint& checkpoint, std::shared_ptr<const Model> model, const Json& config,
+                     const Layout& layout, Container container, bool tolerant) {
+  checkpoint.config = std::make_shared<Json>(write_config(model->architecture(), config));
+  checkpoint.source = in_context(checkpoint.path.string(), [&] {
+    return std::make_shared<Source>(std::move(model), layout, std::move(container), tolerant);
+  });
+  std::set<const Blob*> blobs;
+  for (const SourceChunk& chunk : checkpoint.source->chunks()) blobs.insert(&chunk.blob());
+  for (const Blob* blob : blobs) checkpoint.inputs.push_back(fs::absolute(blob->name()));
+}
+
+Checkpoint open_checkpoint(const fs::path& path, const OpenOptions& options) {
+  FileStamps opened;
+  const Supplied supplied = read_supplied(options);
+  fs::path folder = resolve_path_or_hub_id(path, options, true);
+  const fs::path file = is_folder(folder) ? "" : folder.filename();
+  const bool named = file == kSingleWeightsFile || file == kIndexFile;
+  if (!file.empty()) {
+    if (!named && file != kConfigFile) {
+      fail("{} is a file; give the checkpoint's folder", folder.string());
+    }
+    folder = folder.has_parent_path() ? folder.parent_path() : ".";
+  }
+  const bool safetensors = is_safetensors_folder(folder);
+  if (safetensors && !named) refuse_export_at_root(folder);
+  std::optional<Checkpoint> checkpoint = safetensors
+                                             ? open_safetensors_folder(folder, supplied, named)
+                                             : open_automodel(folder, supplied);
+  if (!checkpoint) checkpoint = open_megatron(folder, supplied);
+  if (!checkpoint) fail_unrecognised(folder);
+  if (supplied.config) checkpoint->inputs.push_back(fs::absolute(supplied.config->origin));
+  restore_mtp(*checkpoint, supplied);
+  fs::path adapter;
+  if (options.lora) {
+    adapter =
+        find_adapter(resolve_path_or_hub_id(*options.lora, options, false), checkpoint->notes);
+    checkpoint = merge_adapter(std::move(*checkpoint), adapter);
+    take_adapters_tokenizer(adapter, *checkpoint);
+  }
+  if (!named) refuse_unmerged_adapter(*checkpoint, folder, adapter);
+  checkpoint->stamps = std::move(opened.stamps);
+  checkpoint->stamped = checkpoint->source;
+  return std::move(*checkpoint);
+}
+
+}  // namespace reloom

@@ -1,0 +1,182 @@
+#include "open/sample.h"
+
+#include <bit>
+#include <cmath>
+#include <cstring>
+
+#include "base/text.h"
+#include "checkpoint/companions.h"
+#include "layouts/hf.h"
+#include "layouts/mtp.h"
+#include "models/config.h"
+#include "models/presets.h"
+#include "models/quantization.h"
+#include "open/opening.h"
+
+namespace reloom {
+namespace {
+
+// SplitMix64's output for this position of its sequence.
+std::uint64_t random_bits(std::uint64_t key, std::uint64_t position) {
+  std::uint64_t z = key + position * 0x9e3779b97f4a7c15;
+  z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9;
+  z = (z ^ (z >> 27)) * 0x94d049bb133111eb;
+  return z ^ (z >> 31);
+}
+
+// Two bytes of a tensor are drawn by picking an entry. No table means any bits at all.
+constexpr size_t kTableSize = 4096;
+using Table = std::array<std::uint16_t, kTableSize>;
+
+// Roughly normal bf16 values, none of them zero. It uses no libm, whose results vary.
+Table bell_curve(double mean, double deviation) {
+  Table table{};
+  for (size_t i = 0; i < kTableSize; ++i) {
+    // Three uniform numbers on (-1, 1) add up to a variance of 1. Mirrored pairs centre it.
+    const std::uint64_t bits = random_bits(0, i / 2 + 1);
+    double sum = 0;
+    for (int part = 0; part < 3; ++part) {
+      sum += (static_cast<double>(bits >> (16 * part) & 0xffff) - 32767.5) / 32768;
+    }
+    const auto value = static_cast<float>(mean + deviation * (i % 2 == 0 ? sum : -sum));
+    table[i] = static_cast<std::uint16_t>((std::bit_cast<std::uint32_t>(value) + 0x8000) >> 16);
+  }
+  return table;
+}
+
+// Pairs of scale bytes, from the three powers of two that bring uniform codes near `deviation`.
+Table mxfp4_scales(double deviation) {
+  constexpr double kCodeDeviation = 2.93;
+  const int middle = 127 + std::ilogb(deviation / kCodeDeviation);
+  Table table{};
+  for (int i = 0; std::uint16_t & entry : table) {
+    entry = static_cast<std::uint16_t>((middle - 1 + i % 3) << 8 | (middle - 1 + i / 3 % 3));
+    ++i;
+  }
+  return table;
+}
+
+class RandomBlob final : public Blob {
+ public:
+  RandomBlob(int64_t size, std::uint64_t key, std::shared_ptr<const Table> table)
+      : Blob("random values", size), key_(key), table_(std::move(table)) {}
+
+ private:
+  [[nodiscard]] std::uint64_t word(int64_t index) const {
+    const std::uint64_t bits = random_bits(key_, static_cast<std::uint64_t>(index));
+    if (!table_) return bits;
+    std::uint64_t picked = 0;
+    for (int shift = 0; shift < 64; shift += 16) {
+      picked |= std::uint64_t{(*table_)[(bits >> shift) % kTableSize]} << shift;
+    }
+    return picked;
+  }
+
+  void read_checked(int64_t offset, std::span<std::byte> out) const override {
+    for (int64_t index = offset / 8, skip = offset % 8; !out.empty(); skip = 0) {
+      const auto bytes = std::bit_cast<std::array<std::byte, 8>>(word(index++));
+      const size_t count = std::min(static_cast<size_t>(8 - skip), out.size());
+      if (count == 8) {
+        std::memcpy(out.data(), bytes.data(), 8);  // A constant size makes it one store.
+      } else {
+        std::memcpy(out.data(), bytes.data() + skip, count);
+      }
+      out = out.subspan(count);
+    }
+  }
+
+  std::uint64_t key_;
+  std::shared_ptr<const Table> table_;
+};
+
+// Mean and deviation that keep activations near 1 from layer to layer.
+std::pair<double, double> distribution_of(const Parameter& parameter, bool tied) {
+  if (parameter.role.is_norm()) return {1, 0.1};
+  if (parameter.role.bias || parameter.role.kind == Kind::kRouterCorrection) return {0, 0.1};
+  if (parameter.role.kind == Kind::kSinks) return {0, 1};
+  if (parameter.role.kind == Kind::kEmbedding && !tied) return {0, 1};
+  return {0, 1 / std::sqrt(static_cast<double>(parameter.size[kColumn]))};
+}
+
+Container random_container(const Model& model, const Layout& layout, std::uint64_t seed) {
+  Container container;
+  std::map<std::tuple<Plane, double, double>, std::shared_ptr<const Table>> tables;
+  const auto add = [&](const std::string& name, const StoredTensor& stored, Plane plane) {
+    const Parameter& parameter = model[stored.pieces.front().parameter];
+    const auto [mean, deviation] = distribution_of(parameter, model.architecture().tied_embeddings);
+    auto& table = tables[{plane, mean, deviation}];
+    if (!table && plane != Plane::kCodes) {
+      table = std::make_shared<Table>(plane == Plane::kScales ? mxfp4_scales(deviation)
+                                                              : bell_curve(mean, deviation));
+    }
+    std::uint64_t key = random_bits(seed, 1);
+    for (const char c : name) key = random_bits(key, static_cast<unsigned char>(c));
+    // Two bf16 values make an f32 that is near the second.
+    const DType plain = parameter.role.needs_f32() ? DType::kF32 : DType::kBF16;
+    const DType dtype = plane == Plane::kValues ? plain : DType::kU8;
+    const Dims shape = plane_shape(stored.shape, plane);
+    const int64_t size = volume(shape) * size_of(dtype);
+    container[name] = {
+        dtype,
+        shape,
+        {{Box::whole(shape), std::make_shared<RandomBlob>(size, key, table), 0, size}}};
+  };
+  for (const StoredTensor& stored : layout) {
+    add(stored.name, stored, stored.packed() ? Plane::kCodes : Plane::kValues);
+    if (stored.packed()) add(stored.scales_name, stored, Plane::kScales);
+  }
+  return container;
+}
+
+}  // namespace
+
+Checkpoint sample_checkpoint(const SampleOptions& options) {
+  Checkpoint checkpoint;
+  std::optional<Json> config = find_preset(options.model);
+  if (!config) {
+    if (options.model.find('/') == std::string::npos && !fs::exists(options.model)) {
+      fail("'{}' is neither a preset nor a config; the presets are {}", options.model,
+           join(preset_names(), ", "));
+    }
+    const Supplied supplied =
+        read_supplied({.config = options.model, .download = options.download});
+    if (supplied.config) {
+      config = supplied.config->values;
+      checkpoint.inputs.push_back(fs::absolute(supplied.config->origin));
+    }
+    add_companions({&supplied.folder, 1}, checkpoint);
+  }
+  Json values = config.value_or(Json::object());
+  if (options.layers) {
+    if (*options.layers < 1) fail("a sample needs at least one layer, not {}", *options.layers);
+    values["num_hidden_layers"] = *options.layers;
+    values.erase("num_nextn_predict_layers");
+    // The pattern of layer types repeats, or is cut short.
+    if (const Json* found = find_value(values, "layer_types");
+        found && found->is_array() && !found->empty()) {
+      const Json pattern = *found;
+      Json& types = values["layer_types"] = Json::array();
+      while (std::ssize(types) < std::min(*options.layers, 1 << 16)) {
+        types.push_back(pattern[types.size() % pattern.size()]);
+      }
+    }
+  }
+  const auto model = in_context(options.model, [&] {
+    return std::make_shared<const Model>(with_declared_mtp(read_architecture(values), values));
+  });
+
+  HfOptions form;
+  const auto declared =
+      in_context(options.model, [&] { return read_quantization(values, model->architecture()); });
+  if (declared && declared->encoding == Encoding::kMxfp4) {
+    form.expert_forms.assign(model->architecture().layers.size(), ExpertForm::kMxfp4);
+  }
+  const Layout layout = hf_layout(*model, form);
+  checkpoint.layout = "hf";
+  checkpoint.config = std::make_shared<Json>(write_config(model->architecture(), values));
+  checkpoint.source =
+      std::make_shared<Source>(model, layout, random_container(*model, layout, options.seed));
+  return checkpoint;
+}
+
+}  // namespace reloom

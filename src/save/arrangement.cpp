@@ -1,0 +1,157 @@
+#include "save/arrangement.h"
+
+#include <set>
+
+#include "adapters/merged_source.h"
+#include "base/choice.h"
+#include "base/json.h"
+#include "layouts/hf.h"
+#include "layouts/hooked.h"
+#include "layouts/megatron/layout.h"
+#include "layouts/mtp.h"
+#include "layouts/openai.h"
+#include "save/quantizing.h"
+
+namespace reloom {
+namespace {
+
+using Form = Arrangement::Form;
+
+std::pair<Form, MegatronFlavor> parse_layout(const std::string& name) {
+  return choose<std::pair<Form, MegatronFlavor>>(
+      "layout", name,
+      {{"hf", {Form::kHf, {}}},
+       {"openai", {Form::kOpenAi, {}}},
+       {"hooked", {Form::kHooked, {}}},
+       {"automodel", {Form::kAutomodel, {}}},
+       {"megatron", {Form::kMegatron, MegatronFlavor::kMegatron}},
+       {"slime", {Form::kMegatron, MegatronFlavor::kSlime}},
+       {"megatron-bridge", {Form::kMegatron, MegatronFlavor::kBridge}},
+       // Both load the released form, and drop any other names without a word.
+       {"sglang", {Form::kEngine, {}}},
+       {"vllm", {Form::kEngine, {}}},
+       {"transformers", {Form::kModule, {}}}});
+}
+
+std::optional<DType> parse_dtype(const std::string& name) {
+  return choose<std::optional<DType>>(
+      "dtype", name,
+      {{"keep", std::nullopt}, {"bf16", DType::kBF16}, {"f16", DType::kF16}, {"f32", DType::kF32}});
+}
+
+}  // namespace
+
+DType main_dtype(const Source& source) {
+  std::map<DType, int64_t> values;
+  for (size_t index = 0; const Parameter& parameter : source.model().parameters()) {
+    const Encoding encoding = source.storage(index++).origin;
+    if (!is_quantized(encoding)) values[exact_dtype(encoding)] += parameter.values();
+  }
+  return std::ranges::max_element(values, {}, [](const auto& entry) { return entry.second; })
+      ->first;
+}
+
+Arrangement::Arrangement(const Checkpoint& checkpoint, const Target& target)
+    : form_(parse_layout(target.layout).first) {
+  const Source& source = *checkpoint.source;
+  const std::optional<DType> dtype = parse_dtype(target.dtype);
+  const bool holds_blocks = form_ == Form::kHf || form_ == Form::kOpenAi || form_ == Form::kEngine;
+  quantization_ = choose_quantization(checkpoint, target, holds_blocks);
+  launch_.flavor = parse_layout(target.layout).second;
+  launch_.dtype = dtype.value_or(reloom::main_dtype(source));
+  choose_layout(source.model(), target);
+  std::optional<Fp8Block> block;
+  if (quantization_ && quantization_->encoding == Encoding::kFp8) {
+    mark_fp8(source, target.quant == "fp8-block", layout_);
+    block = quantization_->block;
+  }
+  tensors_ = output_tensors(source, layout_, dtype, block);
+  for (OutputTensor& tensor : tensors_) {
+    if (is_all_padding(*tensor.stored)) tensor.dtype = launch_.dtype;
+    tensor.power_of_two_scales = tensor.encodes && has_power_of_two_scales(checkpoint);
+  }
+  note_losses(checkpoint);
+  if (holds_blocks && target.quant.empty() && target.dtype == "keep" &&
+      changes_quantized_weights(checkpoint)) {
+    notes_.emplace_back(
+        "the output is not quantized, since that would lose most of the adapter's update; --quant "
+        "keep encodes it again");
+  }
+  if (auto note = mtp_note(source.model(), layout_, *checkpoint.config)) notes_.push_back(*note);
+}
+
+void Arrangement::choose_layout(const Model& model, const Target& target) {
+  const Architecture& architecture = model.architecture();
+  const auto down_transposed = choose<std::optional<bool>>(
+      "order of axes", target.down_proj, {{"", std::nullopt}, {"out-in", false}, {"in-out", true}});
+  if (down_transposed && form_ != Form::kEngine) {
+    fail(
+        "the order of down_proj's axes is a choice of the sglang and vllm layouts; saved "
+        "checkpoints never change");
+  }
+  const bool mxfp4 = quantization_ && quantization_->encoding == Encoding::kMxfp4;
+  if (quantization_ && down_transposed == true)
+    fail("quantized blocks cannot be transposed; decode them first");
+  if (form_ == Form::kMegatron) {
+    launch_.layer_keys = choose<LayerKeys>("key scheme", target.layer_keys,
+                                           {{"", default_layer_keys(architecture, launch_.flavor)},
+                                            {"stacked", LayerKeys::kStacked},
+                                            {"per-layer", LayerKeys::kPerLayer}});
+    check_megatron_can_run(architecture, launch_);
+    layout_ = megatron_layout(model, {.layer_keys = launch_.layer_keys});
+    return;
+  }
+  if (!target.layer_keys.empty()) {
+    fail("layer keys are a choice of the Megatron layouts, not of {}", target.layout);
+  }
+  if (form_ == Form::kHooked) {
+    hooked_config(architecture);  // Refuses what HookedTransformer cannot compute.
+    layout_ = hooked_layout(model);
+    return;
+  }
+  if (form_ != Form::kOpenAi) {
+    HfOptions options{.down_transposed = down_transposed,
+                      .mtp = form_ == Form::kHf || form_ == Form::kAutomodel};
+    if (mxfp4) options.expert_forms.assign(architecture.layers.size(), ExpertForm::kMxfp4);
+    if (form_ == Form::kModule && find_family(architecture.family).allows(ExpertForm::kFused)) {
+      options.expert_forms.assign(architecture.layers.size(), ExpertForm::kFused);
+    }
+    layout_ = hf_layout(model, options);
+    return;
+  }
+  openai_config(architecture);  // Refuses another family, or a setting that it cannot state.
+  if (!mxfp4) {
+    fail(
+        "OpenAI's code loads MXFP4 experts only, so the openai layout needs --quant mxfp4, or a "
+        "source that has them and no adapter that changes them");
+  }
+  layout_ = openai_layout(model);
+}
+
+void Arrangement::note_losses(const Checkpoint& checkpoint) {
+  const Source& source = *checkpoint.source;
+  const std::string_view computed = checkpoint.unmerged ? "merged" : "decoded";
+  std::set<std::string> notes;
+  std::set<std::tuple<Encoding, Encoding, DType>> seen;
+  for (const OutputTensor& tensor : tensors_) {
+    if (is_all_padding(*tensor.stored)) continue;
+    const Storage& storage = source.storage(tensor.stored->pieces.front().parameter);
+    const Encoding from = storage.encoding;
+    if (tensor.plane != Plane::kValues || !seen.emplace(storage.origin, from, tensor.dtype).second)
+      continue;
+    const bool exact = tensor.dtype == DType::kF32 || tensor.dtype == exact_dtype(from);
+    if (is_quantized(storage.origin)) {
+      notes.insert(fmt::format("{} are decoded to {}, which {}",
+                               storage.origin == Encoding::kFp8 ? "FP8 weights" : "MXFP4 experts",
+                               name_of(tensor.dtype),
+                               exact ? "holds them exactly" : "rounds them"));
+    } else if (!exact) {
+      notes.insert(fmt::format("{} values are rounded to {}",
+                               from == storage.origin ? name_of(from) : computed,
+                               name_of(tensor.dtype)));
+    }
+  }
+  notes_.assign(notes.begin(), notes.end());
+}
+
+}  // namespace reloom

@@ -1,0 +1,104 @@
+#include "base/json.h"
+#include "checkpoint/folder.h"
+#include "containers/safetensors.h"
+#include "layouts/hooked.h"
+#include "layouts/openai.h"
+#include "save/planning.h"
+
+namespace reloom {
+namespace {
+
+using Shard = std::vector<const OutputTensor*>;
+
+std::vector<Shard> split_into_shards(const std::vector<OutputTensor>& tensors, int64_t max_size,
+                                     std::span<const int> owners) {
+  std::vector<Shard> shards;
+  std::map<int, std::pair<size_t, int64_t>> open;  // Each owner's latest shard, and how full it is.
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    const int64_t size = tensors[index].bytes(tensors[index].stored->shape);
+    const auto [entry, is_new] = open.try_emplace(owners.empty() ? 0 : owners[index]);
+    auto& [shard, filled] = entry->second;
+    // One task writes encoded codes and their scales.
+    const bool follows = tensors[index].encodes && tensors[index].plane == Plane::kScales;
+    const int64_t needed = tensors[index].encodes && !follows
+                               ? size + tensors[index].scales().bytes(tensors[index].stored->shape)
+                               : size;
+    if (is_new || (!follows && needed > max_size - filled)) {
+      entry->second = {shards.size(), 0};
+      shards.emplace_back();
+    }
+    shards[shard].push_back(&tensors[index]);
+    filled += size;
+  }
+  // Wider elements first, so that every tensor is aligned for a reader that maps the file.
+  for (Shard& shard : shards) {
+    std::ranges::stable_sort(shard, std::greater(),
+                             [](const OutputTensor* tensor) { return size_of(tensor->dtype); });
+  }
+  return shards;
+}
+
+void link_scales(PlannedFile& file) {
+  std::map<const StoredTensor*, int64_t> offsets;
+  for (const Segment& segment : file.segments) {
+    if (segment.tensor->plane == Plane::kScales) offsets[segment.tensor->stored] = segment.offset;
+  }
+  for (Segment& segment : file.segments) {
+    if (segment.tensor->encodes) segment.scales_offset = offsets.at(segment.tensor->stored);
+  }
+}
+
+std::string shard_name(size_t number, size_t count, bool automodel) {
+  if (count == 1 && !automodel) return std::string(kSingleWeightsFile);
+  const std::string rank = automodel ? fmt::format("{}/shard-00001-", kAutomodelFolder) : "";
+  return fmt::format("{}model-{:05}-of-{:05}.safetensors", rank, number, count);
+}
+
+std::string automodel_file_map(std::span<const SafetensorsShard> shards) {
+  Json numbers = Json::object();
+  for (size_t index = 0; index < shards.size(); ++index) {
+    for (const SafetensorsEntry& entry : shards[index].entries) numbers[entry.name] = index + 1;
+  }
+  return json_text(numbers);
+}
+
+}  // namespace
+
+FolderPlan plan_safetensors_folder(const Checkpoint& checkpoint, const Arrangement& arrangement,
+                                   int64_t max_shard_size, std::span<const int> owners) {
+  const bool openai = arrangement.form() == Arrangement::Form::kOpenAi;
+  const bool automodel = arrangement.form() == Arrangement::Form::kAutomodel;
+  const std::vector<Shard> shards = split_into_shards(
+      arrangement.tensors(), openai ? std::numeric_limits<int64_t>::max() : max_shard_size, owners);
+  FolderPlan plan;
+  std::vector<SafetensorsShard> index;
+  for (const Shard& shard : shards) {
+    auto& [file, entries] = index.emplace_back();
+    file = shard_name(index.size(), shards.size(), automodel);
+    for (const OutputTensor* tensor : shard) {
+      entries.push_back({tensor->name(), tensor->dtype, tensor->shape()});
+    }
+    plan.weights.push_back({file, safetensors_header(entries, automodel)});
+    for (const OutputTensor* tensor : shard) {
+      plan.weights.back().append({tensor, Box::whole(tensor->stored->shape)});
+    }
+    link_scales(plan.weights.back());
+  }
+  if (automodel) {
+    const std::string settings = fmt::format("{}/{}/", kAutomodelFolder, kAutomodelSettingsFolder);
+    plan.small_files[settings + std::string(kAutomodelFileMap)] = automodel_file_map(index);
+    add_hf_files(checkpoint, arrangement, settings, plan);
+    return plan;
+  }
+  if (shards.size() > 1) plan.small_files[std::string(kIndexFile)] = safetensors_index(index);
+  const bool own_config = openai || arrangement.form() == Arrangement::Form::kHooked;
+  if (own_config) {
+    const Architecture& architecture = checkpoint.model().architecture();
+    plan.small_files[std::string(kConfigFile)] =
+        json_text(openai ? openai_config(architecture) : hooked_config(architecture));
+  }
+  add_hf_files(checkpoint, arrangement, own_config ? fmt::format("{}/", kCarriedFolder) : "", plan);
+  return plan;
+}
+
+}  // namespace reloom

@@ -1,0 +1,30 @@
+#include "save/planning.h"
+
+#include "base/json.h"
+#include "checkpoint/folder.h"
+#include "layouts/mtp.h"
+#include "save/quantizing.h"
+
+namespace reloom {
+
+Json output_config(const Checkpoint& checkpoint, const Arrangement& arrangement) {
+  Json config = *checkpoint.config;
+  // transformers 4 reads the first, and 5 prefers the second.
+  config["torch_dtype"] = config["dtype"] = info(arrangement.main_dtype()).torch;
+  write_mtp_count(checkpoint.model(), arrangement.layout(), config);
+  config.erase("quantization_config");
+  if (const auto& quantization = arrangement.quantization()) {
+    config["quantization_config"] =
+        quantization_config(checkpoint, *quantization, arrangement.tensors());
+  }
+  return config;
+}
+
+void add_hf_files(const Checkpoint& checkpoint, const Arrangement& arrangement,
+                  const std::string& prefix, FolderPlan& plan) {
+  plan.small_files[prefix + std::string(kConfigFile)] =
+      json_text(output_config(checkpoint, arrangement));
+  for (const auto& [name, blob] : checkpoint.companions) plan.copies[prefix + name] = blob;
+}
+
+}  // namespace reloom

@@ -1,0 +1,134 @@
+#include "save/save.h"
+
+#include "adapters/survival.h"
+#include "checkpoint/companions.h"
+#include "publish/destination.h"
+#include "publish/overwriting.h"
+#include "publish/recipe.h"
+#include "save/writing.h"
+
+namespace reloom {
+namespace {
+
+void check_options(const SaveOptions& options, bool resumable, SaveStep step) {
+  if (options.max_shard_size < 1) fail("the largest shard size must be above 0");
+  if (const auto& part = options.part; part && (part->index < 0 || part->index >= part->count)) {
+    fail("there is no part {}/{}; they count from 0 to one less than their number", part->index,
+         part->count);
+  }
+  if (!resumable && (options.resume || options.part || step != SaveStep::kAll)) {
+    fail("only a conversion from files can be resumed or split into parts");
+  }
+}
+
+void try_destination(const SaveJob& job) {
+  const Destination destination(job.report.path, job.options.overwrite, job.inputs, &job.plan);
+  try {
+    destination.check_space(job.report.bytes);
+  } catch (const Error& error) {
+    job.report.notes.push_back(fmt::format("warning: {}", error.what()));
+  }
+}
+
+// What the update that is being quantized is measured from, if anything.
+const Source* choose_base(const Checkpoint& checkpoint, const Arrangement& arrangement,
+                          const Checkpoint* base) {
+  if (base == nullptr) return checkpoint.unmerged.get();
+  if (std::ranges::none_of(arrangement.tensors(), &OutputTensor::encodes)) {
+    fail("--base measures what quantizing loses, but nothing is being quantized; give --quant");
+  }
+  base->source->require_flawless();
+  const std::vector<Parameter>& theirs = base->model().parameters();
+  for (const OutputTensor& tensor : arrangement.tensors()) {
+    if (!tensor.encodes) continue;
+    for (const Piece& piece : tensor.stored->pieces) {
+      const Parameter& ours = checkpoint.model()[piece.parameter];
+      if (base->model().find(ours.role) != piece.parameter ||
+          theirs[piece.parameter].size != ours.size) {
+        fail(
+            "the base {} has other parameters or sizes than the model, from {} on; give the model "
+            "that it was trained from",
+            base->path.string(), ours.role.name());
+      }
+    }
+  }
+  return base->source.get();
+}
+
+}  // namespace
+
+SaveReport describe_output(const Checkpoint& checkpoint, const Arrangement& arrangement,
+                           const FolderPlan& plan, const fs::path& overwritten) {
+  SaveReport report;
+  report.files = std::ssize(plan.weights) + std::ssize(plan.small_files) + std::ssize(plan.copies);
+  report.tensors = std::ssize(arrangement.tensors());
+  for (const PlannedFile& file : plan.weights) report.bytes += file.size();
+  for (const auto& [name, content] : plan.small_files) report.bytes += std::ssize(content);
+  for (const auto& [name, blob] : plan.copies) report.bytes += blob->size();
+
+  report.notes = arrangement.notes();
+  for (const std::string& phrase : checkpoint.left_behind) {
+    report.notes.push_back("left behind: " + phrase);
+  }
+  const bool lacks_tokenizer = !has_tokenizer(checkpoint.companions);
+  if (lacks_tokenizer && !overwritten.empty() && holds_tokenizer(overwritten)) {
+    report.notes.push_back(fmt::format("keeping the tokenizer in {}", overwritten.string()));
+  } else if (lacks_tokenizer && !checkpoint.path.empty()) {
+    report.notes.emplace_back(
+        "warning: the source has no tokenizer, so the output has none; to add it, give the "
+        "model's Hugging Face folder with --config");
+  }
+  if (arrangement.form() == Arrangement::Form::kMegatron) {
+    const Architecture& architecture = checkpoint.model().architecture();
+    report.megatron_args = megatron_flags(architecture, arrangement.launch());
+    for (std::string& note : megatron_launch_notes(architecture, arrangement.launch())) {
+      report.notes.push_back(std::move(note));
+    }
+  }
+  return report;
+}
+
+SaveReport save_checkpoint(const Checkpoint& checkpoint, const fs::path& path, const Target& target,
+                           const SaveOptions& options, const RunOptions& run,
+                           const Checkpoint* base, SaveStep step) {
+  checkpoint.source->require_flawless();
+  Runner runner(run);
+  const bool resumable = has_recipe(checkpoint) && (base == nullptr || has_recipe(*base));
+  check_options(options, resumable, step);
+  const Arrangement arrangement(checkpoint, target);
+  if (arrangement.form() == Arrangement::Form::kEngine ||
+      arrangement.form() == Arrangement::Form::kModule) {
+    fail("{} is a layout for tensors in memory; to serve from disk, save as hf", target.layout);
+  }
+  const Source* start = choose_base(checkpoint, arrangement, base);
+  std::vector<fs::path> inputs = checkpoint.inputs;
+  if (base != nullptr) inputs.insert(inputs.end(), base->inputs.begin(), base->inputs.end());
+  runner.poll();
+  const bool megatron = arrangement.form() == Arrangement::Form::kMegatron;
+  const FolderPlan plan =
+      megatron ? plan_megatron_folder(checkpoint, arrangement, options.max_shard_size)
+               : plan_safetensors_folder(checkpoint, arrangement, options.max_shard_size);
+  SaveReport report = describe_output(checkpoint, arrangement, plan, options.overwrite ? path : "");
+  report.path = path;
+  // A coordinator has checked this for its helpers.
+  if (step != SaveStep::kHelp) {
+    if (auto note = check_survival(checkpoint, target, arrangement.tensors(), runner)) {
+      report.notes.push_back(std::move(*note));
+    }
+  }
+  runner.poll();
+  const SaveJob job{*checkpoint.source, start, plan, std::move(inputs), options, runner, report};
+  if (options.dry_run) {
+    try_destination(job);
+    // So that it costs and checks what a real run's planning does.
+    plan_tasks(plan.weights, {0, std::ssize(plan.weights)},
+               BandLimits(runner.memory(), report.bytes));
+  } else if (resumable) {
+    write_resumably(job, write_recipe(checkpoint, base, target, options, plan), step);
+  } else {
+    write_once(job);
+  }
+  return report;
+}
+
+}  // namespace reloom

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "base/fork.h"
+#include "source/source.h"
+
+namespace reloom {
+
+// Reads a source's chunks for one operation, from any thread, and checks their CRCs on the way.
+// Reads may come in any order and size: each one's CRC is joined to its neighbours'.
+class CheckedReader {
+ public:
+  explicit CheckedReader(const Source& source)
+      : source_(source), verified_(source.chunks().size()) {}
+
+  [[nodiscard]] const Source& source() const { return source_; }
+
+  // `offset` is in the chunk's blob. Throws if this read completes a chunk that is damaged.
+  void read(const SourceChunk& chunk, int64_t offset, std::span<std::byte> out);
+
+  // Reads what is left of each chunk that was read in part. Once it returns, all that was read is
+  // known to be intact. No other thread may be reading. It polls the runner, if given one.
+  void settle(const Runner* runner = nullptr);
+
+ private:
+  struct Run {
+    int64_t end = 0;
+    std::uint32_t crc = 0;
+  };
+  using Runs = std::map<int64_t, Run>;  // By first byte. They neither overlap nor touch.
+
+  bool is_new(const SourceChunk& chunk, int64_t begin, int64_t end);
+  void add_run(const SourceChunk& chunk, int64_t begin, Run run);
+
+  const Source& source_;
+  ForkSafeMutex mutex_;
+  std::unordered_map<size_t, Runs> unfinished_;  // By chunk.
+  std::vector<bool> verified_;
+};
+
+}  // namespace reloom

@@ -1,0 +1,271 @@
+#include "source/source.h"
+
+#include <set>
+#include <tuple>
+
+#include "base/text.h"
+#include "tensor/tiling.h"
+
+namespace reloom {
+namespace {
+
+std::string shape_fault(const Container::value_type& entry, const Dims& expected) {
+  const auto& [name, tensor] = entry;
+  const std::string file = tensor.chunks.empty() ? "" : " in " + tensor.chunks.front().blob->name();
+  return fmt::format(
+      "tensor {}{} has shape {}, but the config implies {}. Check that the config is this model's",
+      name, file, to_string(tensor.shape), to_string(expected));
+}
+
+// With its rows and columns exchanged, if it has both.
+StoredTensor turned(StoredTensor tensor) {
+  if (tensor.pieces.front().along[kColumn].axis == Along::kNowhere) return tensor;
+  const size_t last = tensor.shape.size() - 1;
+  std::swap(tensor.shape[last - 1], tensor.shape[last]);
+  for (Piece& piece : tensor.pieces) {
+    std::swap(piece.origin[last - 1], piece.origin[last]);
+    std::swap(piece.along[kRow].axis, piece.along[kColumn].axis);
+  }
+  return tensor;
+}
+
+auto rectangle_of(const Fragment& fragment) {
+  const auto& [experts, rows, columns] = fragment.piece.region;
+  return std::tie(rows.begin, columns.begin, rows.size, columns.size);
+}
+
+// The tensor that should hold this element of a parameter.
+std::string holder_of(const Layout& layout, size_t parameter, const Region& element) {
+  for (const StoredTensor& tensor : layout) {
+    for (const Piece& piece : tensor.pieces) {
+      const auto meets = [&](Axis axis) {
+        return intersect(piece.region[axis], element[axis]).size > 0;
+      };
+      if (piece.parameter == parameter && !tensor.replica && std::ranges::all_of(kAxes, meets)) {
+        return tensor.name;
+      }
+    }
+  }
+  return "";
+}
+
+}  // namespace
+
+const Payload& SourceChunk::payload() const {
+  const std::scoped_lock lock(mutex_);
+  if (!payload_) {
+    payload_ = std::make_unique<Payload>(
+        in_context("tensor " + tensor_name(), [&] { return locate_payload(*chunk_, dtype()); }));
+  }
+  return *payload_;
+}
+
+Encoding common_encoding(Encoding a, Encoding b) {
+  if (a == b) return a;
+  return exact_dtype(a) == exact_dtype(b) ? plain_encoding(exact_dtype(a)) : Encoding::kF32;
+}
+
+Encoding common_origin(Encoding a, Encoding b) {
+  if (a == b) return a;
+  return common_encoding(plain_encoding(default_dtype(a)), plain_encoding(default_dtype(b)));
+}
+
+Dims plane_shape(const Dims& shape, Plane plane) {
+  if (plane == Plane::kValues) return shape;
+  if (shape.back() % kMxfp4Block != 0) {
+    fail("MXFP4 needs rows of whole {}-value blocks, but the config gives the shape {}",
+         kMxfp4Block, to_string(shape));
+  }
+  Dims result = shape;
+  result.back() /= kMxfp4Block;
+  if (plane == Plane::kCodes) result.push_back(kMxfp4BlockBytes);
+  return result;
+}
+
+Source::Source(std::shared_ptr<const Model> model, Layout layout, Container container,
+               bool tolerant)
+    : model_(std::move(model)),
+      layout_(std::move(layout)),
+      container_(std::move(container)),
+      flaws_(model_->parameters().size()),
+      tolerant_(tolerant) {
+  check_names();
+  for (const Parameter& parameter : model_->parameters()) {
+    fragments_.emplace_back(static_cast<size_t>(parameter.size[kExpert]));
+  }
+  for (const StoredTensor& tensor : layout_) {
+    const bool lacks_scales = tensor.packed() && !container_.contains(tensor.scales_name);
+    if (lacks_scales || !container_.contains(tensor.name)) {
+      note_flaw(tensor, &Flaws::missing,
+                "there is no tensor " + (lacks_scales ? tensor.scales_name : tensor.name));
+    } else if (tensor.packed()) {
+      bind_packed(tensor);
+    } else {
+      bind_plain(tensor);
+    }
+  }
+  for (size_t parameter = 0; parameter < fragments_.size(); ++parameter) {
+    for (int64_t expert = 0; expert < std::ssize(fragments_[parameter]); ++expert) {
+      check_coverage(parameter, expert);
+    }
+    storage_.push_back(summarise(parameter));
+  }
+}
+
+void Source::require_flawless() const {
+  if (!first_fault_.empty()) throw_error(first_fault_);
+}
+
+void Source::tolerate(const std::string& fault) {
+  if (!tolerant_) throw_error(fault);
+  if (first_fault_.empty()) first_fault_ = fault;
+}
+
+void Source::note_flaw(const StoredTensor& tensor, std::string Flaws::*flaw,
+                       const std::string& text) {
+  for (const Piece& piece : tensor.pieces) {
+    if (piece.parameter == Piece::kPadding) continue;
+    std::string& description = flaws_[piece.parameter].*flaw;
+    if (description.empty()) description = text;
+  }
+}
+
+void Source::check_names() {
+  std::vector<std::string> missing;
+  std::set<std::string_view> expected;
+  const auto expect = [&](const std::string& name) {
+    expected.insert(name);
+    if (!container_.contains(name)) missing.push_back(name);
+  };
+  for (const StoredTensor& tensor : layout_) {
+    expect(tensor.name);
+    if (tensor.packed()) expect(tensor.scales_name);
+  }
+  std::vector<std::string> unknown;
+  for (const auto& [name, tensor] : container_) {
+    if (!expected.contains(name)) unknown.push_back(name);
+  }
+  const std::string faults = name_faults(missing, unknown);
+  if (faults.empty()) return;
+  const std::string fault =
+      faults + ". Check that the checkpoint is complete, and that the config is this model's";
+  if (!unknown.empty()) throw_error(fault);
+  tolerate(fault);
+}
+
+void Source::bind_plain(const StoredTensor& tensor) {
+  const auto& entry = *container_.find(tensor.name);
+  if (!is_weight_dtype(entry.second.dtype)) {
+    fail("tensor {} is {}, an unsupported quantization; weights must be bf16, f16 or f32",
+         tensor.name, name_of(entry.second.dtype));
+  }
+  std::optional<StoredTensor> as_stored;
+  if (const Dims& shape = entry.second.shape; shape != tensor.shape) {
+    as_stored = turned(tensor);
+    if (shape != as_stored->shape) throw_error(shape_fault(entry, tensor.shape));
+    tolerate(shape_fault(entry, tensor.shape) +
+             ". If the tensor is transposed, `reloom repair` mends it");
+    note_flaw(tensor, &Flaws::transposed,
+              fmt::format("{} has the shape {} and not {}", tensor.name, to_string(shape),
+                          to_string(tensor.shape)));
+  }
+  for (const Chunk& chunk : entry.second.chunks) {
+    SourceChunk& added = chunks_.emplace_back(entry, chunk, chunks_.size());
+    if (chunk.checksum) {
+      added.share_record(
+          records_.try_emplace({chunk.blob.get(), chunk.checksum->offset}, added.index())
+              .first->second);
+    }
+    if (entry.second.computed_from) computed_blobs_.push_back(chunk.blob.get());
+    add_fragments(as_stored ? *as_stored : tensor, chunk.box, &added, nullptr);
+  }
+}
+
+void Source::bind_packed(const StoredTensor& tensor) {
+  const auto bind_plane = [&](const std::string& name, Plane plane) {
+    const auto& entry = *container_.find(name);
+    const auto& [dtype, shape, chunks, computed_from] = entry.second;
+    if (dtype != DType::kU8) fail("tensor {} is {}, but MXFP4 is held as u8", name, name_of(dtype));
+    const Dims expected = plane_shape(tensor.shape, plane);
+    if (shape != expected) throw_error(shape_fault(entry, expected));
+    if (chunks.size() != 1 || chunks[0].box.shape != shape || !chunks[0].strides.empty() ||
+        chunks[0].framing != Chunk::Framing::kNone) {
+      fail("tensor {} is sharded or strided, which is not supported for MXFP4", name);
+    }
+    return &chunks_.emplace_back(entry, chunks[0], chunks_.size());
+  };
+  const SourceChunk* codes = bind_plane(tensor.name, Plane::kCodes);
+  const SourceChunk* scales = bind_plane(tensor.scales_name, Plane::kScales);
+  add_fragments(tensor, Box::whole(tensor.shape), codes, scales);
+}
+
+void Source::add_fragments(const StoredTensor& tensor, const Box& box, const SourceChunk* values,
+                           const SourceChunk* scales) {
+  for (Piece piece : tensor.pieces_in(box)) {
+    if (piece.parameter == Piece::kPadding) continue;
+    const Range experts = piece.region[kExpert];
+    const Along along = piece.along[kExpert];
+    for (int64_t expert = experts.begin; expert < experts.end(); ++expert) {
+      piece.region[kExpert] = {expert, 1};
+      auto& list =
+          tensor.replica ? replicas_ : fragments_[piece.parameter][static_cast<size_t>(expert)];
+      list.push_back({piece, values, scales});
+      if (along.axis != Along::kNowhere)
+        piece.origin[static_cast<size_t>(along.axis)] += along.step;
+    }
+  }
+}
+
+void Source::check_coverage(size_t parameter, int64_t expert) {
+  std::vector<Fragment>& list = fragments_[parameter][static_cast<size_t>(expert)];
+  std::ranges::stable_sort(list, {}, rectangle_of);
+  std::vector<Fragment> distinct;
+  std::vector<Lattice> rectangles;
+  for (const Fragment& fragment : list) {
+    const bool repeated =
+        !distinct.empty() && rectangle_of(distinct.back()) == rectangle_of(fragment);
+    (repeated ? replicas_ : distinct).push_back(fragment);
+    const auto [row, column, rows, columns] = rectangle_of(fragment);
+    if (!repeated) rectangles.push_back({{row, column}, {rows, columns}, {1, 1}});
+  }
+  list = std::move(distinct);
+
+  const Parameter& wanted = (*model_)[parameter];
+  const auto fault = find_tiling_fault({wanted.size[kRow], wanted.size[kColumn]}, rectangles);
+  if (!fault || !flaws_[parameter].missing.empty()) return;
+  const Region element = {{{expert, 1}, {fault->position[0], 1}, {fault->position[1], 1}}};
+  const std::string holder = holder_of(layout_, parameter, element);
+  const std::string text =
+      holder.empty()
+          ? fmt::format("no rank holds {}, expert {}, from element {}; a rank is missing",
+                        wanted.role.name(), expert, to_string(fault->position))
+          : fmt::format(
+                "the chunks of tensor {} {} {}{}, from element {}; the checkpoint is incomplete or "
+                "damaged",
+                holder, fault->times == 0 ? "leave a hole in" : "overlap in", wanted.role.name(),
+                wanted.role.per_expert() ? fmt::format(", expert {}", expert) : "",
+                to_string(fault->position));
+  if (fault->times != 0) throw_error(text);
+  tolerate(text);
+  flaws_[parameter].missing = text;
+}
+
+Storage Source::summarise(size_t parameter) const {
+  if (!flaws_[parameter].missing.empty()) return {};
+  const auto origin_of = [](const Fragment& fragment) {
+    return fragment.values->computed_from().value_or(fragment.encoding());
+  };
+  const Fragment& first = fragments_[parameter].front().front();
+  Storage storage{first.encoding(), origin_of(first)};
+  for (const auto& list : fragments_[parameter]) {
+    for (const Fragment& fragment : list) {
+      storage.encoding = common_encoding(storage.encoding, fragment.encoding());
+      storage.origin = common_origin(storage.origin, origin_of(fragment));
+      storage.transposed |= fragment.piece.transposed();
+      storage.interleaved |= fragment.piece.along[kRow].step > 1;
+    }
+  }
+  return storage;
+}
+
+}  // namespace reloom
