@@ -336,6 +336,7 @@ ByParity<Census> count_values(const Values& values) {
 }
 
 ByParity<std::uint64_t> hash_values(const Values& values, const Indices& indices) {
+  if (!is_weight_dtype(values.dtype)) return scalar::hash_values(values, indices);
   check_dtype(values);
   return HWY_DYNAMIC_DISPATCH(hash)(values, indices);
 }

@@ -81,7 +81,8 @@ struct Indices {
   std::uint64_t step = 0;
 };
 
-// The wrapping sum of the hashes of index and value that docs/fingerprint.md defines.
+// The wrapping sum of the hashes of index and value that docs/fingerprint.md defines. It also
+// takes the dtypes that are no weight's, by their bytes.
 ByParity<std::uint64_t> hash_values(const Values& values, const Indices& indices);
 
 }  // namespace reloom

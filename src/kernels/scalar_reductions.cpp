@@ -22,13 +22,33 @@ int32_t canonical_bits(float value) {
   return magnitude == 0 ? 0 : bits;
 }
 
-uint64_t hash(uint64_t index, float value) {
+uint64_t hash(uint64_t index, uint64_t bits) {
   uint64_t x = (index + 1) * kIndexStep;
   x = (x ^ (x >> kIndexShift)) * kIndexFactor;
-  x ^= static_cast<std::uint32_t>(canonical_bits(value));
+  x ^= bits;
   x = (x ^ (x >> kMixShifts[0])) * kMixFactors[0];
   x = (x ^ (x >> kMixShifts[1])) * kMixFactors[1];
   return x ^ (x >> kMixShifts[2]);
+}
+
+template <typename Bits>
+ByParity<uint64_t> hash_each(int64_t count, const Indices& indices, const Bits& bits_at) {
+  ByParity<uint64_t> sums{};
+  for (int64_t i = 0; i < count; ++i) {
+    const auto position = static_cast<uint64_t>(i);
+    sums[position % 2] +=
+        hash(indices.first[position % 2] + position / 2 * indices.step, bits_at(i));
+  }
+  return sums;
+}
+
+template <typename Element>
+ByParity<uint64_t> hash_bytes(const Values& values, const Indices& indices) {
+  return hash_each(values.count, indices, [&](int64_t i) {
+    Element element = 0;
+    std::memcpy(&element, values.data + i * int64_t{sizeof element}, sizeof element);
+    return element;
+  });
 }
 
 void add_pair(float x, float y, PivotedSums& sums) {
@@ -136,13 +156,16 @@ ByParity<Census> scalar::count_values(const Values& values) {
 }
 
 ByParity<uint64_t> scalar::hash_values(const Values& values, const Indices& indices) {
-  ByParity<uint64_t> sums{};
-  for (int64_t i = 0; i < values.count; ++i) {
-    const auto position = static_cast<uint64_t>(i);
-    sums[position % 2] +=
-        hash(indices.first[position % 2] + position / 2 * indices.step, values[i]);
+  if (is_weight_dtype(values.dtype)) {
+    return hash_each(values.count, indices, [&](int64_t i) {
+      return static_cast<std::uint32_t>(canonical_bits(values[i]));
+    });
   }
-  return sums;
+  const int64_t size = size_of(values.dtype);
+  if (size == 1) return hash_bytes<std::uint8_t>(values, indices);
+  if (size == 2) return hash_bytes<std::uint16_t>(values, indices);
+  return size == 4 ? hash_bytes<std::uint32_t>(values, indices)
+                   : hash_bytes<uint64_t>(values, indices);
 }
 
 }  // namespace reloom
