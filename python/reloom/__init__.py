@@ -2,9 +2,10 @@
 
 from reloom import _core
 from reloom._error import Error
+from reloom._opening import convert, open
 from reloom._ranks import MegatronParallel, from_megatron_ranks
 from reloom._verify import Finding, LogitsReport, RepairReport, Verdict, repair, verify
-from reloom._weights import QuantizationError, SaveReport, Weights, convert, open
+from reloom._weights import QuantizationError, SaveReport, Weights
 
 __all__ = [
     "Error",

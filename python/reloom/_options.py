@@ -18,21 +18,22 @@ class Module(Protocol):
 Source = StrPath | Module
 
 
+def require_model(source: object) -> None:
+    if not hasattr(source, "named_modules"):
+        raise Error(f"expected a path, a hub id or a model, not {type(source).__name__}")
+
+
 def open_core(
-    path: Source,
-    config: StrPath | None,
-    prefer: str | None,
+    path: StrPath,
+    config: StrPath | None = None,
+    prefer: str | None = None,
     *,
     to_compare: bool = False,
     tolerant: bool = False,
     lora: StrPath | None = None,
 ) -> _core.Weights:
     if not isinstance(path, str | os.PathLike):
-        if not hasattr(path, "named_modules"):
-            raise Error(f"expected a path, a hub id or a model, not {type(path).__name__}")
-        from reloom.torch._state import open_model
-
-        return open_model(path)
+        raise Error(f"expected a path or a hub id, not {type(path).__name__}")
     return _core.open(path, config, prefer or "", _hub.download, to_compare, tolerant, lora)
 
 

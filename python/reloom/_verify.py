@@ -1,8 +1,9 @@
 """Checking, comparing and repairing checkpoints."""
 
+import os
 from dataclasses import dataclass
 
-from reloom import _core, _options
+from reloom import _core, _opening, _options
 from reloom._options import Size, Source, StrPath
 from reloom._weights import SaveReport, Weights, save_report
 
@@ -124,6 +125,8 @@ def _open(
 ) -> _core.Weights:
     if isinstance(side, Weights):
         return side._current()
+    if not isinstance(side, str | os.PathLike):
+        return _opening.open(side)._core
     return _options.open_core(side, config, prefer, to_compare=to_compare, tolerant=tolerant)
 
 

@@ -1,7 +1,6 @@
 """Opening, reading and writing checkpoints."""
 
 import json
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any, Literal
 
 from reloom import _core, _frameworks, _options, _tokens
 from reloom._error import Error
-from reloom._options import Size, Source, StrPath
+from reloom._options import Size, StrPath
 
 
 @dataclass(frozen=True)
@@ -180,7 +179,7 @@ def save_options(
     options = _core.SaveOptions(_options.size(max_shard_size), dry_run, overwrite, fsync)
     options.resume = bool(resume)
     if base is not None:
-        options.set_base(base._current() if isinstance(base, Weights) else open(base)._core)
+        options.set_base(base._current() if isinstance(base, Weights) else _options.open_core(base))
     if part is not None:
         try:
             options.set_part(*part)
@@ -212,50 +211,3 @@ def _read(
         yield name, wrap(data, dtype, shape)
         # Or this tensor would stay in memory while the next is read.
         del parts, data
-
-
-def open(
-    path: Source,
-    config: StrPath | None = None,
-    *,
-    prefer: str | None = None,
-    lora: StrPath | None = None,
-) -> Weights:
-    """Recognises a checkpoint or hub id, and checks that it is complete. Reads headers only.
-
-    `config` is a Hugging Face folder, hub id or JSON file that supplies what the checkpoint lacks.
-    Where the two disagree, `prefer` must say which wins: "config" or "checkpoint".
-    `lora` is a PEFT adapter's folder or hub id. It is merged into the weights as they are read.
-
-    `path` may also be a transformers model. Each call then reads its values as they are by then.
-    """
-    core = _open_core(path, config, prefer, lora)
-    if isinstance(path, str | os.PathLike):
-        return Weights(core)
-    from reloom.torch._state import ModelWeights
-
-    return ModelWeights(core, path)
-
-
-def _open_core(
-    path: Source, config: StrPath | None, prefer: str | None, lora: StrPath | None
-) -> _core.Weights:
-    if not isinstance(path, str | os.PathLike) and (config is not None or prefer is not None):
-        raise Error("config and prefer are for a checkpoint; a model has its own config")
-    if not isinstance(path, str | os.PathLike) and lora is not None:
-        raise Error("lora is for a checkpoint; merge into a model with PEFT's merge_and_unload")
-    return _options.open_core(path, config, prefer, lora=lora)
-
-
-def convert(
-    src: Source,
-    dst: StrPath,
-    to: str,
-    *,
-    config: StrPath | None = None,
-    prefer: str | None = None,
-    lora: StrPath | None = None,
-    **options: Any,
-) -> SaveReport:
-    """Opens `src` and saves it. Takes the keywords of `open` and `Weights.save`."""
-    return Weights(_open_core(src, config, prefer, lora)).save(dst, to, **options)

@@ -20,7 +20,7 @@ def open_checkpoint(source: Any, model: _core.Model) -> _weights.Weights:
     if not isinstance(source, str | os.PathLike):
         raise Error(f"load needs a path, a hub id or a Weights, not {type(source).__name__}")
     try:
-        return _weights.open(source)
+        return _weights.Weights(_options.open_core(source))
     except Error:
         # A trainer's checkpoint often does not describe its model. Any other fault will recur.
         return open_as(source, model)

@@ -35,7 +35,7 @@ def load(
     if not hooked:
         _require_right_bridge(version)
 
-    from reloom.torch._source import open_source
+    from reloom.torch._state import open_source
 
     weights = open_source(source, config, prefer)
     options = {

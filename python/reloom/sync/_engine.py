@@ -161,7 +161,7 @@ class Engine(ABC):
     ) -> UpdateReport:
         """Has the engines load a Hugging Face folder that they and this process see at one path."""
         folder = Path(os.path.abspath(path))
-        weights = _weights.open(folder)
+        weights = _weights.Weights(_options.open_core(folder))
         _served.require_engine_names(weights, folder)
         served = self._admit(_served.offer_of(weights, from_disk=True))
         with _nothing_sent():

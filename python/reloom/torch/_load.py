@@ -17,10 +17,10 @@ from reloom.torch._packed import ExpertStore
 from reloom.torch._source import (
     choose_dtype,
     keeps_packed,
-    open_source,
     read_tensors,
     require_update,
 )
+from reloom.torch._state import open_source
 
 
 def load(

@@ -16,14 +16,6 @@ _OWN_DTYPE = (None, "auto", "keep")
 _VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model"}
 
 
-def open_source(source: Any, config: Any = None, prefer: str | None = None) -> Weights:
-    if not isinstance(source, Weights):
-        return Weights(_options.open_core(source, config, prefer))
-    if config is not None or prefer is not None:
-        raise Error("config and prefer are for opening a path, and these weights are open")
-    return source if type(source) is Weights else Weights(source._current())
-
-
 def choose_dtype(weights: Weights, dtype: Any) -> torch.dtype:
     """From a torch dtype, its name or Reloom's. None is the checkpoint's own."""
     if dtype in _OWN_DTYPE:

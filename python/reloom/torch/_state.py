@@ -92,8 +92,8 @@ class ModelWeights(Weights):
     """A model that may go on training. Opening copies the tensors that are not plain CPU memory, so
     it is opened again for each call that reads values."""
 
-    def __init__(self, core: _core.Weights, model: Any) -> None:
-        super().__init__(core)
+    def __init__(self, model: Any) -> None:
+        super().__init__(open_model(model))
         self._model, self._versions = model, _shard_versions(model)
 
     def __getattr__(self, name: str) -> Any:
@@ -109,6 +109,18 @@ class ModelWeights(Weights):
             # Gathering again would wait for ranks that may not make this call.
             raise Error("the sharded model has changed since reloom.open; open it on every rank")
         return self._core
+
+
+def open_source(source: Any, config: Any = None, prefer: str | None = None) -> Weights:
+    """What a new model is built from. A model's values are taken as they are now."""
+    if isinstance(source, str | os.PathLike):
+        return Weights(_options.open_core(source, config, prefer))
+    if not isinstance(source, Weights):
+        _options.require_model(source)
+        return Weights(open_model(source))
+    if config is not None or prefer is not None:
+        raise Error("config and prefer are for opening a path, and these weights are open")
+    return source if type(source) is Weights else Weights(source._current())
 
 
 def _shard_versions(wrapped: Any) -> list[int]:

@@ -1,0 +1,51 @@
+"""Opens a source, which is a checkpoint or a transformers model."""
+
+import os
+from typing import Any
+
+from reloom import _options
+from reloom._error import Error
+from reloom._options import Source, StrPath
+from reloom._weights import SaveReport, Weights
+
+
+def open(
+    path: Source,
+    config: StrPath | None = None,
+    *,
+    prefer: str | None = None,
+    lora: StrPath | None = None,
+) -> Weights:
+    """Recognises a checkpoint or hub id, and checks that it is complete. Reads headers only.
+
+    `config` is a Hugging Face folder, hub id or JSON file that supplies what the checkpoint lacks.
+    Where the two disagree, `prefer` must say which wins: "config" or "checkpoint".
+    `lora` is a PEFT adapter's folder or hub id. It is merged into the weights as they are read.
+
+    `path` may also be a transformers model. Each call then reads its values as they are by then.
+    """
+    if isinstance(path, str | os.PathLike):
+        return Weights(_options.open_core(path, config, prefer, lora=lora))
+    if config is not None or prefer is not None:
+        raise Error("config and prefer are for a checkpoint; a model has its own config")
+    if lora is not None:
+        raise Error("lora is for a checkpoint; merge into a model with PEFT's merge_and_unload")
+    _options.require_model(path)
+    from reloom.torch._state import ModelWeights
+
+    return ModelWeights(path)
+
+
+def convert(
+    src: Source,
+    dst: StrPath,
+    to: str,
+    *,
+    config: StrPath | None = None,
+    prefer: str | None = None,
+    lora: StrPath | None = None,
+    **options: Any,
+) -> SaveReport:
+    """Opens `src` and saves it. Takes the keywords of `open` and `Weights.save`."""
+    # A plain Weights, since a model need not be opened again for its one call.
+    return Weights(open(src, config, prefer=prefer, lora=lora)._core).save(dst, to, **options)
