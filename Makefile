@@ -6,8 +6,9 @@ PEERS ?= $(filter-out __pycache__,$(notdir $(patsubst %/,%,$(wildcard tests/peer
 FUZZ_SECONDS ?= 600
 PYTEST_WORKERS ?= 2
 
-BUILD_PACKAGES := g++ cmake ninja-build ccache libhwy-dev nlohmann-json3-dev libcli11-dev \
-                  libfmt-dev libdeflate-dev libisal-dev libyaml-cpp-dev
+BUILD_PACKAGES := g++ cmake ninja-build ccache libhwy-dev nlohmann-json3-dev rapidjson-dev \
+                  libcli11-dev libfmt-dev libdeflate-dev libisal-dev zlib1g-dev libpcre2-dev \
+                  libyaml-cpp-dev
 TEST_PACKAGES := libgtest-dev libgmock-dev git ca-certificates
 SANITIZER_PACKAGES := clang libclang-rt-dev
 

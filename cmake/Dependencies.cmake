@@ -7,11 +7,12 @@
 #   RELOOM_NEEDED_LIBRARIES  and what that user must link
 include(FetchContent)
 
-set(RELOOM_APT_LINE "sudo apt-get install libhwy-dev nlohmann-json3-dev libcli11-dev libfmt-dev \
-libdeflate-dev libyaml-cpp-dev")
+set(RELOOM_APT_LINE "sudo apt-get install libhwy-dev nlohmann-json3-dev rapidjson-dev libcli11-dev \
+libfmt-dev libdeflate-dev zlib1g-dev libpcre2-dev libyaml-cpp-dev")
 
 # FetchContent could download too, but its failure does not say what to install instead.
-function(reloom_build_from_source name url sha256)
+# Sets `source` and `binary` to the library's folders.
+function(reloom_unpack name url sha256)
   string(TOUPPER ${name} upper_name)
   set(archive ${FETCHCONTENT_BASE_DIR}/${name}-${sha256}.tar.gz)
   if(NOT FETCHCONTENT_SOURCE_DIR_${upper_name} AND NOT EXISTS ${archive})
@@ -29,6 +30,11 @@ function(reloom_build_from_source name url sha256)
   FetchContent_Declare(${name} URL ${archive} URL_HASH SHA256=${sha256} SOURCE_SUBDIR none)
   FetchContent_MakeAvailable(${name})
   FetchContent_GetProperties(${name} SOURCE_DIR source BINARY_DIR binary)
+  return(PROPAGATE source binary)
+endfunction()
+
+function(reloom_build_from_source name url sha256)
+  reloom_unpack(${name} ${url} ${sha256})
   set(BUILD_SHARED_LIBS OFF)
   set(CMAKE_POLICY_DEFAULT_CMP0077 NEW)
   set(CMAKE_POLICY_VERSION_MINIMUM 3.5)
@@ -38,18 +44,24 @@ function(reloom_build_from_source name url sha256)
   add_subdirectory(${source} ${binary} EXCLUDE_FROM_ALL)
 endfunction()
 
-# TARGETS lists the names under which an installed copy may appear, and BUILT is the target in the
-# library's own build. DISABLE lists options of that build.
+# TARGETS lists the names under which an installed copy may appear. One that has no CMake package on
+# Debian is found by HEADER and LIBRARY instead. BUILT is the target in the library's own build, and
+# DISABLE lists options of that build. Without BUILT, only the tarball's include/ is used.
 function(reloom_dependency name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "HEADER_ONLY" "MINIMUM;LIBRARY;BUILT;URL;SHA256"
+  cmake_parse_arguments(PARSE_ARGV 1 arg "HEADER_ONLY" "MINIMUM;HEADER;LIBRARY;BUILT;URL;SHA256"
                         "TARGETS;DISABLE")
   set(installed "")
   if(FETCHCONTENT_TRY_FIND_PACKAGE_MODE STREQUAL "NEVER")
     message(STATUS "Not looking for an installed ${name}")
-  elseif(arg_LIBRARY)
-    find_path(${name}_INCLUDE_DIR ${name}.h)
-    find_library(${name}_LIBRARY ${arg_LIBRARY})
-    if(${name}_INCLUDE_DIR AND ${name}_LIBRARY)
+  elseif(arg_HEADER)
+    find_path(${name}_INCLUDE_DIR ${arg_HEADER})
+    if(arg_LIBRARY)
+      find_library(${name}_LIBRARY ${arg_LIBRARY})
+    endif()
+    if(${name}_INCLUDE_DIR AND arg_HEADER_ONLY)
+      target_include_directories(reloom_dependencies SYSTEM INTERFACE ${${name}_INCLUDE_DIR})
+      return()
+    elseif(${name}_INCLUDE_DIR AND ${name}_LIBRARY)
       target_include_directories(reloom_dependencies SYSTEM INTERFACE ${${name}_INCLUDE_DIR})
       set(installed ${${name}_LIBRARY})
     endif()
@@ -75,6 +87,9 @@ function(reloom_dependency name)
         list(APPEND RELOOM_NEEDED_PACKAGES ${name})
       endif()
     endif()
+  elseif(NOT arg_BUILT)
+    reloom_unpack(${name} ${arg_URL} ${arg_SHA256})
+    target_include_directories(reloom_dependencies SYSTEM INTERFACE ${source}/include)
   else()
     reloom_build_from_source(${name} ${arg_URL} ${arg_SHA256} ${arg_DISABLE})
     # Warnings from its headers are not ours.
@@ -109,6 +124,20 @@ reloom_dependency(nlohmann_json MINIMUM 3.11 HEADER_ONLY
   URL https://github.com/nlohmann/json/archive/v3.12.0.tar.gz
   SHA256 4b92eb0c06d10683f7447ce9406cb97cd4b453be18d7279320f7b2f025c10187)
 
+reloom_dependency(rapidjson HEADER_ONLY HEADER rapidjson/reader.h
+  URL https://github.com/Tencent/rapidjson/archive/24b5e7a8b27f42fa16b96fc70aade9106cf7102f.tar.gz
+  SHA256 2d2601a82d2d3b7e143a3c8d43ef616671391034bc46891a9816b79cf2d3e7a8)
+if(RELOOM_SANITIZE MATCHES undefined)
+  # The stack of 1.1.0 adds to a null pointer, to see whether it must grow.
+  set_source_files_properties(src/base/json_reader.cpp src/base/json_writer.cpp
+                              PROPERTIES COMPILE_OPTIONS -fno-sanitize=pointer-overflow)
+endif()
+
+reloom_dependency(pcre2 HEADER pcre2.h LIBRARY pcre2-8 BUILT pcre2-8-static
+  URL https://github.com/PCRE2Project/pcre2/archive/refs/tags/pcre2-10.47.tar.gz
+  SHA256 409c443549b13b216da40049850a32f3e6c57d4224ab11553ab5a786878a158e
+  DISABLE PCRE2_BUILD_PCRE2GREP PCRE2_BUILD_TESTS PCRE2_SHOW_REPORT)
+
 reloom_dependency(CLI11 MINIMUM 2.1 HEADER_ONLY TARGETS CLI11::CLI11 BUILT CLI11
   URL https://github.com/CLIUtils/CLI11/archive/v2.7.2.tar.gz
   SHA256 46eef3101da70852ec7af026e09d485ccee81813331c8c6052d39344443b83da)
@@ -118,8 +147,13 @@ reloom_dependency(hwy MINIMUM 1.0.3 TARGETS hwy::hwy BUILT hwy
   SHA256 e72241ac9524bb653ae52ced768b508045d4438726a303f10181a38f764a453c
   DISABLE HWY_ENABLE_TESTS HWY_ENABLE_EXAMPLES HWY_ENABLE_CONTRIB HWY_ENABLE_INSTALL)
 
-# Debian's has no CMake package.
-reloom_dependency(libdeflate LIBRARY deflate BUILT libdeflate_static
+# Only to join CRCs, which the faster libraries cannot do.
+reloom_dependency(zlib HEADER zlib.h LIBRARY z BUILT zlibstatic
+  URL https://github.com/madler/zlib/releases/download/v1.3.1/zlib-1.3.1.tar.gz
+  SHA256 9a93b2b7dfdac77ceba5a558a580e74667dd6fede4585b91eefb60f03b72df23
+  DISABLE ZLIB_BUILD_EXAMPLES)
+
+reloom_dependency(libdeflate HEADER libdeflate.h LIBRARY deflate BUILT libdeflate_static
   URL https://github.com/ebiggers/libdeflate/archive/v1.26.tar.gz
   SHA256 bba03fffc5538576213675ce6968fcff6ce2e67d82e4d5febea2d05f9f13cf85
   DISABLE LIBDEFLATE_BUILD_SHARED_LIB LIBDEFLATE_BUILD_GZIP)

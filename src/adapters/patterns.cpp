@@ -1,105 +1,139 @@
 #include "adapters/patterns.h"
 
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
+
 #include <algorithm>
 #include <array>
 #include <cctype>
-#include <regex>
+#include <memory>
+#include <set>
 
 #include "base/error.h"
 
 namespace reloom {
 namespace {
 
-// An exporter may list each expert's module by name, and these are too many to try one by one.
-bool is_whole_name(std::string_view key) {
-  const auto plain = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c == '.'; };
-  return key.starts_with("model.layers.") && std::ranges::all_of(key, plain) &&
-         key.find("..") == std::string_view::npos && !key.ends_with('.');
+// For one name. Real patterns take a few thousand steps.
+constexpr std::uint32_t kMostSteps = 1'000'000;
+constexpr std::uint32_t kMostHeapKiB = 16 * 1024;
+
+PCRE2_SPTR code_units(std::string_view text) { return reinterpret_cast<PCRE2_SPTR>(text.data()); }
+
+std::string pcre2_reason(int code) {
+  std::array<PCRE2_UCHAR, 256> reason{};
+  pcre2_get_error_message(code, reason.data(), reason.size());
+  return reinterpret_cast<const char*>(reason.data());
 }
 
-// Whether C++ would accept it and mean something else than Python does.
-bool differs_from_python(std::string_view key) {
-  for (size_t at = 0; at + 1 < key.size(); ++at) {
-    if (key[at] != '\\') continue;
-    const char escaped = key[++at];
-    if (std::isalnum(static_cast<unsigned char>(escaped)) != 0 &&
-        std::string_view("bBdDsSwW").find(escaped) == std::string_view::npos) {
-      return true;
-    }
-  }
-  return std::ranges::any_of(
-      std::array{"[]", "[^]", "[:", "*+", "++", "?+", "}+"},
-      [&](const char* sign) { return key.find(sign) != std::string_view::npos; });
-}
-
-// The library writes counted repeats out, and recurses once for each state that this makes.
-bool is_too_large(const std::string& key) {
-  constexpr double kLargest = 4000;
-  auto size = static_cast<double>(key.size());
-  double count = 0;
-  bool in_braces = false;
-  for (const char c : key) {
-    in_braces = c == '{' || (in_braces && c != '}');
-    const bool digit = in_braces && c >= '0' && c <= '9';
-    if (!digit) size *= std::max(count, 1.0);
-    count = digit ? 10 * count + (c - '0') : 0;
-  }
-  return size > kLargest;
-}
-
-// Backtracking could take for ever on a stranger's pattern.
-#ifdef __GLIBCXX__
-constexpr auto kSyntax = std::regex::ECMAScript | std::regex_constants::__polynomial;
-#else
-constexpr auto kSyntax = std::regex::ECMAScript;
-#endif
-
-std::regex compile(const std::string& key, std::string_view prefix = R"((.*\.)?)") {
-  constexpr size_t kLongest = 1000;  // The library's parser recurses.
-  std::string reason = "it is too long, or uses syntax that only Python has";
-  if (key.size() <= kLongest && !is_too_large(key) && !differs_from_python(key)) {
-    try {
-      return std::regex(fmt::format("{}({})", prefix, key), kSyntax);
-    } catch (const std::regex_error& error) {
-      reason = error.what();
-    }
-  }
+[[noreturn]] void refuse_pattern(std::string_view pattern, std::string_view reason) {
   fail("the pattern '{}' cannot be used ({}); name the modules in full instead",
-       key.substr(0, kLongest), reason);
+       pattern.substr(0, 200), reason);
 }
+
+// Errors name `stated`, the part of the expression that the adapter's config has.
+NameTest compile_expression(const std::string& expression, std::uint32_t anchors,
+                            const std::string& stated) {
+  int problem = 0;
+  PCRE2_SIZE place = 0;
+  const std::shared_ptr<pcre2_code> code(
+      pcre2_compile(code_units(expression), expression.size(),
+                    anchors | PCRE2_UTF | PCRE2_UCP | PCRE2_NEVER_BACKSLASH_C, &problem, &place,
+                    nullptr),
+      pcre2_code_free);
+  if (!code) refuse_pattern(stated, pcre2_reason(problem));
+  const std::shared_ptr<pcre2_match_context> limits(pcre2_match_context_create(nullptr),
+                                                    pcre2_match_context_free);
+  if (!limits) throw std::bad_alloc();
+  pcre2_set_match_limit(limits.get(), kMostSteps);
+  pcre2_set_heap_limit(limits.get(), kMostHeapKiB);
+  return [code, limits, stated](const std::string& name) {
+    const std::unique_ptr<pcre2_match_data, decltype(&pcre2_match_data_free)> scratch(
+        pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
+    const int result =
+        pcre2_match(code.get(), code_units(name), name.size(), 0, 0, scratch.get(), limits.get());
+    if (result < PCRE2_ERROR_NOMATCH) {
+      refuse_pattern(stated, fmt::format("{} on '{}'", pcre2_reason(result), name));
+    }
+    return result >= 0;
+  };
+}
+
+// Both accept {,n}, {m, n} and [[:class:]], but read them differently.
+const std::string& read_alike_by_python(const std::string& pattern) {
+  if (compile_expression(R"(\{(,|[0-9,]*+[ \t])|:\])", 0, pattern)(pattern)) {
+    refuse_pattern(pattern, "only Python reads {,n}, {m, n} and [[:class:]] as PEFT did");
+  }
+  return pattern;
+}
+
+// Keys whose only special character is the dot. An exporter may list each expert's module, and
+// these are too many to try one by one, so they are looked up by where their dots are.
+class PlainKeys {
+ public:
+  static bool takes(std::string_view key) {
+    return std::ranges::all_of(
+        key, [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c == '.'; });
+  }
+
+  void add(std::string key, double value) {
+    values_.emplace(key, value);
+    std::ranges::replace_if(
+        key, [](char c) { return c != '.'; }, '_');
+    dots_.insert(std::move(key));
+  }
+
+  [[nodiscard]] std::vector<double> values_for(const std::string& name) const {
+    std::vector<double> values;
+    for (const std::string& dots : dots_) {
+      if (dots.size() > name.size()) continue;
+      const size_t start = name.size() - dots.size();
+      if (start > 0 && name[start - 1] != '.') continue;
+      std::string key = name.substr(start);
+      for (size_t at = 0; at < key.size(); ++at) {
+        if (dots[at] == '.') key[at] = '.';
+      }
+      const auto found = values_.find(key);
+      if (found != values_.end() && std::ranges::count(values, found->second) == 0) {
+        values.push_back(found->second);
+      }
+    }
+    return values;
+  }
+
+ private:
+  std::map<std::string, double> values_;
+  std::set<std::string> dots_;
+};
 
 }  // namespace
 
 NameTest match_whole(const std::string& pattern) {
-  return [expression = compile(pattern, "")](const std::string& name) {
-    return std::regex_match(name, expression);
-  };
+  return compile_expression(read_alike_by_python(pattern), PCRE2_ANCHORED | PCRE2_ENDANCHORED,
+                            pattern);
 }
 
+// PEFT's own groups, since a back-reference counts them.
 NameTest match_end(const std::string& pattern) {
-  return [expression = compile(pattern)](const std::string& name) {
-    return std::regex_match(name, expression);
-  };
+  return compile_expression(fmt::format(R"((.*\.)?({})$)", read_alike_by_python(pattern)),
+                            PCRE2_ANCHORED, pattern);
 }
 
 Patterned match_patterns(const std::map<std::string, double>& patterns, double otherwise) {
-  std::map<std::string, double> names;
-  std::vector<std::pair<std::regex, double>> expressions;
+  PlainKeys plain;
+  std::vector<std::pair<NameTest, double>> expressions;
   for (const auto& [key, value] : patterns) {
-    if (is_whole_name(key)) {
-      names.emplace(key, value);
+    if (PlainKeys::takes(key)) {
+      plain.add(key, value);
     } else {
-      expressions.emplace_back(compile(key), value);
+      expressions.emplace_back(match_end(key), value);
     }
   }
-  return [names = std::move(names), expressions = std::move(expressions),
+  return [plain = std::move(plain), expressions = std::move(expressions),
           otherwise](const std::string& name) {
-    std::vector<double> values;
-    if (const auto found = names.find(name); found != names.end()) values.push_back(found->second);
-    for (const auto& [expression, value] : expressions) {
-      if (std::ranges::count(values, value) == 0 && std::regex_match(name, expression)) {
-        values.push_back(value);
-      }
+    std::vector<double> values = plain.values_for(name);
+    for (const auto& [matches, value] : expressions) {
+      if (std::ranges::count(values, value) == 0 && matches(name)) values.push_back(value);
     }
     if (values.empty()) values.push_back(otherwise);
     return values;

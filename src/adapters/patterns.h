@@ -7,7 +7,8 @@
 
 namespace reloom {
 
-// Each is a regular expression, in the syntax that Python and ECMAScript share.
+// Each is a regular expression, read as Python reads it or refused. A test that would backtrack for
+// too long throws Error.
 using NameTest = std::function<bool(const std::string& name)>;
 NameTest match_whole(const std::string& pattern);
 NameTest match_end(const std::string& pattern);  // A name's last parts.

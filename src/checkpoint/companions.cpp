@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <set>
-#include <sstream>
 
 #include "base/json.h"
+#include "base/json_members.h"
 #include "base/text.h"
 #include "checkpoint/inventory.h"
 
@@ -115,13 +115,11 @@ Json added_tokens(const Companions& companions) {
   const std::string start = file->second->read_string(0, std::min(file->second->size(), 4 * kMiB));
   const size_t list = start.find('[', start.find("\"added_tokens\""));
   if (list == std::string::npos) return nullptr;
-  Json tokens;
   try {
-    std::istringstream(start.substr(list)) >> tokens;
-  } catch (const Json::exception&) {
+    return parse_leading_json(std::string_view{start}.substr(list));
+  } catch (const Error&) {
     return nullptr;
   }
-  return tokens;
 }
 
 int64_t highest_added_token(const Companions& companions) {

@@ -116,8 +116,13 @@ std::vector<std::string> unfetched_files(const fs::path& folder) {
       snapshot.parent_path().parent_path() / "trees" / (snapshot.filename().string() + ".json");
   if (!is_file(tree)) return {};
   const FileStamps unrecorded;
-  // The hub's client ignores a damaged one too.
-  const Json listing = Json::parse(read_file(tree, kGiB), nullptr, false);
+  const std::string text = read_file(tree, kGiB);
+  Json listing;
+  try {
+    listing = parse_json(text);
+  } catch (const Error&) {
+    return {};  // The hub's client ignores a damaged one too.
+  }
   const Json* files = find_value(listing, "files");
   if (files == nullptr || !files->is_object()) return {};
   std::vector<std::string> names;

@@ -84,7 +84,7 @@ std::string recipe_change(const std::string& earlier, const std::string& now) {
   if (earlier == now) return "";
   const Json after = parse_json(now);
   try {
-    const Json before = Json::parse(earlier);
+    const Json before = parse_json(earlier);
     if (before.at("format") != kFormat) return "it is of a later version of Reloom";
     for (const auto& [name, value] : after.at("settings").items()) {
       const Json& was = before.at("settings").at(name);
@@ -97,7 +97,7 @@ std::string recipe_change(const std::string& earlier, const std::string& now) {
       return changed_file(before.at("files"), after.at("files"));
     if (before.at("config") != after.at("config")) return "the model's config has changed";
     return before.at("plan") != after.at("plan") ? "the output's files are planned otherwise" : "";
-  } catch (const Json::exception&) {
+  } catch (const std::exception&) {
     return "its record of the source and the options is damaged";
   }
 }

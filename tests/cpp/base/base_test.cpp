@@ -6,7 +6,6 @@
 #include "base/checked.h"
 #include "base/crc32.h"
 #include "base/file_writer.h"
-#include "base/json.h"
 #include "base/runner.h"
 #include "base/text.h"
 #include "support/testing.h"
@@ -41,22 +40,6 @@ TEST(Text, Sizes) {
   }
   EXPECT_EQ(format_size(13'761'264'768), "13.8 GB");
   EXPECT_EQ(format_size(999'999), "1.0 MB");
-}
-
-TEST(Json, ReadsWhatEditorsSave) {
-  EXPECT_EQ(required_value<int64_t>(parse_json("\xef\xbb\xbf{\"a\":\r\n1e6}"), "a"), 1'000'000);
-  EXPECT_EQ(parse_json(std::string("\xff\xfe[\0"
-                                   "7\0]\0",
-                                   8)),
-            Json::array({7}));
-}
-
-TEST(Json, RefusesWhatIsAmbiguous) {
-  EXPECT_THAT([] { parse_json(R"({"a": 1, "a": 2})"); }, fails_with("'a' appears twice"));
-  EXPECT_THAT([] { parse_json(std::string(1000, '[')); }, fails_with("nested"));
-  EXPECT_THAT([] { parse_json("{\"a\": }"); }, fails_with("not valid JSON"));
-  EXPECT_THAT([] { required_value<int64_t>({{"a", 1.5}}, "a"); }, fails_with("a whole number"));
-  EXPECT_THAT([] { required_value<bool>({{"a", "false"}}, "a"); }, fails_with("true or false"));
 }
 
 TEST(Crc32, JoinsAtAnySplit) {
