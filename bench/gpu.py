@@ -1,6 +1,7 @@
-"""Times the CUDA paths beside plain torch, or the same on the CPU: gpu.py SCRATCH_FOLDER.
+"""Times the CUDA paths beside a baseline and the hardware's limit: gpu.py SCRATCH_FOLDER.
 
-Prints each row of a Markdown table once it is measured. It needs tests/python on its path.
+Prints each row of a Markdown table once it is measured. With no GPU it runs on the CPU. It needs
+tests/python on its path.
 """
 
 import statistics
@@ -12,6 +13,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -21,9 +23,10 @@ import reloom
 import reloom.torch
 from judges.gpu_ranks import launch
 from reloom._ranks import model_of
-from reloom.distributed import LiveModel
+from reloom.distributed import LiveModel, _batches, _kernels
 
 REPEATS = 3
+CHUNKS = 16
 # The layers of gpt-oss-20b, with half of the experts.
 CONFIG = {
     "model_type": "gpt_oss",
@@ -41,6 +44,7 @@ LAYERS = {"cuda": 4, "cpu": 1}
 
 State = dict[str, torch.Tensor]
 Call = Callable[[], object]
+Timed = tuple[str, float]
 
 
 def state_of(config: dict[str, Any], rank: int, ranks: int, device: str) -> State:
@@ -59,9 +63,9 @@ def drain(items: Iterable[object]) -> None:
 
 
 def seconds(call: Call, device: str) -> float:
-    """The median, after a pass that warms up."""
-    times = []
-    for _ in range(1 + REPEATS):
+    """The median, after a pass that warms up. Quick calls are repeated more often."""
+    times: list[float] = []
+    while len(times) <= REPEATS or (sum(times[1:]) < 0.3 and not dist.is_initialized()):
         start = time.perf_counter()
         call()
         if device == "cuda":
@@ -70,25 +74,69 @@ def seconds(call: Call, device: str) -> float:
     return statistics.median(times[1:])
 
 
-def print_row(title: str, size: int, ours: float, baseline: str, theirs: float) -> None:
-    gigabytes = size / 1e9
-    print(
-        f"| {title} | {gigabytes:.2f} | {ours * 1e3:.1f} | {gigabytes / ours:.1f} "
-        f"| {baseline} | {theirs * 1e3:.1f} |",
-        flush=True,
-    )
+def print_row(title: str, size: int, ours: float, baseline: Timed, limit: Timed) -> None:
+    others = [f"{name} | {taken / ours:.2f}" for name, taken in (baseline, limit)]
+    cells = [title, f"{size / 1e9:.2f}", f"{ours * 1e3:.1f}", f"{size / 1e9 / ours:.1f}", *others]
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def one_process(folder: Path, device: str) -> None:
+def in_torch(call: Call) -> Call:
+    """For a LiveModel of its own, which keeps the kernels that it first ran."""
+    call = mock.patch.object(_kernels, "on_host", lambda _: False)(call)
+    return mock.patch.object(_batches, "_passes", lambda *_: False)(call)
+
+
+def copies_of(live: LiveModel, state: State) -> Call:
+    """The copies of an export alone, with none of its checks and allocations."""
+    drain(live.tensors("sglang"))
+    [route], [names] = live._routes.values(), live._shards.names.values()
+    sources = [state[name].view(-1) for name in names]
+    runs = []
+    for bucket in route.buckets:
+        places, copies = bucket.batch
+        targets = [sources[0].new_empty(output.count) for output in bucket.outputs]
+        runs.append(partial(copies.run, [sources[number] for _, number in places], targets))
+    return lambda: drain(run() for run in runs)
+
+
+def on_the_device(config: dict[str, Any], state: State, device: str) -> None:
+    live, plain = LiveModel(state, config), LiveModel(state, config)
+    size = sum(tensor.nbytes for tensor in state.values())
+    flat, other = (torch.rand(size // 4, device=device) for _ in range(2))
+    copy = "One plain copy", seconds(lambda: other.copy_(flat), device)
+    read = "One plain read", seconds(flat.sum, device)
+
+    def row(title: str, ours: Call, theirs: Call, limit: Timed) -> None:
+        baseline = "torch's operations", seconds(in_torch(theirs), device)
+        print_row(title, size, seconds(ours, device), baseline, limit)
+
+    if device == "cuda":
+        slower = in_torch(partial(copies_of, plain, state))()
+        row("Arrange: the kernels alone", copies_of(live, state), slower, copy)
+    exports = (lambda each=each: drain(each.tensors("sglang")) for each in (live, plain))
+    row("Arrange: all of `tensors`", *exports, copy)
+    row("`fingerprint`", live.fingerprint, plain.fingerprint, read)
+
+
+def through_files(config: dict[str, Any], state: State, device: str, folder: Path) -> None:
     from transformers import AutoModelForCausalLM
 
-    config = CONFIG | {"num_hidden_layers": LAYERS[device]}
-    state = state_of(config, 0, 1, device)
     live, size = LiveModel(state, config), sum(tensor.nbytes for tensor in state.values())
-    saved, plain = folder / "saved", folder / "plain.safetensors"
+    saved, plain = folder / "saved", folder / "plain"
+    host = torch.empty(size // CHUNKS, dtype=torch.uint8, pin_memory=device == "cuda").random_()
+    there = torch.empty_like(host, device=device)
 
-    def row(title: str, ours: Call, baseline: str, theirs: Call) -> None:
-        print_row(title, size, seconds(ours, device), baseline, seconds(theirs, device))
+    def row(title: str, ours: Call, baseline: str, theirs: Call, limit: Timed) -> None:
+        print_row(title, size, seconds(ours, device), (baseline, seconds(theirs, device)), limit)
+
+    def write() -> None:
+        plain.unlink(missing_ok=True)
+        with plain.open("wb", buffering=0) as file:
+            drain(file.write(host.numpy()) for _ in range(CHUNKS))
+
+    def save_plain() -> None:
+        plain.unlink()
+        save_file(state, plain)
 
     def load_plain() -> None:
         for name, tensor in load_file(plain).items():
@@ -99,55 +147,47 @@ def one_process(folder: Path, device: str) -> None:
         # On the CPU it only maps the file.
         return [parameter.sum() for parameter in model.parameters()]
 
-    row(
-        "Arrange Megatron's tensors for an engine",
-        lambda: drain(live.tensors("sglang")),
-        "`clone`",
-        lambda: drain(tensor.clone() for tensor in state.values()),
-    )
-    row(
-        "Fingerprint",
-        live.fingerprint,
-        "`sum`",
-        lambda: drain(tensor.sum() for tensor in state.values()),
-    )
-    row(
-        "Save",
-        partial(live.save, saved, overwrite=True, fsync=False),
-        "safetensors, unarranged",
-        partial(save_file, state, plain),
-    )
-    row("Load", partial(live.load, saved), "safetensors, unarranged", load_plain)
-    row(
-        "Build a transformers model",
-        partial(reloom.torch.load, saved, device=device),
-        "`from_pretrained`",
-        load_with_transformers,
-    )
+    written = "One plain write", seconds(write, device)
+    bus = "Pinned upload", seconds(lambda: drain(there.copy_(host) for _ in range(CHUNKS)), device)
+    save = partial(live.save, saved, overwrite=True, fsync=False)
+    build = partial(reloom.torch.load, saved, device=device)
+    row("`save`", save, "safetensors, unarranged", save_plain, written)
+    row("`load`", partial(live.load, saved), "safetensors, unarranged", load_plain, bus)
+    row("`reloom.torch.load`", build, "`from_pretrained`", load_with_transformers, bus)
 
 
-def export(rank: int, device: str) -> tuple[int, float, float]:
+def export(rank: int, device: str) -> tuple[int, float, Timed, Timed]:
     config = CONFIG | {"num_hidden_layers": 1}
     state = state_of(config, rank, 2, device)
     live = LiveModel(state, config, parallel=reloom.MegatronParallel(ep=2))
     experts = [tensor for name, tensor in state.items() if ".experts." in name]
     size = sum(tensor.nbytes for tensor in [*state.values(), *experts])
+    joined = torch.cat([tensor.flatten() for tensor in experts])
 
     def all_gather() -> None:
         for tensor in experts:
             dist.all_gather([torch.empty_like(tensor) for _ in range(2)], tensor)
 
-    return size, seconds(lambda: drain(live.tensors("sglang")), device), seconds(all_gather, device)
+    send = partial(dist.send, joined, 0) if rank else partial(dist.recv, joined, 1)
+    return (
+        size,
+        seconds(lambda: drain(live.tensors("sglang")), device),
+        ("`all_gather` of the experts", seconds(all_gather, device)),
+        ("One send of them", seconds(send, device)),
+    )
 
 
 def main(scratch: str) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    print(f"| On {device}, median of {REPEATS} | GB | ms | GB/s | Baseline | Its ms |")
-    print("| --- " * 6 + "|", flush=True)
+    print(f"| On {device} | GB | ms | GB/s | Baseline | Times as fast | Limit | Share of it |")
+    print("| --- " * 8 + "|", flush=True)
+    config = CONFIG | {"num_hidden_layers": LAYERS[device]}
+    state = state_of(config, 0, 1, device)
+    on_the_device(config, state, device)
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        one_process(Path(folder), device)
-    (size, ours, theirs), _ = launch("__main__:export", 2, device=device)
-    print_row("Export from two ranks", size, ours, "`all_gather` of the experts", theirs)
+        through_files(config, state, device, Path(folder))
+    del state
+    print_row("Export from two ranks", *launch("__main__:export", 2, device=device)[0])
 
 
 if __name__ == "__main__":

@@ -127,7 +127,7 @@ def unpack_wheels(site: Path) -> None:
 
 
 def test_step(file: Path, scratch: Path) -> Step:
-    options = ["-v", "--tb=short", "--color=no", "-p", "no:cacheprovider"]
+    options = ["-v", "--tb=short", "--color=no", "--durations=3", "-p", "no:cacheprovider"]
     return Step(
         file.name, ["-m", "pytest", *options, f"--basetemp={scratch / file.stem}", str(file)]
     )
@@ -206,7 +206,7 @@ def main() -> int:
             unpack_wheels(scratch / "site")
             runner.run([machine], TESTS_END)
             if machine.passed:
-                runner.run(tests, TESTS_END, at_once=max(2, len(os.sched_getaffinity(0)) // 3))
+                runner.run(tests, TESTS_END, at_once=max(2, len(os.sched_getaffinity(0)) // 2))
                 runner.run([benchmarks], BENCHMARKS_END)
 
     passed, text = report(machine, tests, benchmarks)

@@ -2,13 +2,15 @@
 digests cross the network."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from reloom import _core
-from reloom.distributed import _kernels
+from reloom.distributed import _batches, _kernels
+from reloom.distributed._moves import move_of
 from reloom.distributed._round import Round, SharedError
-from reloom.distributed._shards import Held, Shards
+from reloom.distributed._shards import Held, Shards, device_of
+from reloom.distributed._torch_kernels import source_view
 
 _VERSION = 1
 
@@ -20,6 +22,7 @@ class Digests:
         self._model = model
         self._shards = shards
         self._parts: dict[tuple[int, int], list[_core.ShardPart]] = {}
+        self._batches: dict[tuple[tuple[int, int], ...], _batches.Digests] = {}
 
     def require_fit(
         self, current: Round, held: Held, repeated: Iterable[tuple[int, int]], dtype: str | None
@@ -41,7 +44,7 @@ class Digests:
                     continue
                 # Its parts tell the parameter, and leave out padding, which may hold anything.
                 parts = self._parts_of(shard, number)
-                views = [_kernels.source_view(part.stride, tensors[number]) for part in parts]
+                views = [source_view(move_of(0, 0, p.stride), tensors[number]) for p in parts]
                 for part, view in zip(parts, views, strict=True):
                     if fault := _fault(_kernels.magnitudes_in_torch([view])[0], dtype):
                         where = f"{self._shards.names[shard][number]} on rank {current.rank}"
@@ -71,17 +74,33 @@ class Digests:
     ) -> dict[int, int]:
         """A collective. Hashes those of `tensors` (a shard, and a tensor there) that this rank
         holds, and raises if two copies differ. Rank 0 gets the sum for each parameter."""
-        own = []
-        for shard, tensor in tensors:
-            if shard in held:
-                parts = self._parts_of(shard, tensor)
-                digests = _kernels.digests(parts, held[shard][tensor].to(dtype))
-                keyed = [[p.parameter, *p.region, d] for p, d in zip(parts, digests, strict=True)]
-                own.append((self._shards.names[shard][tensor], keyed))
-                current.pulse()
+        places = [(shard, tensor) for shard, tensor in tensors if shard in held]
+        own, digests = [], self._digests_of(held, places, dtype)
+        for shard, tensor in places:
+            keyed = [[p.parameter, *p.region, next(digests)] for p in self._parts_of(shard, tensor)]
+            own.append((self._shards.names[shard][tensor], keyed))
+            current.pulse()
         sums = self._add_up(current.gather(own, dst=0))
         current.barrier()
         return sums
+
+    def _digests_of(self, held: Held, places: list[tuple[int, int]], dtype: Any) -> Iterator[int]:
+        """Of each part in turn. Only one tensor at a time is rounded, since that copies it."""
+        on_host = _kernels.on_host(device_of(held))
+        for group in [places] if not on_host and dtype is None else [[each] for each in places]:
+            tensors = [held[shard][tensor].to(dtype) for shard, tensor in group]
+            if on_host:
+                yield from _kernels.digests(self._parts_of(*group[0]), tensors.pop())
+            else:
+                yield from self._batch_of(tuple(group)).run(tensors)
+            del tensors
+
+    def _batch_of(self, places: tuple[tuple[int, int], ...]) -> _batches.Digests:
+        if places not in self._batches:
+            parts = [(n, part) for n, place in enumerate(places) for part in self._parts_of(*place)]
+            moves = [move_of(n, number, part.stride) for number, (n, part) in enumerate(parts)]
+            self._batches[places] = _batches.Digests(moves)
+        return self._batches[places]
 
     def _parts_of(self, shard: int, tensor: int) -> list[_core.ShardPart]:
         if (shard, tensor) not in self._parts:

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,9 @@ import torch
 
 from reloom import _core, _options, _weights
 from reloom._error import Error
-from reloom.distributed import _kernels
 from reloom.distributed._round import Round
-from reloom.distributed._shards import Held, Shards
+from reloom.distributed._shards import Held, Shards, device_of
+from reloom.distributed._staging import Staging
 
 
 def open_checkpoint(source: Any, model: _core.Model) -> _weights.Weights:
@@ -55,14 +56,9 @@ def load(
         weights._require_update_in(dtype, remedy)
     # No rank changes its weights until all have accepted the checkpoint.
     current.barrier()
+    staging = Staging(device_of(held))
     for shard, tensors in held.items():
         for number, tensor in enumerate(tensors):
-            in_place = tensor.is_cpu and tensor.is_contiguous()
-            if in_place:
-                buffer = tensor.view(-1)
-            else:
-                buffer = _kernels.allocate(tensor.numel(), tensor.dtype, torch.device("cpu"))
-            loaders[shard].read(number, buffer.view(torch.uint8), resources)
-            if not in_place:
-                tensor.copy_(buffer.view(tensor.shape))
+            staging.fill(tensor, partial(loaders[shard].read, number, resources=resources))
             current.pulse()
+    staging.finish()

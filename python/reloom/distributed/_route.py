@@ -8,12 +8,15 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 
 from reloom import _core
 from reloom._error import Error
+from reloom.distributed._batches import Copies
 from reloom.distributed._kernels import DTYPES
+from reloom.distributed._moves import move_of
 from reloom.distributed._shards import PlacedShard
 
 # A rank stages at most this many messages, which take a quarter of a bucket between them.
@@ -79,6 +82,22 @@ class Bucket:
     bytes: int = 0
     local: list[tuple[Output, Gather]] = field(default_factory=list)
     messages: list[Send | Receive] = field(default_factory=list)
+
+    @cached_property
+    def batch(self) -> tuple[list[tuple[int, int]], Copies]:
+        """All of `local` at once, into `outputs`. Each source is a shard, and a tensor there."""
+        sources: dict[tuple[int, int], int] = {}
+        targets = {output.number: place for place, output in enumerate(self.outputs)}
+        moves = [
+            move_of(
+                sources.setdefault((gather.shard, gather.tensors[copy.tensor]), len(sources)),
+                targets[output.number],
+                copy.stride,
+            )
+            for output, gather in self.local
+            for copy in gather.copies
+        ]
+        return list(sources), Copies(moves)
 
 
 def outputs_of(exchange: _core.Exchange) -> list[Output]:

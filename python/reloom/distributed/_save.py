@@ -3,12 +3,11 @@
 import os
 from pathlib import Path
 
-import torch
-
 from reloom import _core
 from reloom._options import StrPath
 from reloom._weights import SaveReport
 from reloom.distributed._round import Round
+from reloom.distributed._staging import Staging
 from reloom.distributed._transfer import Transfer
 
 
@@ -17,10 +16,11 @@ def save(
 ) -> SaveReport:
     leads = current.rank == 0
     folder = current.gather(os.path.abspath(shared.begin(destination)) if leads else None)[0]
+    staging = Staging(transfer.device)
     for bucket in transfer.buckets():
         while bucket:
             output, tensor = bucket.pop(0)
-            shared.write(folder, output.number, tensor.cpu().view(-1).view(torch.uint8))
+            shared.write(folder, output.number, staging.bytes_of(tensor))
             del tensor  # Or it would stay in memory while the next bucket is filled.
             current.pulse()
     shared.finish(current.rank)

@@ -35,10 +35,10 @@ class Transfer:
         self._held = held
         self._wire = wire
         self._round = current
-        self._device = device_of(held)
+        self.device = device_of(held)
         self._stream = None
-        if self._device.type == "cuda":
-            self._stream = torch.cuda.Stream(self._device)
+        if self.device.type == "cuda":
+            self._stream = torch.cuda.Stream(self.device)
         self._stages = [torch.empty(0, dtype=torch.uint8)] * STAGED_MESSAGES
         self._posted: deque[_Posted] = deque()
         self._targets: dict[int, torch.Tensor] = {}
@@ -64,20 +64,24 @@ class Transfer:
         filled, self._filled = self._filled, []
         if self._stream is not None:
             for _, tensor in filled:
-                tensor.record_stream(torch.cuda.current_stream(self._device))
+                tensor.record_stream(torch.cuda.current_stream(self.device))
         return filled
 
     def _fill(self, bucket: Bucket) -> None:
         if self._stream is not None:
-            torch.cuda.set_device(self._device)
+            torch.cuda.set_device(self.device)
             # Two communicators must not be at work at once, and the caller may have left one so.
-            torch.cuda.synchronize(self._device)
+            torch.cuda.synchronize(self.device)
             torch.cuda.set_stream(self._stream)
         for output in bucket.outputs:
-            target = _kernels.allocate(output.count, output.dtype, self._device)
+            target = _kernels.allocate(output.count, output.dtype, self.device)
             self._targets[output.number] = target
         # Local copies are made while messages are on their way.
-        local = deque(bucket.local)
+        local: deque[tuple[Output, Gather]] = deque()
+        if _kernels.on_host(self.device):
+            local.extend(bucket.local)
+        else:
+            self._copy_batch(bucket)
         for message in bucket.messages:
             while not self._stages or len(self._posted) >= _POSTED_MESSAGES:
                 if local:
@@ -96,9 +100,19 @@ class Transfer:
         self._gather(gather, self._targets[output.number])
         self._round.advance()
 
-    def _gather(self, gather: Gather, target: torch.Tensor) -> None:
+    def _copy_batch(self, bucket: Bucket) -> None:
+        self._require_open()
+        places, copies = bucket.batch
+        sources = [self._held[shard][tensor] for shard, tensor in places]
+        copies.run(sources, [self._targets[output.number] for output in bucket.outputs])
+        self._round.advance()
+
+    def _require_open(self) -> None:
         if self._wire.closed:
             raise Error("the transfer was given up")
+
+    def _gather(self, gather: Gather, target: torch.Tensor) -> None:
+        self._require_open()
         tensors = self._held[gather.shard]
         _kernels.copy(gather.copies, [tensors[number] for number in gather.tensors], target)
 
@@ -113,7 +127,7 @@ class Transfer:
             stage, size = self._stages.pop(), message.count * message.output.dtype.itemsize
             if len(stage) < size:
                 room = max(size, self._route.message_bytes)
-                stage = _kernels.allocate(room, torch.uint8, self._device)
+                stage = _kernels.allocate(room, torch.uint8, self.device)
             data = stage[:size].view(message.output.dtype)
             if isinstance(message, Send):
                 self._gather(message.pack, data)

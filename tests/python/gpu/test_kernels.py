@@ -1,68 +1,248 @@
-"""The torch executor and digest against the C++ ones, and a LiveModel in one process."""
+"""The copies and digests for a GPU, by Triton and by torch, against the C++ ones.
 
+With no GPU, Triton's run in its interpreter, which takes a process of its own.
+"""
+
+import itertools
 import math
+import os
+import random
+import subprocess
+import sys
 
 import pytest
 import torch
 
 import reloom
 from judges.hf_models import MODELS
-from judges.plain_ranks import random_state
 from judges.tensors import assert_same_bits
 from reloom import _core, _options
 from reloom._ranks import model_of
-from reloom.distributed import LiveModel, _kernels
+from reloom.distributed import _batches, _kernels, _torch_kernels
+from reloom.distributed._batches import Copies, Digests
+from reloom.distributed._moves import Axis, Form, Move, for_writing, move_of
 
-CONFIG = MODELS["gpt-oss"]
-ONE_RANK = reloom.MegatronParallel()
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+ROUTES = ["torch", "triton"] if INTERPRETED or torch.cuda.is_available() else ["torch"]
+CASTS = list(itertools.product(_kernels.DTYPES, repeat=2))
 
 
-def shards_of(name, dtype):
-    """Four ranks' shards, and flat tensors for them that do not start at their storage's start."""
-    model, generator = model_of(MODELS[name]), torch.Generator().manual_seed(0)
-    etp = 1 if name.startswith("gpt-oss") else 2
+@pytest.fixture(params=ROUTES)
+def route(request, monkeypatch):
+    if request.param == "torch":
+        monkeypatch.setattr(_batches, "_passes", lambda *_: False)
+        monkeypatch.setattr(_torch_kernels, "_DIGEST_VALUES", 4000)
+    return request.param
+
+
+def shards_of(config, dtype, ranks):
+    """Their tensors are flat, and every other one is not aligned."""
+    model, generator = model_of(config | {"num_hidden_layers": 1}), torch.Generator().manual_seed(0)
+    etp = 1 if config["model_type"] == "gpt_oss" else max(1, ranks // 2)
+    parallel = reloom.MegatronParallel(tp=ranks, ep=min(2, ranks), etp=etp)
     shards, data = [], []
-    for rank in range(4):
-        [place] = reloom.MegatronParallel(tp=4, ep=2, etp=etp)._core().places(4, rank, 4)
+    for rank in range(ranks):
+        [place] = parallel._core().places(1, rank, ranks)
         headers = [(key, dtype, shape) for key, shape in model.megatron_shapes(place)]
         shards.append((f"rank {rank}", model.megatron_shard(place, headers)))
-        values = [torch.randn(math.prod(h[2]) + 3, generator=generator) for h in headers]
-        data.append([tensor.to(_kernels.DTYPES[dtype])[3:] for tensor in values])
+        values = [torch.randn(math.prod(h[2]), generator=generator) for h in headers]
+        data.append([tensor.to(_kernels.DTYPES[dtype]) for tensor in values])
     return model, shards, data
 
 
-@pytest.mark.parametrize(("held", "wanted"), [("bf16", "bf16"), ("f32", "bf16"), ("bf16", "f16")])
-@pytest.mark.parametrize("name", ["gpt-oss", "gpt-oss-square", "qwen3-moe"])
-def test_copies(name, held, wanted, device):
-    model, shards, data = shards_of(name, held)
-    moved = [[tensor.to(device) for tensor in tensors] for tensors in data]
-    exchange = _core.Exchange(model, shards, _options.target("hf", wanted, None, None), 3000)
+def placed(tensors, device):
+    """Copies that do not start at their storage's start. Every third is not aligned."""
+    pads = itertools.cycle((8, 8, 3))
+    return [
+        torch.cat([tensor.new_zeros(pad), tensor]).to(device)[pad:]
+        for tensor, pad in zip(tensors, pads, strict=False)
+    ]
+
+
+def copy(copies, sources, target):
+    Copies(move_of(each.tensor, 0, each.stride) for each in copies).run(sources, [target])
+
+
+def digests(parts, tensor):
+    return Digests([move_of(0, n, part.stride) for n, part in enumerate(parts)]).run([tensor])
+
+
+@pytest.mark.parametrize(
+    ("name", "held", "wanted"),
+    [
+        ("gpt-oss", "bf16", "bf16"),
+        ("gpt-oss-square", "f32", "bf16"),
+        ("qwen3-moe", "bf16", "f16"),
+    ],
+)
+def test_copies(route, name, held, wanted, device):
+    model, shards, data = shards_of(MODELS[name], held, 4)
+    moved = [placed(tensors, device) for tensors in data]
+    exchange = _core.Exchange(model, shards, _options.target("hf", wanted, None, None), 20_000)
     dtype = _kernels.DTYPES[wanted]
     for number, (key, _, shape) in enumerate(exchange.tensors()):
         expected = torch.zeros(math.prod(shape), dtype=dtype)
         direct, sent = torch.ones(2, len(expected), dtype=dtype, device=device)
         for message in exchange.messages(number):
             _kernels.copy(message.direct, data[message.shard], expected)
-            _kernels.copy_in_torch(message.direct, moved[message.shard], direct)
+            copy(message.direct, moved[message.shard], direct)
             packed = torch.empty(message.count, dtype=dtype, device=device)
-            _kernels.copy_in_torch(message.pack, moved[message.shard], packed)
+            copy(message.pack, moved[message.shard], packed)
             if message.offset is None:
-                _kernels.copy_in_torch(message.unpack, [packed], sent)
+                copy(message.unpack, [packed], sent)
             else:
                 sent[message.offset :][: message.count] = packed
         assert_same_bits({key: direct.cpu()}, {key: expected})
         assert_same_bits({key: sent.cpu()}, {key: expected})
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "f16", "f32"])
-def test_digests(dtype, device, monkeypatch):
-    monkeypatch.setattr(_kernels, "_DIGEST_VALUES", 4000)
-    model, shards, data = shards_of("gpt-oss", dtype)
-    for number, tensor in enumerate(data[3]):
-        tensor[:2] = torch.tensor([[-0.0, -math.nan], [1e-40, -math.inf]][number % 2])
+def every_kind_of_value(dtype):
+    """Each 16-bit pattern. In f32, random ones, and others at and beside the ties of a cast."""
+    upper = torch.arange(-(2**15), 2**15, dtype=torch.int32)
+    if dtype != torch.float32:
+        return upper.short().view(dtype)
+    ends = torch.tensor([0, 1, 0x0FFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
+    generator = torch.Generator().manual_seed(0)
+    lower = ends[torch.randint(len(ends), upper.shape, generator=generator)].int()
+    return (upper << 16 | lower).view(dtype)
+
+
+def embedding_of_every_value(dtype):
+    config = MODELS["qwen3-moe"] | {"hidden_size": 128, "vocab_size": 512}
+    model, shards, _ = shards_of(config, dtype, 1)
+    return model, shards, every_kind_of_value(_kernels.DTYPES[dtype])
+
+
+@pytest.mark.parametrize(("held", "wanted"), CASTS)
+def test_casts(route, held, wanted, device):
+    model, shards, values = embedding_of_every_value(held)
+    dtype = _kernels.DTYPES[wanted]
+    values[values.isfinite() & values.to(dtype).isinf()] = 0  # These are refused.
+    if route == "torch" and held != wanted:
+        values[values.isnan()] = 0  # These too, and torch does not keep their bits.
+    exchange = _core.Exchange(model, shards, _options.target("hf", wanted, None, None), 1 << 20)
+    [message], expected = exchange.messages(0), torch.zeros(len(values), dtype=dtype)
+    found = torch.ones_like(expected, device=device)
+    _kernels.copy(message.direct, [values], expected)
+    copy(message.direct, [values.to(device)], found)
+    assert found.cpu().view(torch.uint8).equal(expected.view(torch.uint8))
+
+
+@pytest.mark.parametrize("dtype", _kernels.DTYPES)
+def test_digests_of_every_kind_of_value(route, dtype, device):
+    model, shards, values = embedding_of_every_value(dtype)
+    parts = model.parts(shards[0][1], 0)
+    assert digests(parts, values.to(device)) == _kernels.digests(parts, values)
+
+
+def test_digests_of_a_shard_in_mixed_dtypes(route, device):
+    model, shards, data = shards_of(MODELS["gpt-oss"], "f32", 4)
+    tensors = [t.to(d) for t, d in zip(data[3], itertools.cycle(_kernels.DTYPES.values()))]
+    moves, expected = [], []
+    for number, tensor in enumerate(tensors):
         parts = model.parts(shards[3][1], number)
-        expected = _kernels.digests(parts, tensor)
-        assert _kernels.digests_in_torch(parts, tensor.to(device)) == expected
+        moves += [move_of(number, len(moves) + n, part.stride) for n, part in enumerate(parts)]
+        expected += _kernels.digests(parts, tensor)
+    assert Digests(moves).run(placed(tensors, device)) == expected
+
+
+def random_moves(rng, unit, sources, targets):
+    """Each fills a place of its own. Gives them, and how many values any tensor needs."""
+    moves, free = [], 0
+    for _ in range(8):
+        shape = [unit * rng.randint(1, 80 // unit) for _ in range(2)]
+        shape[0] = rng.choice([1, shape[0], shape[0], shape[0]])
+
+        def steps(gap, shape=shape):
+            inner = rng.randrange(2)
+            outer = gap * shape[inner] + unit * rng.randint(0, 2)
+            return (outer, gap) if inner else (gap, outer)
+
+        ways = rng.randint(1, 2)
+        rows, columns = map(Axis, shape, steps(rng.choice([1, 1, 1, 2])), steps(ways))
+        source, target = rng.randrange(sources), rng.randrange(targets)
+        for way in range(rng.choice([1, ways, ways])):
+            start = rng.choice([way, unit * rng.randint(0, 50)])
+            moves.append(Move(source, target, start, free + way, rows, columns))
+        free = -(moves[-1].target_end() // -unit) * unit
+    rng.shuffle(moves)
+    return moves, max(free, *(move.source_end() for move in moves))
+
+
+def positions(move, side):
+    rows, columns = (torch.arange(axis.size) * axis[1 + side] for axis in move.axes)
+    return move[2 + side] + rows[:, None] + columns
+
+
+def test_random_plans(route, device):
+    forms = set()
+    for seed in range(12):
+        moves, count = random_moves(random.Random(seed), (8, 8, 1)[seed % 3], 3, 2)
+        forms |= {(move.form(), move.weave is None) for move in for_writing(moves)}
+        batch = Copies(moves)
+        # The second run has other tensors, which are aligned otherwise.
+        for order in (slice(None), slice(None, None, -1))[: 1 + (seed < 3)]:
+            values = torch.randn(5, count, generator=torch.Generator().manual_seed(seed))
+            values = list(values.bfloat16())
+            found = placed(values[order], device)[order]
+            for move in moves:
+                values[3 + move.target][positions(move, 1)] = values[move.source][
+                    positions(move, 0)
+                ]
+            batch.run(found[:3], found[3:])
+            assert all(a.cpu().equal(b) for a, b in zip(found, values, strict=True)), seed
+    assert len(forms) == 5, "each form, and woven where it can be"
+
+
+def test_offsets_beyond_32_bits(route, device):
+    far, values = 2**31, torch.randn(2, 8).bfloat16()
+    huge = torch.empty(far + 64, dtype=torch.bfloat16, device=device)  # Hardly any is touched.
+    near = values.flatten().to(device)
+    Copies([Move(0, 0, 0, 8, Axis(2, 8, far), Axis(8, 1, 1))]).run([near], [huge])
+    assert torch.stack([huge[8:16], huge[far + 8 : far + 16]]).cpu().equal(values)
+    move = Move(0, 0, 8, 2**40, Axis(2, far, 2**33), Axis(8, 1, 1))
+    expected = _torch_kernels._hashes(positions(move, 1), values).sum().item() % 2**64
+    assert Digests([move]).run([huge]) == [expected]
+
+
+def test_a_tensor_that_is_too_small_is_refused(device):
+    moves = [Move(0, 0, 1, 1, Axis(2, 8, 8), Axis(8, 1, 1))]
+    short, enough = torch.zeros(16, device=device), torch.ones(17, device=device)
+    for call in (
+        lambda: Copies(moves).run([short], [enough]),
+        lambda: Copies(moves).run([enough], [short]),
+        lambda: Digests(moves).run([short]),
+    ):
+        with pytest.raises(reloom.Error, match="has 16 values, but the plan needs 17"):
+            call()
+    assert not short.any() and enough.all()
+
+
+def no_compiler(*_):
+    raise RuntimeError("Failed to find C compiler")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "words"), [(lambda *_: None, "a wrong result"), (no_compiler, "C compiler")]
+)
+def test_a_kernel_that_fails_its_trial_is_not_used(kernel, words, device, monkeypatch):
+    monkeypatch.setattr(_batches, "_passes", _batches._passes.__wrapped__)
+    monkeypatch.setattr(_batches._triton(), "is_interpreted", lambda: device == "cpu")
+    monkeypatch.setattr(_batches._triton(), "copy", kernel)
+    monkeypatch.setattr(_batches._triton(), "digest", kernel)
+    move = Move(0, 0, 0, 0, Axis(3, 1, 5), Axis(5, 3, 1))
+    source, target = torch.randn(2, 15, device=device)
+    with pytest.warns(RuntimeWarning, match=words):
+        Copies([move]).run([source], [target])
+    assert target.equal(source.view(5, 3).T.flatten())
+    with pytest.warns(RuntimeWarning, match=words):
+        [digest] = Digests([move]).run([source])
+    assert digest == _torch_kernels._hashes(torch.arange(15), target.cpu()).sum().item() % 2**64
+
+
+def test_each_trial_has_the_form_that_it_tries():
+    for form in Form:
+        assert {move.form() for move in for_writing(_batches._TRIALS[form])} == {form}
 
 
 @pytest.mark.parametrize("dtype", _kernels.DTYPES.values(), ids=str)
@@ -78,40 +258,32 @@ def test_magnitudes(dtype, device):
     assert str(_kernels.magnitudes_in_torch([t.to(device) for t in tensors])) == str(expected)
 
 
-def test_one_process_needs_no_group(tmp_path, device):
-    state = random_state(CONFIG, ONE_RANK, 0, 1)
-    weights = reloom.from_megatron_ranks([state], CONFIG)
-    # Transposed in memory, which loading must leave so.
-    blank = {
-        name: torch.zeros(t.t().shape, device=device).to(t.dtype).t() for name, t in state.items()
-    }
-    live = LiveModel(blank, CONFIG)
-    live.load(weights)
-    assert_same_bits({name: tensor.cpu() for name, tensor in blank.items()}, state)
-    assert_same_bits({name: t.cpu() for name, t in live.tensors()}, dict(weights.tensors()))
-    live.save(tmp_path / "out", dtype="f32")
-    assert_same_bits(tmp_path / "out", dict(weights.tensors(dtype="f32")))
-    assert live.fingerprint() == weights.fingerprint()
+if not torch.cuda.is_available() and not INTERPRETED:
+
+    def test_in_the_interpreter():
+        command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+        quick = "-k 'triton and not (square or qwen3)'"
+        environment = os.environ | {"TRITON_INTERPRET": "1", "PYTEST_ADDOPTS": quick}
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0 and " passed" in done.stdout, done.stdout + done.stderr
 
 
-def test_bad_input(fixtures):
-    state = random_state(CONFIG, ONE_RANK, 0, 1)
-    live = LiveModel(state, CONFIG)
-    before = live.fingerprint()
-    for words, call in {
-        "not Linear": lambda: LiveModel(torch.nn.Linear(1, 1), CONFIG),
-        "is empty": lambda: LiveModel([], CONFIG),
-        "vpp is 1": lambda: LiveModel([state, state], CONFIG),
-        "timeout is 0": lambda: LiveModel(state, CONFIG, timeout=0),
-        "no layout 'megatron'": lambda: list(live.tensors("megatron")),
-        "dst is 1": lambda: list(live.tensors(dst=1)),
-        "another model": lambda: live.load(fixtures / "hf/qwen3-moe"),
-        "not int": lambda: live.load(3),
-    }.items():
-        with pytest.raises(reloom.Error, match=words):
-            call()
-    assert live.fingerprint() == before
-    state["output_layer.weight"] = state["output_layer.weight"].clone()
-    state["output_layer.weight"].untyped_storage().resize_(0)
-    with pytest.raises(reloom.Error, match=r"output_layer\.weight has been offloaded"):
-        live.fingerprint()
+@pytest.mark.parametrize("form", [Form.STRAIGHT, Form.TRANSPOSED, None], ids=str)
+def test_compiling_for_hopper_gives_wide_copies(form):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    kernels = _batches._triton()
+    signature = {"table": "*i64", "count": "i32", "sources": "i32", "sums": "*i64"}
+    rows, columns, warps = kernels._COPY_TILES.get(form, kernels._DIGEST_TILE)
+    kernel, held = kernels.copy_tiles if form else kernels.digest_tiles, triton.language.bfloat16
+    known = {"HELD": held, "WANTED": held, "FORM": int(form or 0), "ROWS": rows, "COLUMNS": columns}
+    source = triton.compiler.ASTSource(
+        kernel,
+        {name: signature.get(name, "constexpr") for name in kernel.arg_names},
+        {name: known[name] for name in kernel.arg_names if name in known},
+    )
+    options = {"num_warps": warps, "enable_fp_fusion": False}
+    code = triton.compile(source, GPUTarget("cuda", 90, 32), options).asm["ptx"]
+    assert form is None or ("ld.global.v4" in code and "st.global.v4" in code)
+    assert form is None or "global.b16" not in code

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import reloom
 from judges.plain_jobs import BUCKET, PARALLEL, error_of
 from judges.plain_ranks import random_state
-from reloom.distributed import LiveModel, _kernels, _team, _wire
+from reloom.distributed import LiveModel, _batches, _kernels, _team, _wire
 
 EXPERT = "decoder.layers.1.mlp.experts.linear_fc2.weight1"
 
@@ -26,8 +26,8 @@ def _take_the_path_of_a_gpu():
         return _wire.BatchedWire(group, device)
 
     _team.GlooWire = wire
-    _kernels.copy, _kernels.digests = _kernels.copy_in_torch, _kernels.digests_in_torch
-    _kernels.magnitudes = _kernels.magnitudes_in_torch
+    _kernels.on_host = lambda _: False
+    _batches._passes = lambda *_: False
 
 
 def _sum_of_ones(device, group=None):

@@ -8,6 +8,7 @@ import signal
 import tempfile
 import time
 import traceback
+import warnings
 from pathlib import Path
 
 import torch
@@ -42,6 +43,7 @@ def _join(rank, world, device, store):
 def _rank_main(job, case, rank, world, scratch):
     # Shows where a rank hangs, and ends one whose parent is gone.
     faulthandler.dump_traceback_later(TIME_LIMIT_S, exit=True)
+    warnings.filterwarnings("error", "Reloom's Triton kernels")
     try:
         function = pkgutil.resolve_name(job)
         _join(rank, world, case["device"], scratch / "store")
