@@ -39,6 +39,8 @@ struct OpenOptions {
   bool tolerant = false;
   /// A PEFT LoRA adapter's folder or hub id. It is merged into the weights as they are read.
   std::optional<std::filesystem::path> lora{};
+  /// Carries each tensor under its own name even if Reloom knows the model's family.
+  bool carry = false;
 };
 
 /// The form that weights take on the way out.

@@ -16,6 +16,17 @@ namespace reloom {
 // The tokenizer and the other files that travel with the weights, each by its path in a folder.
 using Companions = std::map<std::string, BlobPtr>;
 
+// The shapes of carried tensors that have more axes than Dims holds.
+struct LongShapes {
+  std::map<std::string, std::vector<int64_t>, std::less<>> by_name;
+
+  // What users and files are told of a tensor that has `shape` here.
+  [[nodiscard]] std::vector<int64_t> of(std::string_view name, const Dims& shape) const {
+    const auto found = by_name.find(name);
+    return found == by_name.end() ? std::vector(shape.begin(), shape.end()) : found->second;
+  }
+};
+
 // An open checkpoint, of whatever layout.
 struct Checkpoint {
   fs::path path;
@@ -35,6 +46,7 @@ struct Checkpoint {
   std::vector<std::string> notes;
   // Phrases for what a conversion does not carry. Only a save reports them.
   std::vector<std::string> left_behind;
+  LongShapes long_shapes;
 
   [[nodiscard]] const Model& model() const { return source->model(); }
 };

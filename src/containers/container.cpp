@@ -2,6 +2,7 @@
 
 #include "containers/bytes.h"
 #include "containers/torch_archive.h"
+#include "tensor/fold.h"
 
 namespace reloom {
 
@@ -38,6 +39,21 @@ Payload locate_payload(const Chunk& chunk, DType dtype) {
     }
     return Payload{chunk.offset, strides, chunk.checksum};
   });
+}
+
+ContainerTensor folded(const ContainerTensor& tensor, const Dims& shape) {
+  ContainerTensor result{tensor.dtype, shape, {}, tensor.computed_from};
+  for (const Chunk& chunk : tensor.chunks) {
+    const Payload payload = locate_payload(chunk, tensor.dtype);
+    for (const auto& [box, offset, strides] :
+         fold_box(chunk.box, payload.strides, tensor.shape, shape)) {
+      result.chunks.push_back({box, chunk.blob, payload.offset + offset * size_of(tensor.dtype),
+                               byte_extent(tensor.dtype, box.shape, strides), Chunk::Framing::kNone,
+                               strides == row_major_strides(box.shape) ? Dims() : strides,
+                               payload.checksum});
+    }
+  }
+  return result;
 }
 
 std::string Frame::tail_with(std::uint32_t crc) const {

@@ -43,6 +43,8 @@ struct ContainerTensor {
   std::vector<Chunk> chunks;
   // If its values are computed as they are read: how the ones that they come from are stored.
   std::optional<Encoding> computed_from{};
+  // Its shape, if that has more axes than Dims holds. `shape` then has the last ones joined.
+  std::vector<int64_t> long_shape{};
 };
 
 // The tensors of a checkpoint, by name. It knows nothing of models.
@@ -62,6 +64,10 @@ struct Payload {
 // Reads the chunk's framing, if it has any, and checks it against `dtype` and the chunk's shape.
 // Errors name the file; the caller adds the tensor.
 Payload locate_payload(const Chunk& chunk, DType dtype);
+
+// The same elements under a shape that joins neighbouring axes, as in tensor/fold.h. It reads the
+// chunks' framing.
+ContainerTensor folded(const ContainerTensor& tensor, const Dims& shape);
 
 // The bytes that a writer puts around a row-major payload.
 struct Frame {

@@ -31,6 +31,15 @@ struct DcpCheckpoint {
 DcpCheckpoint read_dcp(const std::filesystem::path& folder,
                        const std::function<bool(std::string_view key)>& wanted);
 
+// A key of the index. torch joins the keys of nested dicts by dots, and records where it did.
+struct DcpKey {
+  std::string outer;  // The dicts around it, such as "app.model.". Empty if that is not recorded.
+  std::string name;   // Its key in the innermost one.
+};
+
+// The keys of the tensors. Opens no file but the index.
+std::vector<DcpKey> list_dcp_tensors(const std::filesystem::path& folder);
+
 // What `.metadata` says, for a writer.
 struct DcpIndex {
   struct Place {

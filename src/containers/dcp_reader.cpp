@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
 
 #include "base/file.h"
@@ -184,17 +185,55 @@ class IndexReader {
   DcpCheckpoint result_;
 };
 
-}  // namespace
+std::vector<DcpKey> tensor_keys(const Value& root) {
+  std::unordered_map<std::string_view, std::string_view> innermost;
+  if (const Value paths = root.find_attribute("planner_data"); paths.kind == Kind::kDict) {
+    const std::span<const Value> entries = paths.entries();
+    for (size_t i = 0; i < entries.size(); i += 2) {
+      // Other planners keep other things here.
+      if (entries[i].kind != Kind::kText || entries[i + 1].kind != Kind::kTuple) continue;
+      const std::span<const Value> path = entries[i + 1].items();
+      if (!path.empty() && path.back().kind == Kind::kText) {
+        innermost[name_in(entries[i])] = path.back().as_text();
+      }
+    }
+  }
+  std::vector<DcpKey> keys;
+  const std::span<const Value> entries = root.attribute("state_dict_metadata").entries();
+  std::unordered_set<std::string_view> seen;
+  for (size_t i = 0; i < entries.size(); i += 2) {
+    const std::string_view key = name_in(entries[i]);
+    if (!seen.insert(key).second) fail("the key '{}' appears twice", key);
+    if (!entries[i + 1].is_instance(kModule, "TensorStorageMetadata")) continue;
+    const auto found = innermost.find(key);
+    const bool nested = found != innermost.end() && key.ends_with(found->second);
+    const size_t start = nested ? key.size() - found->second.size() : 0;
+    keys.push_back({std::string(key.substr(0, start)), std::string(key.substr(start))});
+  }
+  return keys;
+}
 
-DcpCheckpoint read_dcp(const fs::path& folder,
-                       const std::function<bool(std::string_view key)>& wanted) {
+template <typename Read>
+auto read_index(const fs::path& folder, Read read) {
   const fs::path path = folder / ".metadata";
   std::string bytes = read_file(path, kMaxIndexSize);
   refuse_lfs_pointer(bytes, path.string());
   return in_context(path.string(), [&] {
     const pickle::Document index(std::move(bytes), kSkipPlans);
-    return IndexReader(folder).read(index.root(), wanted);
+    return read(index.root());
   });
+}
+
+}  // namespace
+
+DcpCheckpoint read_dcp(const fs::path& folder,
+                       const std::function<bool(std::string_view key)>& wanted) {
+  return read_index(folder,
+                    [&](const Value& root) { return IndexReader(folder).read(root, wanted); });
+}
+
+std::vector<DcpKey> list_dcp_tensors(const fs::path& folder) {
+  return read_index(folder, tensor_keys);
 }
 
 }  // namespace reloom

@@ -1,5 +1,7 @@
 #include "containers/safetensors.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <set>
 #include <tuple>
@@ -22,34 +24,74 @@ constexpr std::string_view kMetadataKey = "__metadata__";
 constexpr std::string_view kPiecesKey = "DCP_SHARDING_INFO";
 constexpr std::string_view kOriginKey = "saved_offsets";
 
-int64_t byte_size(DType dtype, const Dims& shape) {
-  return checked_mul(volume(shape), size_of(dtype));
+using Shape = std::vector<int64_t>;
+constexpr int64_t kByteBits = 8;
+
+// With any axes past those that Dims holds joined to the last that it does.
+Dims shortened(std::span<const int64_t> shape) {
+  Dims dims(shape.first(std::min(shape.size(), Dims::kMaxRank)));
+  for (const int64_t size : shape.subspan(dims.size())) dims.back() = volume({dims.back(), size});
+  return dims;
 }
 
-Dims numbers_at(const Json& entry, std::string_view key) {
+int64_t byte_size(DType dtype, std::span<const int64_t> shape) {
+  return checked_mul(volume(shortened(shape)), size_of(dtype));
+}
+
+const Json& list_at(const Json& entry, std::string_view key) {
   const Json* list = find_value(entry, key);
   if (list == nullptr) fail_missing_key(key);
   if (!list->is_array()) fail("'{}' should be a list, but is {}", key, json_brief(*list));
-  Dims numbers;
-  for (const Json& item : *list) numbers.push_back(json_as<int64_t>(item, key));
+  return *list;
+}
+
+template <typename List = Dims>
+List numbers_at(const Json& entry, std::string_view key) {
+  List numbers;
+  for (const Json& item : list_at(entry, key)) numbers.push_back(json_as<int64_t>(item, key));
   return numbers;
+}
+
+// A header counts values that are narrower than a byte one by one.
+void count_bytes_in_rows(DType dtype, Shape& shape) {
+  const int64_t bits = info(dtype).packed_bits;
+  if (bits == 0) return;
+  const int64_t values = shape.empty() ? 1 : shape.back();
+  if (checked_mul(values, bits) % kByteBits != 0) {
+    fail("its rows of {} values do not end on a byte, which is not supported for {}", values,
+         name_of(dtype));
+  }
+  shape.back() = values * bits / kByteBits;
+}
+
+std::string stated_shape(DType dtype, Shape shape) {
+  if (const int64_t bits = info(dtype).packed_bits; bits > 0) {
+    if (shape.empty()) fail("safetensors cannot hold a scalar of {}", name_of(dtype));
+    shape.back() = shape.back() * kByteBits / bits;
+  }
+  return fmt::format("[{}]", fmt::join(shape, ", "));
 }
 
 ContainerTensor parse_tensor(const Json& entry, const BlobPtr& blob, int64_t data_start) {
   const auto type = required_value<std::string>(entry, "dtype");
   const std::optional<DType> dtype = find_dtype(&DTypeInfo::safetensors, type);
   if (!dtype) fail("the dtype '{}' is not supported", type);
-  const Dims shape = numbers_at(entry, "shape");
+  auto axes = numbers_at<Shape>(entry, "shape");
+  count_bytes_in_rows(*dtype, axes);
+  const Dims shape = shortened(axes);
   const Dims range = numbers_at(entry, "data_offsets");
   if (range.size() != 2 || range[0] < 0 || range[1] < range[0]) {
     fail("its data_offsets {} are not a range", to_string(range));
   }
-  const int64_t size = byte_size(*dtype, shape);
+  const int64_t size = byte_size(*dtype, axes);
   if (range[1] - range[0] != size) {
     fail("{} {} needs {} bytes, but its data_offsets span {}", name_of(*dtype), to_string(shape),
          size, range[1] - range[0]);
   }
-  return {*dtype, shape, {Chunk{Box::whole(shape), blob, checked_add(data_start, range[0]), size}}};
+  ContainerTensor tensor{
+      *dtype, shape, {Chunk{Box::whole(shape), blob, checked_add(data_start, range[0]), size}}};
+  if (axes.size() > shape.size()) tensor.long_shape = std::move(axes);
+  return tensor;
 }
 
 void check_filled(const Container& tensors, int64_t data_start, int64_t file_size) {
@@ -166,9 +208,15 @@ void add_piece(const std::string& name, ContainerTensor piece, Wholes& all) {
   const Box& box = piece.chunks.front().box;
   const size_t rank = box.shape.size();
   if (box.origin.size() != rank) fail("{} does not say where it lies", kPiecesKey);
-  if (volume(box.shape) == 0) return;
-  ContainerTensor& whole =
-      all.try_emplace(name, ContainerTensor{piece.dtype, Dims::zeros(rank), {}}).first->second;
+  if (!piece.long_shape.empty()) fail("a piece may have at most {} axes", Dims::kMaxRank);
+  const auto [entry, is_new] = all.try_emplace(name);
+  ContainerTensor& whole = entry->second;
+  // An empty piece's place means nothing, so it counts only while there is no other.
+  if (volume(box.shape) == 0) {
+    if (is_new) whole = {piece.dtype, box.shape, {}};
+    return;
+  }
+  if (whole.chunks.empty()) whole = {piece.dtype, Dims::zeros(rank), {}};
   if (whole.dtype != piece.dtype || whole.shape.size() != rank) {
     fail("its dtype or its number of axes is another in {}; the files are of different saves",
          whole.chunks.front().blob->name());
@@ -289,8 +337,8 @@ std::string safetensors_header(std::span<const SafetensorsEntry> entries, bool a
     if (!names.insert(name).second) fail("the tensor '{}' would be written twice", name);
     const int64_t end = checked_add(offset, byte_size(dtype, shape));
     text += fmt::format(R"(,{}:{{"dtype":"{}","shape":{},"data_offsets":[{},{}]}})",
-                        Json(checked_name(name)).dump(), info(dtype).safetensors, to_string(shape),
-                        offset, end);
+                        Json(checked_name(name)).dump(), info(dtype).safetensors,
+                        stated_shape(dtype, shape), offset, end);
     offset = end;
   }
   text += '}';

@@ -32,7 +32,7 @@ Container read_safetensors_pieces(std::span<const std::filesystem::path> paths);
 struct SafetensorsEntry {
   std::string name;
   DType dtype = DType::kBF16;
-  Dims shape;
+  std::vector<int64_t> shape;
 };
 
 // All that precedes the data, for tensors laid back to back in the order given. Its length is a

@@ -76,7 +76,8 @@ FolderPlan plan_safetensors_folder(const Checkpoint& checkpoint, const Arrangeme
     auto& [file, entries] = index.emplace_back();
     file = shard_name(index.size(), shards.size(), automodel);
     for (const OutputTensor* tensor : shard) {
-      entries.push_back({tensor->name(), tensor->dtype, tensor->shape()});
+      entries.push_back({tensor->name(), tensor->dtype,
+                         checkpoint.long_shapes.of(tensor->name(), tensor->shape())});
     }
     plan.weights.push_back({file, safetensors_header(entries, automodel)});
     for (const OutputTensor* tensor : shard) {

@@ -184,7 +184,7 @@ void Source::bind_plain(const StoredTensor& tensor) {
 void Source::bind_packed(const StoredTensor& tensor) {
   const auto bind_plane = [&](const std::string& name, Plane plane) {
     const auto& entry = *container_.find(name);
-    const auto& [dtype, shape, chunks, computed_from] = entry.second;
+    const auto& [dtype, shape, chunks, computed_from, long_shape] = entry.second;
     if (dtype != DType::kU8) fail("tensor {} is {}, but MXFP4 is held as u8", name, name_of(dtype));
     const Dims expected = plane_shape(tensor.shape, plane);
     if (shape != expected) throw_error(shape_fault(entry, expected));

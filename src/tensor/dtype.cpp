@@ -7,7 +7,7 @@ namespace reloom {
 namespace {
 
 // In the order of the enumeration.
-constexpr std::array<DTypeInfo, 16> kDTypes = {{
+constexpr std::array<DTypeInfo, 22> kDTypes = {{
     {DType::kBF16, 2, "bf16", "BF16", "bfloat16", "BFloat16Storage"},
     {DType::kF16, 2, "f16", "F16", "float16", "HalfStorage"},
     {DType::kF32, 4, "f32", "F32", "float32", "FloatStorage"},
@@ -24,6 +24,12 @@ constexpr std::array<DTypeInfo, 16> kDTypes = {{
     {DType::kI32, 4, "i32", "I32", "int32", "IntStorage"},
     {DType::kU64, 8, "u64", "U64", "uint64", ""},
     {DType::kI64, 8, "i64", "I64", "int64", "LongStorage"},
+    {DType::kC64, 8, "c64", "C64", "complex64", "ComplexFloatStorage"},
+    {DType::kF8E4M3Fnuz, 1, "f8e4m3fnuz", "F8_E4M3FNUZ", "float8_e4m3fnuz", ""},
+    {DType::kF8E5M2Fnuz, 1, "f8e5m2fnuz", "F8_E5M2FNUZ", "float8_e5m2fnuz", ""},
+    {DType::kF4, 1, "f4", "F4", "float4_e2m1fn_x2", "", 4},
+    {DType::kF6E2M3, 1, "f6e2m3", "F6_E2M3", "", "", 6},
+    {DType::kF6E3M2, 1, "f6e3m2", "F6_E3M2", "", "", 6},
 }};
 
 }  // namespace

@@ -6,8 +6,8 @@
 
 namespace reloom {
 
-// Element types of stored tensors. Weights are bf16, f16 or f32, or bytes of a block encoding;
-// the rest occur in tensors that are only listed or set aside.
+// Element types of stored tensors. Only bf16, f16 and f32 are computed with; the rest move as
+// bytes.
 enum class DType : std::uint8_t {
   kBF16,
   kF16,
@@ -25,6 +25,13 @@ enum class DType : std::uint8_t {
   kI32,
   kU64,
   kI64,
+  kC64,
+  kF8E4M3Fnuz,
+  kF8E5M2Fnuz,
+  // Narrower than a byte. An element is one byte of them, so the last axis counts bytes.
+  kF4,
+  kF6E2M3,
+  kF6E3M2,
 };
 
 struct DTypeInfo {
@@ -34,6 +41,7 @@ struct DTypeInfo {
   std::string_view safetensors;    // "BF16"
   std::string_view torch;          // "bfloat16"
   std::string_view torch_storage;  // "BFloat16Storage"; empty if torch has no typed storage
+  std::int64_t packed_bits = 0;    // Of each value, if that is less than a byte.
 };
 
 const DTypeInfo& info(DType dtype);

@@ -119,7 +119,7 @@ TEST_F(SmallDcp, RefusesAnIndexThatContradictsItself) {
   refuses(std::string(valid).replace(valid.find(origin), 3, "(K\x00"s), "w: it has two chunks");
   refuses(replaced(valid, origin, "(K\x00K\x00t"s), "w: it has two records");
   refuses(replaced(valid, origin, "(K\x03K\x00t"s), "lies outside the tensor's shape [4, 3]");
-  refuses(replaced(valid, "float16", "complex64"), "w: the element type torch.complex64");
+  refuses(replaced(valid, "float16", "complex32"), "w: the element type torch.complex32");
   refuses(replaced(valid, "K\x0aub", "K\x0aU\x15transform_descriptors]U\x04zstdaub"),
           "w: its record in data is compressed");
   refuses("version https://git-lfs.github.com/spec/v1\n", "Git LFS");

@@ -41,7 +41,8 @@ TEST(Safetensors, NamesTheBrokenRule) {
   refuses("[2,2]", "[-2,-2]", "negative");
   refuses("[2,2]", "[4294967296,4294967296]", "too large");
   refuses("[2,2]", "4", "should be a list");
-  refuses("[2,2]", "[1,1,1,1,1,2,2]", "at most 6 axes");
+  refuses("[2,2]", "[1,1,1,1,1,2,-2,-1]", "negative");
+  refuses("U8", "F6_E2M3", "b: its rows of 2 values do not end on a byte");
   refuses("U8", "Q4", "b: the dtype 'Q4'");
   refuses("\"b\"", "\"a\"", "appears twice");
   refuses("\"b\"", "\"__metadata__\"", "should be a string");

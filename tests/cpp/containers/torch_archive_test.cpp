@@ -99,7 +99,7 @@ TEST(TorchArchive, NamesWhatIsWrongWithTheTensor) {
   };
   refuses("Float", "Int", "x.distcp, record at byte 1: the index says f32 [2, 3], but the record");
   refuses("K\x02K\x03", "K\x03K\x02", "holds f32 [3, 2]");
-  refuses("Float", "ComplexFloat", "torch.ComplexFloatStorage is not supported");
+  refuses("Float", "ComplexDouble", "torch.ComplexDoubleStorage is not supported");
   refuses("QK\x02", "QK\x03", "outside its storage");
   refuses("QK\x02", "QJ\xff\xff\xff\xff", "outside its storage");
   refuses("(K\x01K", "(J\xff\xff\xff\xffK", "negative");
