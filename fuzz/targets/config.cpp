@@ -11,37 +11,39 @@
 #include "layouts/megatron/settings.h"
 #include "layouts/mtp.h"
 #include "layouts/openai.h"
+#include "models/comparing.h"
+#include "models/modules/attention.h"
+#include "models/modules/moe.h"
 #include "models/quantization.h"
 
 namespace reloom::fuzz {
 namespace {
 
-void lay_out(const Architecture& architecture) {
+void lay_out(const Settings& settings) {
   // Large models are slow, and add no paths.
-  const int64_t layers = std::ssize(architecture.layers) + architecture.mtp_layers;
-  const Model model(architecture);
-  if (layers * (1 + architecture.experts + architecture.heads) > 1000) return;
+  const Model model(settings);
+  if (model.all_layers() * (1 + settings[kExperts] + settings[kHeads]) > 1000) return;
   tolerate([&] { check_layout(model, hf_layout(model)); });
-  tolerate([&] { megatron_flags(architecture, {}); });
+  tolerate([&] { megatron_flags(model, {}); });
   tolerate([&] { megatron_layout(model, {}); });
-  tolerate([&] { openai_config(architecture); });
+  tolerate([&] { openai_config(model); });
   tolerate([&] {
-    hooked_config(architecture);
+    hooked_config(model);
     hooked_layout(model);
   });
 }
 
 void try_model(const Json& config) {
-  const Architecture architecture = read_architecture(config);
+  const Settings settings = read_config(config);
   // What Reloom writes must mean what it read.
-  const Json written = parse_json(json_text(write_config(architecture, config)));
+  const Json written = parse_json(json_text(write_config(settings, config)));
   try {
-    if (!compare_settings(architecture, read_architecture(written)).empty()) std::abort();
+    if (!compare_settings(settings, read_config(written)).empty()) std::abort();
   } catch (const Error& error) {
     throw std::logic_error(error.what());
   }
-  tolerate([&] { read_quantization(config, architecture); });
-  lay_out(with_declared_mtp(architecture, config));
+  tolerate([&] { read_quantization(config, settings); });
+  lay_out(with_declared_mtp(settings, config));
 }
 
 void try_adapter(const std::string& input) {
@@ -60,7 +62,7 @@ void run(const std::string& input) {
   if (!input.starts_with('{')) {
     return tolerate([&] {
       const StatedSettings stated = settings_from_run_config(input, "run_config.yaml");
-      lay_out(resolve_megatron_model({stated}, std::nullopt, Prefer::kNeither).architecture);
+      lay_out(resolve_megatron_model({stated}, std::nullopt, Prefer::kNeither).settings);
     });
   }
   tolerate([&] {

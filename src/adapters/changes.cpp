@@ -7,6 +7,7 @@
 #include "adapters/completeness.h"
 #include "base/text.h"
 #include "layouts/hf.h"
+#include "models/modules/moe.h"
 
 namespace reloom {
 namespace {
@@ -99,11 +100,7 @@ class Finder {
       if (!unused_.emplace(name.substr(start), &entry).second) fail("{} is there twice", name);
     }
     // transformers 5 trains the form that it holds in memory, and 4 trained the saved one.
-    HfOptions in_memory{.mtp = false};
-    if (find_family(model_.architecture().family).allows(ExpertForm::kFused)) {
-      in_memory.expert_forms = {ExpertForm::kFused};
-    }
-    for (const HfOptions& form : {in_memory, HfOptions()}) {
+    for (const HfOptions& form : {HfOptions{ExpertForm::kInMemory, {}, false}, HfOptions()}) {
       for (const StoredTensor& tensor : hf_layout(model_, form)) {
         const auto [place, is_new] = named_.emplace(tensor.name, tensor);
         if (is_new) in_order_.push_back(&place->second);
@@ -114,8 +111,8 @@ class Finder {
   Changes find() && {
     add_parameter_wrappers();
     for (const StoredTensor* tensor : in_order_) {
-      if (!tensor->name.ends_with(".weight") || !role_of(*tensor).is_matrix()) continue;
-      if (role_of(*tensor).kind == Kind::kEmbedding) add_embedding(*tensor);
+      if (!tensor->name.ends_with(".weight") || !first_in(*tensor).is_matrix()) continue;
+      if (tensor->pieces.front().parameter == model_.embedding()) add_embedding(*tensor);
       add_peft_layer(*tensor, module_of(tensor->name), module_of(tensor->name));
     }
     add_automodel_experts();
@@ -125,8 +122,8 @@ class Finder {
   }
 
  private:
-  [[nodiscard]] const Role& role_of(const StoredTensor& tensor) const {
-    return model_[tensor.pieces.front().parameter].role;
+  [[nodiscard]] const Parameter& first_in(const StoredTensor& tensor) const {
+    return model_[tensor.pieces.front().parameter];
   }
 
   const Entry* take(const std::string& name) {
@@ -147,9 +144,9 @@ class Finder {
   [[nodiscard]] Scaling scaling(const StoredTensor& tensor, const std::string& key,
                                 int64_t found) const {
     std::vector<double> ranks = settings_.ranks(key);
-    if (settings_.divides_expert_rank && role_of(tensor).per_expert()) {
+    if (settings_.divides_expert_rank && first_in(tensor).per_expert) {
       for (double& rank : ranks) {
-        rank = std::floor(rank / static_cast<double>(model_.architecture().experts_per_token));
+        rank = std::floor(rank / static_cast<double>(model_.settings()[kExpertsPerToken]));
       }
     }
     const auto rank = static_cast<double>(found);
@@ -184,7 +181,7 @@ class Finder {
       const Range experts = piece.region[kExpert];
       for (int64_t expert = experts.begin; expert < experts.end(); ++expert) {
         if (!updated_.emplace(piece.parameter, expert).second) {
-          fail("tensor {} changes {}, and so does another", rows.name, role_of(tensor).name());
+          fail("tensor {} changes {}, and so does another", rows.name, first_in(tensor).name);
         }
       }
       const Along along = piece.along[kRow];
@@ -200,7 +197,7 @@ class Finder {
     std::map<std::string, std::vector<const StoredTensor*>> by_module;
     for (const StoredTensor* tensor : in_order_) {
       if (!settings_.targets.has_parameter(tensor->name)) continue;
-      if (!role_of(*tensor).is_matrix()) {
+      if (!first_in(*tensor).is_matrix()) {
         fail("target_parameters includes {}, which is no matrix; that is not supported",
              tensor->name);
       }
@@ -274,12 +271,10 @@ class Finder {
 
   // Automodel saves its own tensors for the families that it has no PEFT form for.
   void add_automodel_experts() {
-    for (const StoredTensor& tensor : hf_layout(model_, {.automodel = true})) {
-      const Role& role = role_of(tensor);
-      if (!role.is_expert_matrix()) continue;
+    for (const StoredTensor& tensor : hf_layout(model_, {ExpertForm::kAutomodel})) {
+      if (!first_in(tensor).is_expert_matrix()) continue;
       const std::string stem =
-          module_of(tensor.name) +
-          (role.kind == Kind::kExpertDown ? ".lora_down" : ".lora_gate_and_up");
+          module_of(tensor.name) + (tensor.pieces.size() == 1 ? ".lora_down" : ".lora_gate_and_up");
       const auto [a, b] = take_pair(stem + "_A", stem + "_B");
       if (a == nullptr) continue;
       const Dims& shape = a->second.shape;

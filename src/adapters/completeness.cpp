@@ -14,7 +14,7 @@ namespace {
 
 // PEFT takes q_proj and v_proj of these, if it is told nothing.
 constexpr auto kFamiliesWithDefaults =
-    std::to_array<std::string_view>({"llama", "mixtral", "qwen2", "qwen3"});
+    std::to_array<std::string_view>({"llama", "mistral", "mixtral", "qwen2", "qwen3"});
 
 // The experts' shares of parameters that some change reaches. A matrix is known by these, since it
 // may have several names.
@@ -23,7 +23,7 @@ class Reached {
   explicit Reached(const Model& model) : model_(model) {}
 
   void add(size_t parameter, Range experts) {
-    has_experts_ |= model_[parameter].role.per_expert();
+    has_experts_ |= model_[parameter].per_expert;
     for (int64_t expert = experts.begin; expert < experts.end(); ++expert) {
       shares_.emplace(parameter, expert);
     }
@@ -46,13 +46,15 @@ class Reached {
   bool has_experts_ = false;
 };
 
-Targets::Module describe_module(const StoredTensor& tensor, const Role& role,
+Targets::Module describe_module(const StoredTensor& tensor, const Parameter& parameter,
                                 const Family& family) {
   // Where transformers 4 had a module for each expert, the router was a linear layer too.
-  const bool linear_router = role.kind == Kind::kRouter && family.allows(ExpertForm::kPerExpert);
+  const bool linear_router =
+      parameter.use == Use::kRouter && family.find(ExpertForm::kInMemory) != nullptr;
   const bool has_defaults = std::ranges::count(kFamiliesWithDefaults, family.model_type) != 0;
-  return {module_of(tensor.name), role.is_projection() || linear_router,
-          has_defaults && (role.kind == Kind::kQuery || role.kind == Kind::kValue)};
+  return {module_of(tensor.name), parameter.is_projection() || linear_router,
+          has_defaults &&
+              (parameter.local_name() == "attention.q" || parameter.local_name() == "attention.v")};
 }
 
 void refuse_if_any(std::span<const std::string> names, std::string_view setting,
@@ -76,22 +78,22 @@ void require_complete(const Targets& targets, const Model& model,
       replaced.add(piece.parameter, piece.region[kExpert]);
     }
   }
-  const Family& family = find_family(model.architecture().family);
+  const Family& family = model.family("an adapter");
   std::vector<std::string> modules;
   std::vector<std::string> parameters;
   std::vector<std::string> saved;
   for (const StoredTensor* tensor : tensors) {
     const Piece& piece = tensor->pieces.front();
-    const Role& role = model[piece.parameter].role;
-    if (model.is_mtp(role) || updated.has_all(*tensor)) continue;
-    const bool is_module = role.is_matrix() && tensor->name.ends_with(".weight");
-    const bool is_one_expert = is_module && role.per_expert();
+    const Parameter& parameter = model[piece.parameter];
+    if (parameter.is_mtp() || updated.has_all(*tensor)) continue;
+    const bool is_module = parameter.is_matrix() && tensor->name.ends_with(".weight");
+    const bool is_one_expert = is_module && parameter.per_expert;
     if (targets.saves_module(module_of(tensor->name))) {
       // transformers 5 has no module for each expert, so a name such as up_proj may save none.
       const std::string module = module_of(tensor->name);
       const bool by_leaf = targets.saves_module(module.substr(module.rfind('.') + 1));
       const bool optional =
-          role.needs_f32() || (is_one_expert && by_leaf && !replaced.has_experts());
+          parameter.keep_f32 || (is_one_expert && by_leaf && !replaced.has_experts());
       if (!optional && !replaced.has_all(*tensor)) saved.push_back(tensor->name);
     } else if (targets.has_parameter(tensor->name)) {
       parameters.push_back(tensor->name);
@@ -99,7 +101,7 @@ void require_complete(const Targets& targets, const Model& model,
       // Where no expert has factors, the first stands for the others against a slow pattern.
       const bool spared = is_one_expert && targets.is_pattern() && !updated.has_experts() &&
                           piece.region[kExpert].begin > 0;
-      if (!spared && targets.has_module(describe_module(*tensor, role, family))) {
+      if (!spared && targets.has_module(describe_module(*tensor, parameter, family))) {
         modules.push_back(module_of(tensor->name));
       }
     }

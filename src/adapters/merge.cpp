@@ -11,7 +11,7 @@ namespace {
 // Unties `checkpoint` if the changes need that.
 Changes fit_changes(const AdapterSettings& settings, const Container& tensors,
                     Checkpoint& checkpoint) {
-  if (!checkpoint.model().architecture().tied_embeddings) {
+  if (!checkpoint.model().is_tied()) {
     return find_changes(settings, tensors, checkpoint);
   }
   Checkpoint apart = untied(checkpoint);

@@ -1,6 +1,7 @@
 #include "adapters/merged_source.h"
 
 #include "adapters/merged_tensor.h"
+#include "layouts/resolver.h"
 #include "source/replicas.h"
 
 namespace reloom {
@@ -102,21 +103,20 @@ std::shared_ptr<const Source> with_updates(const std::shared_ptr<const Source>& 
   for (size_t parameter = 0; parameter < by_parameter.size(); ++parameter) {
     std::vector<Update>& own = by_parameter[parameter];
     if (own.empty()) continue;
-    const Role& role = model[parameter].role;
     const Storage& storage = base->storage(parameter);
     // Each tensor is laid out as the base is, so that a read of it is a plain read of that.
-    Rows rows = concatenated(model, {role});
-    if (storage.interleaved && role.kind == Kind::kExpertGate && own.size() == 1) {
-      const Role up = role.with(Kind::kExpertUp);
-      std::vector<Update>& others = by_parameter[model.index(up)];
+    Rows rows = concatenated(model, {parameter});
+    const std::optional<size_t> up = second_of_pair(model, parameter);
+    if (storage.interleaved && up && own.size() == 1) {
+      std::vector<Update>& others = by_parameter[*up];
       if (const auto both = others.size() == 1 ? interleave(own[0], others[0]) : std::nullopt) {
-        rows = alternating(model, role, up);
+        rows = alternating(model, parameter, *up);
         own = {*both};
         others.clear();
       }
     }
-    StoredTensor place =
-        join_rows(model, role.name() + " (merged)", rows, {.transposed = storage.transposed});
+    StoredTensor place = join_rows(model, model[parameter].name + " (merged)", rows,
+                                   {.transposed = storage.transposed});
     const BlobPtr blob = std::make_shared<MergedTensor>(shared, place, std::move(own));
     const Dims shape = place.shape;
     overlay.add(std::move(place),
@@ -127,10 +127,10 @@ std::shared_ptr<const Source> with_updates(const std::shared_ptr<const Source>& 
 
 }  // namespace
 
-bool is_changed(const Source& merged, const Source& base, const Role& role, int64_t expert) {
+bool is_changed(const Source& merged, const Source& base, const std::string& name, int64_t expert) {
   // An adapter's tensors hold whole matrices, so the first fragment tells.
   const auto blob_in = [&](const Source& source) {
-    return &source.fragments(source.model().index(role), expert).front().values->blob();
+    return &source.fragments(source.model().index(name), expert).front().values->blob();
   };
   return blob_in(merged) != blob_in(base);
 }
@@ -140,7 +140,7 @@ bool changes_quantized_weights(const Checkpoint& checkpoint) {
   for (size_t index = 0; const Parameter& parameter : checkpoint.model().parameters()) {
     if (!is_quantized(checkpoint.unmerged->storage(index++).origin)) continue;
     for (int64_t expert = 0; expert < parameter.size[kExpert]; ++expert) {
-      if (is_changed(*checkpoint.source, *checkpoint.unmerged, parameter.role, expert)) return true;
+      if (is_changed(*checkpoint.source, *checkpoint.unmerged, parameter.name, expert)) return true;
     }
   }
   return false;

@@ -216,7 +216,7 @@ class Patches {
     const StackedLines stack(tensor);
     for (int64_t expert = 0; expert < stack.experts; ++expert) {
       const bool replaced = std::ranges::any_of(tensor.pieces, [&](const Piece& piece) {
-        return is_changed(factored.base(), base_, merged_.model()[piece.parameter].role, expert);
+        return is_changed(factored.base(), base_, merged_.model()[piece.parameter].name, expert);
       });
       if (replaced) {
         add_whole(tensor, *rounding, expert);
@@ -230,13 +230,13 @@ class Patches {
     const std::optional<Rounding>& rounding = roundings_[parameter];
     if (!rounding) return;
     const Model& model = merged_.model();
-    const Role& role = model[parameter].role;
+    const std::string& name = model[parameter].name;
     const StoredTensor* tensor = nullptr;
     for (int64_t expert = 0; expert < model[parameter].size[kExpert]; ++expert) {
-      if (!is_changed(merged_, base_, role, expert)) continue;
+      if (!is_changed(merged_, base_, name, expert)) continue;
       if (tensor == nullptr) {
         tensor = &tensors_.emplace_back(
-            join_rows(model, role.name(), concatenated(model, {role}),
+            join_rows(model, name, concatenated(model, {parameter}),
                       {.transposed = merged_.storage(parameter).transposed}));
       }
       add_whole(*tensor, *rounding, expert);

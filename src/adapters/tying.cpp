@@ -2,13 +2,14 @@
 
 #include "base/json.h"
 #include "models/config.h"
+#include "models/modules/decoder.h"
 
 namespace reloom {
 namespace {
 
 void renumber(StoredTensor& tensor, const Model& from, const Model& to) {
   for (Piece& piece : tensor.pieces) {
-    if (piece.parameter != Piece::kPadding) piece.parameter = to.index(from[piece.parameter].role);
+    if (piece.parameter != Piece::kPadding) piece.parameter = to.index(from[piece.parameter].name);
   }
 }
 
@@ -55,8 +56,8 @@ bool are_alike(const Replacement& a, const Replacement& b) {
 // Removes the change to the head, and says whether it was the same as the embedding's.
 template <typename Change>
 bool drop_head(std::vector<Change>& changes, const Model& model) {
-  const size_t head = model.index({Kind::kHead});
-  const auto ours = change_to(changes, model.index({Kind::kEmbedding}));
+  const size_t head = model.head();
+  const auto ours = change_to(changes, model.embedding());
   const auto theirs = change_to(changes, head);
   std::erase_if(changes, [&](const Change& change) { return parameter_of(change) == head; });
   return ours && theirs ? are_alike(*ours, *theirs) : !ours && !theirs;
@@ -65,15 +66,14 @@ bool drop_head(std::vector<Change>& changes, const Model& model) {
 }  // namespace
 
 Checkpoint untied(const Checkpoint& tied) {
-  Architecture architecture = tied.model().architecture();
-  architecture.tied_embeddings = false;
-  const auto model = std::make_shared<const Model>(architecture);
+  Settings settings = tied.model().settings();
+  settings.set(kTied, false);
+  const auto model = std::make_shared<const Model>(settings);
   Layout layout;
   Container container = tied.source->container();
   for (StoredTensor tensor : tied.source->layout()) {
     renumber(tensor, tied.model(), *model);
-    StoredTensor head =
-        as_other(tensor, model->index({Kind::kEmbedding}), model->index({Kind::kHead}));
+    StoredTensor head = as_other(tensor, model->embedding(), model->head());
     if (!head.pieces.empty()) {
       container.emplace(head.name, container.at(tensor.name));
       layout.push_back(std::move(head));
@@ -82,13 +82,13 @@ Checkpoint untied(const Checkpoint& tied) {
   }
   Checkpoint checkpoint = tied;
   checkpoint.source = std::make_shared<Source>(model, std::move(layout), std::move(container));
-  checkpoint.config = std::make_shared<Json>(write_config(architecture, *tied.config));
+  checkpoint.config = std::make_shared<Json>(write_config(settings, *tied.config));
   return checkpoint;
 }
 
 void spread_over_tie(const Model& model, const AdapterSettings& settings, Changes& changes) {
-  const size_t embedding = model.index({Kind::kEmbedding});
-  const size_t head = model.index({Kind::kHead});
+  const size_t embedding = model.embedding();
+  const size_t head = model.head();
   for (const auto& [from, to] : {std::pair{embedding, head}, {head, embedding}}) {
     auto replacement = change_to(changes.replacements, from);
     if (replacement && (replacement->frozen || settings.ensures_tying) &&
@@ -104,7 +104,7 @@ std::optional<Changes> retie(Changes changes, const Model& model, const Model& t
     return std::nullopt;
   }
   for (Update& update : changes.updates)
-    update.parameter = tied.index(model[update.parameter].role);
+    update.parameter = tied.index(model[update.parameter].name);
   for (Replacement& replacement : changes.replacements) renumber(replacement.place, model, tied);
   return changes;
 }

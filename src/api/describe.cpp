@@ -1,6 +1,7 @@
 #include "api/state.h"
 #include "base/json.h"
 #include "layouts/megatron/layout.h"
+#include "models/modules/moe.h"
 #include "source/fp8_source.h"
 
 namespace reloom {
@@ -8,7 +9,8 @@ namespace reloom {
 std::string Weights::describe() const {
   const Checkpoint& checkpoint = state_->checkpoint;
   const Source& source = *checkpoint.source;
-  const Architecture& architecture = source.model().architecture();
+  const Model& model = source.model();
+  const Settings& settings = model.settings();
   int64_t values = 0;
   std::map<std::string, int64_t> encodings;
   for (size_t index = 0; const Parameter& parameter : source.model().parameters()) {
@@ -30,13 +32,13 @@ std::string Weights::describe() const {
   return json_text({
       {"path", checkpoint.path.string()},
       {"layout", checkpoint.layout},
-      {"family", architecture.family},
-      {"layers", architecture.layers.size()},
-      {"moe_layers", std::ranges::count_if(architecture.layers, &LayerRole::moe)},
-      {"hidden_size", architecture.hidden},
-      {"experts", architecture.experts},
-      {"experts_per_token", architecture.experts_per_token},
-      {"vocab_size", architecture.vocab},
+      {"family", model.model_type()},
+      {"layers", model.layers()},
+      {"moe_layers", std::ranges::count(settings[kMoeLayers], 1)},
+      {"hidden_size", settings[kHidden]},
+      {"experts", settings[kExperts]},
+      {"experts_per_token", settings[kExpertsPerToken]},
+      {"vocab_size", settings[kVocab]},
       {"parameters", values},
       {"tensors", source.container().size() + scales},
       {"bytes", bytes},

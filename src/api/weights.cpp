@@ -38,14 +38,14 @@ std::vector<TensorInfo> Weights::stored_tensors() const {
 
 std::vector<std::string> Weights::megatron_args() const {
   const Checkpoint& checkpoint = state_->checkpoint;
-  const Architecture& architecture = checkpoint.model().architecture();
+  const Model& model = checkpoint.model();
   MegatronLaunch launch;
-  launch.layer_keys = default_layer_keys(architecture, launch.flavor);
+  launch.layer_keys = default_layer_keys(model, launch.flavor);
   // Singleton keys need no flag: Megatron follows the checkpoint's own mark.
   if (checkpoint.layer_keys == LayerKeys::kPerLayer) launch.layer_keys = LayerKeys::kPerLayer;
   launch.dtype = main_dtype(*checkpoint.source);
-  check_has_flags(architecture, launch);
-  return megatron_flags(architecture, launch);
+  check_has_flags(model, launch);
+  return megatron_flags(model, launch);
 }
 
 SaveReport Weights::save(const fs::path& destination, const Target& target,
@@ -68,7 +68,7 @@ SaveReport sample(const fs::path& destination, const SampleOptions& sample,
                   const SaveOptions& options, const RunOptions& run) {
   return public_call([&] {
     const Checkpoint checkpoint = sample_checkpoint(sample);
-    const auto declared = read_quantization(*checkpoint.config, checkpoint.model().architecture());
+    const auto declared = read_quantization(*checkpoint.config, checkpoint.model().settings());
     const Target target{.layout = "hf",
                         .quant = std::string(declared ? name_of(declared->encoding) : "")};
     return save_checkpoint(checkpoint, destination, target, options, run);

@@ -16,13 +16,15 @@
 #include "base/json.h"
 #include "bindings/arrays.h"
 #include "kernels/magnitude.h"
-#include "layouts/megatron/model_fields.h"
+#include "layouts/megatron/launch.h"
 #include "layouts/megatron/settings.h"
 #include "layouts/megatron/shard.h"
 #include "layouts/module_shard.h"
 #include "live/shard_io.h"
 #include "live/shared_save.h"
+#include "models/comparing.h"
 #include "models/config.h"
+#include "models/launch.h"
 #include "open/restoring_mtp.h"
 
 namespace reloom::python {
@@ -137,7 +139,7 @@ void bind_model(nb::module_& module) {
           [](const ModelDescription& self, const ModelDescription& other) {
             std::vector<std::array<std::string, 3>> found;
             for (const auto& [setting, ours, theirs] :
-                 compare_settings(self.model->architecture(), other.model->architecture())) {
+                 compare_settings(self.model->settings(), other.model->settings())) {
               found.push_back({setting, ours, theirs});
             }
             return found;
@@ -147,7 +149,7 @@ void bind_model(nb::module_& module) {
            [](const ModelDescription& self) {
              std::vector<std::string> names;
              for (const Parameter& parameter : self.model->parameters())
-               names.push_back(parameter.role.name());
+               names.push_back(parameter.name);
              return names;
            })
       .def(
@@ -158,7 +160,7 @@ void bind_model(nb::module_& module) {
           "text"_a)
       .def("megatron_fields",
            [](const ModelDescription& self) {
-             return json_text(megatron_model_fields(self.model->architecture(), {}));
+             return json_text(describe_launch(*self.model, {}).fields);
            })
       .def(
           "megatron_shapes",
@@ -187,7 +189,7 @@ void bind_model(nb::module_& module) {
           "place"_a, "tensors"_a, "trainer"_a = nb::dict())
       .def("should_repeat_mtp_tables",
            [](const ModelDescription& self) {
-             return should_share_vocabulary(self.model->architecture(), {}, start_of(self));
+             return should_share_vocabulary(self.model->settings(), {}, start_of(self));
            })
       .def(
           "parts",

@@ -34,11 +34,12 @@ void run(const Resources& resources, const std::function<void(Runner&)>& action)
 }
 
 ExpertStore::Matrices matrices_named(int layer, const std::string& name) {
-  return {layer, choose<std::vector<Kind>>("projection", name,
-                                           {{"gate", {Kind::kExpertGate}},
-                                            {"up", {Kind::kExpertUp}},
-                                            {"down", {Kind::kExpertDown}},
-                                            {"gate_up", {Kind::kExpertGate, Kind::kExpertUp}}})};
+  return {layer,
+          choose<std::vector<std::string_view>>("projection", name,
+                                                {{"gate", {"experts.gate"}},
+                                                 {"up", {"experts.up"}},
+                                                 {"down", {"experts.down"}},
+                                                 {"gate_up", {"experts.gate", "experts.up"}}})};
 }
 
 void apply(ExpertStore& store, int layer, const std::string& name, const std::vector<Pair>& counts,
@@ -141,8 +142,7 @@ void require_update_in(const Weights& weights, const std::string& dtype, bool pa
   const Checkpoint& checkpoint = WeightsAccess::checkpoint(weights);
   Roundings roundings;
   for (const Parameter& parameter : checkpoint.model().parameters()) {
-    const bool exact =
-        parameter.role.needs_f32() || (packed_experts && parameter.role.is_expert_matrix());
+    const bool exact = parameter.keep_f32 || (packed_experts && parameter.is_expert_matrix());
     roundings.emplace_back(Rounding{plain_encoding(exact ? DType::kF32 : dtype_named(dtype))});
   }
   run(resources, [&](Runner& runner) { require_survival(checkpoint, roundings, remedy, runner); });
@@ -167,8 +167,7 @@ void bind_models(nb::module_& module) {
              "logits"_a.noconvert(), "rounded"_a, "experts"_a.none(), "resources"_a);
   module.def(
       "default_tokens",
-      [](const ModelDescription& model) { return default_tokens(model.model->architecture()).ids; },
-      "model"_a);
+      [](const ModelDescription& model) { return default_tokens(*model.model).ids; }, "model"_a);
   module.def(
       "unwrapped_name", [](const std::string& name) { return unwrapped_name(name); }, "name"_a);
   module.def(

@@ -75,7 +75,7 @@ Fingerprint fingerprint(const Weights& weights, const Resources& resources) {
 }
 
 std::string config_for_hooked(const Weights& weights) {
-  return json_text(hooked_config(read_architecture(parse_json(weights.config()))));
+  return json_text(hooked_config(WeightsAccess::checkpoint(weights).model()));
 }
 
 Weights open(const fs::path& path, const std::optional<fs::path>& config, const std::string& prefer,

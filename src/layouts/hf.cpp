@@ -1,203 +1,98 @@
 #include "layouts/hf.h"
 
+#include <map>
+
 namespace reloom {
 namespace {
 
-constexpr std::string_view kEmbeddingName = "model.embed_tokens.weight";
-constexpr std::string_view kHeadName = "lm_head.weight";
-constexpr std::string_view kOffsetName = "self_attn.attn_module.softmax_offset";
+constexpr std::string_view kPurpose = "a layout under other names";
 
-std::string experts_prefix(int layer, std::string_view module = "mlp") {
-  return fmt::format("model.layers.{}.{}.experts.", layer, module);
+const Stem& stem_of(const Family& family, const Parameter& parameter) {
+  return family.stems[static_cast<size_t>(parameter.tower)];
 }
 
-// The router's and the experts' are within the MoE module.
-std::string_view module_name(Kind kind, const Family& family) {
-  switch (kind) {
-    // clang-format off
-    case Kind::kEmbedding:        return "model.embed_tokens";
-    case Kind::kFinalNorm:        return "model.norm";
-    case Kind::kHead:             return "lm_head";
-    case Kind::kAttentionNorm:    return "input_layernorm";
-    case Kind::kQuery:            return "self_attn.q_proj";
-    case Kind::kKey:              return "self_attn.k_proj";
-    case Kind::kValue:            return "self_attn.v_proj";
-    case Kind::kOutput:           return "self_attn.o_proj";
-    case Kind::kQueryNorm:        return "self_attn.q_norm";
-    case Kind::kKeyNorm:          return "self_attn.k_norm";
-    case Kind::kSinks:            return "self_attn.sinks";
-    case Kind::kQueryDown:        return "self_attn.q_a_proj";
-    case Kind::kQueryDownNorm:    return "self_attn.q_a_layernorm";
-    case Kind::kQueryUp:          return "self_attn.q_b_proj";
-    case Kind::kLatentDown:       return "self_attn.kv_a_proj_with_mqa";
-    case Kind::kLatentNorm:       return "self_attn.kv_a_layernorm";
-    case Kind::kLatentUp:         return "self_attn.kv_b_proj";
-    case Kind::kMlpNorm:          return "post_attention_layernorm";
-    case Kind::kGate:             return "mlp.gate_proj";
-    case Kind::kUp:               return "mlp.up_proj";
-    case Kind::kDown:             return "mlp.down_proj";
-    case Kind::kRouter:           return family.router_name;
-    case Kind::kRouterCorrection: return "mlp.gate.e_score_correction_bias";
-    case Kind::kSharedGate:       return "mlp.shared_experts.gate_proj";
-    case Kind::kSharedUp:         return "mlp.shared_experts.up_proj";
-    case Kind::kSharedDown:       return "mlp.shared_experts.down_proj";
-    case Kind::kMtpEmbedding:     return "embed_tokens";
-    case Kind::kMtpEmbeddingNorm: return "enorm";
-    case Kind::kMtpHiddenNorm:    return "hnorm";
-    case Kind::kMtpMerge:         return "eh_proj";
-    case Kind::kMtpFinalNorm:     return "shared_head.norm";
-    case Kind::kMtpHead:          return "shared_head.head";
-    case Kind::kExpertGate:       return family.per_expert_names.gate;
-    case Kind::kExpertUp:         return family.per_expert_names.up;
-    case Kind::kExpertDown:       return family.per_expert_names.down;
-      // clang-format on
-  }
-  return {};
+std::optional<Placed> placed_in(const Model& model, size_t parameter, const ExpertRows* form) {
+  const Family& family = model.family(kPurpose);
+  if (form == nullptr) return placed_from(model, parameter, {family.hf});
+  return placed_from(model, parameter, {form->places, family.hf});
 }
 
-ExpertForm form_of(int layer, const Family& family, const HfOptions& options) {
-  if (options.expert_forms.empty()) return family.expert_forms.front();
-  return options.expert_forms[std::min<size_t>(layer, options.expert_forms.size() - 1)];
+bool is_there(const Model& model, const Placed& placed, const HasTensor& has) {
+  const Parameter& first = model[placed.parts.front()];
+  const Stem& stem = stem_of(model.family(kPurpose), first);
+  std::vector<std::string> names = placed.names();
+  if (!placed.place.scales.empty()) names.emplace_back(placed.place.scales);
+  return std::ranges::any_of(
+      spellings(prefixes_of(first, stem, layer_number(model, first, stem)), names),
+      [&](const std::string& name) { return has(for_expert(name, 0)); });
 }
 
-std::string router_module(int layer, const Family& family, const HfOptions& options) {
-  if (options.automodel) return "mlp.gate";
-  const bool apart = form_of(layer, family, options) == ExpertForm::kPerExpert;
-  return fmt::format("{}.{}", apart ? family.per_expert_names.module : "mlp", family.router_name);
-}
-
-std::string plain_name(const Role& role, const Family& family, const HfOptions& options) {
-  std::string name = role.layer == kNoLayer ? "" : fmt::format("model.layers.{}.", role.layer);
-  if (role.kind == Kind::kSinks && options.softmax_offset) return name.append(kOffsetName);
-  if (role.kind == Kind::kRouter) {
-    name += router_module(role.layer, family, options);
-  } else {
-    name += module_name(role.kind, family);
-  }
-  const bool bare = role.kind == Kind::kSinks || role.kind == Kind::kRouterCorrection;
-  return bare ? name : name + "." + weight_or_bias(role);
-}
-
-void add_each_expert(const Model& model, const Role& role, const Family& family, bool transposed,
-                     Layout& layout) {
-  const Rows rows = concatenated(model, {role});
-  const std::string prefix = experts_prefix(role.layer, family.per_expert_names.module);
-  for (int64_t expert = 0; expert < model.architecture().experts; ++expert) {
-    layout.push_back(join_rows(model,
-                               fmt::format("{}{}.{}.{}", prefix, expert,
-                                           module_name(role.kind, family), weight_or_bias(role)),
-                               rows, {expert, transposed}));
-  }
-}
-
-// `role` is a gate, which brings its up along, or a down.
-StoredTensor all_experts(const Model& model, const Role& role, ExpertForm form, bool transposed) {
-  std::string name = experts_prefix(role.layer);
-  Rows rows;
-  if (role.kind == Kind::kExpertDown) {
-    name += "down_proj";
-    rows = concatenated(model, {role});
-  } else {
-    name += "gate_up_proj";
-    const Role up = role.with(Kind::kExpertUp);
-    rows =
-        form == ExpertForm::kFused ? concatenated(model, {role, up}) : alternating(model, role, up);
-  }
-  if (role.bias) return join_rows(model, name + "_bias", rows);
-  if (form != ExpertForm::kMxfp4) {
-    return join_rows(model, name, rows, {.transposed = transposed});
-  }
-  StoredTensor tensor = join_rows(model, name + "_blocks", rows);
-  tensor.scales_name = name + "_scales";
-  return tensor;
-}
-
-// [expert, in, out], with gate and up in the family's own order.
-StoredTensor automodel_experts(const Model& model, const Role& role, const Family& family) {
-  const bool interleaved = family.allows(ExpertForm::kInterleaved);
-  StoredTensor tensor =
-      all_experts(model, role, interleaved ? ExpertForm::kInterleaved : ExpertForm::kFused, true);
-  if (role.bias) return tensor;
-  tensor.name = experts_prefix(role.layer) +
-                (role.kind == Kind::kExpertDown ? "down_projs" : "gate_and_up_projs");
-  return tensor;
-}
-
-// Tensors whose presence shows the form. Any one is enough, so that another that is missing gets
-// reported under its own name.
-std::vector<std::string> signs_of(ExpertForm form, const Family& family, int layer) {
-  if (form == ExpertForm::kPerExpert) {
-    const PerExpertNames& names = family.per_expert_names;
-    const std::string first = experts_prefix(layer, names.module) + "0";
-    return {fmt::format("{}.{}.weight", first, names.gate),
-            fmt::format("{}.{}.weight", first, names.down)};
-  }
-  const std::string gate = experts_prefix(layer) + "gate_up_proj";
-  const std::string down = experts_prefix(layer) + "down_proj";
-  if (form != ExpertForm::kMxfp4) return {gate, down};
-  return {gate + "_blocks", gate + "_scales", down + "_blocks", down + "_scales"};
-}
-
-// Packed experts are no tensors, but a router that is not where per-expert names put it still
-// tells.
-ExpertForm form_without_experts(const Family& family, int layer,
-                                const std::function<bool(std::string_view)>& has) {
-  const bool moved = family.per_expert_names.module != "mlp" &&
-                     has(fmt::format("model.layers.{}.mlp.{}.weight", layer, family.router_name));
-  return moved ? ExpertForm::kFused : family.expert_forms.front();
+// Any one matrix shows a layer's form, so that another that is missing gets reported under its own
+// name. A live model's packed experts are no tensors, but its router still tells.
+std::map<int, const ExpertRows*> stored_forms(const Model& model, const HasTensor& has) {
+  std::map<int, const ExpertRows*> forms;
+  const auto look_at = [&](auto is_sign) {
+    for (size_t index = 0; index < model.parameters().size(); ++index) {
+      if (!is_sign(model[index])) continue;
+      for (const ExpertRows& form : model.family(kPurpose).experts) {
+        if (forms.contains(model[index].layer)) break;
+        const std::optional<Placed> placed = placed_in(model, index, &form);
+        if (placed && is_there(model, *placed, has)) forms[model[index].layer] = &form;
+      }
+    }
+  };
+  look_at([](const Parameter& parameter) { return parameter.is_expert_matrix(); });
+  look_at(
+      [](const Parameter& parameter) { return parameter.use == Use::kRouter && !parameter.bias; });
+  return forms;
 }
 
 }  // namespace
 
 Layout hf_layout(const Model& model, const HfOptions& options) {
-  const Family& family = find_family(model.architecture().family);
+  const Family& family = model.family(kPurpose);
+  const ExpertRows* form = family.find(options.experts);
+  if (form == nullptr) form = family.find(ExpertForm::kSaved);
   Layout layout;
-  for (const Parameter& parameter : model.parameters()) {
-    const Role& role = parameter.role;
-    if (!options.mtp && model.is_mtp(role)) continue;
-    if (!role.per_expert()) {
-      if (role.kind == Kind::kEmbedding && !options.embedding_stored) continue;
-      layout.push_back(
-          join_rows(model, plain_name(role, family, options), concatenated(model, {role})));
-      continue;
+  for (size_t index = 0; index < model.parameters().size(); ++index) {
+    const Parameter& parameter = model[index];
+    std::optional<Placed> placed = placed_in(model, index, form);
+    if (!placed || (!options.mtp && parameter.is_mtp())) continue;
+    if (options.down_transposed && parameter.local_name() == "experts.down") {
+      placed->place.transposed = *options.down_transposed;
     }
-    if (options.automodel) {
-      if (role.kind != Kind::kExpertUp) layout.push_back(automodel_experts(model, role, family));
-      continue;
-    }
-    const ExpertForm form = form_of(role.layer, family, options);
-    bool transposed = form == ExpertForm::kInterleaved;
-    if (role.kind == Kind::kExpertDown) transposed = options.down_transposed.value_or(transposed);
-    if (form == ExpertForm::kPerExpert) {
-      add_each_expert(model, role, family, transposed, layout);
-    } else if (role.kind != Kind::kExpertUp) {
-      layout.push_back(all_experts(model, role, form, transposed));
-    }
-  }
-  if (options.tied_head_stored) {
-    layout.push_back(
-        join_rows(model, std::string(kHeadName), concatenated(model, {{Kind::kEmbedding}})));
-    layout.back().replica = options.embedding_stored;
+    add_resolved(model, *placed, stem_of(family, parameter), {}, layout);
   }
   return layout;
 }
 
-HfOptions detect_hf_options(const Model& model, const std::function<bool(std::string_view)>& has) {
-  HfOptions options;
-  options.tied_head_stored = model.architecture().tied_embeddings && has(kHeadName);
-  options.embedding_stored = !options.tied_head_stored || has(kEmbeddingName);
-  const Family& family = find_family(model.architecture().family);
-  const auto forms = family.expert_forms;
-  for (int layer = 0; layer < model.all_layers() && !forms.empty(); ++layer) {
-    const auto found = std::ranges::find_if(forms, [&](ExpertForm form) {
-      return std::ranges::any_of(signs_of(form, family, layer), has);
-    });
-    options.automodel |= has(experts_prefix(layer) + "gate_and_up_projs");
-    options.softmax_offset |= has(fmt::format("model.layers.{}.{}", layer, kOffsetName));
-    options.expert_forms.push_back(found == forms.end() ? form_without_experts(family, layer, has)
-                                                        : *found);
+StoredHfLayout stored_hf_layout(const Model& model, const HasTensor& has) {
+  const Family& family = model.family(kPurpose);
+  const std::map<int, const ExpertRows*> forms = stored_forms(model, has);
+  std::optional<Placed> head;
+  if (model.is_tied()) head = tied_head(model, {family.hf});
+  if (head && !is_there(model, *head, has)) head.reset();
+
+  StoredHfLayout stored;
+  bool embedding_stored = true;
+  for (size_t index = 0; index < model.parameters().size(); ++index) {
+    const auto found = forms.find(model[index].layer);
+    const ExpertRows* form = found == forms.end() ? family.find(ExpertForm::kSaved) : found->second;
+    const std::optional<Placed> placed = placed_in(model, index, form);
+    if (!placed) continue;
+    if (head && index == head->parts.front() && !is_there(model, *placed, has)) {
+      embedding_stored = false;
+      continue;
+    }
+    add_resolved(model, *placed, stem_of(family, model[index]), has, stored.layout);
+    stored.automodel |= (form != nullptr && form->form == ExpertForm::kAutomodel) ||
+                        stored.layout.back().name.find(".attn_module.") != std::string::npos;
   }
-  return options;
+  if (head) {
+    add_resolved(model, *head, family.stems.front(), has, stored.layout);
+    stored.layout.back().replica = embedding_stored;
+  }
+  return stored;
 }
 
 std::string_view hf_set_aside_rule(std::string_view name) {

@@ -1,5 +1,10 @@
 #include "layouts/hooked.h"
 
+#include <utility>
+
+#include "layouts/resolver.h"
+#include "models/modules/attention.h"
+
 namespace reloom {
 namespace {
 
@@ -31,119 +36,109 @@ StoredTensor by_head(StoredTensor tensor, Axis cut, int64_t head_dim) {
   return tensor;
 }
 
-class Builder {
- public:
-  Builder(const Model& model, bool grouped)
-      : model_(model), head_dim_(model.architecture().head_dim), mark_(grouped ? "_" : "") {}
+struct HookedRow {
+  Place place;
+  std::string_view bias{};  // HookedTransformer has it whether or not the model does.
+  std::optional<Axis> heads{};
+};
 
-  Layout build() {
-    for (const Parameter& parameter : model_.parameters()) {
-      if (!parameter.role.bias) add(parameter.role);
+// A second spelling is that of its ungrouped attention class.
+constexpr auto kRows = std::to_array<HookedRow>({
+    {{"embed.W_E", "embedding"}},
+    {{"ln_final.w", "final_norm"}},
+    {{.names = "unembed.W_U", .parts = "head", .transposed = true}},
+    {{"ln1.w", "attention.norm"}},
+    {{.names = "attn.W_Q", .parts = "attention.q", .transposed = true}, "attn.b_Q", kRow},
+    {{.names = "attn._W_K attn.W_K", .parts = "attention.k", .transposed = true},
+     "attn._b_K attn.b_K",
+     kRow},
+    {{.names = "attn._W_V attn.W_V", .parts = "attention.v", .transposed = true},
+     "attn._b_V attn.b_V",
+     kRow},
+    {{.names = "attn.W_O", .parts = "attention.out", .transposed = true}, "attn.b_O", kColumn},
+    {{"attn.q_norm.w", "attention.q_norm"}},
+    {{"attn.k_norm.w", "attention.k_norm"}},
+    {{"attn.sinks", "attention.sinks"}},
+    {{"ln2.w", "mlp.norm"}},
+    {{.names = "mlp.W_gate", .parts = "mlp.gate", .transposed = true}},
+    // b_in is added after the gating, so hooked_config refuses a model that has a bias for it.
+    {{.names = "mlp.W_in", .parts = "mlp.up", .transposed = true}, "mlp.b_in"},
+    {{.names = "mlp.W_out", .parts = "mlp.down", .transposed = true}, "mlp.b_out"},
+    {{"mlp.W_gate.weight", "router"}, "mlp.W_gate.bias"},
+    {{"mlp.experts.{}.W_gate.weight", "experts.gate"}, "mlp.experts.{}.W_gate.bias"},
+    {{"mlp.experts.{}.W_in.weight", "experts.up"}, "mlp.experts.{}.W_in.bias"},
+    {{"mlp.experts.{}.W_out.weight", "experts.down"}, "mlp.experts.{}.W_out.bias"},
+});
+
+class HookedBuilder {
+ public:
+  HookedBuilder(const Model& model, bool grouped) : model_(model), grouped_(grouped) {}
+
+  Layout build() && {
+    std::vector<size_t> experts;
+    for (size_t index = 0; index < model_.parameters().size(); ++index) {
+      if (model_[index].bias) continue;
+      if (model_[index].per_expert) {
+        experts.push_back(index);
+        continue;
+      }
+      add_experts(std::exchange(experts, {}));
+      add(index, model_[index].local_name());
     }
-    if (model_.architecture().tied_embeddings) {
-      add_head({Kind::kEmbedding});
+    if (model_.is_tied()) {
+      add(model_.embedding(), "head");
       layout_.back().replica = true;
     }
-    layout_.push_back(zeros("unembed.b_U", model_.architecture().vocab));
+    layout_.push_back(zeros("unembed.b_U", model_[model_.embedding()].size[kRow]));
     return std::move(layout_);
   }
 
  private:
-  // A weight, and the bias that HookedTransformer gives it.
-  void add(const Role& role) {
-    block_ = role.layer == kNoLayer ? "" : fmt::format("blocks.{}.", role.layer);
-    switch (role.kind) {
-      // clang-format off
-      case Kind::kEmbedding:     return add_plain(role, "embed.W_E");
-      case Kind::kFinalNorm:     return add_plain(role, "ln_final.w");
-      case Kind::kHead:          return add_head(role);
-      case Kind::kAttentionNorm: return add_plain(role, "ln1.w");
-      case Kind::kQuery:         return add_projection(role, "", 'Q');
-      case Kind::kKey:           return add_projection(role, mark_, 'K');
-      case Kind::kValue:         return add_projection(role, mark_, 'V');
-      case Kind::kOutput:        return add_output(role);
-      case Kind::kQueryNorm:     return add_plain(role, "attn.q_norm.w");
-      case Kind::kKeyNorm:       return add_plain(role, "attn.k_norm.w");
-      case Kind::kSinks:         return add_plain(role, "attn.sinks");
-      case Kind::kMlpNorm:       return add_plain(role, "ln2.w");
-      case Kind::kGate:          return layout_.push_back(transposed(role, "mlp.W_gate"));
-      case Kind::kUp:            return add_dense(role, "in");
-      case Kind::kDown:          return add_dense(role, "out");
-      case Kind::kRouter:        return add_linear(role, "mlp.W_gate", std::nullopt);
-      case Kind::kExpertGate:    return add_experts(role);
-      default:                   return;  // Placed with the gate, or refused by hooked_config.
-        // clang-format on
-    }
-  }
-
-  [[nodiscard]] StoredTensor whole(const Role& role, const std::string& name,
-                                   const TensorForm& form = {}) const {
-    return join_rows(model_, block_ + name, concatenated(model_, {role}), form);
-  }
-
-  [[nodiscard]] StoredTensor transposed(const Role& role, const std::string& name) const {
-    return whole(role, name, {.transposed = true});
-  }
-
-  [[nodiscard]] int64_t outputs(const Role& role) const {
-    return model_[model_.index(role)].size[kRow];
-  }
-
-  [[nodiscard]] StoredTensor bias_or_zeros(const Role& weight, const std::string& name,
-                                           std::optional<int64_t> expert = {}) const {
-    const Role bias{weight.kind, weight.layer, true};
-    if (model_.find(bias)) return whole(bias, name, {expert});
-    return zeros(block_ + name, outputs(weight));
-  }
-
-  void add_plain(const Role& role, const std::string& name) {
-    layout_.push_back(whole(role, name));
-  }
-
-  void add_head(const Role& role) { layout_.push_back(transposed(role, "unembed.W_U")); }
-
-  void add_projection(const Role& role, std::string_view mark, char letter) {
-    const auto name = [&](char kind) { return fmt::format("attn.{}{}_{}", mark, kind, letter); };
-    layout_.push_back(by_head(transposed(role, name('W')), kRow, head_dim_));
-    layout_.push_back(by_head(bias_or_zeros(role, name('b')), kRow, head_dim_));
-  }
-
-  void add_output(const Role& role) {
-    layout_.push_back(by_head(transposed(role, "attn.W_O"), kColumn, head_dim_));
-    layout_.push_back(bias_or_zeros(role, "attn.b_O"));
-  }
-
-  // b_in is added after the gating, so no bias of a model's may go there.
-  void add_dense(const Role& role, const std::string& side) {
-    layout_.push_back(transposed(role, "mlp.W_" + side));
-    layout_.push_back(zeros(block_ + "mlp.b_" + side, outputs(role)));
-  }
-
-  void add_linear(const Role& role, const std::string& name, std::optional<int64_t> expert) {
-    layout_.push_back(whole(role, name + ".weight", {expert}));
-    layout_.push_back(bias_or_zeros(role, name + ".bias", expert));
-  }
-
   // Expert by expert, so that an interleaved source is still cached when its up is read.
-  void add_experts(const Role& gate) {
-    for (int64_t expert = 0; expert < model_.architecture().experts; ++expert) {
-      const std::string prefix = fmt::format("mlp.experts.{}.", expert);
-      add_linear(gate, prefix + "W_gate", expert);
-      add_linear(gate.with(Kind::kExpertUp), prefix + "W_in", expert);
-      add_linear(gate.with(Kind::kExpertDown), prefix + "W_out", expert);
+  void add_experts(const std::vector<size_t>& matrices) {
+    const int64_t count = matrices.empty() ? 0 : model_[matrices.front()].size[kExpert];
+    for (int64_t expert = 0; expert < count; ++expert) {
+      for (const size_t index : matrices) add(index, model_[index].local_name(), expert);
     }
+  }
+
+  // A weight, and the bias that HookedTransformer gives it.
+  void add(size_t index, std::string_view part, std::optional<int64_t> expert = {}) {
+    const auto* row =
+        std::ranges::find(kRows, part, [](const HookedRow& each) { return each.place.parts; });
+    if (row == kRows.end()) return;  // hooked_config refuses the model.
+    const Parameter& weight = model_[index];
+    const std::string prefix = prefixes_of(weight, {.layers = "blocks."}, weight.layer).front();
+    const auto spelled = [&](std::string_view names) {
+      const auto words = words_of(names);
+      return for_expert(prefix + std::string(grouped_ ? words.front() : words.back()),
+                        expert.value_or(0));
+    };
+    const auto whole = [&](size_t parameter, std::string_view names) {
+      const Placed placed{row->place, {parameter}};
+      return resolve(model_, placed, spelled(names), rows_of(model_, placed), expert);
+    };
+    const auto push = [&](StoredTensor tensor, std::optional<Axis> heads) {
+      layout_.push_back(heads ? by_head(std::move(tensor), *heads, model_.settings()[kHeadDim])
+                              : std::move(tensor));
+    };
+    push(whole(index, row->place.names), row->heads);
+    if (row->bias.empty()) return;
+    const std::optional<size_t> bias = model_.bias_of(index);
+    push(bias ? whole(*bias, row->bias) : zeros(spelled(row->bias), weight.size[kRow]),
+         row->heads == kRow ? row->heads : std::nullopt);
   }
 
   const Model& model_;
-  int64_t head_dim_;
-  std::string_view mark_;  // Before the names of keys and values.
-  std::string block_;
+  bool grouped_;
   Layout layout_;
 };
 
 }  // namespace
 
-Layout hooked_layout(const Model& model, bool grouped) { return Builder(model, grouped).build(); }
+Layout hooked_layout(const Model& model, bool grouped) {
+  return HookedBuilder(model, grouped).build();
+}
 
 std::string_view hooked_set_aside_rule(std::string_view name) {
   // HookedTransformer computes these from its config, but lists them in its state dict.

@@ -23,10 +23,9 @@ std::string_view hooked_set_aside_rule(std::string_view name);
 
 bool is_hooked_config(const Json& config);
 // A model that HookedTransformer cannot compute is an error.
-Json hooked_config(const Architecture& architecture);
+Json hooked_config(const Model& model);
 // Throws unless HookedTransformer computes that model under `config`. `other` names where the
-// architecture came from.
-void check_hooked_config(const Json& config, const Architecture& architecture,
-                         std::string_view other);
+// model came from.
+void check_hooked_config(const Json& config, const Model& model, std::string_view other);
 
 }  // namespace reloom

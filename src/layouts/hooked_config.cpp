@@ -3,12 +3,16 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "layouts/hooked.h"
+#include "models/config.h"
 #include "models/family.h"
+#include "models/modules/attention.h"
+#include "models/modules/moe.h"
+#include "models/modules/rope.h"
 
 namespace reloom {
 namespace {
 
-constexpr double kSwiGluLimit = 7;  // A constant in TransformerLens's code.
+constexpr double kOwnLimit = 7;  // A constant in TransformerLens's code.
 
 // The settings that change the logits, with HookedTransformerConfig's defaults.
 constexpr std::string_view kDefaults = R"({
@@ -46,27 +50,35 @@ constexpr std::string_view kInert = R"([
   "train_seq_length", "norm_topk_prob", "tie_word_embeddings", "quantization_method",
   "decoder_start_token_id", "relative_attention_max_distance", "relative_attention_num_buckets"])";
 
-void check_can_compute(const Architecture& model) {
-  const auto refuse = [](const std::string& what) {
+void check_can_compute(const Settings& s) {
+  require_known_maths(s, "HookedTransformer");
+  const auto refuse = [](std::string_view what) {
     fail(
         "HookedTransformer cannot compute {}. Use TransformerBridge, through reloom.lens.load "
         "without hooked=True",
         what);
   };
-  if (model.latent) refuse("latent attention");
-  if (model.unrotated_dim != 0) refuse(fmt::format("the attention of {}", model.family));
-  const bool clamped = model.activation == Activation::kClampedSwiGlu;
-  if (model.any_layer(&LayerRole::moe) && !clamped) {
-    refuse(fmt::format("the experts of {}", model.family));
+  const std::array known = {&modules::decoder(), &modules::attention(), &modules::rope(),
+                            &modules::mlp(), &modules::moe()};
+  for (const Module* module : s.family->modules) {
+    // Its layers have no place there, and no part in the logits.
+    if (module == &modules::mtp()) continue;
+    if (std::ranges::find(known, module) == known.end()) refuse(module->name);
   }
-  if (clamped && model.swiglu_limit != kSwiGluLimit) {
-    refuse(fmt::format("a 'swiglu_limit' of {}: it always clamps at {}", model.swiglu_limit,
-                       kSwiGluLimit));
+  if (s[kRotaryShare] != 1 || s[kWideQkNorm]) {
+    refuse(fmt::format("the attention of {}", s.family->model_type));
   }
-  if (model.mlp_bias && !model.every_layer(&LayerRole::moe)) {
+  if (has_moe_layers(s) && !s[kClamped]) {
+    refuse(fmt::format("the experts of {}", s.family->model_type));
+  }
+  if (s[kClamped] && s[kSwiGluLimit] != kOwnLimit) {
+    refuse(
+        fmt::format("a 'swiglu_limit' of {}: it always clamps at {}", s[kSwiGluLimit], kOwnLimit));
+  }
+  if (s[kMlpBias] && has_dense_layers(s)) {
     refuse("a model with 'mlp_bias': its gated MLP has no bias before the gating");
   }
-  if (model.rope.scaling == Rope::Scaling::kLinear && model.any_layer(&LayerRole::sliding)) {
+  if (s[kRopeType] == "linear" && has_sliding_layers(s)) {
     refuse("linear RoPE scaling in layers with a sliding window");
   }
 }
@@ -148,52 +160,53 @@ bool is_hooked_config(const Json& config) {
   return !config.contains("model_type") && config.contains("d_model") && config.contains("d_head");
 }
 
-Json hooked_config(const Architecture& architecture) {
-  check_can_compute(architecture);
-  const bool moe = architecture.any_layer(&LayerRole::moe);
+Json hooked_config(const Model& model) {
+  const Family& family = model.family("HookedTransformer");
+  const Settings& s = model.settings();
+  check_can_compute(s);
+  const bool moe = has_moe_layers(s);
   Json config = {
-      {"model_name", architecture.family},
-      {"original_architecture", find_family(architecture.family).class_name},
-      {"n_layers", architecture.layers.size()},
-      {"n_ctx", architecture.max_positions},
-      {"d_vocab", architecture.vocab},
-      {"d_model", architecture.hidden},
-      {"d_mlp", moe ? architecture.expert_width : architecture.dense_width},
-      {"d_head", architecture.head_dim},
-      {"n_heads", architecture.heads},
-      {"n_key_value_heads", architecture.kv_heads},
+      {"model_name", family.model_type},
+      {"original_architecture", family.class_name},
+      {"n_layers", s[kLayers]},
+      {"n_ctx", s[kMaxPositions]},
+      {"d_vocab", s[kVocab]},
+      {"d_model", s[kHidden]},
+      {"d_mlp", moe ? s[kExpertWidth] : s[kDenseWidth]},
+      {"d_head", s[kHeadDim]},
+      {"n_heads", s[kHeads]},
+      {"n_key_value_heads", s[kKvHeads]},
       {"normalization_type", "RMS"},
       {"final_rms", true},
-      {"eps", architecture.norm_eps},
+      {"eps", s[kNormEps]},
       {"gated_mlp", true},
       {"act_fn", "silu"},
       {"positional_embedding_type", "rotary"},
-      {"rotary_dim", architecture.head_dim},
-      {"rotary_base", architecture.rope.theta},
+      {"rotary_dim", s[kHeadDim]},
+      {"rotary_base", s[kTheta]},
       {"init_weights", false},
   };
-  config.update(rope_settings(architecture.rope));
+  config.update(rope_settings(rope_of(s)));
   // Only where needed, so that a release without such a setting refuses just those models.
-  if (architecture.qk_norm) config["use_qk_norm"] = true;
-  if (architecture.sinks) config["use_attention_sinks"] = true;
+  if (s[kQkNorm]) config["use_qk_norm"] = true;
+  if (s[kSinks]) config["use_attention_sinks"] = true;
   // Qwen's tokenizers have no such token.
-  if (architecture.family.starts_with("qwen")) config["default_prepend_bos"] = false;
+  if (family.model_type.starts_with("qwen")) config["default_prepend_bos"] = false;
   if (moe) {
-    config["num_experts"] = architecture.experts;
-    config["experts_per_token"] = architecture.experts_per_token;
+    config["num_experts"] = s[kExperts];
+    config["experts_per_token"] = s[kExpertsPerToken];
   }
-  if (architecture.any_layer(&LayerRole::sliding)) {
+  if (has_sliding_layers(s)) {
     config["use_local_attn"] = true;
-    config["window_size"] = architecture.window;
-    for (const LayerRole& layer : architecture.layers) {
-      config["attn_types"].push_back(layer.sliding ? "local" : "global");
+    config["window_size"] = s[kWindow];
+    for (const int64_t type : s[kLayerTypes]) {
+      config["attn_types"].push_back(type == kSlidingAttention ? "local" : "global");
     }
   }
   return config;
 }
 
-void check_hooked_config(const Json& config, const Architecture& architecture,
-                         std::string_view other) {
+void check_hooked_config(const Json& config, const Model& model, std::string_view other) {
   const Json stated = settings_in_use(config);
   const Json& norm = stated.at("normalization_type");
   if (norm == "RMSPre" || norm == "LNPre" || stated.at("layer_norm_folding") != false) {
@@ -201,7 +214,7 @@ void check_hooked_config(const Json& config, const Architecture& architecture,
         "the norms were folded into the weights, which cannot be undone. Save a model that was "
         "loaded without weight processing");
   }
-  const Json implied = settings_in_use(hooked_config(architecture));
+  const Json implied = settings_in_use(hooked_config(model));
   // A switch that differs is in both, whatever depends on it.
   for (const auto& item : implied.items()) {
     const auto found = stated.find(item.key());

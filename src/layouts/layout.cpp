@@ -69,30 +69,29 @@ void check_layout(const Model& model, const Layout& layout) {
   }
   const bool without_mtp = omits_mtp(model, layout);
   for (size_t index = 0; index < regions.size(); ++index) {
-    if (without_mtp && model.is_mtp(model[index].role)) continue;
-    check_tiling(model[index].role.name(), Dims(model[index].size), regions[index]);
+    if (without_mtp && model[index].is_mtp()) continue;
+    check_tiling(model[index].name, Dims(model[index].size), regions[index]);
   }
 }
 
 bool omits_mtp(const Model& model, const Layout& layout) {
   const auto holds_mtp = [&](const StoredTensor& tensor) {
     return std::ranges::any_of(tensor.pieces, [&](const Piece& piece) {
-      return piece.parameter != Piece::kPadding && model.is_mtp(model[piece.parameter].role);
+      return piece.parameter != Piece::kPadding && model[piece.parameter].is_mtp();
     });
   };
-  return model.architecture().mtp_layers > 0 && std::ranges::none_of(layout, holds_mtp);
+  return model.layers(Tower::kMtp) > 0 && std::ranges::none_of(layout, holds_mtp);
 }
 
-Rows concatenated(const Model& model, const std::vector<Role>& roles) {
-  return grouped(model, roles, 1);
+Rows concatenated(const Model& model, const std::vector<size_t>& parameters) {
+  return grouped(model, parameters, 1);
 }
 
-Rows grouped(const Model& model, const std::vector<Role>& roles, int64_t groups) {
+Rows grouped(const Model& model, const std::vector<size_t>& parameters, int64_t groups) {
   Rows rows;
   int64_t position = 0;
   for (int64_t group = 0; group < groups; ++group) {
-    for (const Role& role : roles) {
-      const size_t index = model.index(role);
+    for (const size_t index : parameters) {
       const int64_t size = model[index].size[kRow] / groups;
       rows.push_back({index, {group * size, size}, position});
       position += size;
@@ -101,7 +100,7 @@ Rows grouped(const Model& model, const std::vector<Role>& roles, int64_t groups)
   return rows;
 }
 
-Rows alternating(const Model& model, const Role& even, const Role& odd) {
+Rows alternating(const Model& model, size_t even, size_t odd) {
   Rows rows = concatenated(model, {even, odd});
   rows[0].step = rows[1].step = 2;
   rows[1].position = 1;
@@ -144,10 +143,15 @@ StoredTensor join_rows(const Model& model, std::string name, const Rows& rows,
     tensor.shape.push_back(size[axis]);
   };
   if (form.expert) piece.region[kExpert] = {*form.expert, 1};
-  if (first.role.per_expert() && !form.expert) add_axis(kExpert);
-  if (first.role.is_matrix() && form.transposed) add_axis(kColumn);
+  if (first.per_expert && !form.expert) add_axis(kExpert);
+  const std::span columns(first.shape.begin() + (first.per_expert ? 2 : 1), first.shape.end());
+  if (!columns.empty() && form.transposed) add_axis(kColumn);
   add_axis(kRow);
-  if (first.role.is_matrix() && !form.transposed) add_axis(kColumn);
+  if (columns.size() > 1 && !form.transposed) {
+    tensor.declared = tensor.shape;
+    for (const int64_t length : columns) tensor.declared->push_back(length);
+  }
+  if (!columns.empty() && !form.transposed) add_axis(kColumn);
 
   for (const RowRun& run : rows) {
     piece.parameter = run.parameter;

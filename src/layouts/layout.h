@@ -20,6 +20,10 @@ struct StoredTensor {
   bool replica = false;
   // Its first axis counts layers, and its pieces are in that order.
   bool stacked = false;
+  // What is stored is the value plus this.
+  float shift = 0;
+  // Its shape in the container, where that is another than `shape`, with the same row-major order.
+  std::optional<Dims> declared{};
 
   [[nodiscard]] bool packed() const { return !scales_name.empty(); }
   // The parts of its pieces that lie in `box`, with origins counted from the box's.
@@ -49,10 +53,10 @@ struct RowRun {
 using Rows = std::vector<RowRun>;
 
 // All of each, one after another.
-Rows concatenated(const Model& model, const std::vector<Role>& roles);
+Rows concatenated(const Model& model, const std::vector<size_t>& parameters);
 // In each of `groups` groups, that share of each, one after another.
-Rows grouped(const Model& model, const std::vector<Role>& roles, int64_t groups);
-Rows alternating(const Model& model, const Role& even, const Role& odd);
+Rows grouped(const Model& model, const std::vector<size_t>& parameters, int64_t groups);
+Rows alternating(const Model& model, size_t even, size_t odd);
 
 struct TensorForm {
   std::optional<int64_t> expert{};  // Just this one, with no axis for experts.
@@ -68,7 +72,5 @@ void pad_rows(StoredTensor& tensor, int64_t rows);
 
 // For an error about the names that a layout expects and those that are there. Empty if both are.
 std::string name_faults(std::span<const std::string> missing, std::span<const std::string> unknown);
-
-inline const char* weight_or_bias(const Role& role) { return role.bias ? "bias" : "weight"; }
 
 }  // namespace reloom

@@ -70,7 +70,7 @@ Shard module_shard(const Model& model, const HeldTensors& held, bool partial) {
   const auto has = [&](std::string_view name) { return names.contains(name); };
   Shard shard;
   std::vector<std::string> missing;
-  for (const StoredTensor& whole : hf_layout(model, detect_hf_options(model, has))) {
+  for (const StoredTensor& whole : stored_hf_layout(model, has).layout) {
     const auto found = names.find(whole.name);
     if (found != names.end()) {
       add_part(whole, *found->second, shard);

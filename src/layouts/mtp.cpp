@@ -2,76 +2,89 @@
 
 #include "base/json.h"
 #include "base/text.h"
+#include "models/config.h"
 #include "models/family.h"
+#include "models/modules/mtp.h"
 
 namespace reloom {
 namespace {
 
-constexpr const char* kCountKey = "num_nextn_predict_layers";
+constexpr std::string_view kCountKey = kMtpLayers.name;
 constexpr int64_t kMostLayers = 16;
+constexpr auto kTower = static_cast<size_t>(Tower::kMtp);
 
-int64_t declared_count(const Architecture& architecture, const Json& config) {
-  const bool stated = can_have_mtp(architecture) && find_value(config, kCountKey) != nullptr;
+int64_t declared_count(const Settings& settings, const Json& config) {
+  const bool stated = can_have_mtp(settings) && find_value(config, kCountKey) != nullptr;
   return stated ? read_count(config, kCountKey) : 0;
 }
 
-// The first of them is named `layers` and `first_number`.
-Architecture with_named_mtp(Architecture architecture, std::string_view layers,
-                            int64_t first_number,
-                            const std::function<bool(std::string_view)>& has) {
-  if (!can_have_mtp(architecture)) return architecture;
-  // Either tensor is enough, so that the other is reported if it is missing.
-  const auto has_either = [&](int64_t number, std::string_view first, std::string_view second) {
-    return has(fmt::format("{}.{}.{}.weight", layers, first_number + number, first)) ||
-           has(fmt::format("{}.{}.{}.weight", layers, first_number + number, second));
+Settings with_named_mtp(Settings settings, const Stem& stem, Tables tables, const HasTensor& has) {
+  const auto first = static_cast<int>(stem.numbered_on ? settings[kLayers] : 0);
+  const auto has_part = [&](int number, std::string_view part) {
+    const Place* place = find_place(tables, part);
+    // A name outside the layers can be the first layer's alone.
+    if (place == nullptr || (number > 0 && place->names.starts_with('/'))) return false;
+    const auto prefixes = prefixes_of({.name = "", .layer = number}, stem, first + number);
+    return std::ranges::any_of(spellings(prefixes, Placed{*place, {}}.names()), has);
   };
-  int64_t count = 0;
-  while (count < kMostLayers && has_either(count, "eh_proj", "enorm")) ++count;
-  architecture.mtp_layers = count;
-  architecture.mtp_vocabulary = count > 0 && has_either(0, "embed_tokens", "shared_head.head");
-  return architecture;
+  // Either tensor is enough, so that the other is reported if it is missing.
+  int count = 0;
+  while (count < kMostLayers &&
+         (has_part(count, "mtp.merge") || has_part(count, "mtp.embedding_norm"))) {
+    ++count;
+  }
+  settings.set(kMtpLayers, count);
+  settings.set(kMtpVocabulary,
+               count > 0 && (has_part(0, "mtp.embedding") || has_part(0, "mtp.head")));
+  return settings;
 }
 
 }  // namespace
 
-bool can_have_mtp(const Architecture& architecture) { return find_family(architecture.family).mtp; }
-
-Architecture with_stored_mtp(Architecture architecture,
-                             const std::function<bool(std::string_view)>& has) {
-  const int64_t first = std::ssize(architecture.layers);
-  return with_named_mtp(std::move(architecture), "model.layers", first, has);
+bool can_have_mtp(const Settings& settings) {
+  return settings.family != nullptr && settings.family->has(modules::mtp());
 }
 
-Architecture with_megatron_mtp(Architecture architecture,
-                               const std::function<bool(std::string_view)>& has) {
-  return with_named_mtp(std::move(architecture), "mtp.layers", 0, has);
+Settings with_stored_mtp(Settings settings, const HasTensor& has) {
+  if (!can_have_mtp(settings)) return settings;
+  const Family& family = *settings.family;
+  return with_named_mtp(std::move(settings), family.stems[kTower], {family.hf}, has);
 }
 
-Architecture with_declared_mtp(Architecture architecture, const Json& config) {
-  const int64_t count = declared_count(architecture, config);
+Settings with_megatron_mtp(Settings settings, const HasTensor& has) {
+  if (!can_have_mtp(settings)) return settings;
+  const FamilyInMegatron& family = settings.family->megatron;
+  return with_named_mtp(std::move(settings), family.stems[kTower],
+                        {family.places, modules::mtp().megatron}, has);
+}
+
+Settings with_declared_mtp(Settings settings, const Json& config) {
+  const int64_t count = declared_count(settings, config);
   if (count > kMostLayers) fail("'{}' is {}, over the limit of {}", kCountKey, count, kMostLayers);
-  architecture.mtp_layers = count;
-  architecture.mtp_vocabulary = count > 0;
-  return architecture;
+  settings.set(kMtpLayers, count);
+  settings.set(kMtpVocabulary, count > 0);
+  return settings;
 }
 
 void write_mtp_count(const Model& model, const Layout& layout, Json& config) {
-  if (!can_have_mtp(model.architecture())) return;
-  config[kCountKey] = omits_mtp(model, layout) ? 0 : model.architecture().mtp_layers;
+  if (!can_have_mtp(model.settings())) return;
+  config[kCountKey] = omits_mtp(model, layout) ? 0 : model.layers(Tower::kMtp);
   config.erase("num_mtp_layers");  // transformers' other name for it.
 }
 
 std::optional<std::string> mtp_note(const Model& model, const Layout& layout, const Json& config) {
-  const int64_t held = model.architecture().mtp_layers;
+  const int64_t held = model.layers(Tower::kMtp);
   if (omits_mtp(model, layout)) {
     std::vector<std::string> names;
-    for (int layer = model.layers(); layer < model.all_layers(); ++layer) {
-      names.push_back(fmt::format("model.layers.{}", layer));
+    const Stem& stem = model.settings().family->stems[kTower];
+    for (int layer = 0; layer < held; ++layer) {
+      names.push_back(fmt::format("{}{}", words_of(stem.layers).front(),
+                                  layer + (stem.numbered_on ? model.layers() : 0)));
     }
     return fmt::format("{} ({}) is left out: this layout is the main model's alone", kMtpRule,
                        join(names, ", "));
   }
-  const int64_t declared = declared_count(model.architecture(), config);
+  const int64_t declared = declared_count(model.settings(), config);
   if (declared <= held) return std::nullopt;
   return fmt::format(
       "{} is {} in the config, but the weights have {} {} layers; {} is written{}", kCountKey,

@@ -1,12 +1,11 @@
 #pragma once
 
-#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
 
 #include "base/json_fwd.h"
-#include "layouts/layout.h"
+#include "layouts/resolver.h"
 
 namespace reloom {
 
@@ -16,18 +15,16 @@ namespace reloom {
 constexpr std::string_view kMtpRule = "multi-token prediction";
 
 // Whether Hugging Face has names for them in this family.
-bool can_have_mtp(const Architecture& architecture);
+bool can_have_mtp(const Settings& settings);
 
 // With the MTP layers that these Hugging Face tensor names show.
-Architecture with_stored_mtp(Architecture architecture,
-                             const std::function<bool(std::string_view)>& has);
+Settings with_stored_mtp(Settings settings, const HasTensor& has);
 
 // With those that a Megatron checkpoint's keys, or the names of its ranks' tensors, show.
-Architecture with_megatron_mtp(Architecture architecture,
-                               const std::function<bool(std::string_view)>& has);
+Settings with_megatron_mtp(Settings settings, const HasTensor& has);
 
 // With the MTP layers that a release with this config would have.
-Architecture with_declared_mtp(Architecture architecture, const Json& config);
+Settings with_declared_mtp(Settings settings, const Json& config);
 
 // Makes the config name as many as the layout holds.
 void write_mtp_count(const Model& model, const Layout& layout, Json& config);

@@ -3,8 +3,12 @@
 #include <set>
 
 #include "base/json.h"
+#include "layouts/resolver.h"
+#include "models/comparing.h"
 #include "models/config.h"
 #include "models/family.h"
+#include "models/modules/moe.h"
+#include "models/modules/rope.h"
 
 namespace reloom {
 namespace {
@@ -15,51 +19,44 @@ constexpr std::array<std::string_view, 10> kSharedKeys = {
     "swiglu_limit",      "rope_theta",
 };
 
-StoredTensor experts_tensor(const Model& model, const std::string& name, const Role& role,
-                            const Rows& rows) {
-  if (role.bias) return join_rows(model, name + "_bias", rows);
-  StoredTensor tensor = join_rows(model, name + "_weight.blocks", rows);
-  tensor.scales_name = name + "_weight.scales";
-  return tensor;
-}
+constexpr std::string_view kGptOss = "gpt_oss";
 
-// Empty for a parameter that travels in another's tensor.
-std::optional<StoredTensor> tensor_for(const Model& model, const Role& role) {
-  const std::string block = role.layer == kNoLayer ? "" : fmt::format("block.{}.", role.layer);
-  const std::string suffix = weight_or_bias(role);
-  const auto alone = [&](const std::string& name) {
-    return join_rows(model, block + name, concatenated(model, {role}));
-  };
-  switch (role.kind) {
-    // clang-format off
-    case Kind::kEmbedding:     return alone("embedding.weight");
-    case Kind::kFinalNorm:     return alone("norm.scale");
-    case Kind::kHead:          return alone("unembedding.weight");
-    case Kind::kAttentionNorm: return alone("attn.norm.scale");
-    case Kind::kOutput:        return alone("attn.out." + suffix);
-    case Kind::kSinks:         return alone("attn.sinks");
-    case Kind::kMlpNorm:       return alone("mlp.norm.scale");
-    case Kind::kRouter:        return alone("mlp.gate." + suffix);
-    // clang-format on
-    case Kind::kQuery:
-      return join_rows(model, block + "attn.qkv." + suffix,
-                       concatenated(model, {role, role.with(Kind::kKey), role.with(Kind::kValue)}));
-    case Kind::kExpertGate:
-      return experts_tensor(model, block + "mlp.mlp1", role,
-                            alternating(model, role, role.with(Kind::kExpertUp)));
-    case Kind::kExpertDown:
-      return experts_tensor(model, block + "mlp.mlp2", role, concatenated(model, {role}));
-    default:
-      return std::nullopt;
+constexpr auto kPlaces = std::to_array<Place>({
+    {"embedding.weight", "embedding"},
+    {"norm.scale", "final_norm"},
+    {"unembedding.weight", "head"},
+    {"attn.norm.scale", "attention.norm"},
+    {"attn.qkv.*", "attention.q attention.k attention.v"},
+    {"attn.out.*", "attention.out"},
+    {"attn.sinks", "attention.sinks"},
+    {"mlp.norm.scale", "mlp.norm"},
+    {"mlp.gate.*", "router"},
+    {.names = "mlp.mlp1_weight.blocks",
+     .parts = "experts.gate experts.up",
+     .alternating = true,
+     .scales = "mlp.mlp1_weight.scales"},
+    {.names = "mlp.mlp1_bias", .parts = "experts.gate.bias experts.up.bias", .alternating = true},
+    {.names = "mlp.mlp2_weight.blocks",
+     .parts = "experts.down",
+     .scales = "mlp.mlp2_weight.scales"},
+    {"mlp.mlp2_bias", "experts.down.bias"},
+});
+
+void require_gpt_oss(const Model& model) {
+  if (model.family("the openai layout").model_type != kGptOss) {
+    fail("the openai layout holds GPT-OSS only, and this model is {}", model.model_type());
   }
 }
 
 }  // namespace
 
 Layout openai_layout(const Model& model) {
+  require_gpt_oss(model);
   Layout layout;
-  for (const Parameter& parameter : model.parameters()) {
-    if (auto tensor = tensor_for(model, parameter.role)) layout.push_back(std::move(*tensor));
+  for (size_t index = 0; index < model.parameters().size(); ++index) {
+    if (const auto placed = placed_from(model, index, {kPlaces})) {
+      add_resolved(model, *placed, {.layers = "block."}, {}, layout);
+    }
   }
   return layout;
 }
@@ -75,7 +72,7 @@ Json hf_config_from_openai(const Json& config) {
     unread.erase(std::string(key));
     return required_value<double>(config, key);
   };
-  Json result = {{"model_type", kGptOss.model_type}};
+  Json result = {{"model_type", kGptOss}};
   // Optional in OpenAI's code, which then clamps at 7.
   if (!config.contains("swiglu_limit")) result["swiglu_limit"] = 7.0;
   for (const std::string_view key : kSharedKeys) {
@@ -95,28 +92,27 @@ Json hf_config_from_openai(const Json& config) {
       std::floor(factor * rope["original_max_position_embeddings"].get<double>());
   if (factor == 1) rope = {{"rope_type", "default"}};
   if (!unread.empty()) fail("'{}' is not a setting of OpenAI's config", *unread.begin());
-  return write_config(read_architecture(result), Json::object());
+  return write_config(read_config(result), Json::object());
 }
 
-Json openai_config(const Architecture& architecture) {
-  if (architecture.family != kGptOss.model_type) {
-    fail("the openai layout holds GPT-OSS only, and this model is {}", architecture.family);
-  }
-  const Rope& rope = architecture.rope;
+Json openai_config(const Model& model) {
+  require_gpt_oss(model);
+  const Settings& s = model.settings();
+  require_known_maths(s, "OpenAI's code");
+  const Rope rope = rope_of(s);
   const bool scaled = rope.scaling == Rope::Scaling::kYarn;
   Json config = {
-      {"num_experts", architecture.experts},
-      {"experts_per_token", architecture.experts_per_token},
-      {"initial_context_length", scaled ? rope.original_positions : architecture.max_positions},
+      {"num_experts", s[kExperts]},
+      {"experts_per_token", s[kExpertsPerToken]},
+      {"initial_context_length", scaled ? rope.original_positions : s[kMaxPositions]},
       {"rope_scaling_factor", scaled ? rope.factor : 1.0},
       {"rope_ntk_beta", rope.beta_fast},
       {"rope_ntk_alpha", rope.beta_slow},
   };
-  const Json hf = write_config(architecture, {{"sliding_window", architecture.max_positions}});
+  const Json hf = write_config(s, {{"sliding_window", s[kMaxPositions]}});
   for (const std::string_view key : kSharedKeys) config[key] = hf.at(key);
 
-  const auto lost =
-      compare_settings(architecture, read_architecture(hf_config_from_openai(config)));
+  const auto lost = compare_settings(s, read_config(hf_config_from_openai(config)));
   if (!lost.empty()) {
     fail("the openai layout cannot state this model's '{}': it is {}, and OpenAI's code uses {}",
          lost.front().setting, lost.front().first, lost.front().second);

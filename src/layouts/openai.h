@@ -13,6 +13,6 @@ Layout openai_layout(const Model& model);
 bool is_openai_config(const Json& config);
 Json hf_config_from_openai(const Json& config);
 // A model with a setting that this config cannot state is an error.
-Json openai_config(const Architecture& architecture);
+Json openai_config(const Model& model);
 
 }  // namespace reloom

@@ -5,17 +5,17 @@
 #include "base/buffer.h"
 #include "kernels/reductions.h"
 #include "layouts/mtp.h"
+#include "models/comparing.h"
 #include "models/config.h"
 #include "plan/executor.h"
 
 namespace reloom {
 namespace {
 
-// A multi-token prediction layer with no embedding or head of its own uses the model's.
-size_t index_in(const Model& source, const Role& role) {
-  if (const std::optional<size_t> index = source.find(role)) return *index;
-  const size_t embedding = source.index({Kind::kEmbedding});
-  return role.kind == Kind::kMtpHead ? source.find({Kind::kHead}).value_or(embedding) : embedding;
+// A source may lack a copy, such as a multi-token prediction layer's of the embedding.
+size_t index_in(const Source& source, const Model& model, const Parameter& parameter) {
+  const bool lacks = parameter.original && !source.model().find(parameter.name);
+  return source.model().index(lacks ? model[*parameter.original].name : parameter.name);
 }
 
 }  // namespace
@@ -25,27 +25,26 @@ ShardLoader::ShardLoader(std::shared_ptr<const Source> source, const Model& mode
   source_->require_flawless();
   // Equal settings give parameters of equal sizes.
   for (const auto& [setting, theirs, ours] :
-       compare_settings(source_->model().architecture(), model.architecture())) {
+       compare_settings(source_->model().settings(), model.settings())) {
     fail("the checkpoint is of another model: '{}' is {} there, but {} in the config", setting,
          theirs, ours);
   }
   const Model& stored_model = source_->model();
-  if (const int64_t count = stored_model.architecture().mtp_layers;
-      count < model.architecture().mtp_layers) {
+  if (const int64_t count = stored_model.layers(Tower::kMtp); count < model.layers(Tower::kMtp)) {
     fail(
         "the model has {} {} layers, but the checkpoint has {}. To take a base model's, open the "
         "checkpoint with that model's folder as its config; or build the model without them",
-        model.architecture().mtp_layers, kMtpRule, count);
+        model.layers(Tower::kMtp), kMtpRule, count);
   }
   for (size_t i = 0; i < shard_.layout.size(); ++i) {
     StoredTensor& stored = shard_.layout[i];
     for (Piece& piece : stored.pieces) {
       if (piece.parameter == Piece::kPadding) continue;
-      piece.parameter = index_in(stored_model, model[piece.parameter].role);
+      piece.parameter = index_in(*source_, model, model[piece.parameter]);
     }
     const DType held = shard_.dtypes[i];
     const bool needs_f32 = std::ranges::any_of(stored.pieces, [&](const Piece& piece) {
-      return piece.parameter != Piece::kPadding && stored_model[piece.parameter].role.needs_f32();
+      return piece.parameter != Piece::kPadding && stored_model[piece.parameter].keep_f32;
     });
     if (needs_f32 && held != DType::kF32 &&
         held != plain_output_tensor(*source_, stored, std::nullopt).dtype) {

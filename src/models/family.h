@@ -1,75 +1,92 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <functional>
 #include <span>
+#include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
 
-#include "base/json_fwd.h"
-#include "models/architecture.h"
+#include "models/module.h"
+#include "models/parameter.h"
 
 namespace reloom {
 
-// How a Hugging Face checkpoint holds a layer's experts.
+// Some keys of config.json, in both directions. Either function may be empty.
+struct ConfigRow {
+  std::function<void(const Json& config, Settings& settings)> read{};
+  std::function<void(const Settings& settings, Json& config)> write{};
+};
+
+// Who holds a layer's router and experts under Hugging Face's names, and how.
 enum class ExpertForm : std::uint8_t {
-  kPerExpert,    // A gate, an up and a down matrix for each, as [out, in].
-  kFused,        // [expert, out, in], with every gate row before the up rows.
-  kInterleaved,  // [expert, in, out], with gate and up alternating.
-  kMxfp4,        // [expert, out, in] in blocks, with gate and up alternating.
+  kSaved,      // The releases, unquantized.
+  kInMemory,   // transformers' modules, where that is another way.
+  kMxfp4,      // The releases, packed.
+  kAutomodel,  // NeMo Automodel's modules.
 };
 
-// The names that go with ExpertForm::kPerExpert.
-struct PerExpertNames {
-  std::string_view module = "mlp";  // It holds the router too.
-  std::string_view gate = "gate_proj";
-  std::string_view up = "up_proj";
-  std::string_view down = "down_proj";
+struct ExpertRows {
+  ExpertForm form;
+  Places places;
 };
 
-// What sets one model_type apart. The settings that all share are read in config.cpp.
+// A config of `reloom sample`: the second object's keys over the first's.
+struct Preset {
+  std::string_view name;
+  std::string_view base;
+  std::string_view changes;
+};
+
+// How a family departs from its modules in Megatron.
+struct FamilyInMegatron {
+  Places places{};  // These come before the modules' own.
+  std::array<Stem, kTowers> stems = {{
+      {.layers = "decoder.layers.", .stacking = Stem::Stacking::kAsAsked},
+      // Newer cores renamed the inner module, and kept its key.
+      {.layers = "mtp.layers.", .inner = "transformer_layer. mtp_model_layer."},
+      {.layers = "decoder.layers.", .root = "vision_model.", .stacking = Stem::Stacking::kAlways},
+  }};
+  // How the names of Megatron-Bridge's classes and specs for it start.
+  std::string_view code{};
+  // Further fields of Bridge's provider, as JSON, and those of them that a config's key replaces.
+  std::string_view provider = "{}";
+  std::vector<std::pair<std::string_view, std::string_view>> provider_keys{};
+  std::string_view note{};  // For whoever trains it.
+};
+
+// One model_type: the modules that it is made of, its config and its Hugging Face names.
 struct Family {
   std::string_view model_type;
   std::string_view class_name;
-  // transformers' defaults for the shared settings, as JSON.
-  std::string_view defaults;
-  // `read` finds the shared settings filled in, and a default role for each layer.
-  void (*read)(const Json& config, Architecture& architecture);
-  void (*write)(const Architecture& architecture, Json& config);
+  // Within a layer, and among those outside the layers, parameters follow this order.
+  std::vector<const Module*> modules;
 
-  std::string_view router_name{};  // Within the MoE module.
-  // The forms that transformers loads for this family, the one that Reloom writes first.
-  std::span<const ExpertForm> expert_forms{};
-  PerExpertNames per_expert_names{};
-  bool partial_rotary = false;  // transformers honours its `partial_rotary_factor`.
-  bool mtp = false;             // Its checkpoints may have multi-token prediction layers.
+  std::string_view config_root{};    // The object that holds the keys, such as "text_config".
+  std::string_view defaults = "{}";  // transformers', as JSON.
+  std::vector<ConfigRow> config{};
 
-  [[nodiscard]] bool allows(ExpertForm form) const;
+  Places hf{};                        // The first row that has a parameter places it.
+  std::vector<ExpertRows> experts{};  // kSaved first. They come before `hf`.
+  std::array<Stem, kTowers> stems = {
+      {{.layers = "model.layers."}, {.layers = "model.layers.", .numbered_on = true}, {}}};
+  FamilyInMegatron megatron{};
+  std::vector<Preset> presets{};
+
+  [[nodiscard]] bool has(const Module& module) const;
+  [[nodiscard]] const ExpertRows* find(ExpertForm form) const;
 };
 
-extern const Family kDeepSeekV3;
-extern const Family kGlm4Moe;
-extern const Family kGptOss;
-extern const Family kKimiK2;
-extern const Family kLlama;
-extern const Family kMixtral;
-extern const Family kQwen2;
-extern const Family kQwen3;
-extern const Family kQwen3Moe;
+std::span<const Family> families();
+// Those that Megatron's settings alone can tell apart, in the order that they are tried.
+std::span<const Family> guessable_families();
+// Null for a type that is carried.
+const Family* find_family(std::string_view model_type);
 
-std::span<const Family* const> families();
-// An unsupported one is an error that lists the others.
-const Family& find_family(std::string_view model_type);
-
-// For the families' `read` and `write`.
-
-// A required whole number, from 1 up to a limit that keeps products of sizes from overflowing.
-std::int64_t read_size(const Json& config, std::string_view key);
-// The same, from 0.
-std::int64_t read_count(const Json& config, std::string_view key);
-// `num_experts` or `num_local_experts`, whichever this version of transformers wrote.
-std::int64_t read_expert_count(const Json& config);
-void require_silu(const Json& config);
-// Leaves the roles alone if the config has no `layer_types`.
-void read_layer_types(const Json& config, Architecture& architecture);
-Json layer_types(const Architecture& architecture);
+// The modules whose settings are read from a trainer and compared: the guessable families', so
+// that any other model shows as a difference, and this family's, if there is one.
+std::vector<const Module*> modules_to_compare(const Family* family);
 
 }  // namespace reloom

@@ -1,127 +1,61 @@
 #pragma once
 
-#include <array>
-#include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <unordered_map>
 #include <vector>
 
-#include "models/architecture.h"
-#include "tensor/piece.h"
+#include "models/parameter.h"
+#include "models/settings.h"
 
 namespace reloom {
 
-// What a parameter does. Layouts and the forward pass work from these, and not from families.
-enum class Kind : std::uint8_t {
-  kEmbedding,
-  kFinalNorm,
-  kHead,
-  kAttentionNorm,
-  kQuery,
-  kKey,
-  kValue,
-  kOutput,
-  kQueryNorm,
-  kKeyNorm,
-  kSinks,
-  // Latent attention. Each head's rows of kLatentUp are its key's, then its value's.
-  kQueryDown,
-  kQueryDownNorm,
-  kQueryUp,
-  kLatentDown,  // The latent vector, then the rotated part of the key, which all heads share.
-  kLatentNorm,
-  kLatentUp,
-  kMlpNorm,
-  kGate,
-  kUp,
-  kDown,
-  kRouter,
-  kRouterCorrection,
-  kSharedGate,
-  kSharedUp,
-  kSharedDown,
-  // What a multi-token prediction layer has besides an MoE layer's parameters.
-  kMtpEmbedding,
-  kMtpEmbeddingNorm,
-  kMtpHiddenNorm,
-  kMtpMerge,
-  kMtpFinalNorm,
-  kMtpHead,
-  // These come last.
-  kExpertGate,
-  kExpertUp,
-  kExpertDown,
-};
-
-constexpr int kNoLayer = -1;
-
-// Which parameter: a weight, or the bias that goes with it.
-struct Role {
-  Kind kind = Kind::kEmbedding;
-  int layer = kNoLayer;
-  bool bias = false;
-
-  [[nodiscard]] Role with(Kind other) const { return {other, layer, bias}; }
-  [[nodiscard]] bool per_expert() const { return kind >= Kind::kExpertGate; }
-  [[nodiscard]] bool is_norm() const;
-  [[nodiscard]] bool is_matrix() const {
-    return !bias && !is_norm() && kind != Kind::kSinks && kind != Kind::kRouterCorrection;
-  }
-  [[nodiscard]] bool is_expert_matrix() const { return per_expert() && is_matrix(); }
-  // A matrix of attention, a dense MLP or an expert: those that FP8 releases quantize.
-  [[nodiscard]] bool is_projection() const;
-  // Rounding it would change which experts are chosen.
-  [[nodiscard]] bool needs_f32() const { return kind == Kind::kRouterCorrection; }
-  // The name without the layer: "experts.down", "attention.q.bias".
-  [[nodiscard]] std::string kind_name() const;
-  // "layers.3.experts.down", "layers.3.attention.q.bias", "embedding".
-  [[nodiscard]] std::string name() const;
-};
-
-// Never fused, sharded or packed. A matrix is [out, in].
-struct Parameter {
-  Role role;
-  std::array<int64_t, 3> size{};  // By Axis.
-
-  [[nodiscard]] Region whole() const {
-    return {{{0, size[kExpert]}, {0, size[kRow]}, {0, size[kColumn]}}};
-  }
-  [[nodiscard]] int64_t values() const { return size[kExpert] * size[kRow] * size[kColumn]; }
-  // Without the axes that it lacks.
-  [[nodiscard]] Dims shape() const;
-};
-
-// The parameters that an architecture has, in the order that the forward pass meets them. Those of
+// A model's parameters. A family's are in the order that the forward pass meets them, and those of
 // multi-token prediction come last, so that the others have the same indices without them.
 class Model {
  public:
-  explicit Model(Architecture architecture);
+  // What the settings' family builds.
+  explicit Model(const Settings& settings);
+  // A carried model. Its settings have no family.
+  Model(std::string model_type, Settings settings, std::vector<Parameter> parameters);
 
-  [[nodiscard]] const Architecture& architecture() const { return architecture_; }
-  [[nodiscard]] int layers() const { return static_cast<int>(architecture_.layers.size()); }
-  // With those of multi-token prediction, which are numbered on from the others.
-  [[nodiscard]] int all_layers() const {
-    return layers() + static_cast<int>(architecture_.mtp_layers);
+  [[nodiscard]] const std::string& model_type() const { return model_type_; }
+  [[nodiscard]] const Settings& settings() const { return settings_; }
+  [[nodiscard]] bool is_carried() const { return settings_.family == nullptr; }
+  // For a carried model, an error that says that `purpose` needs one.
+  [[nodiscard]] const Family& family(std::string_view purpose) const;
+
+  [[nodiscard]] int layers(Tower tower = Tower::kMain) const {
+    return layers_[static_cast<size_t>(tower)];
   }
-  [[nodiscard]] bool is_mtp(const Role& role) const { return role.layer >= layers(); }
+  // With those of multi-token prediction.
+  [[nodiscard]] int all_layers() const { return layers() + layers(Tower::kMtp); }
   [[nodiscard]] const std::vector<Parameter>& parameters() const { return parameters_; }
   const Parameter& operator[](size_t index) const { return parameters_[index]; }
 
-  [[nodiscard]] std::optional<size_t> find(const Role& role) const;
+  [[nodiscard]] std::optional<size_t> find(const std::string& name) const;
+  // In a layer of the main tower or of multi-token prediction.
+  [[nodiscard]] std::optional<size_t> find(int layer, std::string_view local) const;
+  // In the same layer as `parameter`.
+  [[nodiscard]] std::optional<size_t> beside(size_t parameter, std::string_view local) const;
+  [[nodiscard]] std::optional<size_t> bias_of(size_t parameter) const;
   // For a parameter that must exist.
-  [[nodiscard]] size_t index(const Role& role) const;
+  [[nodiscard]] size_t index(const std::string& name) const;
+  [[nodiscard]] size_t index(int layer, std::string_view local) const;
+
+  // Whether the family's head is its embedding.
+  [[nodiscard]] bool is_tied() const;
+  // The main tower's. A tied head is the embedding.
+  [[nodiscard]] size_t embedding() const { return index("embedding"); }
+  [[nodiscard]] size_t head() const { return is_tied() ? embedding() : index("head"); }
 
  private:
-  void add(const Role& role, int64_t rows, int64_t columns = 1);
-  void add_linear(const Role& role, int64_t outputs, int64_t inputs, bool bias);
-  void add_attention(int layer);
-  void add_latent_attention(int layer, const LatentAttention& latent);
-  void add_layer(int layer, bool moe);
-  void add_mtp_layer(int layer);
-
-  Architecture architecture_;
+  std::string model_type_;
+  Settings settings_;
   std::vector<Parameter> parameters_;
-  std::vector<std::optional<size_t>> index_by_slot_;
+  std::unordered_map<std::string, size_t> indices_;
+  std::array<int, kTowers> layers_{};
 };
 
 }  // namespace reloom

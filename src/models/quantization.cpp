@@ -33,16 +33,15 @@ Fp8Block read_fp8_block(const Json& settings) {
 
 }  // namespace
 
-void require_encoding(Encoding encoding, const Architecture& architecture) {
-  const bool has_mxfp4 = find_family(architecture.family).allows(ExpertForm::kMxfp4);
+void require_encoding(Encoding encoding, const Settings& model) {
+  const bool has_mxfp4 = model.family->find(ExpertForm::kMxfp4) != nullptr;
   if (has_mxfp4 != (encoding == Encoding::kMxfp4)) {
     fail("unsupported quantization '{}' for {}: transformers and the engines load it in {}",
-         name_of(encoding), architecture.family, has_mxfp4 ? "mxfp4" : "fp8-block");
+         name_of(encoding), model.family->model_type, has_mxfp4 ? "mxfp4" : "fp8-block");
   }
 }
 
-std::optional<Quantization> read_quantization(const Json& config,
-                                              const Architecture& architecture) {
+std::optional<Quantization> read_quantization(const Json& config, const Settings& model) {
   const Json* settings = find_value(config, "quantization_config");
   if (settings == nullptr) return std::nullopt;
   const auto method = optional_value<std::string>(*settings, "quant_method").value_or("unnamed");
@@ -50,7 +49,7 @@ std::optional<Quantization> read_quantization(const Json& config,
     fail("unsupported quantization '{}'; Reloom reads bf16, f16, f32, mxfp4 and block fp8", method);
   }
   const Encoding encoding = method == "fp8" ? Encoding::kFp8 : Encoding::kMxfp4;
-  require_encoding(encoding, architecture);
+  require_encoding(encoding, model);
   return Quantization{encoding, method == "fp8" ? read_fp8_block(*settings) : Fp8Block{}};
 }
 

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "base/json_fwd.h"
-#include "models/architecture.h"
+#include "models/settings.h"
 #include "tensor/encoding.h"
 
 namespace reloom {
@@ -14,9 +14,9 @@ struct Quantization {
 };
 
 // What a config's `quantization_config` declares. One that Reloom cannot read is an error.
-std::optional<Quantization> read_quantization(const Json& config, const Architecture& architecture);
+std::optional<Quantization> read_quantization(const Json& config, const Settings& model);
 
 // Throws unless transformers loads this family in that encoding.
-void require_encoding(Encoding encoding, const Architecture& architecture);
+void require_encoding(Encoding encoding, const Settings& model);
 
 }  // namespace reloom

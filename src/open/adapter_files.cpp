@@ -8,6 +8,7 @@
 #include "checkpoint/folder.h"
 #include "checkpoint/hub.h"
 #include "checkpoint/inventory.h"
+#include "models/modules/decoder.h"
 #include "open/automodel_run.h"
 
 namespace reloom {
@@ -210,7 +211,7 @@ void take_adapters_tokenizer(const fs::path& adapter, Checkpoint& checkpoint) {
       checkpoint.inputs.push_back(fs::absolute(blob->name()));
     add_missing(std::move(offered), trained);
   }
-  const int64_t vocab = checkpoint.model().architecture().vocab;
+  const int64_t vocab = checkpoint.model().settings()[kVocab];
   if (const int64_t token = highest_added_token(trained);
       token >= vocab && token > highest_added_token(checkpoint.companions)) {
     fail(

@@ -39,14 +39,9 @@ void check_megatron_keys(const fs::path& path, const Model& model, const KeyRequ
   const MegatronOptions stored = detect_megatron_options(
       model, [&](std::string_view key) { return has(key) ? &no_shape : nullptr; });
 
-  // Under latent attention the specs use the two keys of the MLP's norm the other way round.
-  const bool engine_norm = request.transformer_engine != model.architecture().latent.has_value();
   MegatronOptions asked{
       .layer_keys = request.per_layer ? LayerKeys::kPerLayer : LayerKeys::kStacked,
-      .engine_norm_key = engine_norm,
-      .local_norm_key = !engine_norm,
-      .engine_latent_keys = request.transformer_engine,
-      .local_latent_keys = !request.transformer_engine};
+      .spec = request.transformer_engine ? Spec::kTransformerEngine : Spec::kLocal};
   // Megatron follows the checkpoint's own mark of these.
   if (stored.layer_keys == LayerKeys::kSingleton) asked.layer_keys = LayerKeys::kSingleton;
 

@@ -119,7 +119,7 @@ Checkpoint LegacyIteration::join(const ModelDescription& description) const {
   std::vector<const Container*> containers;
   for (const Rank& rank : ranks_) {
     in_context((folder_ / rank.name).string(), [&] {
-      const auto places = places_of(rank.name, parallel_, description.model->layers());
+      const auto places = places_of(rank.name, parallel_, megatron_layers(*description.model));
       for (size_t chunk = 0; chunk < places.size(); ++chunk) {
         const std::string key = places.size() == 1 ? "model" : fmt::format("model{}", chunk);
         const auto found = rank.state_dicts.find(key);

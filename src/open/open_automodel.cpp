@@ -136,9 +136,9 @@ std::optional<Checkpoint> open_automodel(const fs::path& path, const Supplied& s
   }
   const auto has = [&](std::string_view name) { return container->contains(name); };
   const auto model = in_context(config->origin, [&] {
-    return std::make_shared<const Model>(with_stored_mtp(read_architecture(config->values), has));
+    return std::make_shared<const Model>(with_stored_mtp(read_config(config->values), has));
   });
-  const Layout layout = hf_layout(*model, detect_hf_options(*model, has));
+  const Layout layout = stored_hf_layout(*model, has).layout;
   if (sharded) check_extents(layout, *container, checkpoint);
 
   places = {home == places.end() ? folder : *home};

@@ -5,6 +5,8 @@
 #include "containers/torch_archive.h"
 #include "layouts/megatron/layout.h"
 #include "layouts/mtp.h"
+#include "models/family.h"
+#include "models/modules/decoder.h"
 #include "open/megatron_legacy.h"
 #include "open/megatron_run.h"
 #include "open/opening.h"
@@ -73,8 +75,9 @@ void leave_out_padding(const Embedding& embedding, int64_t vocab,
 }
 
 // Megatron saves one chunk of it for each tensor parallel rank.
-Embedding stored_embedding(const Container& tensors, const MegatronOptions& options) {
-  const auto found = tensors.find(options.prefix + "embedding.word_embeddings.weight");
+Embedding stored_embedding(const Model& model, const Container& tensors,
+                           const MegatronOptions& options) {
+  const auto found = tensors.find(options.prefix + megatron_embedding_key(model));
   const int64_t chunks = found == tensors.end() ? 1 : std::ssize(found->second.chunks);
   return {std::max(options.embedding_rows, options.head_rows), std::max<int64_t>(chunks, 1)};
 }
@@ -111,9 +114,9 @@ MegatronModel describe(const MegatronIteration& iteration,
 }
 
 // A family without MTP has nowhere to put layers that were trained beside it.
-void set_aside_foreign_mtp(const Architecture& architecture, const Supplied& supplied,
-                           Container& tensors, Checkpoint& checkpoint) {
-  if (can_have_mtp(architecture)) return;
+void set_aside_foreign_mtp(const Settings& settings, const Supplied& supplied, Container& tensors,
+                           Checkpoint& checkpoint) {
+  if (can_have_mtp(settings)) return;
   const auto count =
       std::erase_if(tensors, [](const auto& entry) { return is_mtp_key(entry.first); });
   if (count == 0) return;
@@ -121,7 +124,7 @@ void set_aside_foreign_mtp(const Architecture& architecture, const Supplied& sup
     fail(
         "{} holds trained {} layers (mtp.layers), which {} has no place for. To leave them out, "
         "pass --prefer config",
-        checkpoint.path.string(), kMtpRule, architecture.family);
+        checkpoint.path.string(), kMtpRule, settings.family->model_type);
   }
   checkpoint.set_aside[std::string(kMtpRule)] = static_cast<int64_t>(count);
   checkpoint.notes.push_back(fmt::format("{} (mtp.layers) is set aside", kMtpRule));
@@ -141,9 +144,9 @@ void open_torch_dist(const MegatronIteration& iteration, const Supplied& supplie
 
   const std::vector<StatedSettings> trainer = trainer_settings(folder, dcp);
   const MegatronModel resolved = describe(iteration, trainer, supplied, checkpoint);
-  set_aside_foreign_mtp(resolved.architecture, supplied, dcp.tensors, checkpoint);
-  const auto model = std::make_shared<const Model>(
-      with_megatron_mtp(resolved.architecture, [&](std::string_view key) {
+  set_aside_foreign_mtp(resolved.settings, supplied, dcp.tensors, checkpoint);
+  const auto model =
+      std::make_shared<const Model>(with_megatron_mtp(resolved.settings, [&](std::string_view key) {
         return dcp.tensors.contains(key) || dcp.tensors.contains(fmt::format("module.{}", key));
       }));
   const MegatronOptions options = detect_megatron_options(*model, [&](std::string_view key) {
@@ -152,8 +155,8 @@ void open_torch_dist(const MegatronIteration& iteration, const Supplied& supplie
   });
   checkpoint.layer_keys = options.layer_keys;
   checkpoint.config = std::make_shared<Json>(resolved.config);
-  leave_out_padding(stored_embedding(dcp.tensors, options), model->architecture().vocab, trainer,
-                    checkpoint);
+  leave_out_padding(stored_embedding(*model, dcp.tensors, options), model->settings()[kVocab],
+                    trainer, checkpoint);
   const Layout layout =
       in_context(folder.string(), [&] { return megatron_layout(*model, options); });
   bind_checkpoint(checkpoint, model, resolved.config, layout, std::move(dcp.tensors),
@@ -168,10 +171,10 @@ void open_legacy(const MegatronIteration& iteration, const Supplied& supplied,
   const MegatronModel resolved = describe(iteration, trainer, supplied, checkpoint);
   checkpoint.details["format"] = "a file for each rank";
   checkpoint.config = std::make_shared<Json>(resolved.config);
-  leave_out_padding(legacy.embedding(), resolved.architecture.vocab, trainer, checkpoint);
+  leave_out_padding(legacy.embedding(), resolved.settings[kVocab], trainer, checkpoint);
   note_training_state(legacy.has_optimizer(), checkpoint);
   checkpoint = legacy.join(with_held_mtp(
-      {std::make_shared<const Model>(resolved.architecture), checkpoint}, legacy.names()));
+      {std::make_shared<const Model>(resolved.settings), checkpoint}, legacy.names()));
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include "layouts/mtp.h"
 #include "layouts/openai.h"
 #include "models/config.h"
+#include "models/modules/decoder.h"
 #include "models/quantization.h"
 #include "open/opening.h"
 #include "open/unindexed.h"
@@ -45,10 +46,11 @@ StatedSettings translate_openai(const StatedSettings& own, const fs::path& folde
   const Json stated = in_context(own.origin, [&] { return hf_config_from_openai(own.values); });
   const auto carried = read_config_in(folder / kCarriedFolder);
   if (!carried) return {own.origin, stated};
-  Architecture architecture = read_architecture(stated);
-  architecture.max_positions =
-      in_context(carried->origin, [&] { return read_architecture(carried->values); }).max_positions;
-  return {own.origin, write_config(architecture, carried->values)};
+  Settings settings = read_config(stated);
+  settings.set(kMaxPositions, in_context(carried->origin, [&] {
+                 return read_config(carried->values);
+               })[kMaxPositions]);
+  return {own.origin, write_config(settings, carried->values)};
 }
 
 // HookedTransformer's config leaves out which biases and ties the model has, so the carried one or
@@ -61,9 +63,8 @@ std::optional<StatedSettings> check_hooked(const StatedSettings& own, const fs::
     fail("{} has no {}/{}; give the model's Hugging Face config with --config", folder.string(),
          kCarriedFolder, kConfigFile);
   }
-  const Architecture architecture =
-      in_context(other->origin, [&] { return read_architecture(other->values); });
-  in_context(own.origin, [&] { check_hooked_config(own.values, architecture, other->origin); });
+  const Model model = in_context(other->origin, [&] { return Model(read_config(other->values)); });
+  in_context(own.origin, [&] { check_hooked_config(own.values, model, other->origin); });
   return carried;
 }
 
@@ -97,17 +98,16 @@ Layout detect_layout(const Model& model, const Container& container, std::string
   const auto has = [&](std::string_view tensor) { return container.contains(tensor); };
   if (has("embedding.weight") || has("block.0.attn.qkv.weight")) {
     name = "openai";
-    if (model.architecture().family != kGptOss.model_type) openai_config(model.architecture());
     return openai_layout(model);
   }
   if (has("embed.W_E") || has("blocks.0.attn.W_Q")) {
     name = "hooked";
-    hooked_config(model.architecture());  // Refuses what HookedTransformer cannot have computed.
+    hooked_config(model);  // Refuses what HookedTransformer cannot have computed.
     return hooked_layout(model, !has("blocks.0.attn.W_K"));
   }
-  const HfOptions options = detect_hf_options(model, has);
-  name = options.automodel || options.softmax_offset ? "automodel" : "hf";
-  return hf_layout(model, options);
+  StoredHfLayout stored = stored_hf_layout(model, has);
+  name = stored.automodel ? "automodel" : "hf";
+  return std::move(stored.layout);
 }
 
 }  // namespace
@@ -143,8 +143,7 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
   if (!config) {
     fail("{} has no {}; give the model's with --config", folder.string(), kConfigFile);
   }
-  const Architecture stated =
-      in_context(config->origin, [&] { return read_architecture(config->values); });
+  const Settings stated = in_context(config->origin, [&] { return read_config(config->values); });
   const StatedSettings& describing = own ? *own : *config;
   // Which tensors are quantized, their names and dtypes tell.
   const auto declared =

@@ -6,6 +6,7 @@
 #include "base/choice.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/hub.h"
+#include "models/comparing.h"
 #include "models/config.h"
 #include "open/adapter_files.h"
 #include "open/open.h"
@@ -15,14 +16,14 @@
 namespace reloom {
 namespace {
 
-Architecture architecture_of(const StatedSettings& config) {
-  return in_context(config.origin, [&] { return read_architecture(config.values); });
+Settings settings_of(const StatedSettings& config) {
+  return in_context(config.origin, [&] { return read_config(config.values); });
 }
 
 // `own` with the settings that a partial config names.
 StatedSettings overlay(const StatedSettings& own, const StatedSettings& partial,
                        std::vector<std::string>& notes) {
-  Json values = write_config(architecture_of(own), own.values);
+  Json values = write_config(settings_of(own), own.values);
   Json changes = partial.values;
   // In the spellings that `values` has.
   if (const Json* rope = find_value(partial.values, "rope_parameters")) {
@@ -125,7 +126,7 @@ std::optional<StatedSettings> merge_configs(const std::optional<StatedSettings>&
   const StatedSettings other = complete ? *supplied.config : overlay(*own, *supplied.config, notes);
   std::vector<std::string> differences;
   for (const auto& [setting, first, second] :
-       compare_settings(architecture_of(*own), architecture_of(other))) {
+       compare_settings(settings_of(*own), settings_of(other))) {
     differences.push_back(fmt::format("'{}' is {} in {} but {} in {}", setting, first, own->origin,
                                       second, other.origin));
   }
@@ -140,7 +141,7 @@ std::optional<StatedSettings> merge_configs(const std::optional<StatedSettings>&
 
 void bind_checkpoint(Checkpoint& checkpoint, std::shared_ptr<const Model> model, const Json& config,
                      const Layout& layout, Container container, bool tolerant) {
-  checkpoint.config = std::make_shared<Json>(write_config(model->architecture(), config));
+  checkpoint.config = std::make_shared<Json>(write_config(model->settings(), config));
   checkpoint.source = in_context(checkpoint.path.string(), [&] {
     return std::make_shared<Source>(std::move(model), layout, std::move(container), tolerant);
   });

@@ -9,6 +9,7 @@
 #include "containers/safetensors.h"
 #include "layouts/megatron/layout.h"
 #include "layouts/mtp.h"
+#include "models/modules/mtp.h"
 #include "open/shards.h"
 
 namespace reloom {
@@ -20,21 +21,22 @@ Layout relabelled(const Source& source, const Model& model) {
   for (StoredTensor& tensor : layout) {
     for (Piece& piece : tensor.pieces) {
       if (piece.parameter == Piece::kPadding) continue;
-      piece.parameter = model.index(source.model()[piece.parameter].role);
+      piece.parameter = model.index(source.model()[piece.parameter].name);
     }
   }
   return layout;
 }
 
-// Each MTP layer's parameter of this kind lies wherever `original` does.
-void add_aliases(const Model& model, Kind kind, size_t original, Layout& layout) {
-  for (StoredTensor& tensor : layout) {
-    if (tensor.replica) continue;
-    const std::vector<Piece> pieces = tensor.pieces;
-    for (Piece piece : pieces) {
-      if (piece.parameter != original) continue;
-      for (int layer = model.layers(); layer < model.all_layers(); ++layer) {
-        piece.parameter = model.index({kind, layer});
+// Each copy lies wherever its original does.
+void add_aliases(const Model& model, Layout& layout) {
+  for (size_t copy = 0; copy < model.parameters().size(); ++copy) {
+    if (!model[copy].original) continue;
+    for (StoredTensor& tensor : layout) {
+      if (tensor.replica) continue;
+      const std::vector<Piece> pieces = tensor.pieces;
+      for (Piece piece : pieces) {
+        if (piece.parameter != model[copy].original) continue;
+        piece.parameter = copy;
         tensor.pieces.push_back(piece);
       }
     }
@@ -84,16 +86,14 @@ void borrow_mtp(const Model& model, const Source& base, bool decode, Layout& lay
                 Container& container) {
   const Model& theirs = base.model();
   for (StoredTensor tensor : base.layout()) {
-    const Role first = theirs[tensor.pieces.front().parameter].role;
-    const bool table = first.kind == Kind::kMtpEmbedding || first.kind == Kind::kMtpHead;
-    if (!theirs.is_mtp(first) || (table && !model.architecture().mtp_vocabulary)) continue;
+    const Parameter& first = theirs[tensor.pieces.front().parameter];
+    if (!first.is_mtp() || (first.original && !model.settings()[kMtpVocabulary])) continue;
     for (Piece& piece : tensor.pieces) {
       const Parameter& parameter = theirs[piece.parameter];
-      Role role = parameter.role;
-      role.layer += model.layers() - theirs.layers();
-      piece.parameter = model.index(role);
+      piece.parameter =
+          model.index(parameter.layer + model.layers() - theirs.layers(), parameter.local_name());
       if (model[piece.parameter].size != parameter.size) {
-        fail("{} has another size there", parameter.role.name());
+        fail("{} has another size there", parameter.name);
       }
     }
     ContainerTensor stored = base.container().at(tensor.name);
@@ -107,12 +107,12 @@ void borrow_mtp(const Model& model, const Source& base, bool decode, Layout& lay
 
 void add_mtp_of(const Checkpoint& base, Checkpoint& checkpoint) {
   const Source& source = *checkpoint.source;
-  const Architecture& theirs = base.model().architecture();
-  Architecture architecture = source.model().architecture();
-  architecture.mtp_layers = theirs.mtp_layers;
+  const Settings& theirs = base.model().settings();
+  Settings settings = source.model().settings();
+  settings.set(kMtpLayers, theirs[kMtpLayers]);
   // Tables of another vocabulary are of no use, and engines need none.
-  architecture.mtp_vocabulary = theirs.mtp_vocabulary && theirs.vocab == architecture.vocab;
-  const auto model = std::make_shared<const Model>(std::move(architecture));
+  settings.set(kMtpVocabulary, theirs[kMtpVocabulary] && theirs[kVocab] == settings[kVocab]);
+  const auto model = std::make_shared<const Model>(settings);
   Layout layout = source.layout();
   Container container = source.container();
   borrow_mtp(*model, *base.source, !is_quantized_like(checkpoint, base), layout, container);
@@ -122,35 +122,33 @@ void add_mtp_of(const Checkpoint& base, Checkpoint& checkpoint) {
 
 }  // namespace
 
-bool should_share_vocabulary(const Architecture& architecture,
-                             std::span<const fs::path> config_folders, const Supplied& supplied) {
-  if (architecture.mtp_layers == 0 || architecture.mtp_vocabulary) return false;
-  const ModelDescription start = with_held_mtp({std::make_shared<const Model>(architecture), {}},
+bool should_share_vocabulary(const Settings& settings, std::span<const fs::path> config_folders,
+                             const Supplied& supplied) {
+  if (settings[kMtpLayers] == 0 || settings[kMtpVocabulary]) return false;
+  const ModelDescription start = with_held_mtp({std::make_shared<const Model>(settings), {}},
                                                starting_names(config_folders, supplied));
-  const Architecture& had = start.model->architecture();
-  return had.mtp_layers == 0 || had.mtp_vocabulary;
+  const Settings& had = start.model->settings();
+  return had[kMtpLayers] == 0 || had[kMtpVocabulary];
 }
 
 void share_vocabulary_with_mtp(Checkpoint& checkpoint, std::span<const fs::path> config_folders,
                                const Supplied& supplied) {
   const Source& source = *checkpoint.source;
-  Architecture architecture = source.model().architecture();
-  if (!should_share_vocabulary(architecture, config_folders, supplied)) return;
-  architecture.mtp_vocabulary = true;
-  const auto model = std::make_shared<const Model>(std::move(architecture));
-  const size_t embedding = model->index({Kind::kEmbedding});
+  Settings settings = source.model().settings();
+  if (!should_share_vocabulary(settings, config_folders, supplied)) return;
+  settings.set(kMtpVocabulary, true);
+  const auto model = std::make_shared<const Model>(settings);
   Layout layout = relabelled(source, *model);
-  add_aliases(*model, Kind::kMtpEmbedding, embedding, layout);
-  add_aliases(*model, Kind::kMtpHead, model->find({Kind::kHead}).value_or(embedding), layout);
+  add_aliases(*model, layout);
   checkpoint.source =
       std::make_shared<Source>(model, std::move(layout), source.container(), supplied.tolerant);
 }
 
 void restore_mtp(Checkpoint& checkpoint, const Supplied& supplied) {
-  const Architecture& architecture = checkpoint.model().architecture();
+  const Settings& settings = checkpoint.model().settings();
   // A tolerant opening is for a comparison, which must see what is missing.
-  if (architecture.mtp_layers > 0 || supplied.tolerant || !supplied.config || !supplied.base ||
-      with_declared_mtp(architecture, supplied.config->values).mtp_layers == 0) {
+  if (settings[kMtpLayers] > 0 || supplied.tolerant || !supplied.config || !supplied.base ||
+      with_declared_mtp(settings, supplied.config->values)[kMtpLayers] == 0) {
     return;
   }
   const std::string context =
@@ -158,7 +156,7 @@ void restore_mtp(Checkpoint& checkpoint, const Supplied& supplied) {
                   supplied.folder.string());
   in_context(context, [&] {
     const std::optional<Checkpoint> base = supplied.base();
-    if (!base || base->model().architecture().mtp_layers == 0) return;
+    if (!base || base->model().layers(Tower::kMtp) == 0) return;
     add_mtp_of(*base, checkpoint);
     checkpoint.notes.push_back(fmt::format(
         "the checkpoint has no {}, so that of {} is restored, as it was before training", kMtpRule,

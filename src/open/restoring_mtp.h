@@ -10,8 +10,8 @@ namespace reloom {
 
 // Megatron's MTP uses the model's embedding and head. Most releases repeat them in the layer, so
 // the result should too, unless the model that the run started from is known to do without.
-bool should_share_vocabulary(const Architecture& architecture,
-                             std::span<const fs::path> config_folders, const Supplied& supplied);
+bool should_share_vocabulary(const Settings& settings, std::span<const fs::path> config_folders,
+                             const Supplied& supplied);
 // Repeats them if it should.
 void share_vocabulary_with_mtp(Checkpoint& checkpoint, std::span<const fs::path> config_folders,
                                const Supplied& supplied);

@@ -91,10 +91,10 @@ class RandomBlob final : public Blob {
 
 // Mean and deviation that keep activations near 1 from layer to layer.
 std::pair<double, double> distribution_of(const Parameter& parameter, bool tied) {
-  if (parameter.role.is_norm()) return {1, 0.1};
-  if (parameter.role.bias || parameter.role.kind == Kind::kRouterCorrection) return {0, 0.1};
-  if (parameter.role.kind == Kind::kSinks) return {0, 1};
-  if (parameter.role.kind == Kind::kEmbedding && !tied) return {0, 1};
+  if (parameter.use == Use::kNorm) return {1, 0.1};
+  if (parameter.bias) return {0, 0.1};
+  if (parameter.use == Use::kVector) return {0, 1};
+  if (parameter.use == Use::kEmbedding && !parameter.original && !tied) return {0, 1};
   return {0, 1 / std::sqrt(static_cast<double>(parameter.size[kColumn]))};
 }
 
@@ -103,7 +103,7 @@ Container random_container(const Model& model, const Layout& layout, std::uint64
   std::map<std::tuple<Plane, double, double>, std::shared_ptr<const Table>> tables;
   const auto add = [&](const std::string& name, const StoredTensor& stored, Plane plane) {
     const Parameter& parameter = model[stored.pieces.front().parameter];
-    const auto [mean, deviation] = distribution_of(parameter, model.architecture().tied_embeddings);
+    const auto [mean, deviation] = distribution_of(parameter, model.is_tied());
     auto& table = tables[{plane, mean, deviation}];
     if (!table && plane != Plane::kCodes) {
       table = std::make_shared<Table>(plane == Plane::kScales ? mxfp4_scales(deviation)
@@ -112,7 +112,7 @@ Container random_container(const Model& model, const Layout& layout, std::uint64
     std::uint64_t key = random_bits(seed, 1);
     for (const char c : name) key = random_bits(key, static_cast<unsigned char>(c));
     // Two bf16 values make an f32 that is near the second.
-    const DType plain = parameter.role.needs_f32() ? DType::kF32 : DType::kBF16;
+    const DType plain = parameter.keep_f32 ? DType::kF32 : DType::kBF16;
     const DType dtype = plane == Plane::kValues ? plain : DType::kU8;
     const Dims shape = plane_shape(stored.shape, plane);
     const int64_t size = volume(shape) * size_of(dtype);
@@ -162,18 +162,18 @@ Checkpoint sample_checkpoint(const SampleOptions& options) {
     }
   }
   const auto model = in_context(options.model, [&] {
-    return std::make_shared<const Model>(with_declared_mtp(read_architecture(values), values));
+    return std::make_shared<const Model>(with_declared_mtp(read_config(values), values));
   });
 
   HfOptions form;
   const auto declared =
-      in_context(options.model, [&] { return read_quantization(values, model->architecture()); });
+      in_context(options.model, [&] { return read_quantization(values, model->settings()); });
   if (declared && declared->encoding == Encoding::kMxfp4) {
-    form.expert_forms.assign(model->architecture().layers.size(), ExpertForm::kMxfp4);
+    form.experts = ExpertForm::kMxfp4;
   }
   const Layout layout = hf_layout(*model, form);
   checkpoint.layout = "hf";
-  checkpoint.config = std::make_shared<Json>(write_config(model->architecture(), values));
+  checkpoint.config = std::make_shared<Json>(write_config(model->settings(), values));
   checkpoint.source =
       std::make_shared<Source>(model, layout, random_container(*model, layout, options.seed));
   return checkpoint;

@@ -6,6 +6,8 @@
 #include "layouts/megatron/shard.h"
 #include "layouts/mtp.h"
 #include "models/config.h"
+#include "models/modules/decoder.h"
+#include "models/modules/mtp.h"
 #include "open/opening.h"
 
 namespace reloom {
@@ -24,10 +26,10 @@ void borrow_experts(const Model& model, const Source& lender, Layout& layout,
     for (Piece piece : tensor.pieces) {
       if (piece.parameter == Piece::kPadding) continue;
       const Parameter& theirs = lender.model()[piece.parameter];
-      const std::optional<size_t> ours = model.find(theirs.role);
-      if (!theirs.role.is_expert_matrix() || !ours || held[*ours]) continue;
+      const std::optional<size_t> ours = model.find(theirs.name);
+      if (!theirs.is_expert_matrix() || !ours || held[*ours]) continue;
       if (model[*ours].size != theirs.size) {
-        fail("{} has another size in the checkpoint than in the config", theirs.role.name());
+        fail("{} has another size in the checkpoint than in the config", theirs.name);
       }
       piece.parameter = *ours;
       borrowed.pieces.push_back(piece);
@@ -42,9 +44,9 @@ void borrow_experts(const Model& model, const Source& lender, Layout& layout,
 }  // namespace
 
 ModelDescription describe_model(const Json& config) {
-  ModelDescription description{std::make_shared<const Model>(read_architecture(config)), {}};
+  ModelDescription description{std::make_shared<const Model>(read_config(config)), {}};
   description.checkpoint.config =
-      std::make_shared<Json>(write_config(description.model->architecture(), config));
+      std::make_shared<Json>(write_config(description.model->settings(), config));
   return description;
 }
 
@@ -62,9 +64,9 @@ ModelDescription with_held_mtp(ModelDescription description, std::span<const std
   std::set<std::string, std::less<>> held;
   for (const std::string& name : names) held.insert(unwrapped_name(name));
   const auto has = [&](std::string_view name) { return held.contains(name); };
-  Architecture architecture = with_megatron_mtp(description.model->architecture(), has);
-  if (architecture.mtp_layers == 0) architecture = with_stored_mtp(std::move(architecture), has);
-  description.model = std::make_shared<const Model>(std::move(architecture));
+  Settings settings = with_megatron_mtp(description.model->settings(), has);
+  if (settings[kMtpLayers] == 0) settings = with_stored_mtp(std::move(settings), has);
+  description.model = std::make_shared<const Model>(settings);
   return description;
 }
 
@@ -86,7 +88,7 @@ Shard checked_megatron_shard(const ModelDescription& description, const Megatron
                              std::span<const StatedSettings> trainer) {
   Shard shard = megatron_shard(*description.model, place, tensors);
   check_embedding({embedding_rows(place, tensors), place.tensor.count},
-                  description.model->architecture().vocab, trainer, description.checkpoint);
+                  description.model->settings()[kVocab], trainer, description.checkpoint);
   return shard;
 }
 

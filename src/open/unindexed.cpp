@@ -10,7 +10,8 @@
 #include "checkpoint/hub.h"
 #include "checkpoint/inventory.h"
 #include "containers/safetensors.h"
-#include "models/family.h"
+#include "layouts/mtp.h"
+#include "models/modules/decoder.h"
 
 namespace reloom {
 namespace {
@@ -41,8 +42,7 @@ bool is_parameter(std::string_view name) {
 
 class Judge {
  public:
-  Judge(const Architecture& architecture, const Container& model)
-      : architecture_(architecture), model_(model) {}
+  Judge(const Settings& settings, const Container& model) : settings_(settings), model_(model) {}
 
   [[nodiscard]] int64_t count_known(const Container& tensors) const {
     return std::ranges::count_if(tensors, [&](const auto& t) { return model_.contains(t.first); });
@@ -50,7 +50,7 @@ class Judge {
 
   // Whether they are multi-token prediction layers that the model lacks, and nothing else.
   [[nodiscard]] bool are_mtp(const Container& tensors) const {
-    return find_family(architecture_.family).mtp && !tensors.empty() &&
+    return can_have_mtp(settings_) && !tensors.empty() &&
            std::ranges::all_of(tensors, [&](const auto& tensor) {
              return follows_last_layer(tensor.first) && !model_.contains(tensor.first);
            });
@@ -68,11 +68,10 @@ class Judge {
  private:
   [[nodiscard]] bool follows_last_layer(std::string_view name) const {
     constexpr std::string_view kPrefix = "model.layers.";
-    return numbered(name.substr(0, name.find('.', kPrefix.size())), kPrefix) >=
-           std::ssize(architecture_.layers);
+    return numbered(name.substr(0, name.find('.', kPrefix.size())), kPrefix) >= settings_[kLayers];
   }
 
-  const Architecture& architecture_;
+  const Settings& settings_;
   const Container& model_;
 };
 
@@ -138,8 +137,8 @@ std::set<std::string> find_copies(const fs::path& folder, std::span<const std::s
 
 }  // namespace
 
-void add_unindexed_weights(const Architecture& architecture, UnindexedChoice choice,
-                           Container& container, Checkpoint& checkpoint) {
+void add_unindexed_weights(const Settings& settings, UnindexedChoice choice, Container& container,
+                           Checkpoint& checkpoint) {
   const fs::path& folder = checkpoint.path;
   std::set<const Blob*> blobs;
   for (const auto& [name, tensor] : container) blobs.insert(tensor.chunks.front().blob.get());
@@ -148,7 +147,7 @@ void add_unindexed_weights(const Architecture& architecture, UnindexedChoice cho
   std::vector<std::string> names = list_safetensors(folder);
   std::erase_if(names, [&](const std::string& name) { return read.contains(folder / name); });
 
-  const Judge judge(architecture, container);
+  const Judge judge(settings, container);
   std::set<std::string> copies = find_copies(folder, names, judge);
   for (const fs::path& file : read) copies.erase(series_of(file.filename()));
 

@@ -2,7 +2,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "containers/container.h"
-#include "models/architecture.h"
+#include "models/settings.h"
 
 namespace reloom {
 
@@ -15,7 +15,7 @@ struct UnindexedChoice {
 // Looks at the safetensors in the checkpoint's folder that `container` was not read from. Copies,
 // and what is no weight, are listed as left behind. Nothing tells whether any other is current, so
 // it is an error unless the user has chosen. Adds all that is read to the inputs.
-void add_unindexed_weights(const Architecture& architecture, UnindexedChoice choice,
-                           Container& container, Checkpoint& checkpoint);
+void add_unindexed_weights(const Settings& settings, UnindexedChoice choice, Container& container,
+                           Checkpoint& checkpoint);
 
 }  // namespace reloom

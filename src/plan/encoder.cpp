@@ -138,18 +138,18 @@ void Encoder::encode_tile(const Tile& tile, Losses* losses) {
       sums.loss = {};
       encoded = encode(scalar::encode_fp8, scalar::encode_mxfp4);
     }
-    const Role& role = source_.model()[piece.parameter].role;
+    const Parameter& parameter = source_.model()[piece.parameter];
     if (!encoded) {
-      fail_unencodable(role.per_expert()
-                           ? fmt::format("{}, expert {},", role.name(), piece.region[kExpert].begin)
-                           : role.name());
+      fail_unencodable(parameter.per_expert ? fmt::format("{}, expert {},", parameter.name,
+                                                          piece.region[kExpert].begin)
+                                            : parameter.name);
     }
     if (base != nullptr) {
       sums.survival =
           measure_survival(tile, lines, step, reinterpret_cast<const float*>(all.values.line(0)),
                            reinterpret_cast<const float*>(base));
     }
-    if (losses != nullptr) losses->add(Role{role.kind}.name(), sums);
+    if (losses != nullptr) losses->add(std::string(parameter.local_name()), sums);
   }
 }
 

@@ -118,7 +118,7 @@ std::vector<OutputTensor> output_tensors(const Source& source, const Layout& lay
       add_planes(source, stored, block, tensors);
     } else {
       const size_t first = stored.pieces.front().parameter;
-      const bool wide = dtype && first != Piece::kPadding && source.model()[first].role.needs_f32();
+      const bool wide = dtype && first != Piece::kPadding && source.model()[first].keep_f32;
       tensors.push_back(plain_output_tensor(source, stored, wide ? DType::kF32 : dtype));
     }
   }

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <limits>
 
+#include "models/modules/latent_attention.h"
+
 namespace reloom {
 namespace {
 
@@ -25,9 +27,9 @@ void softmax(std::span<float> scores, float scale, float sink) {
 
 }  // namespace
 
-Attention::Attention(Projector& projector, int64_t length)
+Attention::Attention(Projector& projector, const Architecture& architecture, int64_t length)
     : projector_(projector),
-      architecture_(projector.model().architecture()),
+      architecture_(architecture),
       length_(length),
       rotary_(architecture_, length),
       scratch_(projector.team().size()) {}
@@ -39,7 +41,7 @@ void Attention::add(int layer, const Activations& normed, Activations& hidden) {
   take_input(normed);
   queries_.resize(tokens, a.heads * a.head_dim);
   keys_.resize(tokens, a.kv_heads * a.head_dim);
-  values_.resize(tokens, a.kv_heads * a.value_dim());
+  values_.resize(tokens, a.kv_heads * a.value_dim);
   if (a.latent) {
     project_latent_heads(layer);
   } else {
@@ -47,15 +49,16 @@ void Attention::add(int layer, const Activations& normed, Activations& hidden) {
   }
   encode_positions(layer);
 
-  const std::vector<float> sinks = projector_.read_vector({Kind::kSinks, layer});
+  const std::vector<float> sinks =
+      projector_.read_vector(projector_.model().find(layer, "attention.sinks"));
   const int64_t window = a.layers[layer].sliding ? a.window : length_;
-  gathered_.resize(tokens, a.heads * a.value_dim());
+  gathered_.resize(tokens, a.heads * a.value_dim);
   team.for_each(tokens * a.kv_heads, [&](int64_t index, size_t member) {
     attend(index % tokens, index / tokens, window, sinks, scratch_[member]);
   });
 
   take_input(gathered_);
-  project({Kind::kOutput, layer}, out_);
+  project(layer, "attention.out", out_);
   team.for_each(tokens, [&](int64_t token, size_t) { hidden.add(token, out_.row(token)); });
 }
 
@@ -65,67 +68,71 @@ void Attention::take_input(const Activations& from) {
                              [&](int64_t token, size_t) { in_.set(token, from.row(token)); });
 }
 
-void Attention::project(Role role, Activations& out) {
-  const Model& model = projector_.model();
-  out.resize(in_.count(), model[model.index(role)].size[kRow]);
-  const Product product{role, &in_, out.row(0)};
+void Attention::project(int layer, std::string_view matrix, Activations& out) {
+  const size_t parameter = projector_.model().index(layer, matrix);
+  out.resize(in_.count(), projector_.model()[parameter].size[kRow]);
+  const Product product{parameter, &in_, out.row(0)};
   projector_.apply({&product, 1});
 }
 
-void Attention::take_latent(Role norm, Activations& from) {
-  const std::vector<float> weight = projector_.read_vector(norm);
+void Attention::take_latent(int layer, std::string_view norm, Activations& from) {
+  const std::vector<float> weight = projector_.read_vector(projector_.model().index(layer, norm));
   in_.resize(from.count(), std::ssize(weight));
   projector_.team().for_each(from.count(), [&](int64_t token, size_t) {
-    rms_norm(from.row(token), weight, LatentAttention::kNormEps, from.row(token));
+    rms_norm(from.row(token), weight, kLatentNormEps, from.row(token));
     in_.set(token, from.row(token));
   });
 }
 
 void Attention::project_heads(int layer) {
-  projector_.apply({{{{Kind::kQuery, layer}, &in_, queries_.row(0)},
-                     {{Kind::kKey, layer}, &in_, keys_.row(0)},
-                     {{Kind::kValue, layer}, &in_, values_.row(0)}}});
+  const Model& model = projector_.model();
+  projector_.apply({{{model.index(layer, "attention.q"), &in_, queries_.row(0)},
+                     {model.index(layer, "attention.k"), &in_, keys_.row(0)},
+                     {model.index(layer, "attention.v"), &in_, values_.row(0)}}});
 }
 
 void Attention::project_latent_heads(int layer) {
   const Architecture& a = architecture_;
-  project({Kind::kLatentDown, layer}, latent_);
-  if (projector_.model().find({Kind::kQueryDown, layer})) {
-    project({Kind::kQueryDown, layer}, query_latent_);
-    take_latent({Kind::kQueryDownNorm, layer}, query_latent_);
-    project({Kind::kQueryUp, layer}, queries_);
+  project(layer, "attention.kv_down", latent_);
+  if (projector_.model().find(layer, "attention.q_down")) {
+    project(layer, "attention.q_down", query_latent_);
+    take_latent(layer, "attention.q_down_norm", query_latent_);
+    project(layer, "attention.q_up", queries_);
   } else {
-    project({Kind::kQuery, layer}, queries_);
+    project(layer, "attention.q", queries_);
   }
-  take_latent({Kind::kLatentNorm, layer}, latent_);
-  project({Kind::kLatentUp, layer}, out_);
+  take_latent(layer, "attention.kv_down_norm", latent_);
+  project(layer, "attention.kv_up", out_);
   projector_.team().for_each(out_.count(), [&](int64_t token, size_t) {
-    const float* shared = latent_.row(token) + latent_.width() - a.rotary_dim();
+    const float* shared = latent_.row(token) + latent_.width() - a.rotary_dim;
     const float* own = out_.row(token);
     float* key = keys_.row(token);
     float* value = values_.row(token);
     for (int64_t head = 0; head < a.heads; ++head) {
-      key = std::copy_n(own, a.unrotated_dim, key);
-      key = std::copy_n(shared, a.rotary_dim(), key);
-      value = std::copy_n(own + a.unrotated_dim, a.value_dim(), value);
-      own += a.unrotated_dim + a.value_dim();
+      key = std::copy_n(own, a.unrotated_dim(), key);
+      key = std::copy_n(shared, a.rotary_dim, key);
+      value = std::copy_n(own + a.unrotated_dim(), a.value_dim, value);
+      own += a.unrotated_dim() + a.value_dim;
     }
   });
 }
 
 void Attention::encode_positions(int layer) {
-  const auto encode = [&](Activations& heads, Kind norm_kind) {
-    const std::vector<float> norm = projector_.read_vector({norm_kind, layer});
+  const auto encode = [&](Activations& heads, std::string_view name) {
+    const std::vector<float> norm = projector_.read_vector(projector_.model().find(layer, name));
     projector_.team().for_each(heads.count(), [&](int64_t token, size_t) {
+      float* row = heads.row(token);
+      // It is as long as a head, or as all of them.
+      for (int64_t first = 0; !norm.empty() && first < heads.width(); first += std::ssize(norm)) {
+        rms_norm(row + first, norm, architecture_.norm_eps, row + first);
+      }
       for (int64_t first = 0; first < heads.width(); first += architecture_.head_dim) {
-        float* head = heads.row(token) + first;
-        if (!norm.empty()) rms_norm(head, norm, architecture_.norm_eps, head);
-        rotary_.rotate(head, token % length_);
+        rotary_.rotate(row + first, token % length_);
       }
     });
   };
-  encode(queries_, Kind::kQueryNorm);
-  encode(keys_, Kind::kKeyNorm);
+  encode(queries_, "attention.q_norm");
+  encode(keys_, "attention.k_norm");
 }
 
 void Attention::attend(int64_t token, int64_t key_head, int64_t window,
@@ -145,8 +152,8 @@ void Attention::attend(int64_t token, int64_t key_head, int64_t window,
   multiply({Encoding::kF32, keys, {}, seen, size}, scratch.queries, scratch.scores.row(0), length_);
 
   const auto scale =
-      static_cast<float>(architecture_.score_gain() / std::sqrt(static_cast<double>(size)));
-  const int64_t width = architecture_.value_dim();
+      static_cast<float>(architecture_.score_gain / std::sqrt(static_cast<double>(size)));
+  const int64_t width = architecture_.value_dim;
   const FloatLines values{values_.row(first) + key_head * width, values_.width(), seen, width};
   for (int64_t head = 0; head < group; ++head) {
     float* scores = scratch.scores.row(head);

@@ -11,7 +11,7 @@ namespace reloom {
 // Causal attention over sequences of `length` tokens, for any layer of one model.
 class Attention {
  public:
-  Attention(Projector& projector, int64_t length);
+  Attention(Projector& projector, const Architecture& architecture, int64_t length);
 
   // Adds the layer's attention over `normed` to `hidden`.
   void add(int layer, const Activations& normed, Activations& hidden);
@@ -23,9 +23,9 @@ class Attention {
   };
 
   void take_input(const Activations& from);
-  void project(Role role, Activations& out);
+  void project(int layer, std::string_view matrix, Activations& out);
   // Takes as the input the first values of each row, as many as the norm has, normalised.
-  void take_latent(Role norm, Activations& from);
+  void take_latent(int layer, std::string_view norm, Activations& from);
   // Both make the queries, keys and values from the input.
   void project_heads(int layer);
   void project_latent_heads(int layer);

@@ -63,14 +63,10 @@ int threads_for(const Runner& runner, int64_t weights) {
 ExpertStore::ExpertStore(const Source& source) : source_(mapped_copy(source)), reader_(*source_) {}
 
 std::vector<size_t> ExpertStore::parameters_of(const Matrices& matrices) const {
-  const auto& [layer, kinds] = matrices;
-  const bool is_pair = kinds == std::vector{Kind::kExpertGate, Kind::kExpertUp};
-  if (layer < 0 || (!is_pair && (kinds.size() != 1 || !Role{kinds[0]}.per_expert()))) {
-    fail("experts have a gate, an up and a down, in layers from 0 on");
-  }
   std::vector<size_t> parameters;
-  parameters.reserve(kinds.size());
-  for (const Kind kind : kinds) parameters.push_back(source_->model().index({kind, layer}));
+  for (const std::string_view name : matrices.names) {
+    parameters.push_back(source_->model().index(matrices.layer, name));
+  }
   return parameters;
 }
 
@@ -80,7 +76,7 @@ std::pair<int64_t, int64_t> ExpertStore::size(const Matrices& matrices) const {
 }
 
 int64_t ExpertStore::admit(const Matrices& matrices, std::span<const Visits> visits) const {
-  const int64_t experts = source_->model().architecture().experts;
+  const int64_t experts = source_->model()[parameters_of(matrices).front()].size[kExpert];
   int64_t vectors = 0;
   for (const auto& [expert, count] : visits) {
     if (expert < 0 || expert >= experts || count < 1) {
@@ -117,7 +113,8 @@ void ExpertStore::apply(const Matrices& matrices, std::span<const Visits> visits
                         std::span<const float> in, std::span<float> out, Runner& runner) {
   const std::scoped_lock lock(turns_.mutex());
   const int64_t vectors = admit(matrices, visits);
-  const int64_t ways = std::ssize(matrices.kinds);
+  const std::vector<size_t> parameters = parameters_of(matrices);
+  const int64_t ways = std::ssize(parameters);
   const int64_t rows = size(matrices).first;
   const int64_t columns = size(matrices).second;
   require_size(in.size(), checked_mul(vectors, columns));
@@ -128,12 +125,8 @@ void ExpertStore::apply(const Matrices& matrices, std::span<const Visits> visits
   std::vector<Product> products;
   for (int64_t first = 0; const auto& [expert, count] : visits) {
     float* to = out.data() + first * rows;
-    products.push_back({{matrices.kinds[0], matrices.layer},
-                        &operands[firsts.size()],
-                        to,
-                        expert,
-                        ways == 2 ? to + vectors * rows : nullptr,
-                        false});
+    products.push_back({parameters.front(), &operands[firsts.size()], to, expert,
+                        ways == 2 ? to + vectors * rows : nullptr, parameters.back(), false});
     firsts.push_back(std::exchange(first, first + count));
   }
   Team team(runner, threads_for(runner, std::ssize(visits) * ways * rows * columns));

@@ -17,7 +17,7 @@ class ExpertStore {
   // A layer's gate, up or down, or its gate and up together. These are its ways.
   struct Matrices {
     int layer = 0;
-    std::vector<Kind> kinds;
+    std::vector<std::string_view> names;  // Within the layer.
   };
   // The next `count` vectors go to this expert.
   struct Visits {

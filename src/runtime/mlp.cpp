@@ -12,7 +12,7 @@ constexpr size_t kBatchVisits = 256;
 
 // Replaces each gate with the activation.
 void activate(const Architecture& a, std::span<float> gates, const float* ups) {
-  if (a.activation == Activation::kSwiGlu) {
+  if (!a.clamped) {
     for (float& gate : gates) gate = gate / (1 + std::exp(-gate)) * *ups++;
     return;
   }
@@ -99,27 +99,24 @@ std::vector<float> weigh(const Architecture& a, const float* scores,
 
 }  // namespace
 
-Mlp::Mlp(Projector& projector, Routing* given)
-    : projector_(projector),
-      architecture_(projector.model().architecture()),
-      given_(given),
-      in_(1) {}
+Mlp::Mlp(Projector& projector, const Architecture& architecture, Routing* given)
+    : projector_(projector), architecture_(architecture), given_(given), in_(1) {}
 
 void Mlp::add(int layer, const Activations& normed, Activations& hidden) {
-  const auto run_for_all = [&](Kind gate, Kind down) {
+  const auto run_for_all = [&](std::string_view module) {
     Expert all;
     for (int64_t token = 0; token < normed.count(); ++token) all.visits.push_back({token});
-    run({gate, layer}, down, {&all, 1}, normed, hidden);
+    run(layer, module, {&all, 1}, normed, hidden);
   };
-  if (!architecture_.layers[layer].moe) return run_for_all(Kind::kGate, Kind::kDown);
-  if (architecture_.shared_width > 0) run_for_all(Kind::kSharedGate, Kind::kSharedDown);
+  if (!architecture_.layers[layer].moe) return run_for_all("mlp");
+  if (projector_.model().find(layer, "shared.gate")) run_for_all("shared");
   const std::vector<Expert> experts = route(layer, normed);
   for (std::span<const Expert> left = experts; !left.empty();) {
     size_t count = 0;
     for (size_t visits = 0; count < left.size() && visits < kBatchVisits; ++count) {
       visits += left[count].visits.size();
     }
-    run({Kind::kExpertGate, layer}, Kind::kExpertDown, left.first(count), normed, hidden);
+    run(layer, "experts", left.first(count), normed, hidden);
     left = left.subspan(count);
   }
 }
@@ -132,7 +129,7 @@ std::vector<Mlp::Expert> Mlp::route(int layer, const Activations& normed) {
   projector_.team().for_each(tokens,
                              [&](int64_t token, size_t) { in.set(token, normed.row(token)); });
   out_.resize(tokens, a.experts);
-  const Product router{{Kind::kRouter, layer}, &in, out_.row(0)};
+  const Product router{projector_.model().index(layer, "router"), &in, out_.row(0)};
   projector_.apply({&router, 1});
 
   std::span<const int64_t> chosen;
@@ -145,7 +142,8 @@ std::vector<Mlp::Expert> Mlp::route(int layer, const Activations& normed) {
   }
   std::vector<Expert> experts(a.experts);
   std::vector<int64_t> ranked(a.experts);
-  const std::vector<float> correction = projector_.read_vector({Kind::kRouterCorrection, layer});
+  const std::vector<float> correction =
+      projector_.read_vector(projector_.model().find(layer, "router.correction"));
   for (int64_t token = 0; token < tokens; ++token) {
     float* scores = out_.row(token);
     if (a.sigmoid_router) {
@@ -170,10 +168,15 @@ std::vector<Mlp::Expert> Mlp::route(int layer, const Activations& normed) {
   return experts;
 }
 
-void Mlp::run(Role gate, Kind down, std::span<const Expert> experts, const Activations& normed,
-              Activations& hidden) {
+void Mlp::run(int layer, std::string_view module, std::span<const Expert> experts,
+              const Activations& normed, Activations& hidden) {
   const Architecture& a = architecture_;
-  const int64_t width = projector_.model()[projector_.model().index(gate)].size[kRow];
+  const auto matrix = [&](std::string_view name) {
+    return projector_.model().index(layer, fmt::format("{}.{}", module, name));
+  };
+  const size_t gate = matrix("gate");
+  const size_t up = matrix("up");
+  const int64_t width = projector_.model()[gate].size[kRow];
   if (in_.size() < experts.size()) in_.resize(experts.size());
 
   struct Row {
@@ -191,14 +194,14 @@ void Mlp::run(Role gate, Kind down, std::span<const Expert> experts, const Activ
   out_.resize(std::ssize(rows), a.hidden);
 
   // `input` gives the values of a row.
-  const auto project = [&](Role role, int64_t length, Activations& out, Activations* up_out,
+  const auto project = [&](size_t parameter, int64_t length, Activations& out, Activations* up_out,
                            auto input) {
     std::vector<Product> products;
     int64_t first = 0;
     for (size_t e = 0; e < experts.size(); ++e) {
       in_[e].resize(std::ssize(experts[e].visits), length);
-      products.push_back({role, &in_[e], out.row(first), experts[e].index,
-                          up_out == nullptr ? nullptr : up_out->row(first)});
+      products.push_back({parameter, &in_[e], out.row(first), experts[e].index,
+                          up_out == nullptr ? nullptr : up_out->row(first), up});
       first += in_[e].count();
     }
     projector_.team().for_each(
@@ -207,7 +210,7 @@ void Mlp::run(Role gate, Kind down, std::span<const Expert> experts, const Activ
   };
   project(gate, a.hidden, gates_, &ups_,
           [&](int64_t row) { return normed.row(rows[row].visit.token); });
-  project(gate.with(down), width, out_, nullptr, [&](int64_t row) {
+  project(matrix("down"), width, out_, nullptr, [&](int64_t row) {
     activate(a, {gates_.row(row), static_cast<size_t>(width)}, ups_.row(row));
     return gates_.row(row);
   });

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "runtime/activations.h"
+#include "runtime/architecture.h"
 #include "runtime/projector.h"
 #include "runtime/routing.h"
 
@@ -12,7 +13,7 @@ namespace reloom {
 // chooses, and so is a shared one.
 class Mlp {
  public:
-  Mlp(Projector& projector, Routing* given);
+  Mlp(Projector& projector, const Architecture& architecture, Routing* given);
 
   // Adds the layer's output for `normed` to `hidden`.
   void add(int layer, const Activations& normed, Activations& hidden);
@@ -29,8 +30,9 @@ class Mlp {
 
   // Only the experts that some token chose, in order.
   std::vector<Expert> route(int layer, const Activations& normed);
-  void run(Role gate, Kind down, std::span<const Expert> experts, const Activations& normed,
-           Activations& hidden);
+  // `module` is what the names of its three matrices start with.
+  void run(int layer, std::string_view module, std::span<const Expert> experts,
+           const Activations& normed, Activations& hidden);
 
   Projector& projector_;
   const Architecture& architecture_;

@@ -33,19 +33,21 @@ int team_size(const Runner& runner) { return runner.workers_for(Gatherer::kScrat
 
 Pass::Pass(CheckedReader& reader, const Tokens& tokens, Team& team, Routing* given)
     : projector_(reader, team),
-      attention_(projector_, check_tokens(tokens, projector_.model().architecture().vocab)),
-      mlp_(projector_, given),
+      architecture_(projector_.model()),
+      attention_(projector_, architecture_, check_tokens(tokens, architecture_.vocab)),
+      mlp_(projector_, architecture_, given),
       layer_bytes_(mean_layer_bytes(reader.source())) {
   team.runner().expect(layer_bytes_ * projector_.model().layers());
-  hidden_.resize(std::ssize(tokens.ids), projector_.model().architecture().hidden);
+  hidden_.resize(std::ssize(tokens.ids), architecture_.hidden);
+  const size_t embedding = projector_.model().embedding();
   team.for_each(tokens.ids.size(), [&](int64_t token, size_t member) {
-    projector_.read_row({Kind::kEmbedding}, tokens.ids[token], hidden_.row(token), member);
+    projector_.read_row(embedding, tokens.ids[token], hidden_.row(token), member);
   });
 }
 
-void Pass::normalise(Role norm, Range tokens) {
+void Pass::normalise(size_t norm, Range tokens) {
   const std::vector<float> weight = projector_.read_vector(norm);
-  const double epsilon = projector_.model().architecture().norm_eps;
+  const double epsilon = architecture_.norm_eps;
   normed_.resize(tokens.size, hidden_.width());
   projector_.team().for_each(tokens.size, [&](int64_t index, size_t) {
     rms_norm(hidden_.row(tokens.begin + index), weight, epsilon, normed_.row(index));
@@ -54,21 +56,20 @@ void Pass::normalise(Role norm, Range tokens) {
 
 void Pass::run_layer() {
   const int layer = layers_done_++;
-  normalise({Kind::kAttentionNorm, layer}, {0, hidden_.count()});
+  normalise(projector_.model().index(layer, "attention.norm"), {0, hidden_.count()});
   attention_.add(layer, normed_, hidden_);
-  normalise({Kind::kMlpNorm, layer}, {0, hidden_.count()});
+  normalise(projector_.model().index(layer, "mlp.norm"), {0, hidden_.count()});
   mlp_.add(layer, normed_, hidden_);
   projector_.team().runner().advance(layer_bytes_);
 }
 
 void Pass::logits(Range tokens, float* out) {
   while (!finished()) run_layer();
-  normalise({Kind::kFinalNorm}, tokens);
+  normalise(projector_.model().index("final_norm"), tokens);
   Operand in;
   in.resize(tokens.size, normed_.width());
   for (int64_t index = 0; index < tokens.size; ++index) in.set(index, normed_.row(index));
-  const bool tied = projector_.model().architecture().tied_embeddings;
-  const Product head{{tied ? Kind::kEmbedding : Kind::kHead}, &in, out};
+  const Product head{projector_.model().head(), &in, out};
   projector_.apply({&head, 1});
 }
 

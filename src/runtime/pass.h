@@ -28,9 +28,10 @@ class Pass {
   void logits(Range tokens, float* out);
 
  private:
-  void normalise(Role norm, Range tokens);
+  void normalise(size_t norm, Range tokens);
 
   Projector projector_;
+  Architecture architecture_;
   Attention attention_;
   Mlp mlp_;
   Activations hidden_;

@@ -40,8 +40,7 @@ Projector::Projector(CheckedReader& reader, Team& team)
       team_(team),
       workers_(make_workers(static_cast<int>(team.size()), reader)) {}
 
-std::vector<float> Projector::read_vector(Role role, int64_t expert) {
-  const std::optional<size_t> parameter = model().find(role);
+std::vector<float> Projector::read_vector(std::optional<size_t> parameter, int64_t expert) {
   if (!parameter) return {};
   const int64_t size = model()[*parameter].size[kRow];
   std::vector<float> values(static_cast<size_t>(size));
@@ -53,8 +52,7 @@ std::vector<float> Projector::read_vector(Role role, int64_t expert) {
   return values;
 }
 
-void Projector::read_row(Role role, int64_t row, float* out, size_t member) {
-  const size_t parameter = model().index(role);
+void Projector::read_row(size_t parameter, int64_t row, float* out, size_t member) {
   const int64_t size = model()[parameter].size[kColumn];
   const Request request{
       parameter, {{{0, 1}, {row, 1}, {0, size}}}, reinterpret_cast<std::byte*>(out), {0, size, 1}};
@@ -63,16 +61,13 @@ void Projector::read_row(Role role, int64_t row, float* out, size_t member) {
 
 Projector::Job Projector::plan(const Product& product) {
   Job job{.ways = {}, .in = product.in, .expert = product.expert};
-  const auto add_way = [&](Kind kind, float* out) {
-    const int layer = product.role.layer;
-    job.ways.push_back({model().index({kind, layer}), {}, out});
-    if (product.adds_bias) job.ways.back().bias = read_vector({kind, layer, true}, product.expert);
+  const auto add_way = [&](size_t parameter, float* out) {
+    job.ways.push_back({parameter, {}, out});
+    if (!product.adds_bias) return;
+    job.ways.back().bias = read_vector(model().bias_of(parameter), product.expert);
   };
-  add_way(product.role.kind, product.out);
-  if (product.up_out != nullptr) {
-    const Kind dense_up = product.role.kind == Kind::kSharedGate ? Kind::kSharedUp : Kind::kUp;
-    add_way(product.role.per_expert() ? Kind::kExpertUp : dense_up, product.up_out);
-  }
+  add_way(product.parameter, product.out);
+  if (product.up_out != nullptr) add_way(product.up, product.up_out);
 
   const Storage& storage = source_.storage(job.ways.front().parameter);
   job.encoding =

@@ -11,12 +11,13 @@ namespace reloom {
 
 // A matrix and its bias, if it has one, applied to some inputs.
 struct Product {
-  Role role;
+  size_t parameter = 0;
   const Operand* in = nullptr;
   float* out = nullptr;  // A row for each input.
   int64_t expert = 0;
   // A gate's product brings that of its `up`, since the two may be stored interleaved.
   float* up_out = nullptr;
+  size_t up = 0;
   bool adds_bias = true;
 };
 
@@ -30,9 +31,9 @@ class Projector {
   [[nodiscard]] Team& team() const { return team_; }
 
   // A norm, a bias or sinks. Empty if the model has none.
-  std::vector<float> read_vector(Role role, int64_t expert = 0);
+  std::vector<float> read_vector(std::optional<size_t> parameter, int64_t expert = 0);
   // From a task of the team.
-  void read_row(Role role, int64_t row, float* out, size_t member);
+  void read_row(size_t parameter, int64_t row, float* out, size_t member);
   void apply(std::span<const Product> products);
 
  private:

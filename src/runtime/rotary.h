@@ -1,7 +1,7 @@
 #pragma once
 
-#include "models/architecture.h"
 #include "runtime/activations.h"
+#include "runtime/architecture.h"
 
 namespace reloom {
 

@@ -81,7 +81,6 @@ Arrangement::Arrangement(const Checkpoint& checkpoint, const Target& target)
 }
 
 void Arrangement::choose_layout(const Model& model, const Target& target) {
-  const Architecture& architecture = model.architecture();
   const auto down_transposed = choose<std::optional<bool>>(
       "order of axes", target.down_proj, {{"", std::nullopt}, {"out-in", false}, {"in-out", true}});
   if (down_transposed && form_ != Form::kEngine) {
@@ -94,10 +93,10 @@ void Arrangement::choose_layout(const Model& model, const Target& target) {
     fail("quantized blocks cannot be transposed; decode them first");
   if (form_ == Form::kMegatron) {
     launch_.layer_keys = choose<LayerKeys>("key scheme", target.layer_keys,
-                                           {{"", default_layer_keys(architecture, launch_.flavor)},
+                                           {{"", default_layer_keys(model, launch_.flavor)},
                                             {"stacked", LayerKeys::kStacked},
                                             {"per-layer", LayerKeys::kPerLayer}});
-    check_megatron_can_run(architecture, launch_);
+    check_megatron_can_run(model, launch_);
     layout_ = megatron_layout(model, {.layer_keys = launch_.layer_keys});
     return;
   }
@@ -105,21 +104,19 @@ void Arrangement::choose_layout(const Model& model, const Target& target) {
     fail("layer keys are a choice of the Megatron layouts, not of {}", target.layout);
   }
   if (form_ == Form::kHooked) {
-    hooked_config(architecture);  // Refuses what HookedTransformer cannot compute.
+    hooked_config(model);  // Refuses what HookedTransformer cannot compute.
     layout_ = hooked_layout(model);
     return;
   }
   if (form_ != Form::kOpenAi) {
     HfOptions options{.down_transposed = down_transposed,
                       .mtp = form_ == Form::kHf || form_ == Form::kAutomodel};
-    if (mxfp4) options.expert_forms.assign(architecture.layers.size(), ExpertForm::kMxfp4);
-    if (form_ == Form::kModule && find_family(architecture.family).allows(ExpertForm::kFused)) {
-      options.expert_forms.assign(architecture.layers.size(), ExpertForm::kFused);
-    }
+    if (mxfp4) options.experts = ExpertForm::kMxfp4;
+    if (form_ == Form::kModule) options.experts = ExpertForm::kInMemory;
     layout_ = hf_layout(model, options);
     return;
   }
-  openai_config(architecture);  // Refuses another family, or a setting that it cannot state.
+  openai_config(model);  // Refuses another family, or a setting that it cannot state.
   if (!mxfp4) {
     fail(
         "OpenAI's code loads MXFP4 experts only, so the openai layout needs --quant mxfp4, or a "

@@ -50,7 +50,6 @@ DcpIndex plan_records(const Model& model, const Arrangement& arrangement, const 
 FolderPlan plan_megatron_folder(const Checkpoint& checkpoint, const Arrangement& arrangement,
                                 int64_t max_shard_size) {
   const MegatronLaunch& launch = arrangement.launch();
-  const Architecture& architecture = checkpoint.model().architecture();
   const bool bridge = launch.flavor == MegatronFlavor::kBridge;
   const std::string prefix = bridge ? "iter_0000000/" : "release/";
   FolderPlan plan;
@@ -64,12 +63,12 @@ FolderPlan plan_megatron_folder(const Checkpoint& checkpoint, const Arrangement&
                                       {"sharded_backend_version", 1},
                                       {"common_backend", "torch"},
                                       {"common_backend_version", 1}}));
-  add(kCommonStateFile, torch_object_archive(megatron_common_state(architecture, launch)));
+  add(kCommonStateFile, torch_object_archive(megatron_common_state()));
   if (bridge) {
     plan.small_files[std::string(kTrainStateTrackerFile)] =
         torch_object_archive(bridge_train_state());
     add(kRunConfigFile,
-        bridge_run_config(architecture, output_config(checkpoint, arrangement), launch));
+        bridge_run_config(checkpoint.model(), output_config(checkpoint, arrangement), launch));
   }
   plan.small_files[std::string(kTrackerFile)] = bridge ? "0" : "release";
   add_hf_files(checkpoint, arrangement, fmt::format("{}{}/", prefix, kCarriedFolder), plan);

@@ -94,9 +94,9 @@ FolderPlan plan_safetensors_folder(const Checkpoint& checkpoint, const Arrangeme
   if (shards.size() > 1) plan.small_files[std::string(kIndexFile)] = safetensors_index(index);
   const bool own_config = openai || arrangement.form() == Arrangement::Form::kHooked;
   if (own_config) {
-    const Architecture& architecture = checkpoint.model().architecture();
+    const Model& model = checkpoint.model();
     plan.small_files[std::string(kConfigFile)] =
-        json_text(openai ? openai_config(architecture) : hooked_config(architecture));
+        json_text(openai ? openai_config(model) : hooked_config(model));
   }
   add_hf_files(checkpoint, arrangement, own_config ? fmt::format("{}/", kCarriedFolder) : "", plan);
   return plan;

@@ -18,10 +18,10 @@ std::optional<Quantization> own_quantization(const Checkpoint& checkpoint) {
   int expert_matrices = 0;
   for (size_t index = 0; const Parameter& parameter : source.model().parameters()) {
     ++counts[source.storage(index++).origin];
-    expert_matrices += parameter.role.is_expert_matrix() ? 1 : 0;
+    expert_matrices += parameter.is_expert_matrix() ? 1 : 0;
   }
   if (counts[Encoding::kFp8] > 0) {
-    const auto declared = read_quantization(*checkpoint.config, source.model().architecture());
+    const auto declared = read_quantization(*checkpoint.config, source.model().settings());
     return Quantization{Encoding::kFp8, declared ? declared->block : Fp8Block{}};
   }
   if (expert_matrices == 0 || counts[Encoding::kMxfp4] != expert_matrices) return std::nullopt;
@@ -45,13 +45,12 @@ Json fp8_config(const Checkpoint& checkpoint, Fp8Block block,
                 std::span<const OutputTensor> tensors) {
   Json plain = Json::array();
   for (const OutputTensor& tensor : tensors) {
-    const Role& role = checkpoint.model()[tensor.stored->pieces.front().parameter].role;
-    if (tensor.plane != Plane::kValues || !role.is_matrix()) continue;
+    const size_t first = tensor.stored->pieces.front().parameter;
+    if (tensor.plane != Plane::kValues || !checkpoint.model()[first].is_matrix()) continue;
     // A tied head is a linear module too.
-    const bool tied =
-        role.kind == Kind::kEmbedding && checkpoint.model().architecture().tied_embeddings;
-    if (role.kind == Kind::kEmbedding && !tied) continue;
-    plain.push_back(tied ? "lm_head" : tensor.name().substr(0, tensor.name().rfind('.')));
+    const bool embedding = first == checkpoint.model().embedding();
+    if (embedding && !checkpoint.model().is_tied()) continue;
+    plain.push_back(embedding ? "lm_head" : tensor.name().substr(0, tensor.name().rfind('.')));
   }
   Json settings = {{"quant_method", "fp8"},
                    {"fmt", "e4m3"},
@@ -79,7 +78,7 @@ std::optional<Quantization> choose_quantization(const Checkpoint& checkpoint, co
   if (wish == Wish::kKeep || wish == Wish::kNone) return std::nullopt;
   if (!holds_blocks) fail("the {} layout cannot hold {}; write hf", target.layout, target.quant);
   const Encoding encoding = wish == Wish::kFp8 ? Encoding::kFp8 : Encoding::kMxfp4;
-  require_encoding(encoding, checkpoint.model().architecture());
+  require_encoding(encoding, checkpoint.model().settings());
   return Quantization{encoding};
 }
 
@@ -91,7 +90,7 @@ bool has_power_of_two_scales(const Checkpoint& checkpoint) {
 void mark_fp8(const Source& source, bool all, Layout& layout) {
   for (StoredTensor& tensor : layout) {
     const size_t parameter = tensor.pieces.front().parameter;
-    const bool wanted = all ? source.model()[parameter].role.is_projection()
+    const bool wanted = all ? source.model()[parameter].is_projection()
                             : source.storage(parameter).origin == Encoding::kFp8;
     if (!wanted) continue;
     if (tensor.shape.size() != 2 || tensor.pieces.size() != 1 || tensor.pieces[0].transposed()) {

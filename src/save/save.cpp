@@ -43,12 +43,12 @@ const Source* choose_base(const Checkpoint& checkpoint, const Arrangement& arran
     if (!tensor.encodes) continue;
     for (const Piece& piece : tensor.stored->pieces) {
       const Parameter& ours = checkpoint.model()[piece.parameter];
-      if (base->model().find(ours.role) != piece.parameter ||
+      if (base->model().find(ours.name) != piece.parameter ||
           theirs[piece.parameter].size != ours.size) {
         fail(
             "the base {} has other parameters or sizes than the model, from {} on; give the model "
             "that it was trained from",
-            base->path.string(), ours.role.name());
+            base->path.string(), ours.name);
       }
     }
   }
@@ -79,9 +79,9 @@ SaveReport describe_output(const Checkpoint& checkpoint, const Arrangement& arra
         "model's Hugging Face folder with --config");
   }
   if (arrangement.form() == Arrangement::Form::kMegatron) {
-    const Architecture& architecture = checkpoint.model().architecture();
-    report.megatron_args = megatron_flags(architecture, arrangement.launch());
-    for (std::string& note : megatron_launch_notes(architecture, arrangement.launch())) {
+    const Model& model = checkpoint.model();
+    report.megatron_args = megatron_flags(model, arrangement.launch());
+    for (std::string& note : megatron_launch_notes(model, arrangement.launch())) {
       report.notes.push_back(std::move(note));
     }
   }

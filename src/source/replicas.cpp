@@ -15,7 +15,7 @@ struct Comparison {
 [[noreturn]] void fail_mismatch(const Source& source, const Fragment& replica) {
   const Piece& piece = replica.piece;
   const Fragment& first = source.fragments(piece.parameter, piece.region[kExpert].begin).front();
-  const bool tied = source.model()[piece.parameter].role.kind == Kind::kEmbedding &&
+  const bool tied = source.model()[piece.parameter].name == "embedding" &&
                     first.values->tensor_name() != replica.values->tensor_name();
   fail("tensor {} in {} should repeat tensor {}, but their values differ{}",
        replica.values->tensor_name(), replica.values->blob().name(), first.values->tensor_name(),

@@ -238,12 +238,12 @@ void Source::check_coverage(size_t parameter, int64_t expert) {
   const std::string text =
       holder.empty()
           ? fmt::format("no rank holds {}, expert {}, from element {}; a rank is missing",
-                        wanted.role.name(), expert, to_string(fault->position))
+                        wanted.name, expert, to_string(fault->position))
           : fmt::format(
                 "the chunks of tensor {} {} {}{}, from element {}; the checkpoint is incomplete or "
                 "damaged",
-                holder, fault->times == 0 ? "leave a hole in" : "overlap in", wanted.role.name(),
-                wanted.role.per_expert() ? fmt::format(", expert {}", expert) : "",
+                holder, fault->times == 0 ? "leave a hole in" : "overlap in", wanted.name,
+                wanted.per_expert ? fmt::format(", expert {}", expert) : "",
                 to_string(fault->position));
   if (fault->times != 0) throw_error(text);
   tolerate(text);

@@ -124,8 +124,7 @@ std::vector<Copies> find_copies(CheckedReader& reader, std::span<const size_t> p
   std::vector<Worker> workers = make_workers(count, reader);
   runner.for_each(parameters.size(), count, [&](size_t index, size_t worker) {
     const size_t parameter = parameters[index];
-    if (source.model()[parameter].role.is_expert_matrix() &&
-        source.flaws(parameter).missing.empty()) {
+    if (source.model()[parameter].is_expert_matrix() && source.flaws(parameter).missing.empty()) {
       copies[parameter] = copies_in(source, parameter, runner.memory(), workers[worker]);
     }
   });

@@ -2,7 +2,8 @@
 
 #include <map>
 
-#include "models/config.h"
+#include "layouts/resolver.h"
+#include "models/comparing.h"
 #include "verify/causes.h"
 #include "verify/copies.h"
 #include "verify/likeness.h"
@@ -17,7 +18,9 @@ double lowest_correlation(std::span<const Match> matches) {
 }
 
 // Biases and sinks may start at zero, and be trained from there.
-bool needs_values(const Role& role) { return role.is_matrix() || role.is_norm(); }
+bool needs_values(const Parameter& parameter) {
+  return parameter.is_matrix() || parameter.use == Use::kNorm;
+}
 
 class Diagnoser {
  public:
@@ -33,7 +36,7 @@ class Diagnoser {
 
   Diagnosis run(Search search) && {
     for (const auto& [setting, left, right] :
-         compare_settings(model_.architecture(), second_.source().model().architecture())) {
+         compare_settings(model_.settings(), second_.source().model().settings())) {
       add(setting, cause::kConfig, fmt::format("{} in the first, {} in the second", left, right));
     }
     const Pairing pairing = pair_parameters(first_, second_, runner_);
@@ -66,36 +69,35 @@ class Diagnoser {
     diagnosis_.findings.insert(diagnosis_.findings.end(), findings.begin(), findings.end());
   }
 
-  // Null unless both models hold it.
-  [[nodiscard]] const Difference* difference_of(const Role& role) const {
-    const std::optional<size_t> index = model_.find(role);
-    return index ? differences_[*index] : nullptr;
+  // A vector with a value for each of its rows: a router's correction, or a bias.
+  [[nodiscard]] std::optional<size_t> follower_of(size_t weight) const {
+    const bool router = model_[weight].use == Use::kRouter;
+    const auto correction = router ? model_.beside(weight, "router.correction") : std::nullopt;
+    const std::optional<size_t> follower = correction ? correction : model_.bias_of(weight);
+    return follower && differences_[*follower] != nullptr ? follower : std::nullopt;
   }
 
   [[nodiscard]] std::vector<MatchJob> plan_jobs(Search search) const {
-    const auto held = [&](const Role& role) { return difference_of(role) != nullptr; };
-    const auto unexplained = [&](const Role& role) {
-      return difference_of(role)->count != 0 && !difference_of(role)->rounded_to;
+    const auto held = [&](size_t index) { return differences_[index] != nullptr; };
+    const auto unexplained = [&](size_t index) {
+      return differences_[index]->count != 0 && !differences_[index]->rounded_to;
     };
-    const auto far = [&](const Role& role) {
+    const auto far = [&](size_t index) {
       // A few rows of a router can trade places and leave it close.
-      return unexplained(role) && (search == Search::kThorough || role.kind == Kind::kRouter ||
-                                   difference_of(role)->lowest_correlation < kArrangedAlike);
+      return unexplained(index) &&
+             (search == Search::kThorough || model_[index].use == Use::kRouter ||
+              differences_[index]->lowest_correlation < kArrangedAlike);
     };
     std::vector<MatchJob> jobs;
-    for (const Parameter& parameter : model_.parameters()) {
-      const bool follows = parameter.role.bias || parameter.role.kind == Kind::kRouterCorrection;
-      if (follows || !held(parameter.role)) continue;
-      MatchJob job{confusable_roles(parameter.role), {}};
-      if (!std::ranges::all_of(job.weights, held)) job.weights = {parameter.role};
-      if (job.weights.front().kind != parameter.role.kind) continue;
-      for (const Role& role : job.weights) job.biases.push_back({role.kind, role.layer, true});
-      // It has a value for each of the router's rows, as a bias would.
-      if (const Role correction = parameter.role.with(Kind::kRouterCorrection);
-          parameter.role.kind == Kind::kRouter && held(correction)) {
-        job.biases = {correction};
+    for (size_t index = 0; index < model_.parameters().size(); ++index) {
+      if (model_[index].bias || !held(index)) continue;
+      MatchJob job{fused_with(model_, index), {}};
+      if (!std::ranges::all_of(job.weights, held)) job.weights = {index};
+      if (job.weights.front() != index) continue;
+      for (const size_t weight : job.weights) {
+        if (const auto follower = follower_of(weight)) job.biases.push_back(*follower);
       }
-      if (!std::ranges::all_of(job.biases, held)) job.biases.clear();
+      if (job.biases.size() != job.weights.size()) job.biases.clear();
       job.try_misreadings = std::ranges::any_of(job.weights, far);
       if (std::ranges::any_of(job.weights, unexplained) ||
           std::ranges::any_of(job.biases, unexplained)) {
@@ -106,7 +108,7 @@ class Diagnoser {
   }
 
   void match(const std::vector<MatchJob>& jobs) {
-    const int count = runner_.workers_for(matching_memory(model_.architecture()));
+    const int count = runner_.workers_for(matching_memory(model_));
     std::vector<Worker> firsts = make_workers(count, first_);
     std::vector<Worker> seconds = make_workers(count, second_);
     runner_.for_each(jobs.size(), count, [&](size_t index, size_t worker) {
@@ -149,13 +151,13 @@ class Diagnoser {
     if (!found) return false;
     const Match& match = found->experts[static_cast<size_t>(expert)];
     return match.misreading != 0 || match.expert != expert || match.scale ||
-           (match.zeroed && needs_values(model_[pair.first].role));
+           (match.zeroed && needs_values(model_[pair.first]));
   }
 
   void explain(const ParameterPair& pair, const Difference& difference,
                std::span<const Finding> unlike) {
     const Parameter& parameter = model_[pair.first];
-    const std::string name = parameter.role.name();
+    const std::string name = parameter.name;
     // Copies on one side that are like their counterparts are just where its training began.
     for (size_t side = 0; side < 2; ++side) {
       const Copies& copies = copies_of(pair, side);
@@ -193,7 +195,7 @@ class Diagnoser {
   }
 
   void explain_each_side(const ParameterPair& pair, const Difference& difference) {
-    const std::string name = model_[pair.first].role.name();
+    const std::string name = model_[pair.first].name;
     const std::array flaws = {&first_.source().flaws(pair.first),
                               &second_.source().flaws(pair.second)};
     for (size_t side = 0; side < 2; ++side) {
@@ -217,7 +219,7 @@ class Diagnoser {
   }
 
   static std::string describe_fit(const Parameter& parameter, const ParameterMatch& found) {
-    if (!parameter.role.is_matrix()) return "";
+    if (!parameter.is_matrix()) return "";
     for (const Match& match : found.experts) {
       if (!match.doubt.empty()) return "; " + match.doubt;
     }
@@ -247,7 +249,7 @@ class Diagnoser {
       ++expert;
     }
     for (const auto& [cause, sign] : signs) {
-      add(parameter.role.name(), cause,
+      add(parameter.name, cause,
           fmt::format("{}{}correlation {:.3f} once undone", which_experts(parameter, sign.experts),
                       sign.how, lowest_correlation(sign.matches)));
     }
@@ -262,7 +264,7 @@ class Diagnoser {
       ++expert;
     }
     if (experts.empty()) return;
-    add(parameter.role.name(), cause::kScaled,
+    add(parameter.name, cause::kScaled,
         fmt::format("{}the first is {:.3g} times the second", which_experts(parameter, experts),
                     factor));
   }
@@ -273,8 +275,8 @@ class Diagnoser {
       if (match.zeroed) experts.push_back(expert);
       ++expert;
     }
-    if (experts.empty() || !needs_values(parameter.role)) return;
-    add(parameter.role.name(), cause::kAllZero,
+    if (experts.empty() || !needs_values(parameter)) return;
+    add(parameter.name, cause::kAllZero,
         which_experts(parameter, experts) + "on one side, in every value sampled");
   }
 

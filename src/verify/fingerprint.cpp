@@ -58,7 +58,7 @@ Fingerprint take_fingerprint(CheckedReader& reader, Runner& runner) {
   const auto digests = digest_tiles(Tiling(source, runner.memory()), reader, runner);
   Fingerprint fingerprint{kVersion, {}};
   for (size_t index = 0; index < digests.size(); ++index) {
-    fingerprint.parameters[source.model()[index].role.name()] = digests[index];
+    fingerprint.parameters[source.model()[index].name] = digests[index];
   }
   return fingerprint;
 }

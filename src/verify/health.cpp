@@ -47,17 +47,17 @@ Offenders locate(int64_t count, bool (*offends)(float), const LoadedTile& loaded
 }
 
 std::string describe(const Parameter& parameter, const Position& position) {
-  const bool matrix = parameter.role.is_matrix();
-  return fmt::format(
-      "{}{} {}{}", parameter.role.per_expert() ? fmt::format("expert {}, ", position[kExpert]) : "",
-      matrix ? "row" : "element", position[kRow],
-      matrix ? fmt::format(", column {}", position[kColumn]) : "");
+  const bool matrix = parameter.is_matrix();
+  return fmt::format("{}{} {}{}",
+                     parameter.per_expert ? fmt::format("expert {}, ", position[kExpert]) : "",
+                     matrix ? "row" : "element", position[kRow],
+                     matrix ? fmt::format(", column {}", position[kColumn]) : "");
 }
 
 void report(const Parameter& parameter, const Flaws& flaws, const Condition& condition,
             std::vector<Finding>& findings) {
   const auto add = [&](std::string_view cause, std::string detail) {
-    findings.push_back({parameter.role.name(), std::string(cause), std::move(detail)});
+    findings.push_back({parameter.name, std::string(cause), std::move(detail)});
   };
   if (!flaws.missing.empty()) return add(cause::kMissing, flaws.missing);
   if (!flaws.transposed.empty()) add(cause::kTransposed, flaws.transposed);

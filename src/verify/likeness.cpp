@@ -106,11 +106,12 @@ std::optional<Fault> judge_matrix(const Moments& moments) {
 
 // A vector may begin as a constant, and then training decides all of its spread. But training adds
 // to what was there, so the wider side still holds the narrower one, at about its full size.
-std::optional<Fault> judge_vector(const Role& role, const Moments& moments) {
+std::optional<Fault> judge_vector(const Parameter& parameter, const Moments& moments) {
   constexpr double kLeastDeviation = 0.05;
   constexpr double kStandardErrors = 6;
   // Load balancing sets a router's correction, whatever it was.
-  if (role.kind == Kind::kRouterCorrection || moments.count < kShortestVector) return std::nullopt;
+  if ((parameter.use == Use::kRouter && parameter.keep_f32) || moments.count < kShortestVector)
+    return std::nullopt;
   const auto [narrow, wide] = std::minmax(moments.squares[0], moments.squares[1]);
   const double r = moments.correlation();
   if (r >= kLeastKinship || narrow < moments.count * kLeastDeviation * kLeastDeviation ||
@@ -120,9 +121,9 @@ std::optional<Fault> judge_vector(const Role& role, const Moments& moments) {
   return judge_matrix(moments);
 }
 
-std::optional<Fault> judge_peaks(const Role& role, const std::array<float, 2>& peak) {
+std::optional<Fault> judge_peaks(const Parameter& parameter, const std::array<float, 2>& peak) {
   // A bias may begin at zero.
-  const double low = std::max<double>(std::min(peak[0], peak[1]), role.is_matrix() ? 0 : 1);
+  const double low = std::max<double>(std::min(peak[0], peak[1]), parameter.is_matrix() ? 0 : 1);
   if (std::max(peak[0], peak[1]) <= kMostGrowth * low) return std::nullopt;
   return Fault{cause::kOutOfRange,
                fmt::format("magnitudes up to {:.3g} in the first, and {:.3g} in the second",
@@ -160,10 +161,9 @@ std::vector<int64_t> foreign_lines(std::span<const Line> lines) {
 
 // How many foreign lines make a fault. A rank's share or a head is more than this, and the tokens
 // that a fine-tune starts afresh are fewer.
-int64_t fewest_foreign(const Role& role, Axis axis, int64_t lines) {
-  if (axis == kRow && role.kind == Kind::kRouter) return 1;
-  const bool tokens = role.kind == Kind::kEmbedding || role.kind == Kind::kHead ||
-                      role.kind == Kind::kMtpEmbedding || role.kind == Kind::kMtpHead;
+int64_t fewest_foreign(const Parameter& parameter, Axis axis, int64_t lines) {
+  if (axis == kRow && parameter.use == Use::kRouter) return 1;
+  const bool tokens = parameter.use == Use::kEmbedding || parameter.use == Use::kHead;
   return axis == kRow && tokens ? ceil_div(lines, 10) : ceil_div(lines, 64);
 }
 
@@ -171,7 +171,7 @@ std::optional<Fault> judge_lines(const Parameter& parameter, const Survey& surve
   for (const Axis axis : {kRow, kColumn}) {
     if (parameter.size[axis == kRow ? kColumn : kRow] < kShortestLine) continue;
     const std::vector<int64_t> foreign = foreign_lines(axis == kRow ? survey.rows : survey.columns);
-    if (std::ssize(foreign) < fewest_foreign(parameter.role, axis, parameter.size[axis])) continue;
+    if (std::ssize(foreign) < fewest_foreign(parameter, axis, parameter.size[axis])) continue;
     return Fault{cause::kUnrelated,
                  fmt::format("in {} of {} {}, from {} to {}", foreign.size(), parameter.size[axis],
                              axis == kRow ? "rows" : "columns", foreign.front(), foreign.back())};
@@ -180,8 +180,8 @@ std::optional<Fault> judge_lines(const Parameter& parameter, const Survey& surve
 }
 
 std::optional<Fault> judge(const Parameter& parameter, const Survey& survey) {
-  if (auto fault = judge_peaks(parameter.role, survey.peak)) return fault;
-  if (!parameter.role.is_matrix()) return judge_vector(parameter.role, survey.moments());
+  if (auto fault = judge_peaks(parameter, survey.peak)) return fault;
+  if (!parameter.is_matrix()) return judge_vector(parameter, survey.moments());
   if (auto fault = judge_matrix(survey.moments())) return fault;
   return judge_lines(parameter, survey);
 }
@@ -239,11 +239,10 @@ std::vector<Suspect> find_suspects(const Model& model, std::span<const Parameter
     for (int64_t expert = 0; expert < std::ssize(difference.experts); ++expert) {
       const auto& [differs, moments, lowest] = difference.experts[static_cast<size_t>(expert)];
       // One row of a router is a whole expert's, and leaves the rest close.
-      const bool close = lowest >= kNoForeignLines && parameter.role.kind != Kind::kRouter;
+      const bool close = lowest >= kNoForeignLines && parameter.use != Use::kRouter;
       if (!differs || close || explained(pairs[pair], expert)) continue;
       Suspect& suspect = suspects.emplace_back(Suspect{pair, expert});
-      if (parameter.role.is_matrix() && moments.count == values)
-        suspect.fault = judge_matrix(moments);
+      if (parameter.is_matrix() && moments.count == values) suspect.fault = judge_matrix(moments);
     }
   }
   return suspects;
@@ -272,7 +271,7 @@ std::vector<std::vector<Finding>> find_unlike(CheckedReader& first, CheckedReade
   std::vector<std::vector<Finding>> findings(pairs.size());
   for (const auto& [key, sign] : signs) {
     const Parameter& parameter = model[pairs[key.first].first];
-    findings[key.first].push_back({parameter.role.name(), std::string(key.second),
+    findings[key.first].push_back({parameter.name, std::string(key.second),
                                    which_experts(parameter, sign.experts) + sign.detail});
   }
   return findings;

@@ -92,7 +92,8 @@ std::vector<Gap> measure(const Logits& first, const Logits& second, int64_t toke
 // a fault. What tells the two apart is how many tokens move.
 double rounded_gate(const Architecture& architecture, std::span<const Gap> gaps) {
   const auto moved = std::ranges::count_if(gaps, [](const Gap& gap) { return gap.kl > kCalmKl; });
-  const bool rerouted = architecture.any_layer(&LayerRole::moe) && 10 * moved <= std::ssize(gaps);
+  const bool rerouted =
+      architecture.any_layer(&Architecture::Layer::moe) && 10 * moved <= std::ssize(gaps);
   return rerouted ? kReroutedGate : kRoundedGate;
 }
 
@@ -124,7 +125,7 @@ LogitsReport summarise(std::span<const Gap> gaps, double gate) {
 // A window as long as the model's whole context never closes, and needs no outrunning. To outrun
 // a huge one would take hours, and the settings are compared in any case.
 int64_t length_for(const Architecture& a) {
-  const bool closes = a.any_layer(&LayerRole::sliding) && a.window < a.max_positions;
+  const bool closes = a.any_layer(&Architecture::Layer::sliding) && a.window < a.max_positions;
   return std::max(kDefaultLength,
                   closes && a.window <= kLongestWindow ? a.window + kPastWindow : 0);
 }
@@ -160,8 +161,8 @@ std::string first_difference(Pass& first, Pass& second) {
 
 LogitsReport compare_logits(CheckedReader& first, CheckedReader& second, Closeness closeness,
                             Runner& runner) {
-  const Architecture& a = first.source().model().architecture();
-  const Architecture& b = second.source().model().architecture();
+  const Architecture a(first.source().model());
+  const Architecture b(second.source().model());
   if (a.vocab != b.vocab) {
     fail("logits over vocabularies of {} and {} cannot be compared", a.vocab, b.vocab);
   }
@@ -180,14 +181,15 @@ LogitsReport compare_logits(CheckedReader& first, CheckedReader& second, Closene
   return report;
 }
 
-Tokens default_tokens(const Architecture& architecture) {
+Tokens default_tokens(const Model& model) {
+  const Architecture architecture(model);
   return seeded_tokens(length_for(architecture), architecture.vocab);
 }
 
 LogitsReport compare_with_live(CheckedReader& reader, const Tokens& tokens,
                                std::span<const float> logits, bool rounded, Routing* routing,
                                Runner& runner) {
-  const Architecture& architecture = reader.source().model().architecture();
+  const Architecture architecture(reader.source().model());
   const int64_t vocab = architecture.vocab;
   if (std::ssize(logits) != std::ssize(tokens.ids) * vocab) {
     fail("the model gave {} logits, but {} tokens of a vocabulary of {} have more or fewer",
@@ -207,7 +209,7 @@ LogitsReport compare_with_live(CheckedReader& reader, const Tokens& tokens,
 
 LogitsReport compare_with_recorded(CheckedReader& reader, const std::filesystem::path& file,
                                    Runner& runner) {
-  const Architecture& architecture = reader.source().model().architecture();
+  const Architecture architecture(reader.source().model());
   const int64_t vocab = architecture.vocab;
   const Recording recording(file, vocab);
   const Tokens& tokens = recording.tokens();

@@ -29,7 +29,7 @@ LogitsReport compare_with_recorded(CheckedReader& reader, const std::filesystem:
                                    Runner& runner);
 
 // The tokens that compare_logits() uses for this model.
-Tokens default_tokens(const Architecture& architecture);
+Tokens default_tokens(const Model& model);
 
 // `logits` has a row for each token, from a runtime that rounds to 16 bits if `rounded`. With its
 // `routing`, the pass follows that, so that only arithmetic is left to differ.

@@ -8,6 +8,7 @@
 #include "base/stop_point.h"
 #include "base/text.h"
 #include "kernels/reductions.h"
+#include "models/modules/moe.h"
 #include "verify/causes.h"
 #include "verify/lookalikes.h"
 #include "verify/probe.h"
@@ -29,11 +30,11 @@ constexpr size_t kPilotExperts = 8;
 std::vector<Element> choose_elements(const Parameter& parameter, size_t index, bool scattered) {
   int64_t rows = parameter.size[kRow];
   int64_t columns = parameter.size[kColumn];
-  if (!scattered && parameter.role.per_expert()) {
+  if (!scattered && parameter.per_expert) {
     columns = std::min<int64_t>(columns, 32);
     rows = std::min(rows, kSampleSize / columns);
   }
-  const bool router = parameter.role.kind == Kind::kRouter;
+  const bool router = parameter.use == Use::kRouter;
   const int64_t count = std::min(rows * columns, std::max(kSampleSize, router ? 16 * rows : 0));
   std::mt19937_64 random(0);
   std::vector<Element> elements;
@@ -147,27 +148,26 @@ class Matcher {
       : other_(other), base_(base), other_worker_(other_worker), base_worker_(base_worker) {}
 
   // `leads` are the matches of the weights that these biases belong to.
-  std::vector<ParameterMatch> match(const std::vector<Role>& roles, bool try_misreadings,
+  std::vector<ParameterMatch> match(const std::vector<size_t>& members, bool try_misreadings,
                                     std::span<const ParameterMatch> leads) {
     const Model& model = other_.model();
-    auto misreadings =
-        known_misreadings(model, roles, other_.storage(model.index(roles[0])).interleaved);
-    if (roles[0].kind == Kind::kRouter || roles[0].kind == Kind::kRouterCorrection) {
-      if (leads.empty()) router_places_ = match_router_rows(roles[0]);
+    auto misreadings = known_misreadings(model, members, other_.storage(members[0]).interleaved);
+    if (model[members[0]].use == Use::kRouter) {
+      if (leads.empty()) router_places_ = match_router_rows(members[0]);
       if (!router_places_.empty()) {
-        misreadings.push_back(permuted_rows(model, roles[0], router_places_));
+        misreadings.push_back(permuted_rows(model, members[0], router_places_));
       }
     }
     if (!try_misreadings) misreadings.resize(1);
     misreadings_ = std::make_shared<const std::vector<Misreading>>(std::move(misreadings));
-    const Probe probe = gather_evidence(roles);
+    const Probe probe = gather_evidence(members);
 
     std::vector<ParameterMatch> matches;
     for (const Evidence& evidence : evidence_) {
       ParameterMatch result{evidence.parameter, misreadings_, {}};
       for (size_t expert = 0; expert < evidence.base.size(); ++expert) {
         Match match = decide(evidence, expert);
-        if (!match.doubt.empty() && !model[evidence.parameter].role.is_matrix()) {
+        if (!match.doubt.empty() && !model[evidence.parameter].is_matrix()) {
           const Match in_place{0, static_cast<int64_t>(expert)};
           match = follow(evidence, probe, expert,
                          leads.empty() ? in_place : leads[matches.size()].experts[expert]);
@@ -187,9 +187,9 @@ class Matcher {
 
  private:
   // Empty unless the rows pair off.
-  std::vector<int64_t> match_router_rows(const Role& role) {
+  std::vector<int64_t> match_router_rows(size_t router) {
     const auto rows_of = [&](const Source& source, Worker& worker) {
-      const size_t index = source.model().index(role);
+      const size_t index = source.model().index(other_.model()[router].name);
       const auto& size = source.model()[index].size;
       const int64_t columns = std::min(size[kColumn], kSampleSize);
       std::vector<Sample> rows;
@@ -232,10 +232,10 @@ class Matcher {
   }
 
   // Adds the elements of each view to `all`.
-  [[nodiscard]] Evidence plan_views(const Role& role, std::vector<Element>& all) const {
+  [[nodiscard]] Evidence plan_views(size_t parameter, std::vector<Element>& all) const {
     const Model& model = other_.model();
     Evidence evidence;
-    evidence.parameter = model.index(role);
+    evidence.parameter = parameter;
     evidence.elements =
         choose_elements(model[evidence.parameter], evidence.parameter, misreadings_->size() > 1);
     evidence.offset = all.size();
@@ -260,17 +260,17 @@ class Matcher {
   }
 
   // Returns what reads all views of an expert of the other model.
-  Probe plan_evidence(const std::vector<Role>& roles) {
+  Probe plan_evidence(const std::vector<size_t>& members) {
     evidence_.clear();
     std::vector<Element> elements;
-    for (const Role& role : roles) evidence_.push_back(plan_views(role, elements));
+    for (const size_t member : members) evidence_.push_back(plan_views(member, elements));
     return {other_, elements};
   }
 
   void read_base(size_t experts) {
     std::vector<Element> elements;
     for (const Evidence& evidence : evidence_) {
-      const size_t index = base_.model().index(other_.model()[evidence.parameter].role);
+      const size_t index = base_.model().index(other_.model()[evidence.parameter].name);
       for (const Element& element : evidence.elements) {
         elements.push_back({index, element.row, element.column});
       }
@@ -286,8 +286,8 @@ class Matcher {
     }
   }
 
-  Probe gather_evidence(const std::vector<Role>& roles) {
-    Probe probe = plan_evidence(roles);
+  Probe gather_evidence(const std::vector<size_t>& members) {
+    Probe probe = plan_evidence(members);
     const auto experts = static_cast<size_t>(other_.model()[evidence_[0].parameter].size[kExpert]);
     read_base(experts);
     std::vector<Lookalikes> lookalikes;
@@ -427,10 +427,10 @@ std::vector<ParameterMatch> match_parameters(const MatchJob& job, const Source& 
   return matches;
 }
 
-int64_t matching_memory(const Architecture& architecture) {
+int64_t matching_memory(const Model& model) {
   // The base's samples of a gate and its up, or the rows of both routers.
   const int64_t each = kSampleSize * int64_t{sizeof(float)} + int64_t{sizeof(Contest)};
-  const int64_t experts = architecture.experts;
+  const int64_t experts = model.settings()[kExperts];
   // The rest is mostly where to find the elements of a hundred views.
   return 2 * (experts * each + Lookalikes::bytes_for(experts) + Gatherer::kScratch) + 6 * kMiB;
 }

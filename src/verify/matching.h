@@ -37,10 +37,11 @@ struct ParameterMatch {
   std::vector<int64_t> unsure_rows{};
 };
 
-// Parameters that may be confused with each other. Both models hold each, in one shape.
+// Parameters that may be confused with each other. They are the other model's, and the base holds
+// each in the same shape.
 struct MatchJob {
-  std::vector<Role> weights;
-  std::vector<Role> biases;  // Empty, or one for each weight.
+  std::vector<size_t> weights;
+  std::vector<size_t> biases;  // Empty, or one for each weight.
   // Otherwise the weights are known to be arranged alike, and only experts may have moved.
   bool try_misreadings = true;
 };
@@ -51,6 +52,6 @@ std::vector<ParameterMatch> match_parameters(const MatchJob& job, const Source& 
                                              Worker& base_worker);
 
 // About how much memory that takes.
-int64_t matching_memory(const Architecture& architecture);
+int64_t matching_memory(const Model& model);
 
 }  // namespace reloom

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <map>
 
+#include "layouts/resolver.h"
 #include "plan/output_tensor.h"
 #include "source/worker_pool.h"
 
@@ -89,10 +90,9 @@ class Mender {
   const Misreading& in_place(size_t parameter) {
     const Model& model = source_.model();
     const bool interleaved = source_.storage(parameter).interleaved;
-    const Role& role = model[parameter].role;
-    const std::vector<Role> roles = interleaved ? confusable_roles(role) : std::vector{role};
-    const auto [entry, is_new] = in_place_.try_emplace(model.index(roles.front()));
-    if (is_new) entry->second = no_misreading(model, roles, interleaved);
+    const std::vector parts = interleaved ? fused_with(model, parameter) : std::vector{parameter};
+    const auto [entry, is_new] = in_place_.try_emplace(parts.front());
+    if (is_new) entry->second = no_misreading(model, parts, interleaved);
     return entry->second;
   }
 
@@ -101,7 +101,7 @@ class Mender {
                                                    int64_t found_at) {
     const Model& model = source_.model();
     const size_t first = misreading.taken.rows.front().parameter;
-    const std::string name = fmt::format("{} ({})", model[first].role.name(), layout_.size());
+    const std::string name = fmt::format("{} ({})", model[first].name, layout_.size());
     const auto lay_out = [&](const Order& order, int64_t index, bool flip) {
       return join_rows(model, name, order.rows, {index, order.transposed != flip});
     };

@@ -1,5 +1,6 @@
 #include "verify/misreading.h"
 
+#include "models/modules/attention.h"
 #include "verify/causes.h"
 
 namespace reloom {
@@ -52,8 +53,7 @@ void add_nibbles(Misreading misreading, std::vector<Misreading>& all) {
   all.push_back(std::move(misreading));
 }
 
-void add_gate_up(const Model& model, const Role& gate, const Role& up,
-                 std::vector<Misreading>& all) {
+void add_gate_up(const Model& model, size_t gate, size_t up, std::vector<Misreading>& all) {
   const NamedRows halves{concatenated(model, {gate, up}), "gate and up in halves"};
   const NamedRows pairs{alternating(model, gate, up), "gate and up alternating"};
   const NamedRows up_halves{concatenated(model, {up, gate}), "up and gate in halves"};
@@ -74,7 +74,7 @@ void add_gate_up(const Model& model, const Role& gate, const Role& up,
   add_transposed({{pairs.rows}, {pairs.rows}}, all);
 
   // Ranks' shares joined as they are, and the blocks of 32 that some fused kernels want.
-  const int64_t width = model[model.index(gate)].size[kRow];
+  const int64_t width = model[gate].size[kRow];
   for (const int64_t groups :
        {int64_t{2}, int64_t{4}, int64_t{8}, width % 32 == 0 ? width / 32 : 0}) {
     if (groups < 2 || width % groups != 0) continue;
@@ -90,20 +90,16 @@ void add_gate_up(const Model& model, const Role& gate, const Role& up,
 }
 
 // Within each head, rotary pairs side by side, as in Meta's files.
-Rows rotary_pairs(const Model& model, const Role& role) {
-  const size_t index = model.index(role);
-  const Architecture& a = model.architecture();
-  const int64_t size = model[index].size[kRow];
-  const int64_t head = role.kind == Kind::kLatentDown ? size : a.head_dim;
-  const int64_t half = a.rotary_dim() / 2;
-  const int64_t unrotated = head - 2 * half;
+Rows rotary_pairs(const Model& model, size_t index) {
+  const auto [head, first, count] = model[index].rotated;
+  const int64_t half = count / 2;
   Rows rows;
-  for (int64_t start = 0; start < size; start += head) {
-    const int64_t first = a.latent ? start + unrotated : start;
-    const int64_t rest = a.latent ? start : start + 2 * half;
-    rows.push_back({index, {first, half}, first, 2});
-    rows.push_back({index, {first + half, half}, first + 1, 2});
-    if (unrotated > 0) rows.push_back({index, {rest, unrotated}, rest});
+  for (int64_t start = 0; start < model[index].size[kRow]; start += head) {
+    const int64_t turned = start + first;
+    const int64_t rest = first > 0 ? start : start + count;
+    rows.push_back({index, {turned, half}, turned, 2});
+    rows.push_back({index, {turned + half, half}, turned + 1, 2});
+    if (head > count) rows.push_back({index, {rest, head - count}, rest});
   }
   return rows;
 }
@@ -113,17 +109,17 @@ void add_qkv_orders(const NamedRows& a, const NamedRows& b, std::vector<Misreadi
   all.push_back(reordered(b, a, {cause::kQkvOrder}));
 }
 
-void add_rotary(const Model& model, const Role& role, std::vector<Misreading>& all) {
-  add_qkv_orders({concatenated(model, {role}), "rotary halves"},
-                 {rotary_pairs(model, role), "rotary pairs side by side"}, all);
+void add_rotary(const Model& model, size_t parameter, std::vector<Misreading>& all) {
+  if (model[parameter].rotated.count == 0) return;
+  add_qkv_orders({concatenated(model, {parameter}), "rotary halves"},
+                 {rotary_pairs(model, parameter), "rotary pairs side by side"}, all);
 }
 
-void add_qkv(const Model& model, const Role& q, const Role& k, const Role& v,
-             std::vector<Misreading>& all) {
+void add_qkv(const Model& model, size_t q, size_t k, size_t v, std::vector<Misreading>& all) {
   const auto both_ways = [&](const NamedRows& a, const NamedRows& b) { add_qkv_orders(a, b, all); };
   const NamedRows plain{concatenated(model, {q, k, v}), "q, k, v"};
   both_ways(plain, {concatenated(model, {q, v, k}), "q, v, k"});
-  const int64_t kv_heads = model.architecture().kv_heads;
+  const int64_t kv_heads = model.settings()[kKvHeads];
   const NamedRows by_head{grouped(model, {q, k, v}, kv_heads), "q, k, v for each KV head"};
   both_ways(plain, by_head);
   for (const int64_t ranks : {2, 4, 8}) {
@@ -172,54 +168,30 @@ std::vector<Element> misplace(const Model& model, const Misreading& misreading,
   return moved;
 }
 
-std::vector<Role> confusable_roles(const Role& role) {
-  switch (role.kind) {
-    case Kind::kQuery:
-    case Kind::kKey:
-    case Kind::kValue:
-      return {role.with(Kind::kQuery), role.with(Kind::kKey), role.with(Kind::kValue)};
-    case Kind::kGate:
-    case Kind::kUp:
-      return {role.with(Kind::kGate), role.with(Kind::kUp)};
-    case Kind::kSharedGate:
-    case Kind::kSharedUp:
-      return {role.with(Kind::kSharedGate), role.with(Kind::kSharedUp)};
-    case Kind::kExpertGate:
-    case Kind::kExpertUp:
-      return {role.with(Kind::kExpertGate), role.with(Kind::kExpertUp)};
-    default:
-      return {role};
-  }
-}
-
-Misreading no_misreading(const Model& model, const std::vector<Role>& roles, bool interleaved) {
-  const Rows stored = interleaved && roles.size() == 2 ? alternating(model, roles[0], roles[1])
-                                                       : concatenated(model, roles);
+Misreading no_misreading(const Model& model, const std::vector<size_t>& parts, bool interleaved) {
+  const Rows stored = interleaved && parts.size() == 2 ? alternating(model, parts[0], parts[1])
+                                                       : concatenated(model, parts);
   return {{stored}, {stored}};
 }
 
-std::vector<Misreading> known_misreadings(const Model& model, const std::vector<Role>& roles,
+std::vector<Misreading> known_misreadings(const Model& model, const std::vector<size_t>& parts,
                                           bool interleaved) {
-  std::vector<Misreading> all = {no_misreading(model, roles, interleaved)};
-  for (const Role& role : roles) {
-    const Rows alone = concatenated(model, {role});
+  std::vector<Misreading> all = {no_misreading(model, parts, interleaved)};
+  for (const size_t parameter : parts) {
+    const Rows alone = concatenated(model, {parameter});
     add_transposed({{alone}, {alone}}, all);
     add_nibbles({{alone}, {alone}}, all);
   }
-  const Kind kind = roles[0].kind;
-  if (kind == Kind::kQueryNorm || kind == Kind::kKeyNorm || kind == Kind::kQueryUp ||
-      kind == Kind::kLatentDown || (kind == Kind::kQuery && model.architecture().latent)) {
-    add_rotary(model, roles[0], all);
-  }
-  if (roles.size() == 2) add_gate_up(model, roles[0], roles[1], all);
-  if (roles.size() == 3) add_qkv(model, roles[0], roles[1], roles[2], all);
+  if (parts.size() == 1) add_rotary(model, parts[0], all);
+  if (parts.size() == 2) add_gate_up(model, parts[0], parts[1], all);
+  if (parts.size() == 3) add_qkv(model, parts[0], parts[1], parts[2], all);
   return all;
 }
 
-Misreading permuted_rows(const Model& model, const Role& role, const std::vector<int64_t>& places) {
-  Misreading misreading{{concatenated(model, {role})}, {}, false, {cause::kExpertsPermuted}};
+Misreading permuted_rows(const Model& model, size_t parameter, const std::vector<int64_t>& places) {
+  Misreading misreading{{concatenated(model, {parameter})}, {}, false, {cause::kExpertsPermuted}};
   for (int64_t row = 0; const int64_t place : places) {
-    misreading.actual.rows.push_back({model.index(role), {row++, 1}, place});
+    misreading.actual.rows.push_back({parameter, {row++, 1}, place});
   }
   return misreading;
 }

@@ -41,19 +41,15 @@ struct Element {
 std::vector<Element> misplace(const Model& model, const Misreading& misreading,
                               std::span<const Element> right);
 
-// The parameters that may be confused with the one of this role, itself included: q, k and v, or a
-// gate and its up.
-std::vector<Role> confusable_roles(const Role& role);
-
 // No fault at all, in the order that they are stored in, which is the quickest to copy.
-Misreading no_misreading(const Model& model, const std::vector<Role>& roles, bool interleaved);
+Misreading no_misreading(const Model& model, const std::vector<size_t>& parts, bool interleaved);
 
 // Every known way to misread these parameters, the simplest first. The first is no fault at all.
 // The lists for weights and for their biases run in step.
-std::vector<Misreading> known_misreadings(const Model& model, const std::vector<Role>& roles,
+std::vector<Misreading> known_misreadings(const Model& model, const std::vector<size_t>& parts,
                                           bool interleaved);
 
 // Row r of a router is found at `places[r]`.
-Misreading permuted_rows(const Model& model, const Role& role, const std::vector<int64_t>& places);
+Misreading permuted_rows(const Model& model, size_t parameter, const std::vector<int64_t>& places);
 
 }  // namespace reloom

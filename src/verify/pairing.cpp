@@ -7,13 +7,6 @@
 namespace reloom {
 namespace {
 
-// The main model's matrix that a multi-token prediction layer uses if it has no copy of its own.
-std::optional<size_t> shared_original(const Model& model, const Role& role) {
-  if (role.kind != Kind::kMtpEmbedding && role.kind != Kind::kMtpHead) return std::nullopt;
-  const bool head = role.kind == Kind::kMtpHead && !model.architecture().tied_embeddings;
-  return model.index({head ? Kind::kHead : Kind::kEmbedding});
-}
-
 class Pairer {
  public:
   Pairer(CheckedReader& first, CheckedReader& second, Runner& runner)
@@ -25,10 +18,9 @@ class Pairer {
       const Model& other = source(1 - side).model();
       std::vector<size_t> lone_mtp;
       for (size_t index = 0; index < own.parameters().size(); ++index) {
-        const Role& role = own[index].role;
-        if (own.is_mtp(role) && other.architecture().mtp_layers == 0) {
+        if (own[index].is_mtp() && other.layers(Tower::kMtp) == 0) {
           lone_mtp.push_back(index);
-        } else if (const std::optional<size_t> twin = other.find(role); !twin) {
+        } else if (const std::optional<size_t> twin = other.find(own[index].name); !twin) {
           note_absence(side, index);
         } else if (side == 0) {
           pair(index, *twin);
@@ -42,8 +34,8 @@ class Pairer {
  private:
   [[nodiscard]] const Source& source(size_t side) const { return readers_[side]->source(); }
 
-  void unpaired(const Role& role, std::string_view cause, std::string detail) {
-    pairing_.findings.push_back({role.name(), std::string(cause), std::move(detail)});
+  void unpaired(const Parameter& parameter, std::string_view cause, std::string detail) {
+    pairing_.findings.push_back({parameter.name, std::string(cause), std::move(detail)});
     pairing_.alike = false;
   }
 
@@ -51,13 +43,13 @@ class Pairer {
     const Parameter& own = source(0).model()[index];
     const Parameter& other = source(1).model()[twin];
     if (own.size != other.size) {
-      unpaired(own.role, cause::kConfig,
-               fmt::format("shape {} in the first, {} in the second", to_string(own.shape()),
-                           to_string(other.shape())));
+      unpaired(own, cause::kConfig,
+               fmt::format("shape {} in the first, {} in the second", to_string(own.shape),
+                           to_string(other.shape)));
     } else if (const Flaws& flaws = source(0).flaws(index); !flaws.missing.empty()) {
-      unpaired(own.role, cause::kMissing, "in the first, " + flaws.missing);
+      unpaired(own, cause::kMissing, "in the first, " + flaws.missing);
     } else if (const Flaws& theirs = source(1).flaws(twin); !theirs.missing.empty()) {
-      unpaired(own.role, cause::kMissing, "in the second, " + theirs.missing);
+      unpaired(own, cause::kMissing, "in the second, " + theirs.missing);
     } else {
       pairing_.pairs.push_back({index, twin});
     }
@@ -65,17 +57,16 @@ class Pairer {
 
   void note_absence(size_t side, size_t index) {
     const Model& model = source(side).model();
-    const Role& role = model[index].role;
     std::string detail = fmt::format("only in the {}", kSides[side]);
-    const std::optional<size_t> original = shared_original(model, role);
+    const std::optional<size_t> original = model[index].original;
     if (original && source(side).flaws(index).missing.empty() &&
         source(side).flaws(*original).missing.empty()) {
       const ParameterPair copy{index, *original};
       if (compare_values(*readers_[side], *readers_[side], {&copy, 1}, runner_)[0].count == 0)
         return;
-      detail += fmt::format(", where it is no copy of the {}", model[*original].role.name());
+      detail += fmt::format(", where it is no copy of the {}", model[*original].name);
     }
-    unpaired(role, cause::kMissing, std::move(detail));
+    unpaired(model[index], cause::kMissing, std::move(detail));
   }
 
   void set_aside(size_t side, std::span<const size_t> parameters) {

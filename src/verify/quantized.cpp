@@ -104,8 +104,8 @@ std::optional<std::string_view> find_quantization(CheckedReader& first, CheckedR
                                                   const Difference& difference,
                                                   const Runner& runner) {
   const Parameter& parameter = first.source().model()[pair.first];
-  if (!parameter.role.is_matrix()) return std::nullopt;
-  bool mxfp4 = parameter.role.per_expert() && parameter.size[kColumn] % kMxfp4Block == 0 &&
+  if (!parameter.is_matrix()) return std::nullopt;
+  bool mxfp4 = parameter.per_expert && parameter.size[kColumn] % kMxfp4Block == 0 &&
                difference.lowest_correlation >= kMxfp4Alike;
   bool fp8 = std::ranges::all_of(difference.experts, [](const ExpertDifference& expert) {
     return expert.correlation() >= kFp8Alike;

@@ -31,31 +31,31 @@ std::string describe(const Finding& finding) {
 // Some faults leave a model working, as long as a second parameter shares them: the router's rows
 // move with the experts, and the q and k norms with the rotary order. Undoing half would break it.
 std::vector<std::string> doubts_about_partners(const Model& model, const Diagnosis& diagnosis) {
-  const auto match_of = [&](const Role& role) -> const ParameterMatch* {
-    const std::optional<size_t> index = model.find(role);
+  const auto match_of = [&](int layer, std::string_view name) -> const ParameterMatch* {
+    const std::optional<size_t> index = model.find(layer, name);
     if (!index) return nullptr;
     const std::optional<ParameterMatch>& found = diagnosis.matches[*index];
     return found ? &*found : nullptr;
   };
   std::vector<std::string> doubts;
   for (int layer = 0; layer < model.all_layers(); ++layer) {
-    const ParameterMatch* experts = match_of({Kind::kExpertDown, layer});
-    const ParameterMatch* router = match_of({Kind::kRouter, layer});
+    const ParameterMatch* experts = match_of(layer, "experts.down");
+    const ParameterMatch* router = match_of(layer, "router");
     const auto moved = [&](int64_t row) {
       return experts->experts[static_cast<size_t>(row)].expert != row;
     };
     if (experts != nullptr && router != nullptr &&
         std::ranges::any_of(router->unsure_rows, moved)) {
-      doubts.push_back(Role{Kind::kRouter, layer}.name() +
+      doubts.push_back(model[router->parameter].name +
                        " (experts moved, and their rows here do not show whether they did too)");
     }
     for (const auto& [weight, norm] :
-         {std::pair{Kind::kQuery, Kind::kQueryNorm}, {Kind::kKey, Kind::kKeyNorm}}) {
-      const ParameterMatch* rows = match_of({weight, layer});
-      const ParameterMatch* scale = match_of({norm, layer});
+         {std::pair{"attention.q", "attention.q_norm"}, {"attention.k", "attention.k_norm"}}) {
+      const ParameterMatch* rows = match_of(layer, weight);
+      const ParameterMatch* scale = match_of(layer, norm);
       if (rows != nullptr && scale != nullptr && rows->experts[0].misreading != 0 &&
           scale->experts[0].correlation < kLeastCorrelation) {
-        doubts.push_back(Role{norm, layer}.name() +
+        doubts.push_back(model[scale->parameter].name +
                          " (its projection has a fault, and it fits the base in no known order)");
       }
     }
@@ -72,7 +72,7 @@ std::vector<std::string> unrecognised_vectors(const Model& model, const Diagnosi
       return match.correlation < kLeastCorrelation && !match.scale;
     };
     if (found && std::ranges::any_of(found->experts, unlike))
-      names.push_back(model[found->parameter].role.name());
+      names.push_back(model[found->parameter].name);
   }
   return names;
 }
@@ -100,10 +100,10 @@ void refuse_unless_certain(const Model& model, const Diagnosis& diagnosis) {
     const auto unsure = std::ranges::find_if(
         found->experts, [](const Match& match) { return !match.doubt.empty(); });
     if (unsure == found->experts.end()) continue;
-    const Role& role = model[found->parameter].role;
+    const Parameter& parameter = model[found->parameter];
     doubts.push_back(fmt::format(
-        "{}{} ({})", role.name(),
-        role.per_expert() ? fmt::format(", expert {}", unsure - found->experts.begin()) : "",
+        "{}{} ({})", parameter.name,
+        parameter.per_expert ? fmt::format(", expert {}", unsure - found->experts.begin()) : "",
         unsure->doubt));
   }
   if (!doubts.empty()) {
@@ -122,15 +122,15 @@ void check_mended(const Source& mended, CheckedReader& base, const Diagnosis& di
   std::vector<ParameterPair> pairs;
   for (const std::optional<ParameterMatch>& found : diagnosis.matches) {
     if (!found) continue;
-    const Role& role = model[found->parameter].role;
+    const Parameter& parameter = model[found->parameter];
     bool moves = false;
     for (int64_t expert = 0; const Match& match : found->experts) {
       moves |= match.misreading != 0 || match.expert != expert;
       ++expert;
     }
     // A router's rows were each looked for already.
-    if (moves && role.kind != Kind::kRouter) {
-      pairs.push_back({found->parameter, base.source().model().index(role)});
+    if (moves && (parameter.use != Use::kRouter || parameter.keep_f32)) {
+      pairs.push_back({found->parameter, base.source().model().index(parameter.name)});
     }
   }
   const auto is_scaled = [&](const ParameterPair& pair, int64_t expert) {

@@ -1,4 +1,5 @@
 #include "verify/tiles.h"
+#include "layouts/resolver.h"
 
 namespace reloom {
 namespace {
@@ -145,11 +146,10 @@ Tiling::Tiling(const Source& first, const Source& second, std::span<const Parame
   std::vector<std::optional<size_t>> pair_of(model.parameters().size());
   for (size_t pair = 0; pair < pairs.size(); ++pair) pair_of[pairs[pair].first] = pair;
   const auto partner_of = [&](const ParameterPair& pair) -> std::optional<size_t> {
-    const Role& role = model[pair.first].role;
     const bool interleaved =
         first.storage(pair.first).interleaved || second.storage(pair.second).interleaved;
-    if (role.kind != Kind::kExpertGate || !interleaved) return std::nullopt;
-    return pair_of[model.index(role.with(Kind::kExpertUp))];
+    const std::optional<size_t> up = interleaved ? second_of_pair(model, pair.first) : std::nullopt;
+    return up ? pair_of[*up] : std::nullopt;
   };
   std::vector<bool> is_partner(pairs.size());
   for (const ParameterPair& pair : pairs) {

@@ -4,6 +4,8 @@
 #include <numeric>
 
 #include "layouts/mtp.h"
+#include "models/modules/decoder.h"
+#include "models/modules/mtp.h"
 #include "source/replicas.h"
 #include "verify/causes.h"
 #include "verify/copies.h"
@@ -56,7 +58,7 @@ Closeness closeness_of(const Diagnosis& diagnosis) {
 }
 
 int64_t declared_mtp_layers(const Checkpoint& checkpoint) {
-  return with_declared_mtp(checkpoint.model().architecture(), *checkpoint.config).mtp_layers;
+  return with_declared_mtp(checkpoint.model().settings(), *checkpoint.config)[kMtpLayers];
 }
 
 // A trainer may leave multi-token prediction out, and say so in its config. If nothing was trained,
@@ -65,7 +67,7 @@ void judge_lone_mtp(const Checkpoint& first, const Checkpoint& second,
                     std::vector<Finding>& findings) {
   const auto lone = std::ranges::find(findings, cause::kSetAside, &Finding::cause);
   if (lone == findings.end()) return;
-  const bool first_lacks = first.model().architecture().mtp_layers == 0;
+  const bool first_lacks = first.model().layers(Tower::kMtp) == 0;
   if (declared_mtp_layers(first_lacks ? first : second) > 0) {
     lone->detail += ", though the other's config declares it";
   } else if (has_only(findings, {cause::kRounded, cause::kConfig})) {
@@ -83,10 +85,10 @@ void add_copies(CheckedReader& reader, bool has_logits, Runner& runner,
   std::vector<size_t> all(model.parameters().size());
   std::iota(all.begin(), all.end(), 0);
   for (size_t index = 0; const Copies& copies : find_copies(reader, all, runner)) {
-    const Role& role = model[index++].role;
+    const Parameter& parameter = model[index++];
     if (!copies.any()) continue;
-    const bool left_to_logits = has_logits && copies.period() != 0 && !model.is_mtp(role);
-    findings.push_back({role.name(),
+    const bool left_to_logits = has_logits && copies.period() != 0 && !parameter.is_mtp();
+    findings.push_back({parameter.name,
                         std::string(left_to_logits ? cause::kExpertsAlike : cause::kExpertsCopied),
                         copies.describe()});
   }
@@ -108,7 +110,7 @@ Verdict verify_pair(const Checkpoint& first, const Checkpoint& second, const Ver
   std::optional<LogitsReport> logits;
   // Otherwise a finding says why not, and fails the check.
   if (options.logits && can_run(*first.source) && can_run(*second.source) &&
-      first.model().architecture().vocab == second.model().architecture().vocab) {
+      first.model().settings()[kVocab] == second.model().settings()[kVocab]) {
     logits = compare_logits(first_reader, second_reader, closeness_of(diagnosis), runner);
   }
   judge_lone_mtp(first, second, diagnosis.findings);
@@ -131,7 +133,7 @@ Verdict verify_alone(const Checkpoint& checkpoint, const VerifyOptions& options,
   check_replicas(reader, runner);
   std::vector<Finding> findings = check_health(reader, runner);
   add_copies(reader, logits.has_value(), runner, findings);
-  const int64_t held = checkpoint.model().architecture().mtp_layers;
+  const int64_t held = checkpoint.model().layers(Tower::kMtp);
   if (const int64_t declared = declared_mtp_layers(checkpoint); declared > held) {
     findings.push_back({std::string(kMtpRule), std::string(cause::kMissing),
                         fmt::format("num_nextn_predict_layers is {}, but the weights have {}; "

@@ -2,165 +2,102 @@
 
 #include <map>
 
+#include "models/family.h"
+
 namespace reloom {
 namespace {
 
-constexpr std::string_view kEmbeddingKey = "embedding.word_embeddings.weight";
-constexpr std::string_view kHeadKey = "output_layer.weight";
-constexpr std::string_view kEngineNormKey = "pre_mlp_layernorm.weight";
-constexpr std::string_view kLocalNormKey = "mlp.linear_fc1.layer_norm_weight";
+const Family& family_of(const Model& model) { return model.family("Megatron"); }
 
-bool has_two_norm_keys(const Architecture& architecture, bool moe) {
-  return moe != architecture.latent.has_value();
+// The key under which the local spec saves a tensor of that name.
+std::string local_key(const Model& model, const std::string& name) {
+  for (const Module* module : family_of(model).modules) {
+    for (const auto& [own, key] : module->local_keys) {
+      if (name == own) return std::string(key);
+    }
+  }
+  return name;
 }
 
-class Builder {
+// The endings of the keys that a row's parts have each to themselves. Empty if they share one.
+std::vector<std::string> sections_of(const Placed& placed, LayerKeys keys) {
+  std::vector<std::string> endings;
+  for (const std::string_view word : words_of(placed.place.sections)) {
+    endings.push_back(fmt::format(".{}", word));
+  }
+  const bool gated = placed.place.split == Split::kEachPart && placed.parts.size() == 2;
+  if (endings.empty() && gated && keys == LayerKeys::kSingleton) return {"_w", "_v"};
+  return endings;
+}
+
+class KeyBuilder {
  public:
-  Builder(const Model& model, const MegatronOptions& options) : model_(model), options_(options) {}
+  KeyBuilder(const Model& model, const MegatronOptions& options)
+      : model_(model), options_(options) {}
 
   Layout build() && {
-    for (const Parameter& parameter : model_.parameters()) add(parameter.role);
+    for (size_t index = 0; index < model_.parameters().size(); ++index) {
+      const std::optional<Placed> placed = megatron_placed(model_, index);
+      if (placed) add(*placed, model_[index].use == Use::kHead);
+    }
     if (options_.tied_head_stored) {
-      add_vocabulary(kHeadKey, {Kind::kEmbedding}, options_.head_rows);
+      add(megatron_head(model_), true);
       layout_.back().replica = true;
     }
     return std::move(layout_);
   }
 
  private:
-  void add(const Role& role) {
-    const std::string suffix = weight_or_bias(role);
-    const bool latent = model_.architecture().latent.has_value();
-    if (const std::string_view name = mtp_name(role.kind); !name.empty()) {
-      return add_alone(name, role);
-    }
-    switch (role.kind) {
-      case Kind::kEmbedding:
-        return add_vocabulary(kEmbeddingKey, role, options_.embedding_rows);
-      case Kind::kHead:
-        return add_vocabulary(kHeadKey, role, options_.head_rows);
-      case Kind::kFinalNorm:
-        return add_alone("decoder.final_layernorm.weight", role);
-      case Kind::kAttentionNorm:
-        return add_alone(
-            latent ? "input_layernorm.weight" : "self_attention.linear_qkv.layer_norm_weight",
-            role);
-      case Kind::kQueryDown:
-        return add_alone("self_attention.linear_q_down_proj." + suffix, role);
-      case Kind::kQueryUp:
-        return add_alone("self_attention.linear_q_up_proj.weight", role);
-      case Kind::kLatentDown:
-        return add_alone("self_attention.linear_kv_down_proj." + suffix, role);
-      case Kind::kLatentUp:
-        return add_alone("self_attention.linear_kv_up_proj.weight", role);
-      case Kind::kQueryDownNorm:
-      case Kind::kLatentNorm:
-        return add_latent_norm(role);
-      case Kind::kQuery:
-        if (latent) return add_alone("self_attention.linear_q_proj.weight", role);
-        return place(role, join_rows(model_, "self_attention.linear_qkv." + suffix,
-                                     grouped_qkv(model_, role)));
-      case Kind::kOutput:
-        return add_alone("self_attention.linear_proj." + suffix, role);
-      case Kind::kQueryNorm:
-        return add_alone("self_attention.q_layernorm.weight", role);
-      case Kind::kKeyNorm:
-        return add_alone("self_attention.k_layernorm.weight", role);
-      case Kind::kSinks:
-        return add_alone("self_attention.core_attention.softmax_offset", role);
-      case Kind::kMlpNorm:
-        return add_mlp_norm(role);
-      case Kind::kRouter:
-        return add_alone("mlp.router." + suffix, role);
-      case Kind::kRouterCorrection:
-        return add_alone("mlp.router.expert_bias", role);
-      case Kind::kSharedGate:
-        return add_gated(role, role.with(Kind::kSharedUp));
-      case Kind::kGate:
-        return add_gated(role, role.with(Kind::kUp));
-      case Kind::kExpertGate:
-        return add_gated(role, role.with(Kind::kExpertUp));
-      case Kind::kDown:
-      case Kind::kSharedDown:
-      case Kind::kExpertDown:
-        return add_mlp("linear_fc2." + suffix, role, concatenated(model_, {role}));
-      default:
-        return;  // Placed with the query or the gate.
-    }
+  // Within the layer. Any but the first are copies.
+  [[nodiscard]] std::vector<std::string> keys_of(const Placed& placed,
+                                                 const std::string& prefix) const {
+    const std::vector<std::string> names = placed.names();
+    std::vector keys = {names.front(), local_key(model_, names.back())};
+    if (options_.spec != Spec::kBoth) return {keys[options_.spec == Spec::kLocal ? 1 : 0]};
+    if (keys[0] == keys[1]) return {keys[0]};
+    if (placed.place.local_first) std::swap(keys[0], keys[1]);
+    if (!options_.has) return keys;
+    const std::string first = keys[0];
+    std::erase_if(keys, [&](const std::string& key) { return !options_.has(prefix + key); });
+    return keys.empty() ? std::vector{first} : keys;
   }
 
-  void add_alone(std::string_view key, const Role& role, bool replica = false) {
-    StoredTensor tensor = join_rows(model_, std::string(key), concatenated(model_, {role}));
-    tensor.replica = replica;
-    place(role, std::move(tensor));
-  }
+  void add(const Placed& placed, bool is_head) {
+    const Parameter& first = model_[placed.parts.front()];
+    const Stem& stem = megatron_stem(model_, first.tower);
+    const bool stacked = first.layer != kNoLayer && is_stacked(stem, options_.layer_keys);
+    const int layer = layer_number(model_, first, stem);
+    const std::string prefix =
+        options_.prefix +
+        prefixes_of(first, stem, stacked ? std::nullopt : std::optional(layer)).front();
+    const bool apart = options_.layer_keys == LayerKeys::kSingleton;
 
-  void add_vocabulary(std::string_view key, const Role& role, int64_t rows) {
-    add_alone(key, role);
-    pad_rows(layout_.back(), rows);
-  }
-
-  void add_mlp_norm(const Role& role) {
-    const bool moe = model_.find(role.with(Kind::kRouter)).has_value();
-    if (!has_two_norm_keys(model_.architecture(), moe)) {
-      return add_alone(moe ? kEngineNormKey : kLocalNormKey, role);
-    }
-    const bool engine = options_.engine_norm_key;
-    if (engine) add_alone(kEngineNormKey, role);
-    if (!engine || options_.local_norm_key) add_alone(kLocalNormKey, role, engine);
-  }
-
-  void add_latent_norm(const Role& role) {
-    const LatentNormNames names = latent_norm_names(role.kind);
-    const bool engine = options_.engine_latent_keys;
-    if (engine) add_alone(names.engine, role);
-    if (!engine || options_.local_latent_keys) add_alone(names.local, role, engine);
-  }
-
-  void add_gated(const Role& gate, const Role& up) {
-    const std::string key = std::string("linear_fc1.") + weight_or_bias(gate);
-    if (options_.layer_keys == LayerKeys::kSingleton) {
-      add_mlp(key + "_w", gate, concatenated(model_, {gate}));
-      add_mlp(key + "_v", up, concatenated(model_, {up}));
-    } else {
-      add_mlp(key, gate, concatenated(model_, {gate, up}));
-    }
-  }
-
-  void add_mlp(const std::string& key, const Role& role, const Rows& rows) {
-    if (!role.per_expert()) {
-      const bool shared = model_.find(role.with(Kind::kRouter)).has_value();
-      place(role, join_rows(model_, (shared ? "mlp.shared_experts." : "mlp.") + key, rows));
-    } else if (options_.layer_keys != LayerKeys::kSingleton) {
-      place(role, join_rows(model_, "mlp.experts.experts." + key, rows));
-    } else {
-      for (int64_t expert = 0; expert < model_.architecture().experts; ++expert) {
-        place(role, join_rows(model_, fmt::format("mlp.experts.experts.{}.{}", expert, key), rows,
-                              {.expert = expert}));
+    for (bool replica = false; std::string & key : keys_of(placed, prefix)) {
+      if (first.per_expert) key = within_experts(key, apart ? "experts.{}." : "experts.");
+      Layout tensors;
+      const std::vector<std::string> sections = sections_of(placed, options_.layer_keys);
+      if (sections.empty()) add_resolved(model_, placed, prefix + key, tensors);
+      for (size_t part = 0; part < sections.size(); ++part) {
+        Placed section{placed.place, {placed.parts.at(part)}, placed.bias};
+        section.place.groups = nullptr;
+        add_resolved(model_, section, prefix + key + sections[part], tensors);
       }
+      for (StoredTensor& tensor : tensors) {
+        tensor.replica = replica;
+        if (placed.place.split == Split::kVocabulary) {
+          pad_rows(tensor, is_head ? options_.head_rows : options_.embedding_rows);
+        }
+        if (stacked) {
+          stack(layer, first.tower, tensor);
+        } else {
+          layout_.push_back(std::move(tensor));
+        }
+      }
+      replica = true;
     }
   }
 
-  // `tensor` is named within its layer, if it has one.
-  void place(const Role& role, StoredTensor tensor) {
-    const bool stacked = options_.layer_keys == LayerKeys::kStacked;
-    std::string prefix = options_.prefix;
-    if (model_.is_mtp(role)) {  // These are never stacked.
-      tensor.name.insert(0, fmt::format("{}mtp.layers.{}.{}", prefix, role.layer - model_.layers(),
-                                        mtp_name(role.kind).empty() ? kMtpInnerLayer : ""));
-      return layout_.push_back(std::move(tensor));
-    }
-    if (role.layer != kNoLayer) prefix += "decoder.layers.";
-    if (role.layer != kNoLayer && !stacked) prefix += fmt::format("{}.", role.layer);
-    tensor.name.insert(0, prefix);
-    if (role.layer != kNoLayer && stacked) {
-      stack(role.layer, tensor);
-    } else {
-      layout_.push_back(std::move(tensor));
-    }
-  }
-
-  void stack(int layer, const StoredTensor& slice) {
+  void stack(int layer, Tower tower, const StoredTensor& slice) {
     const auto prepend = [](int64_t first, const Dims& rest) {
       Dims dims = {first};
       for (const int64_t value : rest) dims.push_back(value);
@@ -168,11 +105,12 @@ class Builder {
     };
     const auto [entry, is_new] = stacks_.try_emplace(slice.name, layout_.size());
     if (is_new) {
-      layout_.push_back({.name = slice.name,
-                         .shape = prepend(model_.layers(), slice.shape),
-                         .pieces = {},
-                         .replica = slice.replica,
-                         .stacked = true});
+      const int layers = megatron_layers(model_, tower);
+      StoredTensor& all = layout_.emplace_back(slice);
+      all.shape = prepend(layers, slice.shape);
+      if (slice.declared) all.declared = prepend(layers, *slice.declared);
+      all.pieces.clear();
+      all.stacked = true;
     }
     for (Piece piece : slice.pieces) {
       piece.origin = prepend(layer, piece.origin);
@@ -187,6 +125,27 @@ class Builder {
   std::map<std::string, size_t> stacks_;
 };
 
+LayerKeys stored_layer_keys(const Model& model, const HasTensor& has) {
+  const Stem& stem = megatron_stem(model, Tower::kMain);
+  LayerKeys keys = LayerKeys::kStacked;
+  for (size_t index = 0; index < model.parameters().size(); ++index) {
+    const Parameter& parameter = model[index];
+    if (parameter.tower != Tower::kMain || parameter.layer == kNoLayer) continue;
+    const std::optional<Placed> placed = megatron_placed(model, index);
+    if (!placed) continue;
+    std::string key = placed->names().front();
+    if (parameter.per_expert) key = within_experts(key, "experts.0.");
+    key.insert(0, prefixes_of(parameter, stem, layer_number(model, parameter, stem)).front());
+    if (placed->place.split == Split::kEachPart && has(key + "_w")) return LayerKeys::kSingleton;
+    if (has(key)) keys = LayerKeys::kPerLayer;
+  }
+  return keys;
+}
+
+std::string key_outside_layers(const Model& model, const Placed& placed) {
+  return std::string(megatron_stem(model, Tower::kMain).root) + placed.names().front();
+}
+
 bool has_component(std::string_view key, std::string_view component) {
   return ("." + std::string(key.substr(0, key.find('/'))) + ".")
              .find("." + std::string(component) + ".") != std::string::npos;
@@ -194,87 +153,99 @@ bool has_component(std::string_view key, std::string_view component) {
 
 }  // namespace
 
-Rows grouped_qkv(const Model& model, const Role& query) {
-  return grouped(model, {query, query.with(Kind::kKey), query.with(Kind::kValue)},
-                 model.architecture().kv_heads);
-}
-
-LatentNormNames latent_norm_names(Kind norm) {
-  const std::string_view vector = norm == Kind::kLatentNorm ? "kv" : "q";
-  return {fmt::format("self_attention.linear_{}_up_proj.layer_norm_weight", vector),
-          fmt::format("self_attention.{}_layernorm.weight", vector)};
-}
-
-std::string_view mtp_name(Kind kind) {
-  switch (kind) {
-    // clang-format off
-    case Kind::kMtpEmbeddingNorm: return "enorm.weight";
-    case Kind::kMtpHiddenNorm:    return "hnorm.weight";
-    case Kind::kMtpMerge:         return "eh_proj.weight";
-    case Kind::kMtpFinalNorm:     return "final_layernorm.weight";
-    // Megatron, like the engines, uses the model's own and never asks for these two.
-    case Kind::kMtpEmbedding:     return "embed_tokens.weight";
-    case Kind::kMtpHead:          return "shared_head.head.weight";
-    default:                      return {};
-      // clang-format on
+Placed megatron_place_of(const Model& model, size_t parameter) {
+  const Places& own = family_of(model).megatron.places;
+  const Module& module = *model[parameter].module;
+  std::optional<Placed> placed = placed_with(model, parameter, {own, module.megatron});
+  if (!placed) {
+    fail("Reloom has no Megatron layout for the {} of {} ({})", module.name, model.model_type(),
+         model[parameter].name);
   }
+  return std::move(*placed);
+}
+
+std::optional<Placed> megatron_placed(const Model& model, size_t parameter) {
+  Placed placed = megatron_place_of(model, parameter);
+  if (placed.parts.front() != parameter) return std::nullopt;
+  return placed;
+}
+
+Placed megatron_head(const Model& model) {
+  Placed head = tied_head(model, {family_of(model).megatron.places, modules::decoder().megatron});
+  head.parts = {model.head()};
+  return head;
+}
+
+const Stem& megatron_stem(const Model& model, Tower tower) {
+  return family_of(model).megatron.stems[static_cast<size_t>(tower)];
+}
+
+bool is_stacked(const Stem& stem, LayerKeys keys) {
+  return stem.stacking == Stem::Stacking::kAlways ||
+         (stem.stacking == Stem::Stacking::kAsAsked && keys == LayerKeys::kStacked);
+}
+
+int megatron_layers(const Model& model, Tower tower) {
+  const Stem& stem = megatron_stem(model, tower);
+  if (!stem.layer_a_module || !stem.inner.empty()) return model.layers(tower);
+  int count = 0;
+  for (const Parameter& parameter : model.parameters()) {
+    if (parameter.tower == tower) count = std::max(count, parameter.block + 1);
+  }
+  return count;
+}
+
+bool layers_differ(const Model& model) {
+  const Stem& stem = megatron_stem(model, Tower::kMain);
+  std::map<std::pair<std::string_view, Dims>, int> counts;
+  for (const Parameter& parameter : model.parameters()) {
+    if (parameter.tower != Tower::kMain || parameter.layer == kNoLayer) continue;
+    ++counts[{parameter.local_name(), parameter.shape}];
+  }
+  return stem.layer_a_module || std::ranges::any_of(counts, [&](const auto& each) {
+           return each.second != model.layers();
+         });
+}
+
+std::string megatron_embedding_key(const Model& model) {
+  return key_outside_layers(model, megatron_place_of(model, model.embedding()));
+}
+
+std::string within_experts(std::string name, std::string_view inserted) {
+  constexpr std::string_view kExperts = "experts.";
+  return name.insert(name.find(kExperts) + kExperts.size(), inserted);
 }
 
 bool is_mtp_key(std::string_view key) {
-  return key.starts_with("mtp.layers.") || key.starts_with("module.mtp.layers.");
+  return key.starts_with("mtp.layers.") || key.find(".mtp.layers.") != std::string_view::npos;
 }
 
 Layout megatron_layout(const Model& model, const MegatronOptions& options) {
-  const Architecture& architecture = model.architecture();
-  if (options.layer_keys == LayerKeys::kStacked && architecture.any_layer(&LayerRole::moe) &&
-      !architecture.every_layer(&LayerRole::moe)) {
+  if (is_stacked(megatron_stem(model, Tower::kMain), options.layer_keys) && layers_differ(model)) {
     fail(
-        "stacked layer keys need layers that are all alike, and this model mixes dense and MoE "
-        "layers; it needs per-layer keys");
+        "stacked layer keys need layers that are all alike, and this model mixes kinds, such as "
+        "dense and MoE layers; it needs per-layer keys");
   }
-  return Builder(model, options).build();
+  return KeyBuilder(model, options).build();
 }
 
 MegatronOptions detect_megatron_options(
     const Model& model, const std::function<const Dims*(std::string_view)>& shape_of) {
   MegatronOptions options;
+  options.has = [shape_of](std::string_view key) { return shape_of(key) != nullptr; };
+  const std::string embedding = megatron_embedding_key(model);
+  const std::string head = key_outside_layers(model, megatron_head(model));
   // NeMo 2 saves the wrapper's keys.
-  if (shape_of("module." + std::string(kEmbeddingKey)) != nullptr) options.prefix = "module.";
-  const auto find = [&](std::string_view key) {
-    return shape_of(options.prefix + std::string(key));
-  };
-  const auto rows_of = [&](std::string_view key) {
-    const Dims* shape = find(key);
+  if (options.has("module." + embedding)) options.prefix = "module.";
+  const auto rows_of = [&](const std::string& key) {
+    const Dims* shape = shape_of(options.prefix + key);
     return shape == nullptr || shape->empty() ? 0 : (*shape)[0];
   };
-  options.embedding_rows = rows_of(kEmbeddingKey);
-  options.head_rows = rows_of(kHeadKey);
-  options.tied_head_stored = model.architecture().tied_embeddings && find(kHeadKey) != nullptr;
-
-  const auto in_any_layer = [&](std::string_view key, bool two_keys_only = false) {
-    for (int layer = 0; const LayerRole& role : model.architecture().layers) {
-      const bool found = find(fmt::format("decoder.layers.{}.{}", layer++, key)) != nullptr;
-      if (found && (!two_keys_only || has_two_norm_keys(model.architecture(), role.moe)))
-        return true;
-    }
-    return false;
-  };
-  if (in_any_layer("mlp.linear_fc1.weight_w") ||
-      in_any_layer("mlp.experts.experts.0.linear_fc1.weight_w")) {
-    options.layer_keys = LayerKeys::kSingleton;
-  } else if (in_any_layer("self_attention.linear_qkv.weight") ||
-             in_any_layer("self_attention.linear_kv_up_proj.weight")) {
-    options.layer_keys = LayerKeys::kPerLayer;
-  }
-  const auto has_norm = [&](std::string_view key, bool two_keys_only = true) {
-    return find(fmt::format("decoder.layers.{}", key)) != nullptr ||
-           in_any_layer(key, two_keys_only);
-  };
-  options.local_norm_key = has_norm(kLocalNormKey);
-  options.engine_norm_key = has_norm(kEngineNormKey) || !options.local_norm_key;
-  const LatentNormNames latent = latent_norm_names(Kind::kLatentNorm);
-  options.local_latent_keys = has_norm(latent.local, false);
-  options.engine_latent_keys = has_norm(latent.engine, false) || !options.local_latent_keys;
+  options.embedding_rows = rows_of(embedding);
+  options.head_rows = rows_of(head);
+  options.tied_head_stored = model.is_tied() && options.has(options.prefix + head);
+  options.layer_keys = stored_layer_keys(
+      model, [&](std::string_view key) { return options.has(options.prefix + std::string(key)); });
   return options;
 }
 

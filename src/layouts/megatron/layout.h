@@ -4,14 +4,17 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
 
-#include "layouts/layout.h"
 #include "layouts/megatron/options.h"
+#include "layouts/resolver.h"
 
 namespace reloom {
 
 // The global tensors of a torch_dist checkpoint. They do not depend on TP, PP or EP.
+
+// Some norms have one key under Transformer Engine's spec and another under the local one. With
+// both keys, either kind of model loads the checkpoint.
+enum class Spec : std::uint8_t { kBoth, kTransformerEngine, kLocal };
 
 struct MegatronOptions {
   LayerKeys layer_keys = LayerKeys::kStacked;
@@ -19,37 +22,35 @@ struct MegatronOptions {
   // Rows of the embedding and the head, padding included. 0: the vocabulary.
   int64_t embedding_rows = 0;
   int64_t head_rows = 0;
-  // The norm before the experts has one key under Transformer Engine and another in the local
-  // spec. With both, either kind of model loads the checkpoint. Under latent attention it is a
-  // dense layer's norm that has these two keys, and the specs use them the other way round.
-  bool engine_norm_key = true;
-  bool local_norm_key = true;
-  // Likewise for the norms of the latent vectors.
-  bool engine_latent_keys = true;
-  bool local_latent_keys = true;
+  Spec spec = Spec::kBoth;
+  HasTensor has{};  // If set, only those of a norm's keys that the checkpoint has.
   bool tied_head_stored = false;
 };
 
 Layout megatron_layout(const Model& model, const MegatronOptions& options);
 
-// The options that a checkpoint's index dictates. `shape_of` is null for a key that it lacks.
+// The options that a checkpoint's index dictates. `shape_of` is null for a key that it lacks; they
+// keep a copy of it.
 MegatronOptions detect_megatron_options(
     const Model& model, const std::function<const Dims*(std::string_view)>& shape_of);
 
-// For each KV group: its query heads, its key head, its value head.
-Rows grouped_qkv(const Model& model, const Role& query);
+// The Megatron row of a parameter, if it is the first that the row places.
+std::optional<Placed> megatron_placed(const Model& model, size_t parameter);
+// The row that has it, first or not. A parameter with none is an error that names its module.
+Placed megatron_place_of(const Model& model, size_t parameter);
+// That of the head, holding the embedding if they are tied.
+Placed megatron_head(const Model& model);
+const Stem& megatron_stem(const Model& model, Tower tower);
+bool is_stacked(const Stem& stem, LayerKeys keys);
+// How many layers Megatron counts in the tower.
+int megatron_layers(const Model& model, Tower tower = Tower::kMain);
+// Whether they differ, so that no tensor can hold them all.
+bool layers_differ(const Model& model);
+std::string megatron_embedding_key(const Model& model);
 
-// The two names of the norm of a latent vector, within a layer.
-struct LatentNormNames {
-  std::string engine;
-  std::string local;
-};
-LatentNormNames latent_norm_names(Kind norm);
+// "mlp.experts.linear_fc1" with `inserted` after its "experts.".
+std::string within_experts(std::string name, std::string_view inserted);
 
-// The name, within an MTP layer, of a parameter that is not its inner layer's. Otherwise empty.
-std::string_view mtp_name(Kind kind);
-// What precedes the inner layer's keys.
-constexpr std::string_view kMtpInnerLayer = "transformer_layer.";
 bool is_mtp_key(std::string_view key);
 
 constexpr std::string_view kExtraStateRule = "extra state";

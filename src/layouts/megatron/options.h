@@ -2,10 +2,9 @@
 
 #include <cstdint>
 
-namespace reloom {
+#include "models/megatron_flavor.h"
 
-// Who will load the checkpoint.
-enum class MegatronFlavor : std::uint8_t { kMegatron, kSlime, kBridge };
+namespace reloom {
 
 enum class LayerKeys : std::uint8_t {
   kStacked,    // One tensor holds every layer.

@@ -1,7 +1,6 @@
 #include "layouts/megatron/padding.h"
 
 #include "base/checked.h"
-#include "layouts/megatron/facts.h"
 
 namespace reloom {
 namespace {
@@ -15,9 +14,9 @@ int64_t padded(int64_t vocab, int64_t multiple, int64_t ranks) {
 
 // A padded size alone accounts for nothing: Megatron-LM derives it from the tokenizer, which may
 // have grown.
-bool states_both_sizes(const Json& facts, int64_t rows) {
-  const auto vocab = optional_value<int64_t>(facts, fact::kVocab);
-  return vocab && optional_value<int64_t>(facts, fact::kPaddedVocab).value_or(*vocab) == rows;
+bool states_both_sizes(const Json& fields, int64_t rows) {
+  const auto vocab = optional_value<int64_t>(fields, "vocab_size");
+  return vocab && optional_value<int64_t>(fields, kPaddedVocabField).value_or(*vocab) == rows;
 }
 
 }  // namespace
@@ -25,11 +24,12 @@ bool states_both_sizes(const Json& facts, int64_t rows) {
 void check_padding(const Embedding& embedding, int64_t vocab,
                    std::span<const StatedSettings> trainer, const Json& config) {
   const auto [rows, ranks] = embedding;
-  if (rows <= vocab || optional_value<int64_t>(config, fact::kPaddedVocab) == rows) return;
+  if (rows <= vocab || optional_value<int64_t>(config, kPaddedVocabField) == rows) return;
   int64_t multiple = kDefaultMultiple;
   for (const StatedSettings& source : trainer) {
     if (states_both_sizes(source.values, rows)) return;
-    multiple = optional_value<int64_t>(source.values, fact::kVocabMultiple).value_or(multiple);
+    const auto stated = optional_value<int64_t>(source.values, "make_vocab_size_divisible_by");
+    if (stated.value_or(0) > 0) multiple = *stated;
   }
   const int64_t by_rule = padded(vocab, multiple, ranks);
   // The second is a size that was padded once and then given to runs of any TP.

@@ -10,6 +10,8 @@ namespace reloom {
 // Rows of an embedding past the config's vocabulary are padding, or tokens added in training. Only
 // the trainer's settings or Megatron's rule can tell which.
 
+constexpr std::string_view kPaddedVocabField = "padded_vocab_size";
+
 struct Embedding {
   std::int64_t rows = 0;
   std::int64_t ranks = 1;  // The tensor parallel size.

@@ -1,6 +1,10 @@
 #include "layouts/megatron/records.h"
 
+#include <set>
+#include <tuple>
+
 #include "layouts/megatron/layout.h"
+#include "models/module.h"
 
 namespace reloom {
 namespace {
@@ -12,30 +16,14 @@ struct Cut {
   int64_t parts;
 };
 
-Cut cut_for(const Role& role) {
-  const int64_t slices = role.is_matrix() ? kTensorParallelSlices : 1;
-  switch (role.kind) {
-    case Kind::kEmbedding:
-    case Kind::kHead:
-    case Kind::kQuery:
-    case Kind::kQueryUp:
-    case Kind::kLatentUp:
-    case Kind::kMtpEmbedding:
-    case Kind::kMtpMerge:
-    case Kind::kMtpHead:
-      return {kRow, slices};
-    case Kind::kGate:
-    case Kind::kSharedGate:
-      return {kRow, 2 * slices};
-    case Kind::kOutput:
-    case Kind::kDown:
-    case Kind::kSharedDown:
-      return {role.bias ? kRow : kColumn, slices};
-    case Kind::kExpertGate:
-      return {kRow, 2};
-    default:
-      return {kRow, 1};
-  }
+Cut cut_for(const Parameter& parameter, const Placed& placed) {
+  const Split split = placed.place.split;
+  // Experts are shared out whole.
+  const int64_t slices = parameter.is_matrix() && !parameter.per_expert ? kTensorParallelSlices : 1;
+  if (split == Split::kWhole || split == Split::kRowsOrWhole) return {kRow, 1};
+  if (split == Split::kColumns) return {parameter.is_matrix() ? kColumn : kRow, slices};
+  const bool joined = split == Split::kEachPart && placed.place.sections.empty();
+  return {kRow, slices * (joined ? std::ssize(placed.parts) : 1)};
 }
 
 void add_slices(Record record, size_t axis, int64_t parts, std::vector<Record>& records) {
@@ -47,21 +35,60 @@ void add_slices(Record record, size_t axis, int64_t parts, std::vector<Record>& 
   }
 }
 
-// Those that make a layer's queries, keys and values.
-std::vector<const char*> input_modules(const Model& model) {
-  if (!model.architecture().latent) return {"self_attention.linear_qkv"};
-  std::vector<const char*> modules = {"input_layernorm", "self_attention.linear_kv_down_proj",
-                                      "self_attention.linear_kv_up_proj",
-                                      "self_attention.kv_layernorm"};
-  if (model.find({Kind::kQuery, 0})) {
-    modules.push_back("self_attention.linear_q_proj");
-  } else {
-    modules.insert(modules.end(),
-                   {"self_attention.linear_q_down_proj", "self_attention.linear_q_up_proj",
-                    "self_attention.q_layernorm"});
+class ExtraStateKeys {
+ public:
+  ExtraStateKeys(const Model& model, LayerKeys keys) : model_(model), keys_(keys) {}
+
+  std::vector<std::string> build() && {
+    const std::string norm = megatron_place_of(model_, model_.index("final_norm")).names().front();
+    result_.push_back(fmt::format("{}{}._extra_state/shard_0_1",
+                                  megatron_stem(model_, Tower::kMain).root,
+                                  norm.substr(0, norm.rfind('.'))));
+    std::set<std::tuple<Tower, int, const Module*>> seen;
+    for (size_t index = 0; index < model_.parameters().size(); ++index) {
+      const Parameter& parameter = model_[index];
+      if (parameter.layer == kNoLayer) continue;
+      if (seen.emplace(parameter.tower, parameter.layer, parameter.module).second)
+        add_module(index);
+    }
+    return std::move(result_);
   }
-  return modules;
-}
+
+ private:
+  void add_module(size_t first) {
+    const Parameter& parameter = model_[first];
+    const Stem& stem = megatron_stem(model_, parameter.tower);
+    const bool stacked = is_stacked(stem, keys_);
+    const int layer = layer_number(model_, parameter, stem);
+    const int layers = stacked ? megatron_layers(model_, parameter.tower) : 1;
+    const std::string prefix =
+        prefixes_of(parameter, stem, stacked ? std::nullopt : std::optional(layer)).front();
+    const auto add = [&](std::string_view name, const std::string& shard) {
+      result_.push_back(fmt::format("{}{}._extra_state/shard_{}", prefix, name, shard));
+    };
+    std::vector<std::string> of_experts;
+    int64_t experts = 0;
+    for (const auto& [name, part] : parameter.module->extra_state) {
+      const std::optional<size_t> found = model_.beside(first, part);
+      if (!found) continue;
+      if (model_[*found].per_expert) {
+        of_experts.push_back(within_experts(std::string(name), "experts."));
+        experts = model_[*found].size[kExpert];
+      } else {
+        add(name, fmt::format("{}_{}", stacked ? layer : 0, layers));
+      }
+    }
+    for (int64_t expert = 0; expert < experts; ++expert) {
+      const std::string shard = stacked ? fmt::format("{}.{}_{}.{}", layer, expert, layers, experts)
+                                        : fmt::format("{}_{}", expert, experts);
+      for (const std::string& name : of_experts) add(name, shard);
+    }
+  }
+
+  const Model& model_;
+  LayerKeys keys_;
+  std::vector<std::string> result_;
+};
 
 }  // namespace
 
@@ -86,7 +113,7 @@ std::vector<Record> megatron_records(const Model& model, const Layout& layout) {
   for (const auto& [tensor, piece] : starts) {
     Record record{tensor, {piece->origin, layout[tensor].shape}};
     if (layout[tensor].stacked) record.box.shape[0] = 1;
-    const Cut cut = cut_for(model[piece->parameter].role);
+    const Cut cut = cut_for(model[piece->parameter], megatron_place_of(model, piece->parameter));
     const int expert_axis = piece->along[kExpert].axis;
     for (int64_t expert = 0; expert < piece->region[kExpert].size; ++expert) {
       if (expert_axis != Along::kNowhere) {
@@ -100,49 +127,7 @@ std::vector<Record> megatron_records(const Model& model, const Layout& layout) {
 }
 
 std::vector<std::string> megatron_extra_state_keys(const Model& model, LayerKeys keys) {
-  const Architecture& architecture = model.architecture();
-  std::vector<std::string> result = {"decoder.final_layernorm._extra_state/shard_0_1"};
-  for (int layer = 0; layer < model.all_layers(); ++layer) {
-    const bool mtp = layer >= model.layers();
-    const bool stacked = keys == LayerKeys::kStacked && !mtp;
-    std::string prefix = stacked ? "decoder.layers." : fmt::format("decoder.layers.{}.", layer);
-    const auto add = [&](std::string_view module) {
-      result.push_back(fmt::format("{}{}._extra_state/shard_{}_{}", prefix, module,
-                                   stacked ? layer : 0, stacked ? model.layers() : 1));
-    };
-    if (mtp) {
-      prefix = fmt::format("mtp.layers.{}.", layer - model.layers());
-      for (const char* module : {"enorm", "hnorm", "eh_proj", "final_layernorm"}) add(module);
-      prefix += kMtpInnerLayer;
-    }
-    for (const char* module : input_modules(model)) add(module);
-    add("self_attention.core_attention");
-    add("self_attention.linear_proj");
-    if (architecture.qk_norm) {
-      add("self_attention.q_layernorm");
-      add("self_attention.k_layernorm");
-    }
-    if (!model.find({Kind::kRouter, layer})) {
-      add("mlp.linear_fc1");
-      add("mlp.linear_fc2");
-      continue;
-    }
-    add("pre_mlp_layernorm");
-    if (architecture.shared_width > 0) {
-      add("mlp.shared_experts.linear_fc1");
-      add("mlp.shared_experts.linear_fc2");
-    }
-    for (int64_t expert = 0; expert < architecture.experts; ++expert) {
-      const std::string shard =
-          stacked ? fmt::format("{}.{}_{}.{}", layer, expert, model.layers(), architecture.experts)
-                  : fmt::format("{}_{}", expert, architecture.experts);
-      for (const int linear : {1, 2}) {
-        result.push_back(fmt::format("{}mlp.experts.experts.linear_fc{}._extra_state/shard_{}",
-                                     prefix, linear, shard));
-      }
-    }
-  }
-  return result;
+  return ExtraStateKeys(model, keys).build();
 }
 
 }  // namespace reloom

@@ -6,74 +6,94 @@
 
 #include "base/error.h"
 #include "base/text.h"
-#include "layouts/megatron/facts.h"
-#include "layouts/megatron/unsupported.h"
+#include "layouts/megatron/padding.h"
+#include "layouts/megatron/stated.h"
 #include "layouts/mtp.h"
+#include "models/comparing.h"
 #include "models/config.h"
 #include "models/family.h"
+#include "models/launch.h"
+#include "models/modules/latent_attention.h"
+#include "models/modules/rope.h"
 
 namespace reloom {
 namespace {
 
-// The facts of several sources, the first to state one winning.
+struct Witness {
+  std::string origin;
+  Settings stated;
+};
+
+// What several sources state, the first to state a setting winning.
 struct Merged {
-  Json facts = Json::object();
-  std::map<std::string, std::string> origins;
+  Settings settings;
   std::vector<std::string> disagreements;
 };
 
 // A factor means nothing under another kind of scaling.
-bool is_foreign_rope_fact(const std::string& name, const Json& source, const Json& merged) {
-  const Json* own = find_value(source, fact::kRopeType);
-  const Json* chosen = find_value(merged, fact::kRopeType);
-  return name.starts_with(fact::kRopeScaling) && name != fact::kRopeType && own != nullptr &&
-         chosen != nullptr && *own != *chosen;
+const SettingValue* testimony(const Witness& source, const AnySetting& setting,
+                              const Settings& merged) {
+  const bool other_scaling = setting.name.starts_with(kRopeScaling) && &setting != &kRopeType &&
+                             source.stated.has(kRopeType) && merged.has(kRopeType) &&
+                             source.stated[kRopeType] != merged[kRopeType];
+  return other_scaling ? nullptr : source.stated.stated(setting);
 }
 
-Merged merge(const std::vector<StatedSettings>& sources) {
+Merged merge(const std::vector<Witness>& sources, const Family* family) {
+  const std::vector<SettingRow> rows = setting_rows(family);
   Merged merged;
-  for (const StatedSettings& source : sources) {
-    for (const auto& [name, value] : source.values.items()) {
-      if (merged.facts.contains(name) || is_foreign_rope_fact(name, source.values, merged.facts)) {
-        continue;
+  std::map<const AnySetting*, const Witness*> winners;
+  for (const SettingRow& row : rows) {
+    for (const Witness& source : sources) {
+      const SettingValue* value = testimony(source, *row.setting, merged.settings);
+      if (value != nullptr && winners.emplace(row.setting, &source).second) {
+        merged.settings.set_value(*row.setting, *value);
       }
-      merged.facts[name] = value;
-      merged.origins[name] = source.origin;
     }
   }
-  for (const std::string& name : deciding_facts(merged.facts)) {
-    for (const StatedSettings& source : sources) {
-      const Json* value = find_value(source.values, name);
-      if (value == nullptr || is_foreign_rope_fact(name, source.values, merged.facts) ||
-          same_fact(merged.facts.at(name), *value)) {
-        continue;
-      }
-      // Patterns are shown whole, since they may differ in the last layer.
-      merged.disagreements.push_back(
-          fmt::format("{} is {} in {}, but {} in {}", name, merged.facts.at(name).dump(),
-                      merged.origins.at(name), value->dump(), source.origin));
+  for (const SettingRow& row : rows) {
+    const AnySetting& setting = *row.setting;
+    if (!row.when(merged.settings)) {
+      if (!row.is(SettingRow::kKept)) merged.settings.erase(setting);
+      continue;
+    }
+    const SettingValue chosen = merged.settings.value(setting);
+    for (const Witness& source : sources) {
+      const SettingValue* value = testimony(source, setting, merged.settings);
+      if (value == nullptr || same_value(chosen, *value)) continue;
+      merged.disagreements.push_back(fmt::format("{} is {} in {}, but {} in {}", setting.name,
+                                                 setting.text(chosen), winners.at(&setting)->origin,
+                                                 setting.text(*value), source.origin));
     }
   }
   return merged;
 }
 
 // Megatron-LM's vocab_size is often the tokenizer's, and a config's counts some of the padding.
-void accept_vocab_within_padding(const Json& config, Json& trainer) {
-  const Json* wanted = find_value(config, fact::kVocab);
-  const Json* used = find_value(trainer, fact::kVocab);
-  const Json* padded = find_value(trainer, fact::kPaddedVocab);
-  if (wanted == nullptr || padded == nullptr) return;
-  if (*wanted > *padded) {
-    if (used == nullptr) trainer[fact::kVocab] = *padded;
-  } else if (used != nullptr && *used <= *wanted) {
-    trainer[fact::kVocab] = *wanted;
-  }
+Witness hear_trainer(const StatedSettings& trainer, const Family* family,
+                     std::optional<int64_t> wanted_vocab) {
+  return in_context(trainer.origin, [&] {
+    Witness source{trainer.origin, stated_by_fields(trainer.values, family)};
+    const auto padded = optional_value<int64_t>(trainer.values, kPaddedVocabField);
+    if (!wanted_vocab || !padded) return source;
+    const std::optional<int64_t> used = source.stated.find(kVocab);
+    if (*wanted_vocab > *padded) {
+      if (!used) source.stated.set(kVocab, *padded);
+    } else if (used && *used <= *wanted_vocab) {
+      source.stated.set(kVocab, *wanted_vocab);
+    }
+    return source;
+  });
 }
 
-void ask_for_missing(const Json& facts, bool trainer_spoke) {
-  std::vector<std::string> missing = deciding_facts(facts);
-  missing.emplace_back(fact::kMaxPositions);
-  std::erase_if(missing, [&](const std::string& name) { return facts.contains(name); });
+void ask_for_missing(const Settings& merged, const Family* family,
+                     const std::vector<StatedSettings>& trainer, bool trainer_spoke) {
+  std::vector<std::string> missing;
+  for (const SettingRow& row : setting_rows(family)) {
+    const bool needed = row.when(merged) && !row.is(SettingRow::kOptional);
+    if (needed && !merged.has(*row.setting)) missing.emplace_back(row.setting->name);
+  }
+  if (!merged.has(kMaxPositions)) missing.emplace_back(kMaxPositions.name);
   if (missing.empty()) return;
   if (!trainer_spoke) {
     fail(
@@ -82,9 +102,10 @@ void ask_for_missing(const Json& facts, bool trainer_spoke) {
         "with its model_type");
   }
   std::string hint;
-  if (!facts.contains(fact::kVocab) && facts.contains(fact::kPaddedVocab)) {
-    hint = fmt::format(" (padded_vocab_size, {}, counts padding too)",
-                       facts.at(fact::kPaddedVocab).dump());
+  for (const StatedSettings& source : trainer) {
+    const Json* padded = find_value(source.values, kPaddedVocabField);
+    if (padded == nullptr || merged.has(kVocab) || !hint.empty()) continue;
+    hint = fmt::format(" (padded_vocab_size, {}, counts padding too)", padded->dump());
   }
   fail(
       "the checkpoint does not state {}{}. Pass --config with the Hugging Face model that it was "
@@ -92,89 +113,132 @@ void ask_for_missing(const Json& facts, bool trainer_spoke) {
       join(missing, ", "), hint);
 }
 
-// What `other` changes of the model that `facts` describe.
-std::vector<std::string> changes(const Json& facts, const Json& other) {
+// What `other` changes of the model that was merged.
+std::vector<std::string> changes(const Settings& merged, const Settings& other) {
+  const Settings effects = settings_in_effect(other);
   std::vector<std::string> changed;
-  for (const std::string& name : deciding_facts(facts)) {
-    const Json* value = find_value(other, name);
-    if (value != nullptr && !same_fact(facts.at(name), *value)) {
-      changed.push_back(fmt::format("{} as {}", name, json_brief(facts.at(name))));
+  for (const SettingRow& row : setting_rows(other.family)) {
+    const SettingValue* ours = merged.stated(*row.setting);
+    const SettingValue* theirs = effects.stated(*row.setting);
+    if (!row.when(merged) || ours == nullptr || theirs == nullptr || same_value(*ours, *theirs)) {
+      continue;
     }
+    changed.push_back(fmt::format("{} as {}", row.setting->name, row.setting->text(*ours)));
   }
   return changed;
 }
 
-// A family fits if its config.json can state the model: that is, reading one gives the model back.
-MegatronModel in_family(const Json& facts, Architecture model, const Json& base) {
-  Json config = write_config(model, base);
-  model = read_architecture(config);
-  if (const auto lost = changes(facts, facts_of(model)); !lost.empty()) {
-    fail("its config cannot state {}", list_some(lost));
+void check_patterns(const Settings& merged, const Family* family) {
+  for (const SettingRow& row : setting_rows(family)) {
+    const auto* pattern = std::get_if<PerLayer>(merged.stated(*row.setting));
+    if (pattern == nullptr || std::ssize(*pattern) == merged[kLayers]) continue;
+    fail("{} covers {} layers, but {} is {}", row.setting->name, pattern->size(), kLayers.name,
+         merged[kLayers]);
   }
-  return {std::move(model), std::move(config), {}};
 }
 
-MegatronModel in_first_family(const Json& facts, const Json& base) {
-  Architecture model = architecture_of(facts);
+// A family fits if its config.json can state the model: that is, reading one gives the model back.
+MegatronModel in_family(const Settings& merged, const Family& family, const Json& base) {
+  Settings whole = merged;
+  whole.family = &family;
+  for (const Module* module : modules_to_compare(&family)) {
+    if (module->complete != nullptr) module->complete(whole);
+  }
+  Json config = write_config(whole, base);
+  Settings read = read_config(config, family);
+  if (const auto lost = changes(merged, read); !lost.empty()) {
+    fail("its config cannot state {}", list_some(lost));
+  }
+  require_known_maths(read, "Megatron");
+  return {std::move(read), std::move(config), {}};
+}
+
+MegatronModel in_first_family(const Settings& merged, std::span<const Family> candidates,
+                              const Json& base) {
   std::vector<std::string> reasons;
-  for (const Family* candidate : families()) {
-    const std::string_view family = candidate->model_type;
-    model.family = family;
+  for (const Family& family : candidates) {
     try {
-      MegatronModel found = in_family(facts, model, base);
-      found.notes.push_back(fmt::format("the checkpoint's settings are those of {}", family));
+      MegatronModel found = in_family(merged, family, base);
+      found.notes.push_back(
+          fmt::format("the checkpoint's settings are those of {}", family.model_type));
       return found;
     } catch (const Error& error) {
-      reasons.push_back(fmt::format("{}: {}", family, error.what()));
+      reasons.push_back(fmt::format("{}: {}", family.model_type, error.what()));
     }
   }
-  fail("the checkpoint's settings fit no supported family ({})", join(reasons, "; "));
+  fail(
+      "the checkpoint's settings fit no supported family that they alone can name ({}). Pass "
+      "--config with the Hugging Face model that it was trained from",
+      join(reasons, "; "));
 }
 
 // Megatron-LM has no flags for these two, so its args record them only if a provider set them. With
 // other values in the config, only the user knows which were trained.
-void presume_default_betas(const Architecture& configured, std::vector<StatedSettings>& trainer) {
-  static constexpr const char* kFast = "rope_scaling.beta_fast";
-  const auto states = [](const StatedSettings& source) { return source.values.contains(kFast); };
-  if (trainer.empty() || !configured.latent || std::ranges::any_of(trainer, states) ||
-      optional_value<std::string>(trainer.front().values, fact::kRopeType) != "yarn") {
+void presume_default_betas(std::vector<Witness>& trainer) {
+  const auto states = [](const Witness& source) { return source.stated.has(kBetaFast); };
+  if (trainer.empty() || std::ranges::any_of(trainer, states) ||
+      trainer.front().stated[kRopeType] != "yarn") {
     return;
   }
-  const Rope usual;
-  trainer.push_back({"Megatron's defaults, which hold unless the model provider replaced them",
-                     {{kFast, usual.beta_fast}, {"rope_scaling.beta_slow", usual.beta_slow}}});
+  Settings usual;
+  usual.set(kBetaFast, kBetaFast.off);
+  usual.set(kBetaSlow, kBetaSlow.off);
+  trainer.push_back(
+      {"Megatron's defaults, which hold unless the model provider replaced them", usual});
 }
 
-bool trained_with_other_latent_eps(const Architecture& model,
+bool trained_with_other_latent_eps(const Settings& settings,
                                    const std::vector<StatedSettings>& trainer) {
   const auto set_it = [](const StatedSettings& source) {
-    return same_fact(source.values.value(fact::kLatentEps, Json()), LatentAttention::kNormEps);
+    const auto eps = optional_value<double>(source.values, "attention_latent_norm_epsilon");
+    return eps && same_value(*eps, kLatentNormEps);
   };
-  return model.latent && !same_fact(model.norm_eps, LatentAttention::kNormEps) &&
-         !trainer.empty() && std::ranges::none_of(trainer, set_it);
+  return has_other_latent_eps(settings) && !trainer.empty() &&
+         std::ranges::none_of(trainer, set_it);
 }
 
-std::optional<std::int64_t> stated_layers(const std::vector<StatedSettings>& trainer) {
+std::optional<int64_t> stated_layers(const std::vector<StatedSettings>& trainer) {
   for (const StatedSettings& source : trainer) {
-    if (const auto layers = optional_value<std::int64_t>(source.values, fact::kLayers)) {
-      return layers;
-    }
+    const auto layers = in_context(source.origin, [&] {
+      const auto count = optional_value<int64_t>(source.values, "num_layers");
+      return count ? std::optional(checked_layer_count(*count)) : std::nullopt;
+    });
+    if (layers) return layers;
   }
   return std::nullopt;
+}
+
+void add_notes(const Merged& merged, const std::vector<StatedSettings>& trainer,
+               bool positions_given, MegatronModel& model) {
+  for (const std::string& disagreement : merged.disagreements) {
+    model.notes.push_back(disagreement + "; the first was taken");
+  }
+  if (trained_with_other_latent_eps(model.settings, trainer)) {
+    model.notes.push_back(fmt::format(
+        "Megatron trained the latent norms with an epsilon of {}, which vLLM also uses; "
+        "transformers and Reloom run them with {} whatever the config says",
+        model.settings[kNormEps], kLatentNormEps));
+  }
+  if (!positions_given) {
+    model.notes.push_back(fmt::format(
+        "max_position_embeddings is the trainer's {}; --config can give the model's own",
+        model.settings[kMaxPositions]));
+  }
 }
 
 }  // namespace
 
 void check_live_settings(const Json& fields, const Json& config) {
-  const Architecture architecture = read_architecture(config);
-  const Json config_facts = facts_of(architecture);
-  if (optional_value<std::int64_t>(fields, "mtp_num_layers") > 0 && !can_have_mtp(architecture)) {
-    refuse_setting("mtp_num_layers", fields.at("mtp_num_layers"),
-                   fmt::format("{} has no names for {}", architecture.family, kMtpRule));
+  const Settings settings = read_config(config);
+  require_known_maths(settings, "Megatron");
+  if (optional_value<int64_t>(fields, "mtp_num_layers") > 0 && !can_have_mtp(settings)) {
+    refuse_field("mtp_num_layers", fields.at("mtp_num_layers"),
+                 fmt::format("{} has no names for {}", settings.family->model_type, kMtpRule));
   }
-  StatedSettings live = settings_from_fields(fields, "the Megatron model");
-  accept_vocab_within_padding(config_facts, live.values);
-  const Merged merged = merge({{"the config", config_facts}, live});
+  const Merged merged =
+      merge({{"the config", settings_in_effect(settings)},
+             hear_trainer({"the Megatron model", fields}, settings.family, settings[kVocab])},
+            settings.family);
   if (!merged.disagreements.empty()) {
     fail("the config is not this model's: {}", join(merged.disagreements, "; "));
   }
@@ -182,58 +246,58 @@ void check_live_settings(const Json& fields, const Json& config) {
 
 MegatronModel resolve_megatron_model(const std::vector<StatedSettings>& trainer,
                                      const std::optional<StatedSettings>& config, Prefer prefer) {
-  const std::optional<std::int64_t> layers = stated_layers(trainer);
-  std::vector<StatedSettings> sources = trainer;
-  std::optional<Architecture> complete;
-  Json config_facts = Json::object();
+  const std::optional<int64_t> layers = stated_layers(trainer);
+  std::optional<Settings> complete;
+  Settings configured;
   if (config) {
-    config_facts = in_context(config->origin, [&] {
+    configured = in_context(config->origin, [&] {
       if (find_value(config->values, "model_type") == nullptr) {
-        return facts_of_partial_config(config->values, layers);
+        return stated_by_partial_config(config->values, layers);
       }
-      return facts_of(complete.emplace(read_architecture(config->values)));
+      return settings_in_effect(complete.emplace(read_config(config->values)));
     });
-    if (complete) presume_default_betas(*complete, sources);
-    for (StatedSettings& source : sources) accept_vocab_within_padding(config_facts, source.values);
+  }
+  const Family* family = complete ? complete->family : family_named_by_code(trainer);
+  std::vector<Witness> sources;
+  for (const StatedSettings& source : trainer) {
+    in_context(source.origin, [&] { refuse_foreign_code(source.values, family); });
+    sources.push_back(hear_trainer(source, family, configured.find(kVocab)));
+  }
+  if (complete && (*complete)[kLatent]) presume_default_betas(sources);
+  if (config) {
     const auto place = prefer == Prefer::kCheckpoint ? sources.end() : sources.begin();
-    sources.insert(place, {config->origin, config_facts});
+    sources.insert(place, {config->origin, configured});
   }
 
-  Merged merged = merge(sources);
+  Merged merged = merge(sources, family);
+  for (const auto& [key, value] : configured.foreign) {
+    const std::string text = fmt::format("{} is {} in {}, which Megatron cannot have trained", key,
+                                         value, config->origin);
+    if (prefer != Prefer::kConfig) fail("{}. To keep it all the same, pass --prefer config", text);
+    merged.disagreements.push_back(text);
+  }
   if (prefer == Prefer::kNeither && !merged.disagreements.empty()) {
     fail(
         "the model's descriptions disagree: {}. Choose with --prefer config or --prefer checkpoint",
         join(merged.disagreements, "; "));
   }
   // A trainer's value is often just the length that it trained at.
-  const Json* positions = find_value(config_facts, fact::kMaxPositions);
-  if (positions != nullptr) merged.facts[fact::kMaxPositions] = *positions;
-  ask_for_missing(merged.facts, layers.has_value());
+  if (configured.has(kMaxPositions)) merged.settings.set(kMaxPositions, configured[kMaxPositions]);
+  ask_for_missing(merged.settings, family, trainer, layers.has_value());
+  check_patterns(merged.settings, family);
 
+  const Json base = config ? config->values : Json::object();
   MegatronModel model;
-  if (config && complete) {
-    Architecture chosen =
-        changes(merged.facts, config_facts).empty() ? *complete : architecture_of(merged.facts);
-    chosen.family = complete->family;
-    model = in_context(fmt::format("{} describes a {} model", config->origin, chosen.family),
-                       [&] { return in_family(merged.facts, chosen, config->values); });
+  if (!complete) {
+    model = in_first_family(merged.settings,
+                            family == nullptr ? guessable_families() : std::span(family, 1), base);
+  } else if (changes(merged.settings, *complete).empty()) {
+    model = {*complete, write_config(*complete, base), {}};
   } else {
-    model = in_first_family(merged.facts, config ? config->values : Json::object());
+    model = in_context(fmt::format("{} describes a {} model", config->origin, family->model_type),
+                       [&] { return in_family(merged.settings, *family, base); });
   }
-  for (const std::string& disagreement : merged.disagreements) {
-    model.notes.push_back(disagreement + "; the first was taken");
-  }
-  if (trained_with_other_latent_eps(model.architecture, trainer)) {
-    model.notes.push_back(fmt::format(
-        "Megatron trained the latent norms with an epsilon of {}, which vLLM also uses; "
-        "transformers and Reloom run them with {} whatever the config says",
-        model.architecture.norm_eps, LatentAttention::kNormEps));
-  }
-  if (positions == nullptr) {
-    model.notes.push_back(fmt::format(
-        "max_position_embeddings is the trainer's {}; --config can give the model's own",
-        model.architecture.max_positions));
-  }
+  add_notes(merged, trainer, configured.has(kMaxPositions), model);
   return model;
 }
 

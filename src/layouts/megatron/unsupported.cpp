@@ -4,10 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "base/error.h"
-#include "base/json.h"
 #include "base/made_once.h"
-#include "base/text.h"
+#include "models/launch.h"
 
 namespace reloom {
 namespace {
@@ -34,7 +32,6 @@ const std::vector<Feature>& model_features() {
         {"an L2 norm of q and k", {"qk_l2_norm"}},
         {"a gate on attention's output", {"attention_output_gate", "use_gated_attention"}},
         {"capped logits", {"attn_logit_softcapping", "final_logit_softcapping"}},
-        {"another softmax", {"softmax_type"}, {"vanilla", "learnable"}},
         {"linear or sparse attention", {"experimental_attention_variant", "linear_attention_type"}},
         {"a hybrid model", {"is_hybrid_model", "hybrid_layer_pattern", "hybrid_override_pattern"}},
         {"layers of different sizes",
@@ -56,7 +53,6 @@ const std::vector<Feature>& model_features() {
 const std::vector<Feature>& expert_features() {
   return made_once([] {
     return std::vector<Feature>{
-        {"other router scores", {"moe_router_score_function"}, {"softmax", "sigmoid"}},
         {"routing within groups of devices", {"moe_router_topk_limited_devices"}},
         {"balancing that changes the routing",
          {"moe_router_load_balancing_type"},
@@ -68,21 +64,8 @@ const std::vector<Feature>& expert_features() {
         {"experts in a latent space", {"moe_latent_size"}},
         {"shortcut-connected experts", {"moe_shortcut_connection"}},
         {"gate and up rows in alternating blocks, which only some versions of Megatron-LM undo "
-         "when "
-         "they save, leaving no mark",
+         "when they save, leaving no mark",
          {"moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size"}},
-    };
-  });
-}
-
-// Only families with a sigmoid router have these.
-const std::vector<Feature>& sigmoid_features() {
-  return made_once([] {
-    return std::vector<Feature>{
-        {"scaled softmax weights", {"moe_router_topk_scaling_factor"}, {0, 1}},
-        {"softmax routing within groups", {"moe_router_group_topk"}},
-        {"a correction bias on a softmax", {"moe_router_enable_expert_bias"}},
-        {"shared experts beside a softmax router", {"moe_shared_expert_intermediate_size"}},
     };
   });
 }
@@ -93,42 +76,32 @@ bool is_off(const Feature& feature, const Json& value) {
                                          [&](const Json& item) { return is_off(feature, item); });
 }
 
-std::string describe(std::string_view name, const Json& value, std::string_view feature) {
-  return fmt::format("{} is {} ({})", name, json_brief(value), feature);
-}
-
-[[noreturn]] void refuse(const std::vector<std::string>& found) {
-  fail("{}. Reloom cannot honour this: the converted model would compute something else",
-       join(found, "; "));
+bool is_claimed(std::string_view field, std::span<const Module* const> modules) {
+  return std::ranges::any_of(modules, [&](const Module* module) {
+    return std::ranges::count(module->settings, field, &SettingRow::field) > 0;
+  });
 }
 
 }  // namespace
 
-void refuse_unsupported_settings(const Json& settings) {
+void refuse_unclaimed_fields(const Json& fields, std::span<const Module* const> modules) {
   std::vector<std::string> found;
   const auto search = [&](const std::vector<Feature>& features) {
     for (const Feature& feature : features) {
       for (const char* name : feature.switches) {
-        const Json* value = find_value(settings, name);
-        if (value == nullptr || is_off(feature, *value)) continue;
-        found.push_back(describe(name, *value, feature.description));
+        const Json* value = find_value(fields, name);
+        if (value == nullptr || is_off(feature, *value) || is_claimed(name, modules)) continue;
+        found.push_back(describe_field(name, *value, feature.description));
       }
     }
   };
   search(model_features());
   // A dense model stores these unused. Settings that leave the layers out may be an MoE model's.
-  if (find_value(settings, "num_layers") == nullptr ||
-      optional_value<std::int64_t>(settings, "num_moe_experts").value_or(0) != 0) {
+  if (find_value(fields, "num_layers") == nullptr ||
+      optional_value<std::int64_t>(fields, "num_moe_experts").value_or(0) != 0) {
     search(expert_features());
-    if (optional_value<std::string>(settings, "moe_router_score_function") != "sigmoid") {
-      search(sigmoid_features());
-    }
   }
-  if (!found.empty()) refuse(found);
-}
-
-void refuse_setting(std::string_view name, const Json& value, std::string_view feature) {
-  refuse({describe(name, value, feature)});
+  if (!found.empty()) refuse_fields(found);
 }
 
 }  // namespace reloom

@@ -1,17 +1,14 @@
 #pragma once
 
-#include <string_view>
+#include <span>
 
 #include "base/json_fwd.h"
+#include "models/module.h"
 
 namespace reloom {
 
-// Throws, naming each, if Megatron's settings (`args` or a model config) turn on anything that
-// changes the parameters or the maths in a way that Architecture cannot express.
-void refuse_unsupported_settings(const Json& settings);
-
-// The same error for one setting. `feature` says what it turns on.
-[[noreturn]] void refuse_setting(std::string_view name, const Json& value,
-                                 std::string_view feature);
+// Throws, naming each, if Megatron's fields turn on anything that changes the parameters or the
+// maths, unless one of the modules claims that field by a row of its settings.
+void refuse_unclaimed_fields(const Json& fields, std::span<const Module* const> modules);
 
 }  // namespace reloom

@@ -4,6 +4,7 @@
 #include "layouts/mtp.h"
 #include "layouts/openai.h"
 #include "models/config.h"
+#include "models/modules/decoder.h"
 #include "models/presets.h"
 #include "support/testing.h"
 #include "tensor/tiling.h"
@@ -12,7 +13,7 @@ namespace reloom {
 namespace {
 
 Model preset(std::string_view name) {
-  return Model(read_architecture(find_preset(name).value_or(Json())));
+  return Model(read_config(find_preset(name).value_or(Json())));
 }
 
 TEST(Layouts, GiveThePublishedTensorCounts) {
@@ -22,8 +23,7 @@ TEST(Layouts, GiveThePublishedTensorCounts) {
 
   int64_t tensors = 0;
   int64_t bytes = 0;
-  for (const StoredTensor& tensor :
-       hf_layout(preset("gpt-oss-20b"), {std::vector(24, ExpertForm::kMxfp4)})) {
+  for (const StoredTensor& tensor : hf_layout(preset("gpt-oss-20b"), {ExpertForm::kMxfp4})) {
     tensors += tensor.packed() ? 2 : 1;
     bytes += tensor.packed() ? volume(tensor.shape) / 32 * 17 : volume(tensor.shape) * 2;
   }
@@ -33,7 +33,7 @@ TEST(Layouts, GiveThePublishedTensorCounts) {
 
 TEST(Layouts, GiveDeepSeekV3ItsPublishedSizeWithItsMtpLayer) {
   const Json config = find_preset("deepseek-v3").value_or(Json());
-  const Model model(with_declared_mtp(read_architecture(config), config));
+  const Model model(with_declared_mtp(read_config(config), config));
   const Layout layout = hf_layout(model);
   int64_t values = 0;
   for (const StoredTensor& tensor : layout) values += volume(tensor.shape);
@@ -43,7 +43,7 @@ TEST(Layouts, GiveDeepSeekV3ItsPublishedSizeWithItsMtpLayer) {
 
 TEST(Layouts, LeaveOutAllOfAnMtpLayerOrNone) {
   const Json config = find_preset("tiny-glm-4.5").value_or(Json());
-  const Model model(with_declared_mtp(read_architecture(config), config));
+  const Model model(with_declared_mtp(read_config(config), config));
   EXPECT_NO_THROW(check_layout(model, hf_layout(model, {.mtp = false})));
   Layout layout = hf_layout(model);
   layout.pop_back();
@@ -68,8 +68,7 @@ TEST(MegatronRecords, TileEachTensor) {
     if (!name.starts_with("tiny")) continue;
     const Model model = preset(name);
     for (const LayerKeys keys : {LayerKeys::kStacked, LayerKeys::kPerLayer}) {
-      const bool mixed = model.find({Kind::kGate, 0}) && model.architecture().experts > 0;
-      if (mixed && keys == LayerKeys::kStacked) continue;
+      if (layers_differ(model) && keys == LayerKeys::kStacked) continue;
       const Layout layout = megatron_layout(model, {.layer_keys = keys});
       std::vector<std::vector<Lattice>> boxes(layout.size());
       for (const auto& [tensor, box] : megatron_records(model, layout)) {
@@ -105,9 +104,9 @@ TEST(MegatronKeys, OnlyStateIsSetAside) {
 }
 
 TEST(OpenAiConfig, RefusesASettingThatItCannotState) {
-  Architecture architecture = preset("tiny-gpt-oss").architecture();
-  architecture.norm_eps = 1e-6;
-  EXPECT_THAT([&] { openai_config(architecture); }, fails_with("rms_norm_eps"));
+  Settings settings = preset("tiny-gpt-oss").settings();
+  settings.set(kNormEps, 1e-6);
+  EXPECT_THAT([&] { openai_config(Model(settings)); }, fails_with("rms_norm_eps"));
 }
 
 }  // namespace

@@ -4,7 +4,9 @@
 #include "layouts/megatron/launch.h"
 #include "layouts/megatron/settings.h"
 #include "layouts/megatron/yaml.h"
+#include "models/comparing.h"
 #include "models/config.h"
+#include "models/family.h"
 #include "models/presets.h"
 #include "support/testing.h"
 
@@ -20,7 +22,7 @@ using testing::Not;
 constexpr MegatronLaunch kSlimeLaunch{MegatronFlavor::kSlime, LayerKeys::kPerLayer};
 constexpr MegatronLaunch kBridgeLaunch{MegatronFlavor::kBridge};
 
-Architecture small(const std::string& family, const std::string& changes = "{}") {
+Model small(const std::string& family, const std::string& changes = "{}") {
   Json config = parse_json(R"({
     "num_hidden_layers": 3, "hidden_size": 64, "intermediate_size": 96, "vocab_size": 104,
     "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 12, "rope_theta": 1e6,
@@ -28,15 +30,15 @@ Architecture small(const std::string& family, const std::string& changes = "{}")
     "moe_intermediate_size": 24, "norm_topk_prob": true})");
   config["model_type"] = family;
   config.update(parse_json(changes));
-  return read_architecture(config);
+  return Model(read_config(config));
 }
 
-std::string flags(const Architecture& model, const MegatronLaunch& launch = {}) {
+std::string flags(const Model& model, const MegatronLaunch& launch = {}) {
   return join(megatron_flags(model, launch), " ");
 }
 
 TEST(MegatronLaunch, EachFlavorHasItsKeyScheme) {
-  const Architecture mixed = small("qwen3_moe", R"({"mlp_only_layers": [1]})");
+  const Model mixed = small("qwen3_moe", R"({"mlp_only_layers": [1]})");
   for (const auto flavor :
        {MegatronFlavor::kMegatron, MegatronFlavor::kSlime, MegatronFlavor::kBridge}) {
     EXPECT_EQ(default_layer_keys(small("llama"), flavor), LayerKeys::kStacked);
@@ -86,7 +88,7 @@ TEST(MegatronLaunch, SlimeGetsAProviderOnlyWhereItsOwnFallsShort) {
 }
 
 TEST(MegatronLaunch, NotesSayWhatFlagsCannot) {
-  const Architecture llama = small("llama", R"({"rope_scaling": {"rope_type": "llama3",
+  const Model llama = small("llama", R"({"rope_scaling": {"rope_type": "llama3",
     "factor": 32, "low_freq_factor": 1, "high_freq_factor": 4,
     "original_max_position_embeddings": 8192}})");
   EXPECT_THAT(megatron_launch_notes(llama, kBridgeLaunch), IsEmpty());
@@ -98,14 +100,19 @@ TEST(MegatronLaunch, NotesSayWhatFlagsCannot) {
 TEST(MegatronLaunch, RunConfigStatesTheWholeModel) {
   for (const std::string& preset : preset_names()) {
     const Json config = find_preset(preset).value_or(Json());
-    const Architecture model = read_architecture(config);
+    const Model model(read_config(config));
     const MegatronLaunch launch{MegatronFlavor::kBridge,
                                 default_layer_keys(model, MegatronFlavor::kBridge)};
     const auto stated = settings_from_run_config(bridge_run_config(model, config, launch), preset);
-    const Architecture read = resolve_megatron_model({stated}, {}, Prefer::kNeither).architecture;
+    // Only a config names the later families.
+    const bool guessed =
+        std::ranges::count(guessable_families(), model.model_type(), &Family::model_type) > 0;
+    const auto given = guessed ? std::nullopt : std::optional(StatedSettings{preset, config});
+    const Settings read = resolve_megatron_model({stated}, given, Prefer::kNeither).settings;
     // Only a config tells Kimi-K2 from DeepSeek-V3.
-    EXPECT_EQ(read.family, model.family == "kimi_k2" ? "deepseek_v3" : model.family);
-    EXPECT_THAT(compare_settings(read, model), IsEmpty()) << preset;
+    EXPECT_EQ(read.family->model_type,
+              model.model_type() == "kimi_k2" ? "deepseek_v3" : model.model_type());
+    EXPECT_THAT(compare_settings(read, model.settings()), IsEmpty()) << preset;
   }
 }
 

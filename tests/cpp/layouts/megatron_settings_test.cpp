@@ -2,7 +2,12 @@
 
 #include "layouts/megatron/settings.h"
 #include "layouts/megatron/yaml.h"
+#include "models/comparing.h"
 #include "models/config.h"
+#include "models/family.h"
+#include "models/modules/attention.h"
+#include "models/modules/moe.h"
+#include "models/modules/rope.h"
 #include "support/testing.h"
 
 namespace reloom {
@@ -75,8 +80,8 @@ MegatronModel resolve_patched_run(const std::string& patch) {
 TEST(MegatronSettings, BridgesRunConfigGivesItsSourceModel) {
   const Json source = read_json_object(fixture("megatron/gptoss_square_ep2/hf/config.json"));
   const MegatronModel model = resolve_yaml(bridge_yaml());
-  EXPECT_EQ(model.architecture.family, "gpt_oss");
-  EXPECT_THAT(compare_settings(model.architecture, read_architecture(source)), IsEmpty());
+  EXPECT_EQ(model.settings.family->model_type, "gpt_oss");
+  EXPECT_THAT(compare_settings(model.settings, read_config(source)), IsEmpty());
 }
 
 TEST(MegatronSettings, ArgsAloneGiveAConfig) {
@@ -91,7 +96,7 @@ TEST(MegatronSettings, ArgsAloneGiveAConfig) {
 
 TEST(MegatronSettings, FamilyFollowsFromTheSettings) {
   const auto family = [](const std::string& changes) {
-    return resolve(qwen_args(changes)).architecture.family;
+    return resolve(qwen_args(changes)).settings.family->model_type;
   };
   EXPECT_EQ(family(R"({"num_experts": null})"), "qwen3");
   EXPECT_EQ(family(R"({"num_experts": null, "qk_layernorm": false})"), "llama");
@@ -102,21 +107,21 @@ TEST(MegatronSettings, FamilyFollowsFromTheSettings) {
 }
 
 TEST(MegatronSettings, ReadsArgsAsMegatronDoes) {
-  const Architecture model = resolve(qwen_args(R"({
+  const Settings model = resolve(qwen_args(R"({
     "layernorm_epsilon": null, "norm_epsilon": 1e-4, "group_query_attention": false,
     "num_query_groups": 1, "kv_channels": null, "moe_ffn_hidden_size": null, "moe_layer_freq": 2,
     "position_embedding_type": "learned_absolute", "use_rotary_position_embeddings": true,
     "moe_router_pre_softmax": true, "use_rope_scaling": true})"))
-                                 .architecture;
-  EXPECT_EQ(model.norm_eps, 1e-4);
-  EXPECT_EQ(model.kv_heads, 8);
-  EXPECT_EQ(model.head_dim, 8);
-  EXPECT_EQ(model.expert_width, 480);
-  EXPECT_EQ(model.layers, (std::vector<LayerRole>{{true}, {false}, {true}, {false}}));
-  EXPECT_FALSE(model.normalize_top_k);
-  EXPECT_EQ(model.rope.scaling, Rope::Scaling::kLlama3);
-  EXPECT_EQ(model.rope.factor, 8);
-  EXPECT_EQ(model.rope.original_positions, 8192);
+                             .settings;
+  EXPECT_EQ(model[kNormEps], 1e-4);
+  EXPECT_EQ(model[kKvHeads], 8);
+  EXPECT_EQ(model[kHeadDim], 8);
+  EXPECT_EQ(model[kExpertWidth], 480);
+  EXPECT_EQ(model[kMoeLayers], (PerLayer{1, 0, 1, 0}));
+  EXPECT_FALSE(model[kNormalizeTopK]);
+  EXPECT_EQ(model[kRopeType], "llama3");
+  EXPECT_EQ(model[kRopeFactor], 8);
+  EXPECT_EQ(model[kOriginalPositions], 8192);
 }
 
 TEST(MegatronSettings, AsksForWhatNobodyStates) {
@@ -136,10 +141,10 @@ TEST(MegatronSettings, APartialConfigSuppliesOnlyWhatItNames) {
   EXPECT_THAT([&] { resolve(gpt_oss_args(), config); }, fails_with("state rope_scaling.truncate."));
   config["rope_parameters"]["truncate"] = false;
   const MegatronModel model = resolve(gpt_oss_args(), config);
-  EXPECT_EQ(model.architecture.rope.factor, 16);
-  EXPECT_EQ(model.architecture.rope.theta, 1e6);
-  EXPECT_FALSE(model.architecture.rope.truncate);
-  EXPECT_EQ(model.architecture.window, 8);
+  EXPECT_EQ(rope_of(model.settings).factor, 16);
+  EXPECT_EQ(rope_of(model.settings).theta, 1e6);
+  EXPECT_FALSE(rope_of(model.settings).truncate);
+  EXPECT_EQ(model.settings[kWindow], 8);
   EXPECT_EQ(model.config.at("eos_token_id"), 5);
   for (const char* other :
        {R"({"num_local_experts": 8})", R"({"mlp_only_layers": [3]})", R"({"attention_bias": true})",
@@ -150,7 +155,7 @@ TEST(MegatronSettings, APartialConfigSuppliesOnlyWhatItNames) {
 
 TEST(MegatronSettings, YarnByFlagsTakesMegatronsDefaults) {
   const Rope rope =
-      resolve(gpt_oss_args(R"({"rotary_scaling_factor": 4.0, "mscale": 2.0})")).architecture.rope;
+      rope_of(resolve(gpt_oss_args(R"({"rotary_scaling_factor": 4.0, "mscale": 2.0})")).settings);
   EXPECT_EQ(rope.original_positions, 4096);
   EXPECT_TRUE(rope.truncate);
   EXPECT_NEAR(rope.magnitude(), 1.2772589, 1e-6);  // 1 + 0.2 ln 4
@@ -159,7 +164,7 @@ TEST(MegatronSettings, YarnByFlagsTakesMegatronsDefaults) {
 TEST(MegatronSettings, ADisagreementShowsBothSidesAndHowToChoose) {
   const Json config = qwen_config(R"({"rope_theta": 5000})");
   EXPECT_THAT([&] { resolve(qwen_args(), config); },
-              AllOf(fails_with("rope_theta is 5000.0 in my.json, but 1000000.0 in the args"),
+              AllOf(fails_with("rope_theta is 5000 in my.json, but 1000000 in the args"),
                     fails_with("--prefer config or --prefer checkpoint")));
   EXPECT_EQ(resolve(qwen_args(), config, Prefer::kConfig).config.at("rope_theta"), 5000);
   const MegatronModel trained = resolve(qwen_args(), config, Prefer::kCheckpoint);
@@ -173,8 +178,7 @@ TEST(MegatronSettings, KindsOfRopeScalingAreNotMixed) {
   const Json args = qwen_args(R"({"use_rope_scaling": true, "rope_scaling_factor": null})");
   EXPECT_THAT([&] { resolve(args, config, Prefer::kCheckpoint); },
               fails_with("state rope_scaling.factor"));
-  EXPECT_EQ(resolve(qwen_args(), config, Prefer::kCheckpoint).architecture.rope.scaling,
-            Rope::Scaling::kNone);
+  EXPECT_EQ(resolve(qwen_args(), config, Prefer::kCheckpoint).settings[kRopeType], "default");
 }
 
 TEST(MegatronSettings, HarmlessDifferencesTakeTheConfigsValue) {
@@ -194,7 +198,7 @@ TEST(MegatronSettings, AVocabularyOutsideThePaddingIsADisagreement) {
 TEST(MegatronSettings, APreferenceCannotForceAFamilyToHoldWhatItCannot) {
   EXPECT_THAT(
       [] { resolve(qwen_args(R"({"qk_layernorm": false})"), qwen_config(), Prefer::kCheckpoint); },
-      fails_with("cannot state the norm of q and k"));
+      fails_with("cannot state query and key norms"));
 }
 
 TEST(MegatronSettings, OtherMathsIsRefusedByNameWhateverTheConfigSays) {
@@ -247,7 +251,7 @@ TEST(MegatronSettings, MegatronLmsRunConfigHoldsThePaddedVocabulary) {
   EXPECT_THAT([&] { resolve_patched_run(fmt::format("{{{}}}", writer)); },
               fails_with("padded_vocab_size, 96"));
   EXPECT_EQ(resolve_patched_run(fmt::format(R"({{{}, "tokenizer": {{"vocab_size": 90}}}})", writer))
-                .architecture.vocab,
+                .settings[kVocab],
             90);
 }
 
@@ -258,7 +262,7 @@ TEST(MegatronSettings, AConfigMayCountRowsThatBridgePadded) {
     return resolve_megatron_model({settings_from_run_config(yaml_text(run), "run.yaml")},
                                   StatedSettings{"my.json", {{"vocab_size", wanted}}},
                                   Prefer::kNeither)
-        .architecture.vocab;
+        .settings[kVocab];
   };
   EXPECT_EQ(vocab(96), 96);
   EXPECT_THAT([&] { vocab(97); }, fails_with("vocab_size is 97"));
@@ -288,7 +292,7 @@ TEST(MegatronSettings, ValuesOfAnyTypeGiveAModelOrAnError) {
     Json args = sound;
     *std::next(args.begin(), random() % args.size()) = values[random() % values.size()];
     try {
-      EXPECT_THAT(resolve(args).architecture.layers, Not(IsEmpty()));
+      EXPECT_THAT(resolve(args).settings[kMoeLayers], Not(IsEmpty()));
     } catch (const Error&) {
       ++refused;
     }

@@ -15,12 +15,12 @@ namespace {
 class Executing : public testing::Test {
  protected:
   Executing()
-      : model_(std::make_shared<Model>(read_architecture(parse_json(R"({"model_type": "gpt_oss",
+      : model_(std::make_shared<Model>(read_config(parse_json(R"({"model_type": "gpt_oss",
           "num_hidden_layers": 1, "vocab_size": 2048, "hidden_size": 256, "intermediate_size": 128,
           "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16,
           "num_local_experts": 4, "num_experts_per_tok": 2})")))),
         source_(model_, hf_layout(*model_), random_container()),
-        layout_(hf_layout(*model_, {.expert_forms = {ExpertForm::kMxfp4}})),
+        layout_(hf_layout(*model_, {ExpertForm::kMxfp4})),
         tensors_(output_tensors(source_, layout_, DType::kF32)) {
     for (const OutputTensor& tensor : tensors_) {
       const Box whole = Box::whole(tensor.stored->shape);

@@ -11,6 +11,7 @@
 #include "layouts/megatron/layout.h"
 #include "layouts/openai.h"
 #include "models/config.h"
+#include "models/modules/decoder.h"
 #include "models/presets.h"
 #include "plan/executor.h"
 #include "source/replicas.h"
@@ -87,25 +88,22 @@ class Trial {
                    {"head_dim", 2 + 2 * pick(3)},
                    {"tie_word_embeddings", seed % 3 == 2 && pick(2) == 0}});
     config.update(parse_json(sizes));
-    model_ = std::make_shared<Model>(read_architecture(config));
+    model_ = std::make_shared<Model>(read_config(config));
   }
 
   int64_t pick(int64_t count) { return static_cast<int64_t>(random_()) % count; }
 
   Layout any_layout(bool may_pack) {
-    const Architecture& architecture = model_->architecture();
-    const Family& family = find_family(architecture.family);
-    const bool packs = may_pack && family.allows(ExpertForm::kMxfp4);
+    const bool packs = may_pack && model_->family("").find(ExpertForm::kMxfp4) != nullptr;
     const int64_t choice = pick(packs ? 5 : 3);
     if (choice == 4) return openai_layout(*model_);
     if (choice == 0) {
       return megatron_layout(*model_, {.layer_keys = static_cast<LayerKeys>(pick(3)),
-                                       .embedding_rows = architecture.vocab + pick(3),
-                                       .tied_head_stored = architecture.tied_embeddings});
+                                       .embedding_rows = model_->settings()[kVocab] + pick(3),
+                                       .tied_head_stored = model_->is_tied()});
     }
-    ExpertForm form = choice == 3 ? ExpertForm::kMxfp4 : family.expert_forms.front();
-    if (choice == 2) form = ExpertForm::kFused;
-    return hf_layout(*model_, {std::vector(architecture.layers.size(), form)});
+    if (choice == 2) return hf_layout(*model_, {ExpertForm::kInMemory});
+    return hf_layout(*model_, {choice == 3 ? ExpertForm::kMxfp4 : ExpertForm::kSaved});
   }
 
   Container store(const Layout& layout) {
@@ -271,8 +269,7 @@ TEST_F(Faults, AFlippedBit) {
 TEST_F(Faults, AFlippedBitInThePartThatWasNotRead) {
   store_norm(40);
   const Source source(trial_.model(), layout_, container_);
-  const SourceChunk& chunk =
-      *source.fragments(source.model().index({Kind::kFinalNorm}), 0)[0].values;
+  const SourceChunk& chunk = *source.fragments(source.model().index("final_norm"), 0)[0].values;
   CheckedReader reader(source);
   std::array<std::byte, 8> part{};
   reader.read(chunk, chunk.payload().offset + 8, part);

@@ -2,6 +2,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "containers/safetensors.h"
+#include "models/modules/decoder.h"
 #include "open/open.h"
 #include "support/testing.h"
 
@@ -60,7 +61,7 @@ TEST(Forward, BitsDependOnNeitherResourcesNorOtherTokens) {
 TEST(Forward, RefusesBadTokens) {
   const Checkpoint model = packed_model();
   const auto run = [&](const Tokens& tokens) { return [&, tokens] { logits_of(model, tokens); }; };
-  const int64_t vocab = model.model().architecture().vocab;
+  const int64_t vocab = model.model().settings()[kVocab];
   EXPECT_THAT(run({1, {}}), fails_with("no tokens"));
   EXPECT_THAT(run({2, {1, 2, 3}}), fails_with("3 tokens do not make 2 sequences"));
   EXPECT_THAT(run({0, {1}}), fails_with("0 sequences"));

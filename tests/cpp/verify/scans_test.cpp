@@ -50,7 +50,7 @@ std::shared_ptr<const Model> small_model() {
                  {"num_local_experts", kExperts},
                  {"num_experts_per_tok", 1},
                  {"vocab_size", 9}});
-  return std::make_shared<Model>(read_architecture(config));
+  return std::make_shared<Model>(read_config(config));
 }
 
 ContainerTensor place(const Model& model, const StoredTensor& stored, const Numbers& numbers,
@@ -95,9 +95,8 @@ class Scans : public testing::TestWithParam<std::tuple<Form, Form, int64_t>> {
   std::unique_ptr<Source> store(const Numbers& values, size_t side, DType dtype = DType::kF32,
                                 const std::function<void(Container&)>& damage = {}) {
     const Form form = side == 0 ? std::get<0>(GetParam()) : std::get<1>(GetParam());
-    const Layout layout = form == Form::kFused
-                              ? hf_layout(*model, {{find_family("gpt_oss").expert_forms.front()}})
-                              : megatron_layout(*model, {.embedding_rows = 12});
+    const Layout layout =
+        form == Form::kFused ? hf_layout(*model) : megatron_layout(*model, {.embedding_rows = 12});
     Container container;
     for (const StoredTensor& stored : layout) {
       container[stored.name] = place(*model, stored, values, dtype);
@@ -117,10 +116,10 @@ class Scans : public testing::TestWithParam<std::tuple<Form, Form, int64_t>> {
   }
 
   std::shared_ptr<const Model> model = small_model();
-  size_t gate = model->index({Kind::kExpertGate, 0});
-  size_t up = model->index({Kind::kExpertUp, 0});
-  size_t down = model->index({Kind::kExpertDown, 0});
-  size_t up_bias = model->index({Kind::kExpertUp, 0, true});
+  size_t gate = model->index(0, "experts.gate");
+  size_t up = model->index(0, "experts.up");
+  size_t down = model->index(0, "experts.down");
+  size_t up_bias = model->index(0, "experts.up.bias");
   Numbers numbers;
   Runner runner{{.threads = 2, .max_memory = std::get<2>(GetParam())}};
 };
@@ -177,7 +176,7 @@ TEST_P(OneSide, HealthSaysWhatAndWhere) {
   numbers[up][2 * kMatrix + 150 * kHidden + 1] = NAN;
   numbers[up_bias][kWidth + 9] = NAN;
   std::fill_n(numbers[gate].begin() + kMatrix, 3 * kMatrix - 1, -0.F);
-  std::ranges::fill(numbers[model->index({Kind::kSinks, 0})], 0);
+  std::ranges::fill(numbers[model->index(0, "attention.sinks")], 0);
   const auto source = store(numbers, 0, DType::kBF16, [](Container& container) {
     std::erase_if(container, [](const auto& entry) {
       return entry.first == "model.norm.weight" || entry.first == "decoder.final_layernorm.weight";
@@ -209,7 +208,7 @@ TEST_P(OneSide, DigestsFollowRowMajorOrder) {
     const Parameter& parameter = (*model)[index];
     const auto [even, odd] = scalar::hash_values(
         {std::as_bytes(std::span(numbers[index])).data(), parameter.values()}, {{0, 1}, 2});
-    EXPECT_EQ(fingerprint.parameters.at(parameter.role.name()), even + odd) << index;
+    EXPECT_EQ(fingerprint.parameters.at(parameter.name), even + odd) << index;
   }
 }
 

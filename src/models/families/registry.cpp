@@ -1,0 +1,39 @@
+#include <algorithm>
+
+#include "base/made_once.h"
+#include "models/family.h"
+
+namespace reloom {
+namespace family {
+
+Family deepseek_v3();
+Family glm4_moe();
+Family gpt_oss();
+Family kimi_k2();
+Family llama();
+Family mixtral();
+Family qwen2();
+Family qwen3();
+Family qwen3_moe();
+
+}  // namespace family
+
+std::span<const Family> families() {
+  return made_once([] {
+    return std::vector{
+        family::gpt_oss(),     family::qwen3_moe(), family::llama(),
+        family::qwen2(),       family::qwen3(),     family::mixtral(),
+        family::deepseek_v3(), family::kimi_k2(),   family::glm4_moe(),
+    };
+  });
+}
+
+// A later family may compute what one of these does, as Mistral does Llama's.
+std::span<const Family> guessable_families() { return families().first(9); }
+
+const Family* find_family(std::string_view model_type) {
+  const auto found = std::ranges::find(families(), model_type, &Family::model_type);
+  return found == families().end() ? nullptr : &*found;
+}
+
+}  // namespace reloom

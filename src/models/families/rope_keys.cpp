@@ -1,0 +1,168 @@
+// Reads `rope_theta` with `rope_scaling`, or `rope_parameters`, giving each the precedence that
+// transformers 5 does. `default_theta` and `default_rope`, from a family's defaults, stand in for
+// what is absent.
+
+#include "base/error.h"
+#include "base/json.h"
+#include "base/made_once.h"
+#include "models/config.h"
+#include "models/families/rows.h"
+
+namespace reloom {
+namespace {
+
+using Scaling = Rope::Scaling;
+
+constexpr const char* kOriginalKey = "original_max_position_embeddings";
+
+const Json& rope_object(const Json& config) {
+  for (const char* name : {"rope_scaling", "rope_parameters", "default_rope"}) {
+    const Json* object = find_value(config, name);
+    if (object == nullptr) continue;
+    if (!object->is_object()) fail("'{}' should be an object, not {}", name, json_brief(*object));
+    if (!object->empty()) return *object;
+  }
+  return made_once([] { return Json::object(); });
+}
+
+double read_theta(const Json& config, const Json& object) {
+  for (const Json* place : {&object, &config}) {
+    if (find_value(*place, kTheta.name) != nullptr) return read_positive(*place, kTheta.name);
+  }
+  const double fallback = optional_value<double>(config, "default_theta").value_or(10000);
+  if (fallback <= 0) fail("'default_theta' is {}, not above 0", fallback);
+  // This is what adding a model card's YaRN block to a config from transformers 5 gives.
+  if (const Json* hidden = find_value(config, "rope_parameters")) {
+    const double theta = optional_value<double>(*hidden, kTheta.name).value_or(fallback);
+    if (theta != fallback) {
+      fail(
+          "'rope_scaling' hides 'rope_parameters', so transformers would use a rope_theta of {} "
+          "and not {}. Put \"rope_theta\" at the top level",
+          fallback, theta);
+    }
+  }
+  return fallback;
+}
+
+std::optional<double> read_share(const Json& config, const Json& object) {
+  const auto outer = optional_value<double>(config, kRotaryShare.name);
+  const auto inner = optional_value<double>(object, kRotaryShare.name);
+  // Versions of transformers differ on which wins.
+  if (outer && inner && *outer != *inner) {
+    fail("'{}' is {} at the top level, but {} among the rope settings", kRotaryShare.name, *outer,
+         *inner);
+  }
+  return outer ? outer : inner;
+}
+
+std::string read_type(const Json& object) {
+  const auto older = optional_value<std::string>(object, "type").value_or("default");
+  return optional_value<std::string>(object, "rope_type").value_or(older);
+}
+
+void read_yarn(const Json& object, Settings& s) {
+  for (const auto& [name, beta] : {std::pair{"beta_fast", kBetaFast}, {"beta_slow", kBetaSlow}}) {
+    // transformers takes 0 for absent.
+    if (optional_value<double>(object, name).value_or(0) != 0) {
+      s.set(beta, read_positive(object, name));
+    }
+  }
+  // And null for false.
+  s.set(kTruncate, optional_value<bool>(object, "truncate").value_or(!object.contains("truncate")));
+  copy_setting(object, "attention_factor", kAttentionFactor, s);
+  copy_setting(object, "mscale", kMscale, s);
+  copy_setting(object, "mscale_all_dim", kMscaleAllDim, s);
+}
+
+void read_scaling(const Json& config, const Json& object, Scaling scaling, Settings& s) {
+  if (scaling == Scaling::kNone) return;
+  s.set(kRopeFactor, read_positive(object, "factor"));
+  if (scaling == Scaling::kLinear) return;
+  s.set(kOriginalPositions, s[kMaxPositions]);
+  for (const Json* place : {&object, &config}) {
+    if (find_value(*place, kOriginalKey) != nullptr) {
+      s.set(kOriginalPositions, read_size(*place, kOriginalKey));
+    }
+  }
+  if (scaling == Scaling::kYarn) return read_yarn(object, s);
+  s.set(kLowFreqFactor, read_positive(object, "low_freq_factor"));
+  s.set(kHighFreqFactor, read_positive(object, "high_freq_factor"));
+}
+
+// All that may bear on a scaling that Reloom does not know, in one spelling.
+std::string foreign_scaling(const Json& config, Json object, const Settings& s) {
+  object["rope_type"] = read_type(object);
+  object.erase("type");
+  object.erase(kTheta.name);
+  if (const Json* original = find_value(config, kOriginalKey)) object[kOriginalKey] = *original;
+  if (object["rope_type"] != "default") object[kMaxPositions.name] = s[kMaxPositions];
+  return object.dump();
+}
+
+void read_rope(const Json& config, std::optional<double> default_share, Settings& s) {
+  const Json& object = rope_object(config);
+  s.set(kTheta, read_theta(config, object));
+  const std::optional<double> share = read_share(config, object);
+  if (default_share) {
+    // transformers fills in its default only where the key is absent. A null rotates a whole head.
+    const double unstated = config.contains(kRotaryShare.name) ? 1 : *default_share;
+    s.set(kRotaryShare, plain_rotary_share(s[kHeadDim], share.value_or(unstated)));
+  } else if (share.value_or(1) != 1) {
+    s.foreign[std::string(kRotaryShare.name)] = Json(*share).dump();
+  }
+  const std::string type = read_type(object);
+  const std::optional<Scaling> scaling = scaling_named(type);
+  const bool by_layer =
+      std::ranges::any_of(object, [](const Json& item) { return item.is_object(); });
+  if (!scaling || by_layer ||
+      (s[kLatent] && scaling != Scaling::kNone && scaling != Scaling::kYarn)) {
+    s.foreign[std::string(kRopeScaling)] = foreign_scaling(config, object, s);
+    return;
+  }
+  s.set(kRopeType, type);
+  read_scaling(config, object, *scaling, s);
+}
+
+// The older spelling alone: transformers 4 ignores the newer one without a word.
+void write_rope(const Settings& s, Json& config) {
+  const Rope rope = rope_of(s);
+  config.erase("rope_parameters");
+  config.erase(kOriginalKey);
+  config[kTheta.name] = rope.theta;
+  Json& object = config[kRopeScaling] = nullptr;
+  if (rope.scaling == Scaling::kNone) return;
+  object = {{"rope_type", s[kRopeType]}, {"factor", rope.factor}};
+  if (rope.scaling == Scaling::kLinear) return;
+  object[kOriginalKey] = rope.original_positions;
+  if (rope.scaling == Scaling::kLlama3) {
+    object["low_freq_factor"] = rope.low_freq_factor;
+    object["high_freq_factor"] = rope.high_freq_factor;
+    return;
+  }
+  object["beta_fast"] = rope.beta_fast;
+  object["beta_slow"] = rope.beta_slow;
+  object["truncate"] = rope.truncate;
+  if (rope.attention_factor) object["attention_factor"] = *rope.attention_factor;
+  if (rope.mscale) object["mscale"] = *rope.mscale;
+  if (rope.mscale_all_dim) object["mscale_all_dim"] = *rope.mscale_all_dim;
+  // The releases' own code, and engines, look for this.
+  if (s[kLatent]) object["type"] = "yarn";
+}
+
+}  // namespace
+
+bool has_foreign_rope(const Settings& settings) {
+  return settings.foreign.contains(std::string(kRopeScaling)) ||
+         settings.foreign.contains(std::string(kRotaryShare.name));
+}
+
+ConfigRow rope_keys(std::optional<double> default_share) {
+  return {[=](const Json& config, Settings& s) { read_rope(config, default_share, s); },
+          [=](const Settings& s, Json& config) {
+            if (has_foreign_rope(s)) return;
+            write_rope(s, config);
+            if (default_share) config[kRotaryShare.name] = s[kRotaryShare];
+          }};
+}
+
+}  // namespace reloom

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "models/family.h"
+#include "models/launch.h"
+#include "models/modules/latent_attention.h"
+#include "models/modules/moe.h"
+#include "models/modules/rope.h"
+
+// Rows that families share.
+namespace reloom {
+
+// Config keys. They are read in order.
+
+// Required, unless it is a switch. The first of `keys` is written; any further ones are other
+// spellings, which must agree with it. With none, the key is the setting's name.
+ConfigRow key(const AnySetting& setting, std::string_view keys = "");
+// What every model of the family has, with no key.
+ConfigRow fixed(const AnySetting& setting, SettingValue value);
+// A key whose other values are foreign maths. `written` states it even where it was absent.
+ConfigRow only(std::string_view name, std::string_view json, bool written = false);
+ConfigRow all_of(std::vector<ConfigRow> rows);
+
+// The decoder's settings under their own names, with layers that are dense and see all keys.
+ConfigRow decoder_keys();
+// The heads of grouped attention. Absent, KV heads and their size follow from the others.
+ConfigRow head_keys();
+// `default_share`, if transformers honours this family's `partial_rotary_factor`.
+ConfigRow rope_keys(std::optional<double> default_share = {});
+// Whether the config's RoPE is none that Reloom computes, so that its keys stay as they are.
+bool has_foreign_rope(const Settings& settings);
+ConfigRow silu();
+// Those four, as in Llama.
+ConfigRow llama_keys();
+
+// `attention_bias`, on the output too.
+ConfigRow attention_bias();
+// `sliding_window`, in every layer unless it is null.
+ConfigRow window_everywhere();
+// `layer_types`, over any rule before it. It is written where it was, and wherever `needed`.
+ConfigRow layer_types(Condition needed);
+// Experts in every layer, as wide as `intermediate_size`.
+ConfigRow experts_everywhere(std::string_view count_keys);
+
+// Hugging Face's names.
+
+// Llama's, and those that later families added to them.
+Places usual_names();
+// One tensor for each expert's matrix, as `mlp.experts.N.gate_proj`; transformers fuses them.
+std::vector<ExpertRows> usual_experts();
+
+// The sizes that the tiny presets of grouped attention start from.
+constexpr std::string_view kTiny = R"({
+  "num_hidden_layers": 4, "vocab_size": 256, "hidden_size": 64, "intermediate_size": 96,
+  "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 16})";
+
+}  // namespace reloom

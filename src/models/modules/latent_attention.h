@@ -1,0 +1,26 @@
+#pragma once
+
+#include "models/modules/attention.h"
+
+// Keys and values come from one short vector for each token, and queries may come from another.
+namespace reloom {
+
+inline constexpr Switch kLatent("latent attention");
+std::string show_query_rank(const SettingValue& value);
+inline constexpr Count kQueryRank("q_lora_rank", show_query_rank);  // 0: one matrix makes them.
+inline constexpr Size kLatentRank("kv_lora_rank");
+// A head of queries or keys has the unrotated values first.
+inline constexpr Size kUnrotatedDim("qk_nope_head_dim");
+inline constexpr Size kRotatedDim("qk_rope_head_dim");
+inline constexpr Size kValueDim("v_head_dim");
+// A pair is two neighbours, and not half the rotated values apart.
+inline constexpr Switch kInterleavedRotary("rope_interleave");
+
+// Of the two vectors' norms. transformers does not take it from the config.
+constexpr double kLatentNormEps = 1e-6;
+
+inline bool has_other_latent_eps(const Settings& s) {
+  return s[kLatent] && !same_value(s[kNormEps], kLatentNormEps);
+}
+
+}  // namespace reloom

@@ -1,0 +1,97 @@
+#include "models/modules/mlp.h"
+
+#include "base/made_once.h"
+#include "models/builder.h"
+#include "models/launch.h"
+#include "models/module.h"
+#include "models/modules/attention.h"
+#include "models/modules/moe.h"
+
+namespace reloom {
+namespace {
+
+bool is_clamped(const Settings& s) { return s[kClamped]; }
+
+void build(const Settings& s, ModelBuilder& model) {
+  model.norm("mlp.norm", s[kHidden]);
+  model.matrix("mlp.gate", s[kDenseWidth], s[kHidden], {.bias = s[kMlpBias]});
+  model.matrix("mlp.up", s[kDenseWidth], s[kHidden], {.bias = s[kMlpBias]});
+  model.matrix("mlp.down", s[kHidden], s[kDenseWidth], {.bias = s[kMlpBias]});
+}
+
+void read_fields(const Json& fields, Settings& stated) {
+  const Json* function = find_value(fields, "activation_func");
+  if (function == nullptr) return;
+  const std::string path = target_name(*function, "activation_func");
+  const std::string name = path.substr(path.rfind('.') + 1);
+  const bool clamped = name == "quick_gelu";
+  if (!clamped && name != "silu" && name != "swiglu") {
+    refuse_field("activation_func", path, "neither SwiGLU nor quick GeGLU");
+  }
+  if (name != "swiglu" && !is_on(fields, "gated_linear_unit")) {
+    refuse_field("gated_linear_unit", false, "an MLP with no gate");
+  }
+  const double offset = optional_value<double>(fields, "glu_linear_offset").value_or(0);
+  if (offset != (clamped ? 1 : 0)) {
+    refuse_field("glu_linear_offset", offset, "SwiGLU needs 0, and quick GeGLU 1");
+  }
+  if (const auto limit = stated.find(kSwiGluLimit); limit.has_value() != clamped) {
+    refuse_field("activation_func_clamp_value", limit ? Json(*limit) : Json(),
+                 "quick GeGLU needs a clamp, and SwiGLU none");
+  }
+  stated.set(kClamped, clamped);
+}
+
+void write_fields(const Settings& s, Launch& launch) {
+  launch.fields["gated_linear_unit"] = true;
+  launch.arguments[s[kClamped] ? "quick_geglu" : "swiglu"] = true;
+  launch.provider["activation_func"] =
+      reference_to(s[kClamped] ? "megatron.core.fusions.fused_bias_geglu.quick_gelu"
+                               : "torch.nn.functional.silu");
+  if (s[kClamped]) {
+    launch.fields["glu_linear_offset"] = 1.0;
+    launch.arguments["bias_gelu_fusion"] = false;  // The fused one clamps before it adds the bias.
+  }
+  const bool all = s[kOutputBias];
+  if (s[kMlpBias] != all || (all && !s[kQkvBias]) || (has_moe_layers(s) && s[kRouterBias] != all)) {
+    launch.refusals.push_back(fmt::format(
+        "Megatron cannot hold this model's biases: it has them on q, k and v alone, or on every "
+        "linear layer, but attention_bias is {} and mlp_bias is {}",
+        all, s[kMlpBias]));
+  }
+}
+
+}  // namespace
+
+std::string show_dense_layers(const SettingValue& value) { return layers_with(value, 0); }
+
+const Module& modules::mlp() {
+  return made_once([] {
+    return Module{
+        .name = "MLP",
+        .in_layer = [](const Settings& s, int layer) { return !is_moe_layer(s, layer); },
+        .build = build,
+        .settings =
+            {
+                {&kMoeLayers},
+                {&kMlpBias, "add_bias_linear"},
+                {&kClamped},
+                {nullptr, "swiglu", "--swiglu"},
+                {nullptr, "quick_geglu", "--quick-geglu"},
+                {nullptr, "glu_linear_offset", "--glu-linear-offset"},
+                {&kSwiGluLimit, "activation_func_clamp_value", "--activation-func-clamp-value", 0,
+                 is_clamped},
+            },
+        .read_fields = read_fields,
+        .write_fields = write_fields,
+        .megatron = {{.names = "mlp.linear_fc1.layer_norm_weight pre_mlp_layernorm.weight",
+                      .parts = "mlp.norm",
+                      .local_first = true},
+                     {"mlp.linear_fc1.*", "mlp.gate mlp.up", Split::kEachPart},
+                     {"mlp.linear_fc2.*", "mlp.down", Split::kColumns}},
+        .extra_state = {{"mlp.linear_fc1", "mlp.up"}, {"mlp.linear_fc2", "mlp.down"}},
+    };
+  });
+}
+
+}  // namespace reloom

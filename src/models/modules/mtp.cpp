@@ -1,0 +1,71 @@
+#include "models/modules/mtp.h"
+
+#include "base/made_once.h"
+#include "models/builder.h"
+#include "models/launch.h"
+#include "models/module.h"
+#include "models/modules/mlp.h"
+
+namespace reloom {
+namespace {
+
+void build(const Settings& s, ModelBuilder& model) {
+  const int64_t hidden = s[kHidden];
+  const auto add_copy = [&](std::string_view name, Use use, std::string_view of) {
+    if (!s[kMtpVocabulary]) return;
+    const size_t original = model.index(of);
+    model.tensor(name, {s[kVocab], hidden}, use).original = original;
+  };
+  for (int layer = 0; layer < s[kMtpLayers]; ++layer) {
+    model.enter(Tower::kMtp, static_cast<int>(s[kLayers]) + layer);
+    add_copy("mtp.embedding", Use::kEmbedding, "embedding");
+    model.norm("mtp.embedding_norm", hidden);
+    model.norm("mtp.hidden_norm", hidden);
+    model.matrix("mtp.merge", hidden, 2 * hidden, {Use::kMatrix});
+    model.add_layer();
+    model.norm("mtp.final_norm", hidden);
+    add_copy("mtp.head", Use::kHead, s[kTied] ? "embedding" : "head");
+  }
+}
+
+void write_fields(const Settings& s, Launch& launch) {
+  launch.fields["mtp_num_layers"] = s[kMtpLayers];
+  if (!is_moe_layer(s, static_cast<int>(s[kLayers]) - 1)) {
+    launch.refusals.emplace_back(
+        "Megatron builds multi-token prediction like the last layer, which in this model is dense");
+  }
+  if (!s[kMtpVocabulary]) return;
+  launch.notes.emplace_back(
+      "Megatron's multi-token prediction uses the model's embedding and head, as vLLM's does; the "
+      "layer's own copies are stored beside it, and are not trained");
+}
+
+}  // namespace
+
+const Module& modules::mtp() {
+  return made_once([] {
+    return Module{
+        .name = "multi-token prediction",
+        .when = [](const Settings& s) { return s[kMtpLayers] > 0; },
+        .build = build,
+        .settings = {{nullptr, "mtp_num_layers", "--mtp-num-layers", SettingRow::kLateFlag}},
+        .write_fields = write_fields,
+        .megatron =
+            {
+                {"enorm.weight", "mtp.embedding_norm"},
+                {"hnorm.weight", "mtp.hidden_norm"},
+                {"eh_proj.weight", "mtp.merge", Split::kRows},
+                {"final_layernorm.weight", "mtp.final_norm"},
+                // Megatron, like the engines, uses the model's own and never asks for these two.
+                {"embed_tokens.weight", "mtp.embedding", Split::kNoRank},
+                {"shared_head.head.weight", "mtp.head", Split::kNoRank},
+            },
+        .extra_state = {{"enorm", "mtp.embedding_norm"},
+                        {"hnorm", "mtp.hidden_norm"},
+                        {"eh_proj", "mtp.merge"},
+                        {"final_layernorm", "mtp.final_norm"}},
+    };
+  });
+}
+
+}  // namespace reloom

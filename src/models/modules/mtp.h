@@ -1,0 +1,12 @@
+#pragma once
+
+#include "models/modules/decoder.h"
+
+// Multi-token prediction: layers that follow the last, and play no part in the logits. Configs name
+// them whether or not a checkpoint has them, so only its tensors set these two.
+namespace reloom {
+
+inline constexpr Count kMtpLayers("num_nextn_predict_layers");
+inline constexpr Switch kMtpVocabulary("an embedding and a head in each of those layers");
+
+}  // namespace reloom
