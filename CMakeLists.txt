@@ -5,6 +5,7 @@ option(RELOOM_TESTS "Build the C++ tests" OFF)
 option(RELOOM_PYTHON "Build the Python package into <build>/python" OFF)
 option(RELOOM_BENCH "Build the kernel benchmark" OFF)
 option(RELOOM_FUZZ "With the tests, Clang and sanitizers: build the libFuzzer targets" OFF)
+option(RELOOM_UNITY "Compile the files of each layer together" ON)
 option(RELOOM_WERROR "Treat warnings as errors" OFF)
 set(RELOOM_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
 
@@ -27,12 +28,21 @@ if(RELOOM_SANITIZE)
 endif()
 
 include(cmake/Dependencies.cmake)
+include(cmake/Unity.cmake)
 
 # How all of our own code is compiled. Fused multiply-adds would make output depend on the CPU.
 add_library(reloom_private INTERFACE)
 target_include_directories(reloom_private INTERFACE include src)
 target_link_libraries(reloom_private INTERFACE reloom_dependencies)
-target_compile_options(reloom_private INTERFACE -ffp-contract=off -Wall -Wextra -Wshadow)
+target_compile_options(reloom_private INTERFACE -ffp-contract=off -Wall -Wextra)
+if(RELOOM_UNITY)
+  # In one unit, a local name may shadow another file's. And g++ takes an included file for a
+  # header, whose classes must not hold private types.
+  target_compile_options(reloom_private INTERFACE
+                         "$<$<CXX_COMPILER_ID:GNU>:-Wshadow=local;-Wno-subobject-linkage>")
+else()
+  target_compile_options(reloom_private INTERFACE -Wshadow)
+endif()
 if(RELOOM_WERROR)
   # g++ 12 sees overlapping copies in plain std::string code.
   target_compile_options(reloom_private INTERFACE -Werror $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
@@ -47,6 +57,10 @@ foreach(layer IN LISTS RELOOM_LAYERS)
   if(sources)
     add_library(reloom_${layer} OBJECT ${sources})
     target_link_libraries(reloom_${layer} PUBLIC reloom_private)
+    # Highway includes a kernel's file again for each target.
+    if(RELOOM_UNITY AND NOT layer STREQUAL kernels)
+      reloom_compile_together(reloom_${layer})
+    endif()
     if(NOT layer STREQUAL cli)
       list(APPEND library_objects $<TARGET_OBJECTS:reloom_${layer}>)
     endif()

@@ -101,7 +101,7 @@ lint: test-packages
 	"$(call env_bin,lint)/ruff" format --check .
 	"$(call env_bin,lint)/ruff" check .
 	"$(call env_bin,lint)/mypy"
-	$(call configure,build-lint) $(call everything,lint)
+	$(call configure,build-lint) $(call everything,lint) -DRELOOM_UNITY=OFF
 	$(call python,lint) scripts/tidy.py build-lint $(TIDY) --cache "$(RELOOM_CACHE)/tidy" --jobs $(JOBS)
 
 format:

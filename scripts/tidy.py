@@ -59,11 +59,14 @@ def main() -> int:
     args = parser.parse_args()
 
     chosen = [ROOT / path for path in args.paths or FOLDERS]
+    database = json.loads((args.build / "compile_commands.json").read_text())
     entries = [
         entry
-        for entry in json.loads((args.build / "compile_commands.json").read_text())
+        for entry in database
         if any(Path(entry["file"]).resolve().is_relative_to(path) for path in chosen)
     ]
+    if any("/Unity/" in entry["file"] for entry in database):
+        parser.error("configure the build with -DRELOOM_UNITY=OFF")
     if not entries:
         parser.error("the build compiles no such file")
     version = subprocess.check_output(["clang-tidy", "--version"]).splitlines()
