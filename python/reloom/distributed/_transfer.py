@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 
@@ -29,6 +30,12 @@ class _Posted:
     stage: torch.Tensor | None
 
 
+@cache
+def _stream_on(device: torch.device) -> torch.cuda.Stream:
+    """Always the same, since torch keeps freed memory for the stream that it was made on."""
+    return torch.cuda.Stream(device)
+
+
 class Transfer:
     def __init__(self, route: Route, held: Held, wire: Wire, current: Round) -> None:
         self._route = route
@@ -36,9 +43,7 @@ class Transfer:
         self._wire = wire
         self._round = current
         self.device = device_of(held)
-        self._stream = None
-        if self.device.type == "cuda":
-            self._stream = torch.cuda.Stream(self.device)
+        self._stream = _stream_on(self.device) if self.device.type == "cuda" else None
         self._stages = [torch.empty(0, dtype=torch.uint8)] * STAGED_MESSAGES
         self._posted: deque[_Posted] = deque()
         self._targets: dict[int, torch.Tensor] = {}

@@ -1,5 +1,7 @@
 """A LiveModel in one process."""
 
+from collections import deque
+
 import pytest
 import torch
 
@@ -27,6 +29,23 @@ def test_one_process_needs_no_group(tmp_path, device):
     live.save(tmp_path / "out", dtype="f32")
     assert_same_bits(tmp_path / "out", dict(weights.tensors(dtype="f32")))
     assert live.fingerprint() == weights.fingerprint()
+
+
+@pytest.mark.needs_gpu
+def test_exports_reuse_their_memory_and_hold_two_buckets(device):
+    config, bucket = (
+        MODELS["qwen3-moe"] | {"hidden_size": 1024, "moe_intermediate_size": 1024},
+        16 << 20,
+    )
+    state = {n: t.to(device) for n, t in random_state(config, ONE_RANK, 0, 1).items()}
+    assert sum(tensor.nbytes for tensor in state.values()) > 4 * bucket
+    live, reserved = LiveModel(state, config), torch.cuda.memory_reserved()
+    held = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    for _ in range(12):
+        deque(live.tensors(bucket_size=bucket), maxlen=0)
+    assert torch.cuda.max_memory_allocated() - held <= 2 * bucket
+    assert torch.cuda.memory_reserved() - reserved <= 6 * bucket
 
 
 def test_staged_tensors_do_not_overwrite_each_other(device, monkeypatch):
