@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Runs Reloom's CUDA tests and benchmarks within 8 minutes, and writes a report.
 
-It needs Python 3.12 or later, torch and transformers. It builds, downloads and installs nothing.
+It needs Python 3.12 or later, torch and transformers. It downloads and installs nothing.
 With no GPU it runs the same on the CPU. The exit status is 0 only if everything ran and passed.
 """
 
