@@ -78,7 +78,9 @@ bool is_off(const Feature& feature, const Json& value) {
 
 bool is_claimed(std::string_view field, std::span<const Module* const> modules) {
   return std::ranges::any_of(modules, [&](const Module* module) {
-    return std::ranges::count(module->settings, field, &SettingRow::field) > 0;
+    return std::ranges::any_of(module->settings, [&](const SettingRow& row) {
+      return row.setting != nullptr && row.field == field;
+    });
   });
 }
 
