@@ -49,8 +49,8 @@ if(RELOOM_WERROR)
 endif()
 
 # One object library for each folder of src/, lowest first.
-set(RELOOM_LAYERS base tensor kernels containers models layouts source plan checkpoint adapters open
-                  publish save runtime verify live api cli)
+set(RELOOM_LAYERS base tensor kernels codecs containers models layouts source plan checkpoint
+                  adapters open publish save runtime verify live api cli)
 foreach(layer IN LISTS RELOOM_LAYERS)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/${layer}/*.cpp)
   list(FILTER sources EXCLUDE REGEX "/src/cli/main\\.cpp$")

@@ -12,8 +12,8 @@ target_compile_options(reloom_fixtures INTERFACE
 # Unless it is listed here, that is every layer below it.
 set(needs_kernels base tensor)
 set(needs_containers base tensor)
-set(needs_models base tensor)
-set(needs_layouts base tensor models)
+set(needs_models base tensor kernels codecs)
+set(needs_layouts base tensor kernels codecs models)
 
 set(below "")
 foreach(layer IN LISTS RELOOM_LAYERS)

@@ -42,7 +42,7 @@ void try_model(const Json& config) {
   } catch (const Error& error) {
     throw std::logic_error(error.what());
   }
-  tolerate([&] { read_quantization(config, settings); });
+  tolerate([&] { read_codecs(config, *settings.family); });
   lay_out(with_declared_mtp(settings, config));
 }
 

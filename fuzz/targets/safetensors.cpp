@@ -3,9 +3,12 @@
 
 #include <array>
 
+#include "base/json.h"
+#include "codecs/registry.h"
 #include "containers/bytes.h"
 #include "harness.h"
-#include "source/fp8_source.h"
+#include "source/coded_tensor.h"
+#include "source/decoded_blob.h"
 
 namespace reloom::fuzz {
 namespace {
@@ -19,13 +22,33 @@ void read_ends(const Container& tensors) {
   }
 }
 
+void decode_ends(const Container& tensors) {
+  const std::vector<CodecPtr> declared = declared_codecs(parse_json(
+      R"({"quantization_config": {"quant_method": "fp8", "weight_block_size": [2, 2]}})"));
+  for (const auto& [name, codes] : tensors) {
+    const StoredTensor tensor{name, codes.shape, {}, find_codec(declared, tensors, name)};
+    if (!tensor.codec) continue;
+    tensor.check_codec();
+    std::vector<DecodedBlob::StoredPlane> planes;
+    for (const std::string& key : tensor.keys()) {
+      const auto found = tensors.find(key);
+      if (found == tensors.end()) return;
+      const Grid grid = check_plane(tensor, planes.size(), *found);
+      const Chunk& chunk = found->second.chunks.front();
+      planes.push_back({chunk.blob, chunk.offset, found->second.dtype, grid});
+    }
+    const DecodedBlob blob(tensor.codec, tensor.shape, planes);
+    (void)blob.read_string(0, std::min<int64_t>(blob.size(), 64));
+  }
+}
+
 void try_file(const std::string& bytes) {
   const std::array paths = {put_file(scratch() / "model.safetensors", bytes)};
   tolerate([&] { read_ends(read_safetensors_pieces(paths)); });
   tolerate([&] {
-    Container tensors = read_safetensors_files(paths);
-    decode_fp8_tensors(tensors, Fp8Block{2, 2});
+    const Container tensors = read_safetensors_files(paths);
     read_ends(tensors);
+    decode_ends(tensors);
   });
 }
 

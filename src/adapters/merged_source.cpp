@@ -21,8 +21,8 @@ class Overlay {
     for (const Piece& piece : place.pieces) {
       const Range experts = piece.region[kExpert];
       std::fill_n(covered_[piece.parameter].begin() + experts.begin, experts.size, true);
-      const Encoding origin = base_.storage(piece.parameter).origin;
-      values.computed_from = common_origin(values.computed_from.value_or(origin), origin);
+      const Format& origin = base_.storage(piece.parameter).origin;
+      values.computed_from = common_format(values.computed_from.value_or(origin), origin);
     }
     container_.emplace(place.name, std::move(values));
     layout_.push_back(std::move(place));
@@ -33,8 +33,7 @@ class Overlay {
     for (StoredTensor tensor : base_.layout()) {
       for (const Piece& piece : std::exchange(tensor.pieces, {})) keep_uncovered(piece, tensor);
       if (tensor.pieces.empty()) continue;
-      container_.insert(*base_.container().find(tensor.name));
-      if (tensor.packed()) container_.insert(*base_.container().find(tensor.scales_name));
+      for (const std::string& key : tensor.keys()) container_.insert(*base_.container().find(key));
       layout_.push_back(std::move(tensor));
     }
     return std::make_shared<Source>(std::make_shared<Model>(base_.model()), std::move(layout_),
@@ -130,7 +129,7 @@ std::shared_ptr<const Source> with_updates(const std::shared_ptr<const Source>& 
 bool is_changed(const Source& merged, const Source& base, const std::string& name, int64_t expert) {
   // An adapter's tensors hold whole matrices, so the first fragment tells.
   const auto blob_in = [&](const Source& source) {
-    return &source.fragments(source.model().index(name), expert).front().values->blob();
+    return &source.fragments(source.model().index(name), expert).front().stored().blob();
   };
   return blob_in(merged) != blob_in(base);
 }
@@ -138,7 +137,7 @@ bool is_changed(const Source& merged, const Source& base, const std::string& nam
 bool changes_quantized_weights(const Checkpoint& checkpoint) {
   if (!checkpoint.unmerged) return false;
   for (size_t index = 0; const Parameter& parameter : checkpoint.model().parameters()) {
-    if (!is_quantized(checkpoint.unmerged->storage(index++).origin)) continue;
+    if (!checkpoint.unmerged->storage(index++).origin.codec) continue;
     for (int64_t expert = 0; expert < parameter.size[kExpert]; ++expert) {
       if (is_changed(*checkpoint.source, *checkpoint.unmerged, parameter.name, expert)) return true;
     }

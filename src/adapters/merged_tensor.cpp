@@ -178,7 +178,7 @@ void MergedTensor::read_checked(int64_t offset, std::span<std::byte> out) const 
       lines.size = std::clamp(std::min(end - at, kSlabValues) / length, int64_t{1},
                               stack_.lines - lines.begin);
     }
-    base_->gather({&stored_, Plane::kValues, DType::kF32}, stack_.box(expert, lines, values), to);
+    base_->gather({&stored_, DType::kF32}, stack_.box(expert, lines, values), to);
     if (updates(expert)) add_update(expert, lines, values, to);
     at += lines.size * values.size;
     to += lines.size * values.size * kValueBytes;

@@ -10,6 +10,7 @@
 
 #include "adapters/merged_source.h"
 #include "adapters/merged_tensor.h"
+#include "codecs/round_trip.h"
 #include "source/gatherer.h"
 
 namespace reloom {
@@ -35,7 +36,7 @@ std::byte* bytes_of(std::vector<float>& values) {
 struct Patch {
   const StoredTensor* tensor = nullptr;
   const MergedTensor* factored = nullptr;  // Null unless the update is a product alone.
-  Rounding rounding;
+  Format rounding;
   int64_t expert = 0;
   Range lines;
   int64_t draws = 0;
@@ -44,11 +45,13 @@ struct Patch {
 };
 
 // The fewest lines that hold whole blocks.
-int64_t block_lines(const Rounding& rounding, const StackedLines& stack) {
-  return stack.are_rows ? rounding.block.rows : rounding.block.columns;
+int64_t block_lines(const Format& rounding, const StackedLines& stack) {
+  const Block block = block_of(rounding);
+  const int64_t lines = stack.are_rows ? block.rows : block.columns;
+  return lines == Block::kAll ? stack.lines : lines;
 }
 
-int64_t tile_lines(const Rounding& rounding, const StackedLines& stack) {
+int64_t tile_lines(const Format& rounding, const StackedLines& stack) {
   return round_up(ceil_div(kTileValues, stack.length), block_lines(rounding, stack));
 }
 
@@ -116,8 +119,7 @@ class Surveyor {
   static void read(Worker& worker, const Patch& patch, const Box& box, std::vector<float>& out) {
     out.resize(static_cast<size_t>(volume(box.shape)));
     worker.requests.clear();
-    OutputTensor{patch.tensor, Plane::kValues, DType::kF32}.request(box, bytes_of(out),
-                                                                    worker.requests);
+    OutputTensor{patch.tensor, DType::kF32}.request(box, bytes_of(out), worker.requests);
     worker.gatherer.gather(worker.requests);
   }
 
@@ -147,7 +149,7 @@ class Surveyor {
       read(merged_, patch, box, after_);
       std::ranges::transform(after_, before_, update_.begin(), std::minus{});
     }
-    const bool turns = is_quantized(patch.rounding.encoding) && !stack.are_rows;
+    const bool turns = patch.rounding.codec && !stack.are_rows;
     if (turns) {
       for (std::vector<float>* values : {&before_, &after_, &update_}) turn(*values, lines.size);
     }
@@ -211,7 +213,7 @@ class Patches {
 
  private:
   void add_merged(const StoredTensor& tensor, const MergedTensor& factored) {
-    const std::optional<Rounding>& rounding = roundings_[tensor.pieces.front().parameter];
+    const std::optional<Format>& rounding = roundings_[tensor.pieces.front().parameter];
     if (!rounding) return;
     const StackedLines stack(tensor);
     for (int64_t expert = 0; expert < stack.experts; ++expert) {
@@ -227,7 +229,7 @@ class Patches {
   }
 
   void add_replaced(size_t parameter) {
-    const std::optional<Rounding>& rounding = roundings_[parameter];
+    const std::optional<Format>& rounding = roundings_[parameter];
     if (!rounding) return;
     const Model& model = merged_.model();
     const std::string& name = model[parameter].name;
@@ -244,7 +246,7 @@ class Patches {
   }
 
   // In parts, so that threads share an embedding and a stop is heard.
-  void add_whole(const StoredTensor& tensor, const Rounding& rounding, int64_t expert) {
+  void add_whole(const StoredTensor& tensor, const Format& rounding, int64_t expert) {
     const StackedLines stack(tensor);
     const int64_t step = 64 * tile_lines(rounding, stack);
     for (int64_t first = 0; first < stack.lines; first += step) {

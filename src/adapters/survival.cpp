@@ -14,9 +14,9 @@ namespace {
 std::string describe(double share, const Roundings& roundings) {
   std::set<std::string> names;
   for (const auto& rounding : roundings) {
-    if (rounding) names.emplace(name_of(rounding->encoding));
+    if (rounding) names.emplace(rounding->name());
   }
-  if (names.size() > 1) names.erase(std::string(name_of(Encoding::kF32)));
+  if (names.size() > 1) names.erase(std::string(name_of(DType::kF32)));
   // A share that falls short must not read as 90%.
   const double percent = share < kLeastSurvival ? std::floor(100 * share) : std::round(100 * share);
   return fmt::format("about {}% of the adapter's update survives rounding to {}",
@@ -50,7 +50,7 @@ std::optional<std::string> check_survival(const Checkpoint& checkpoint, const Ta
   if (!checkpoint.unmerged) return std::nullopt;
   Roundings roundings = roundings_of(checkpoint.model(), tensors);
   for (auto& rounding : roundings) {
-    if (rounding && is_quantized(rounding->encoding)) rounding.reset();
+    if (rounding && rounding->codec) rounding.reset();
   }
   const std::optional<double> share =
       names_rounding(target)

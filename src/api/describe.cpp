@@ -2,7 +2,6 @@
 #include "base/json.h"
 #include "layouts/megatron/layout.h"
 #include "models/modules/moe.h"
-#include "source/fp8_source.h"
 
 namespace reloom {
 
@@ -15,15 +14,12 @@ std::string Weights::describe() const {
   std::map<std::string, int64_t> encodings;
   for (size_t index = 0; const Parameter& parameter : source.model().parameters()) {
     values += parameter.values();
-    encodings[std::string(name_of(source.storage(index++).origin))] += parameter.values();
+    encodings[std::string(source.storage(index++).origin.name())] += parameter.values();
   }
   int64_t bytes = 0;
-  size_t scales = 0;
-  for (const SourceChunk& chunk : source.chunks()) {
-    const auto* fp8 = dynamic_cast<const Fp8Blob*>(&chunk.blob());
-    scales += fp8 == nullptr ? 0 : 1;
-    bytes += fp8 == nullptr ? volume(chunk.box().shape) * size_of(chunk.dtype())
-                            : fp8->codes().chunks[0].length + fp8->scales().chunks[0].length;
+  for (const auto& [name, tensor] : source.container()) {
+    for (const Chunk& chunk : tensor.chunks)
+      bytes += volume(chunk.box.shape) * size_of(tensor.dtype);
   }
   std::vector<std::string> companions;
   for (const auto& [name, path] : checkpoint.companions) companions.push_back(name);
@@ -40,7 +36,7 @@ std::string Weights::describe() const {
       {"experts_per_token", settings[kExpertsPerToken]},
       {"vocab_size", settings[kVocab]},
       {"parameters", values},
-      {"tensors", source.container().size() + scales},
+      {"tensors", source.container().size()},
       {"bytes", bytes},
       {"encodings", encodings},
       {"set_aside", checkpoint.set_aside},

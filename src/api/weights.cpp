@@ -1,11 +1,11 @@
 #include "api/state.h"
 #include "base/json.h"
+#include "codecs/registry.h"
 #include "models/presets.h"
 #include "open/open.h"
 #include "open/sample.h"
 #include "save/arrangement.h"
 #include "save/save.h"
-#include "source/fp8_source.h"
 
 namespace reloom {
 
@@ -23,15 +23,9 @@ std::vector<std::string> Weights::notes() const { return state_->checkpoint.note
 
 std::vector<TensorInfo> Weights::stored_tensors() const {
   std::vector<TensorInfo> tensors;
-  const auto add = [&](const std::string& name, const ContainerTensor& tensor) {
+  for (const auto& [name, tensor] : state_->checkpoint.source->container()) {
     tensors.push_back(
         {name, std::string(name_of(tensor.dtype)), {tensor.shape.begin(), tensor.shape.end()}});
-  };
-  for (const auto& [name, tensor] : state_->checkpoint.source->container()) {
-    const auto* fp8 =
-        tensor.chunks.empty() ? nullptr : dynamic_cast<const Fp8Blob*>(tensor.chunks[0].blob.get());
-    add(name, fp8 == nullptr ? tensor : fp8->codes());
-    if (fp8 != nullptr) add(name + std::string(kFp8ScalesSuffix), fp8->scales());
   }
   return tensors;
 }
@@ -68,9 +62,8 @@ SaveReport sample(const fs::path& destination, const SampleOptions& sample,
                   const SaveOptions& options, const RunOptions& run) {
   return public_call([&] {
     const Checkpoint checkpoint = sample_checkpoint(sample);
-    const auto declared = read_quantization(*checkpoint.config, checkpoint.model().settings());
-    const Target target{.layout = "hf",
-                        .quant = std::string(declared ? name_of(declared->encoding) : "")};
+    const auto declared = declared_codecs(*checkpoint.config);
+    const Target target{.layout = "hf", .quant = declared.empty() ? "" : declared.front()->name};
     return save_checkpoint(checkpoint, destination, target, options, run);
   });
 }

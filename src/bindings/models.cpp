@@ -12,8 +12,8 @@
 #include "base/choice.h"
 #include "bindings/arrays.h"
 #include "checkpoint/companions.h"
+#include "codecs/mxfp4.h"
 #include "open/shards.h"
-#include "plan/encoder.h"
 #include "runtime/expert_store.h"
 #include "save/tensor_reader.h"
 #include "verify/logits.h"
@@ -143,7 +143,7 @@ void require_update_in(const Weights& weights, const std::string& dtype, bool pa
   Roundings roundings;
   for (const Parameter& parameter : checkpoint.model().parameters()) {
     const bool exact = parameter.keep_f32 || (packed_experts && parameter.is_expert_matrix());
-    roundings.emplace_back(Rounding{plain_encoding(exact ? DType::kF32 : dtype_named(dtype))});
+    roundings.emplace_back(Format{exact ? DType::kF32 : dtype_named(dtype)});
   }
   run(resources, [&](Runner& runner) { require_survival(checkpoint, roundings, remedy, runner); });
 }

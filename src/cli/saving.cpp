@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "cli/output.h"
+#include "codecs/registry.h"
 
 namespace reloom::cli {
 namespace {
@@ -28,8 +29,9 @@ void declare_form(const Arguments& arguments, Target& target) {
   arguments.option("--dtype", "TYPE", store_text(target.dtype),
                    "keep, bf16, f16 or f32. Default: keep");
   arguments.option("--quant", "FORM", store_text(target.quant),
-                   "keep, none, mxfp4 or fp8-block. Default: keep, unless --dtype is given or "
-                   "--lora changes quantized weights");
+                   fmt::format("keep, none, {}. Default: keep, unless --dtype is given or "
+                               "--lora changes quantized weights",
+                               join(encoder_names(), ", ")));
   arguments.option("--layer-keys", "KEYS", store_text(target.layer_keys),
                    "stacked or per-layer, for Megatron. Default: the layout's own");
 }

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "base/blob.h"
+#include "codecs/format.h"
 #include "tensor/box.h"
-#include "tensor/encoding.h"
 
 namespace reloom {
 
@@ -41,8 +41,9 @@ struct ContainerTensor {
   DType dtype = DType::kBF16;
   Dims shape;
   std::vector<Chunk> chunks;
-  // If its values are computed as they are read: how the ones that they come from are stored.
-  std::optional<Encoding> computed_from{};
+  // If its values are computed as they are read: how the ones that they come from are stored. On
+  // a quantized tensor's codes, it stands in for the codec.
+  std::optional<Format> computed_from{};
   // Its shape, if that has more axes than Dims holds. `shape` then has the last ones joined.
   std::vector<int64_t> long_shape{};
 };

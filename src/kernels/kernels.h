@@ -33,6 +33,12 @@ struct SourceLines {
   Lines<const std::byte> scales;  // MXFP4 only. Its lines are whole blocks.
   std::int64_t count = 0;
   std::int64_t length = 0;  // Values in a line.
+
+  // Every `step`th, from `first` on. For plain values of one way.
+  [[nodiscard]] SourceLines some_lines(std::int64_t first, std::int64_t lines,
+                                       std::int64_t step = 1) const {
+    return {encoding, {{values.line(first)}, step * values.stride}, {}, lines, length};
+  }
 };
 
 // Both kernels round to nearest even, copy the bits where the dtype stays the same, and return

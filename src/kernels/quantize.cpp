@@ -299,7 +299,7 @@ void from_fp8(const Fp8Run& run, std::byte* out) {
   const float* scale = run.scales;
   const std::byte* codes = run.codes.data();
   const int64_t count = std::ssize(run.codes);
-  for (int64_t at = 0, end = run.width - run.skip; at < count; end += run.width, ++scale) {
+  for (int64_t at = 0, end = run.width; at < count; end += run.width, ++scale) {
     end = std::min(end, count);
     const Floats factor = hn::Set(kFloats, *scale);
     for (; at + kLanes <= end; at += kLanes) {

@@ -37,12 +37,11 @@ struct Fp8Rule {
 [[nodiscard]] bool encode_fp8(const SourceLines& in, const Fp8Rule& rule,
                               const Lines<std::byte>& codes, std::byte* scales, Loss* loss);
 
-// Part of a row, to f32 at any alignment. `skip` of the first block's `width` values lie before it.
+// Part of a row, to f32 at any alignment. It starts a block.
 struct Fp8Run {
   std::span<const std::byte> codes;
   const float* scales = nullptr;
   std::int64_t width = 1;
-  std::int64_t skip = 0;
 };
 void decode_fp8(const Fp8Run& run, std::byte* out);
 

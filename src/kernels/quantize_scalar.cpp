@@ -117,7 +117,7 @@ bool encode_fp8(const SourceLines& in, const Fp8Rule& rule, const Lines<std::byt
 }
 
 void decode_fp8(const Fp8Run& run, std::byte* out) {
-  for (int64_t index = run.skip; const std::byte byte : run.codes) {
+  for (int64_t index = 0; const std::byte byte : run.codes) {
     const int code = std::to_integer<int>(byte) % 128;
     const float magnitude = code == kFp8Nan ? std::numeric_limits<float>::quiet_NaN()
                                             : static_cast<float>(fp8_magnitudes()[code]);

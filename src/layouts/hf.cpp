@@ -21,7 +21,9 @@ bool is_there(const Model& model, const Placed& placed, const HasTensor& has) {
   const Parameter& first = model[placed.parts.front()];
   const Stem& stem = stem_of(model.family(kPurpose), first);
   std::vector<std::string> names = placed.names();
-  if (!placed.place.scales.empty()) names.emplace_back(placed.place.scales);
+  if (placed.place.codec != nullptr) {
+    names = StoredTensor{names.front(), {}, {}, placed.place.codec()}.keys();
+  }
   return std::ranges::any_of(
       spellings(prefixes_of(first, stem, layer_number(model, first, stem)), names),
       [&](const std::string& name) { return has(for_expert(name, 0)); });

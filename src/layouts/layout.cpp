@@ -1,6 +1,7 @@
 #include "layouts/layout.h"
 
 #include "base/text.h"
+#include "codecs/codec.h"
 #include "tensor/tiling.h"
 
 namespace reloom {
@@ -35,6 +36,20 @@ void check_tiling(std::string_view name, const Dims& shape, std::span<const Latt
 }
 
 }  // namespace
+
+std::vector<std::string> StoredTensor::keys() const {
+  if (!codec) return {name};
+  std::vector<std::string> names;
+  names.reserve(codec->planes.size());
+  while (names.size() < codec->planes.size())
+    names.push_back(codec->plane_name(names.size(), name));
+  return names;
+}
+
+void StoredTensor::check_codec() const {
+  if (shift != 0) fail("tensor {} is stored with a shift, so it cannot be {}", name, codec->name);
+  codec->check_shape(name, shape);
+}
 
 std::vector<Piece> StoredTensor::pieces_in(const Box& box) const {
   std::span<const Piece> candidates = pieces;

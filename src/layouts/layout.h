@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "codecs/format.h"
 #include "models/model.h"
 #include "tensor/piece.h"
 
@@ -14,8 +15,7 @@ struct StoredTensor {
   std::string name;
   Dims shape;  // In values, whatever the encoding.
   std::vector<Piece> pieces;
-  // If set, `name` holds codes and this their scales. In a source it is MXFP4 along its last axis.
-  std::string scales_name{};
+  CodecPtr codec{};  // If it is quantized. A container then holds its planes.
   // It repeats values that another tensor holds, and must equal them.
   bool replica = false;
   // Its first axis counts layers, and its pieces are in that order.
@@ -25,7 +25,10 @@ struct StoredTensor {
   // Its shape in the container, where that is another than `shape`, with the same row-major order.
   std::optional<Dims> declared{};
 
-  [[nodiscard]] bool packed() const { return !scales_name.empty(); }
+  // Its names in a container: its own, or one for each plane.
+  [[nodiscard]] std::vector<std::string> keys() const;
+  // Throws unless it can be held in its codec.
+  void check_codec() const;
   // The parts of its pieces that lie in `box`, with origins counted from the box's.
   [[nodiscard]] std::vector<Piece> pieces_in(const Box& box) const;
 };

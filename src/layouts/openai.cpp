@@ -3,6 +3,7 @@
 #include <set>
 
 #include "base/json.h"
+#include "codecs/mxfp4.h"
 #include "layouts/resolver.h"
 #include "models/comparing.h"
 #include "models/config.h"
@@ -31,14 +32,12 @@ constexpr auto kPlaces = std::to_array<Place>({
     {"attn.sinks", "attention.sinks"},
     {"mlp.norm.scale", "mlp.norm"},
     {"mlp.gate.*", "router"},
-    {.names = "mlp.mlp1_weight.blocks",
+    {.names = "mlp.mlp1_weight",
      .parts = "experts.gate experts.up",
      .alternating = true,
-     .scales = "mlp.mlp1_weight.scales"},
+     .codec = dotted_mxfp4_codec},
     {.names = "mlp.mlp1_bias", .parts = "experts.gate.bias experts.up.bias", .alternating = true},
-    {.names = "mlp.mlp2_weight.blocks",
-     .parts = "experts.down",
-     .scales = "mlp.mlp2_weight.scales"},
+    {.names = "mlp.mlp2_weight", .parts = "experts.down", .codec = dotted_mxfp4_codec},
     {"mlp.mlp2_bias", "experts.down.bias"},
 });
 

@@ -142,6 +142,7 @@ StoredTensor resolve(const Model& model, const Placed& placed, std::string name,
                      std::optional<int64_t> expert) {
   StoredTensor tensor = join_rows(model, std::move(name), rows, {expert, placed.place.transposed});
   tensor.shift = placed.place.shift;
+  if (placed.place.codec != nullptr) tensor.codec = placed.place.codec();
   return tensor;
 }
 
@@ -161,9 +162,6 @@ void add_resolved(const Model& model, const Placed& placed, const Stem& stem, co
   const Parameter& first = model[placed.parts.front()];
   const auto prefixes = prefixes_of(first, stem, layer_number(model, first, stem));
   add_resolved(model, placed, choose_spelling(spellings(prefixes, placed.names()), has), layout);
-  if (!placed.place.scales.empty()) {
-    layout.back().scales_name = prefixes.front() + std::string(placed.place.scales);
-  }
 }
 
 }  // namespace reloom

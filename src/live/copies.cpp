@@ -38,6 +38,14 @@ struct Input {
 
 }  // namespace
 
+void refuse_shift(const StoredTensor& tensor) {
+  if (tensor.shift == 0) return;
+  fail(
+      "tensor {} holds its values plus {}, which is not supported for a live model's copies and "
+      "digests; save a checkpoint and convert that",
+      tensor.name, tensor.shift);
+}
+
 void run_copies(std::span<const Copy> copies, std::span<const FlatBuffer> sources,
                 const FlatBuffer& target) {
   std::map<size_t, Input> inputs;

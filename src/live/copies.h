@@ -19,6 +19,9 @@ struct FlatBuffer {
   DType dtype = DType::kBF16;
 };
 
+// Throws for a tensor with a shift. A copy only moves and casts values, as a GPU's must too.
+void refuse_shift(const StoredTensor& tensor);
+
 // Runs copies through the kernels, on the calling thread. One that reaches outside a buffer is an
 // error, and then none has run.
 void run_copies(std::span<const Copy> copies, std::span<const FlatBuffer> sources,

@@ -82,6 +82,8 @@ Exchange::Exchange(const ModelDescription& description, std::span<const Labelled
       arrangement_(checkpoint_, target),
       message_bytes_(message_bytes) {
   if (message_bytes < 1) fail("a message must be allowed at least one byte");
+  std::ranges::for_each(checkpoint_.source->layout(), refuse_shift);
+  std::ranges::for_each(arrangement_.layout(), refuse_shift);
 }
 
 std::vector<Message> Exchange::messages(size_t tensor) const {

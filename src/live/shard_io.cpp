@@ -65,6 +65,7 @@ void ShardLoader::read(size_t tensor, std::span<std::byte> out, Runner& runner) 
 }
 
 std::vector<ShardPart> parts_of(const Model& model, const StoredTensor& tensor) {
+  refuse_shift(tensor);
   std::vector<ShardPart> parts;
   for (const Piece& piece : tensor.pieces) {
     if (piece.parameter == Piece::kPadding) continue;

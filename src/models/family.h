@@ -24,7 +24,7 @@ struct ConfigRow {
 enum class ExpertForm : std::uint8_t {
   kSaved,      // The releases, unquantized.
   kInMemory,   // transformers' modules, where that is another way.
-  kMxfp4,      // The releases, packed.
+  kPacked,     // The releases, in the codec that the rows name.
   kAutomodel,  // NeMo Automodel's modules.
 };
 

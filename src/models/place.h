@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#include "codecs/format.h"
 #include "models/settings.h"
 
 // The rows that say where a stack keeps parameters. layouts/resolver.h turns them into layouts.
@@ -34,9 +35,9 @@ struct Place {
   bool transposed = false;       // [in, out].
   // A word for each part, which torch_dist keeps apart, under the name, a dot and that word.
   std::string_view sections{};
-  float shift = 0;            // What is stored is the value plus this.
-  std::string_view scales{};  // If it is packed in MXFP4: the name of its scales.
-  bool local_first = false;   // A checkpoint with both specs' keys lists the local spec's first.
+  float shift = 0;                // What is stored is the value plus this.
+  CodecPtr (*codec)() = nullptr;  // If it is quantized. The planes' suffixes follow its name.
+  bool local_first = false;  // A checkpoint with both specs' keys lists the local spec's first.
 };
 using Places = std::vector<Place>;
 

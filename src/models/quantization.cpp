@@ -1,56 +1,67 @@
 #include "models/quantization.h"
 
-#include "base/error.h"
-#include "base/json.h"
-#include "models/family.h"
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "base/text.h"
+#include "codecs/registry.h"
 
 namespace reloom {
 namespace {
 
-constexpr std::int64_t kLargestBlockSide = 1024;
+// A family with rows for packed experts is loaded in no other codec.
+std::vector<CodecPtr> encoders_for(const Family& family) {
+  if (CodecPtr packed = packed_codec(family)) return {packed};
+  std::vector<CodecPtr> found;
+  for (const CodecPtr& codec : codecs()) {
+    if (!codec->needs_rows && codec->writing == Codec::Writing::kByEncoding) found.push_back(codec);
+  }
+  return found;
+}
 
-Fp8Block read_fp8_block(const Json& settings) {
-  const auto format = optional_value<std::string>(settings, "fmt").value_or("e4m3");
-  const auto scheme =
-      optional_value<std::string>(settings, "activation_scheme").value_or("dynamic");
-  const Json* size = find_value(settings, "weight_block_size");
-  if (format != "e4m3" || scheme != "dynamic" || size == nullptr || !size->is_array() ||
-      size->size() != 2) {
-    fail(
-        "unsupported quantization: Reloom reads fp8 in e4m3, with dynamic activations and a "
-        "weight_block_size of two numbers, but the config has {}",
-        json_brief(settings));
-  }
-  const Fp8Block block{json_as<std::int64_t>((*size)[0], "weight_block_size"),
-                       json_as<std::int64_t>((*size)[1], "weight_block_size")};
-  if (std::min(block.rows, block.columns) < 1 ||
-      std::max(block.rows, block.columns) > kLargestBlockSide) {
-    fail("weight_block_size is {}; each side must be from 1 to {}", json_brief(*size),
-         kLargestBlockSide);
-  }
-  return block;
+bool has_rows_for(const Family& family, const Codec& codec) {
+  const CodecPtr packed = packed_codec(family);
+  return !codec.needs_rows || (packed && packed->decodes_like(codec));
+}
+
+[[noreturn]] void fail_unsupported(const Family& family, std::string_view name) {
+  std::vector<std::string> names;
+  for (const CodecPtr& codec : encoders_for(family)) names.push_back(codec->name);
+  fail("unsupported quantization '{}' for {}: transformers and the engines load it in {}", name,
+       family.model_type, join(names, ", "));
 }
 
 }  // namespace
 
-void require_encoding(Encoding encoding, const Settings& model) {
-  const bool has_mxfp4 = model.family->find(ExpertForm::kMxfp4) != nullptr;
-  if (has_mxfp4 != (encoding == Encoding::kMxfp4)) {
-    fail("unsupported quantization '{}' for {}: transformers and the engines load it in {}",
-         name_of(encoding), model.family->model_type, has_mxfp4 ? "mxfp4" : "fp8-block");
-  }
+CodecPtr packed_codec(const Family& family) {
+  const ExpertRows* rows = family.find(ExpertForm::kPacked);
+  if (rows == nullptr) return nullptr;
+  const auto place =
+      std::ranges::find_if(rows->places, [](const Place& each) { return each.codec != nullptr; });
+  return place == rows->places.end() ? nullptr : place->codec();
 }
 
-std::optional<Quantization> read_quantization(const Json& config, const Settings& model) {
-  const Json* settings = find_value(config, "quantization_config");
-  if (settings == nullptr) return std::nullopt;
-  const auto method = optional_value<std::string>(*settings, "quant_method").value_or("unnamed");
-  if (method != "mxfp4" && method != "fp8") {
-    fail("unsupported quantization '{}'; Reloom reads bf16, f16, f32, mxfp4 and block fp8", method);
+CodecPtr codec_for(const Model& model, std::string_view name) {
+  const Family& family = model.family("quantizing");
+  for (const CodecPtr& codec : encoders_for(family)) {
+    if (codec->name == name) return codec;
   }
-  const Encoding encoding = method == "fp8" ? Encoding::kFp8 : Encoding::kMxfp4;
-  require_encoding(encoding, model);
-  return Quantization{encoding, method == "fp8" ? read_fp8_block(*settings) : Fp8Block{}};
+  fail_unsupported(family, name);
+}
+
+std::vector<CodecPtr> read_codecs(const Json& config, const Family& family) {
+  std::vector<CodecPtr> declared = declared_codecs(config);
+  for (const CodecPtr& codec : declared) {
+    if (!has_rows_for(family, *codec)) fail_unsupported(family, codec->name);
+  }
+  return declared;
+}
+
+bool can_decode(const Json& config, const Family& family) {
+  return is_known_quantization(config) &&
+         std::ranges::all_of(declared_codecs(config),
+                             [&](const CodecPtr& codec) { return has_rows_for(family, *codec); });
 }
 
 }  // namespace reloom

@@ -1,22 +1,26 @@
 #pragma once
 
-#include <optional>
+#include <string_view>
+#include <vector>
 
 #include "base/json_fwd.h"
-#include "models/settings.h"
-#include "tensor/encoding.h"
+#include "codecs/format.h"
+#include "models/family.h"
+#include "models/model.h"
 
+// Which codecs a model can be held in. Its family's rows tell.
 namespace reloom {
 
-struct Quantization {
-  Encoding encoding = Encoding::kMxfp4;
-  Fp8Block block{};
-};
+// That of the rows for packed experts. Null if the family has none.
+CodecPtr packed_codec(const Family& family);
 
-// What a config's `quantization_config` declares. One that Reloom cannot read is an error.
-std::optional<Quantization> read_quantization(const Json& config, const Settings& model);
+// The one that `--quant` names. It is an error if the model's loaders take another.
+CodecPtr codec_for(const Model& model, std::string_view name);
 
-// Throws unless transformers loads this family in that encoding.
-void require_encoding(Encoding encoding, const Settings& model);
+// What a config declares. It is an error if no codec reads it, or one needs rows that the family
+// lacks.
+std::vector<CodecPtr> read_codecs(const Json& config, const Family& family);
+// False where that would be the error.
+bool can_decode(const Json& config, const Family& family);
 
 }  // namespace reloom

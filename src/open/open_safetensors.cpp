@@ -11,7 +11,6 @@
 #include "models/quantization.h"
 #include "open/opening.h"
 #include "open/unindexed.h"
-#include "source/fp8_source.h"
 
 namespace reloom {
 namespace {
@@ -94,8 +93,7 @@ void check_absent_biases(const Layout& layout, const Container& container) {
   }
 }
 
-Layout detect_layout(const Model& model, const Container& container, std::string& name) {
-  const auto has = [&](std::string_view tensor) { return container.contains(tensor); };
+Layout detect_layout(const Model& model, const HasTensor& has, std::string& name) {
   if (has("embedding.weight") || has("block.0.attn.qkv.weight")) {
     name = "openai";
     return openai_layout(model);
@@ -147,23 +145,23 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
   const StatedSettings& describing = own ? *own : *config;
   // Which tensors are quantized, their names and dtypes tell.
   const auto declared =
-      in_context(describing.origin, [&] { return read_quantization(describing.values, stated); });
-  const bool fp8 = declared && declared->encoding == Encoding::kFp8;
+      in_context(describing.origin, [&] { return read_codecs(describing.values, *stated.family); });
   Json settings = config->values;
-  if (fp8) settings["quantization_config"] = describing.values["quantization_config"];
+  if (!std::ranges::all_of(declared, &Codec::needs_rows)) {
+    settings["quantization_config"] = describing.values["quantization_config"];
+  }
 
   Container container = read_weights(folder);
   std::error_code no_base;
   const bool is_base = fs::equivalent(supplied.folder, folder, no_base);
   add_unindexed_weights(stated, {.takes_mtp = is_base, .leaves_rest = named}, container,
                         checkpoint);
-  decode_fp8_tensors(container, fp8 ? std::optional(declared->block) : std::nullopt);
   set_aside_non_weights(container, checkpoint);
-  const auto model = in_context(config->origin, [&] {
-    return std::make_shared<const Model>(
-        with_stored_mtp(stated, [&](std::string_view name) { return container.contains(name); }));
-  });
-  const Layout layout = detect_layout(*model, container, checkpoint.layout);
+  const auto has = [&](std::string_view name) { return holds_tensor(declared, container, name); };
+  const auto model = in_context(
+      config->origin, [&] { return std::make_shared<const Model>(with_stored_mtp(stated, has)); });
+  Layout layout = detect_layout(*model, has, checkpoint.layout);
+  attach_codecs(declared, container, layout);
 
   if (std::ranges::any_of(list_folder(folder), is_progress)) {
     checkpoint.left_behind.emplace_back(

@@ -75,11 +75,9 @@ bool is_quantized_like(const Checkpoint& checkpoint, const Checkpoint& base) {
   const auto settings_of = [](const Checkpoint& each) {
     return each.config->value("quantization_config", Json());
   };
-  const auto is_fp8 = [](const SourceChunk& chunk) {
-    return chunk.computed_from() == Encoding::kFp8;
-  };
+  const auto has_codec = [](const StoredTensor& tensor) { return tensor.codec != nullptr; };
   return settings_of(checkpoint) == settings_of(base) &&
-         std::ranges::any_of(checkpoint.source->chunks(), is_fp8);
+         std::ranges::any_of(checkpoint.source->layout(), has_codec);
 }
 
 void borrow_mtp(const Model& model, const Source& base, bool decode, Layout& layout,
@@ -96,11 +94,13 @@ void borrow_mtp(const Model& model, const Source& base, bool decode, Layout& lay
         fail("{} has another size there", parameter.name);
       }
     }
-    ContainerTensor stored = base.container().at(tensor.name);
-    // Or one FP8 layer would make the whole output an FP8 model.
-    if (decode && stored.computed_from) stored.computed_from = Encoding::kBF16;
+    const std::vector<std::string> keys = tensor.keys();
     tensor.name += " (restored)";  // A deeper model has a layer of its own by that name.
-    container.emplace(tensor.name, std::move(stored));
+    for (size_t plane = 0; const std::string& key : tensor.keys()) {
+      ContainerTensor& stored = container[key] = base.container().at(keys[plane++]);
+      // Or one quantized layer would make the whole output a quantized model.
+      if (decode && tensor.codec) stored.computed_from = Format{DType::kBF16};
+    }
     layout.push_back(std::move(tensor));
   }
 }

@@ -6,6 +6,7 @@
 
 #include "base/text.h"
 #include "checkpoint/companions.h"
+#include "codecs/registry.h"
 #include "layouts/hf.h"
 #include "layouts/mtp.h"
 #include "models/config.h"
@@ -44,16 +45,15 @@ Table bell_curve(double mean, double deviation) {
   return table;
 }
 
-// Pairs of scale bytes, from the three powers of two that bring uniform codes near `deviation`.
-Table mxfp4_scales(double deviation) {
-  constexpr double kCodeDeviation = 2.93;
-  const int middle = 127 + std::ilogb(deviation / kCodeDeviation);
+// Every pair of these bytes. Null if there are none.
+std::shared_ptr<const Table> byte_pairs(const std::vector<std::uint8_t>& bytes) {
+  if (bytes.empty()) return nullptr;
   Table table{};
-  for (int i = 0; std::uint16_t & entry : table) {
-    entry = static_cast<std::uint16_t>((middle - 1 + i % 3) << 8 | (middle - 1 + i / 3 % 3));
-    ++i;
+  for (size_t i = 0; i < kTableSize; ++i) {
+    table[i] = static_cast<std::uint16_t>(bytes[i % bytes.size()] << 8 |
+                                          bytes[i / bytes.size() % bytes.size()]);
   }
-  return table;
+  return std::make_shared<Table>(table);
 }
 
 class RandomBlob final : public Blob {
@@ -100,21 +100,11 @@ std::pair<double, double> distribution_of(const Parameter& parameter, bool tied)
 
 Container random_container(const Model& model, const Layout& layout, std::uint64_t seed) {
   Container container;
-  std::map<std::tuple<Plane, double, double>, std::shared_ptr<const Table>> tables;
-  const auto add = [&](const std::string& name, const StoredTensor& stored, Plane plane) {
-    const Parameter& parameter = model[stored.pieces.front().parameter];
-    const auto [mean, deviation] = distribution_of(parameter, model.is_tied());
-    auto& table = tables[{plane, mean, deviation}];
-    if (!table && plane != Plane::kCodes) {
-      table = std::make_shared<Table>(plane == Plane::kScales ? mxfp4_scales(deviation)
-                                                              : bell_curve(mean, deviation));
-    }
+  std::map<std::pair<double, double>, std::shared_ptr<const Table>> curves;
+  const auto add = [&](const std::string& name, DType dtype, const Dims& shape,
+                       const std::shared_ptr<const Table>& table) {
     std::uint64_t key = random_bits(seed, 1);
     for (const char c : name) key = random_bits(key, static_cast<unsigned char>(c));
-    // Two bf16 values make an f32 that is near the second.
-    const DType plain = parameter.keep_f32 ? DType::kF32 : DType::kBF16;
-    const DType dtype = plane == Plane::kValues ? plain : DType::kU8;
-    const Dims shape = plane_shape(stored.shape, plane);
     const int64_t size = volume(shape) * size_of(dtype);
     container[name] = {
         dtype,
@@ -122,8 +112,21 @@ Container random_container(const Model& model, const Layout& layout, std::uint64
         {{Box::whole(shape), std::make_shared<RandomBlob>(size, key, table), 0, size}}};
   };
   for (const StoredTensor& stored : layout) {
-    add(stored.name, stored, stored.packed() ? Plane::kCodes : Plane::kValues);
-    if (stored.packed()) add(stored.scales_name, stored, Plane::kScales);
+    const Parameter& parameter = model[stored.pieces.front().parameter];
+    const auto [mean, deviation] = distribution_of(parameter, model.is_tied());
+    if (const CodecPtr& codec = stored.codec) {
+      stored.check_codec();
+      for (size_t plane = 0; plane < codec->planes.size(); ++plane) {
+        add(codec->plane_name(plane, stored.name), codec->planes[plane].dtypes.front(),
+            codec->plane_shape(plane, stored.shape),
+            byte_pairs(codec->likely_bytes(plane, deviation)));
+      }
+      continue;
+    }
+    auto& curve = curves[{mean, deviation}];
+    if (!curve) curve = std::make_shared<Table>(bell_curve(mean, deviation));
+    // Two bf16 values make an f32 that is near the second.
+    add(stored.name, parameter.keep_f32 ? DType::kF32 : DType::kBF16, stored.shape, curve);
   }
   return container;
 }
@@ -166,10 +169,9 @@ Checkpoint sample_checkpoint(const SampleOptions& options) {
   });
 
   HfOptions form;
-  const auto declared =
-      in_context(options.model, [&] { return read_quantization(values, model->settings()); });
-  if (declared && declared->encoding == Encoding::kMxfp4) {
-    form.experts = ExpertForm::kMxfp4;
+  const auto declared = in_context(options.model, [&] { return declared_codecs(values); });
+  if (!declared.empty() && codec_for(*model, declared.front()->name)->needs_rows) {
+    form.experts = ExpertForm::kPacked;
   }
   const Layout layout = hf_layout(*model, form);
   checkpoint.layout = "hf";

@@ -35,8 +35,7 @@ void borrow_experts(const Model& model, const Source& lender, Layout& layout,
       borrowed.pieces.push_back(piece);
     }
     if (borrowed.pieces.empty()) continue;
-    container.insert(*lender.container().find(tensor.name));
-    if (tensor.packed()) container.insert(*lender.container().find(tensor.scales_name));
+    for (const std::string& key : tensor.keys()) container.insert(*lender.container().find(key));
     layout.push_back(std::move(borrowed));
   }
 }

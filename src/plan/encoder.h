@@ -1,8 +1,12 @@
 #pragma once
 
-#include "base/runner.h"
+#include <array>
+#include <span>
+#include <vector>
+
 #include "plan/losses.h"
 #include "plan/output_tensor.h"
+#include "plan/peaks.h"
 #include "source/gatherer.h"
 
 namespace reloom {
@@ -14,10 +18,11 @@ class Encoder {
   static constexpr int64_t kScratch = 8 * kMiB + 2 * Gatherer::kScratch;
 
   // `base` holds the same parameters before training, or is null.
-  Encoder(CheckedReader& reader, CheckedReader* base);
+  Encoder(CheckedReader& reader, CheckedReader* base, const Peaks& peaks);
 
-  // Fills both planes of a band, row-major. `tensor` is the codes. `losses` may be null.
-  void encode(const OutputTensor& tensor, const Box& band, std::byte* codes, std::byte* scales,
+  // Fills a band's cells in each plane, row-major. `tensor` is the first plane. A plane whose cells
+  // the band does not start is left alone. `losses` may be null.
+  void encode(const OutputTensor& tensor, const Box& band, std::span<std::byte* const> planes,
               Losses* losses);
 
  private:
@@ -25,18 +30,18 @@ class Encoder {
 
   void encode_tile(const Tile& tile, Losses* losses);
   SourceLines load(const Tile& tile, std::span<const Piece> pieces);
-  Survival measure_survival(const Tile& tile, Range lines, int64_t step, const float* tuned,
-                            const float* base);
+  // By decoding a piece's part of the tile.
+  void measure(const Tile& tile, const Piece& piece, const SourceLines& values,
+               const std::byte* base, Losses::Sums& sums, bool loss);
 
   const Source& source_;
+  const Peaks& peaks_;
   bool has_base_;
   Worker worker_;
   Worker base_;
+  std::array<Buffer, Window::kMostPlanes> unwanted_;
   std::vector<float> decoded_;
+  std::vector<float> exact_;
 };
-
-// For experts that are in memory as [expert, in, out], in bf16 or f32.
-void encode_mxfp4_experts(std::span<const std::byte> values, DType dtype, const Dims& shape,
-                          std::span<std::byte> codes, std::span<std::byte> scales, Runner& runner);
 
 }  // namespace reloom

@@ -63,10 +63,13 @@ class Executor {
       rest = {end, rest.end()};
     }
     const int count = runner.workers_for(TaskBuilder::memory_for(writing.tasks), kWaitingWriters);
-    for (int i = 0; i < count; ++i) builders_.emplace_back(reader, base_.get(), writing.tasks);
+    for (int i = 0; i < count; ++i) {
+      builders_.emplace_back(reader, base_.get(), peaks_, writing.tasks);
+    }
   }
 
   Written run() {
+    measure_peaks();
     size_t most = journalled_ ? kRoundGrowth * builders_.size() : pending_.size();
     while (!pending_.empty()) {
       most = std::min(most, pending_.size());
@@ -104,6 +107,19 @@ class Executor {
     }
   }
 
+  void measure_peaks() {
+    std::vector<const OutputTensor*> tensors;
+    for (const auto& [file, number] : pending_) {
+      for (const Band& band : file->tasks()[number].bands) {
+        const OutputTensor* tensor = band.segment->tensor;
+        if (tensor->encodes && (tensors.empty() || tensors.back() != tensor)) {
+          tensors.push_back(tensor);
+        }
+      }
+    }
+    peaks_.measure(reader_, tensors, runner_);
+  }
+
   void run_round(size_t count) {
     const auto end = journalled_ ? Clock::now() + kLongestRound : Clock::time_point::max();
     runner_.for_each(count, static_cast<int>(builders_.size()), [&](size_t index, size_t worker) {
@@ -127,11 +143,27 @@ class Executor {
   Runner& runner_;
   bool journalled_;
   Cores cores_;
+  Peaks peaks_;
   std::deque<OutputFile> files_;
   std::deque<TaskBuilder> builders_;
   std::vector<Pending> pending_;
   Written written_;
 };
+
+// A whole tensor's bands, and how many workers to give them.
+std::pair<std::vector<Box>, int> share_out(const OutputTensor& tensor, int64_t scratch,
+                                           const Runner& runner) {
+  const Box whole = Box::whole(tensor.stored->shape);
+  const int count = runner.workers_for(scratch);
+  int64_t limit = BandLimits(runner.memory()).for_box(tensor, whole);
+  // A small tensor is shared out too, unless each band would then read all of it.
+  if (!tensor.transposes) {
+    limit = std::min(limit, std::max(tensor.bytes(whole.shape) / count / 4, kLeastBand));
+  }
+  std::vector<Box> bands = cut_into_bands(tensor, whole, limit);
+  const int workers = std::min(count, static_cast<int>(bands.size()));
+  return {std::move(bands), workers};
+}
 
 }  // namespace
 
@@ -140,31 +172,38 @@ Written write_planned_files(CheckedReader& reader, const Writing& writing, Runne
 }
 
 void read_tensor(CheckedReader& reader, const OutputTensor& tensor, std::byte* out, Runner& runner,
-                 std::byte* scales, KeptTeam* kept) {
-  const Box whole = Box::whole(tensor.stored->shape);
-  int count = runner.workers_for(tensor.encodes ? Encoder::kScratch : Gatherer::kScratch);
-  int64_t limit = BandLimits(runner.memory()).for_box(tensor, whole);
-  // A small tensor is shared out too, unless each band would then read all of it.
-  if (!tensor.transposes) {
-    limit = std::min(limit, std::max(tensor.bytes(whole.shape) / count / 4, kLeastBand));
-  }
-  const std::vector<Box> bands = cut_into_bands(tensor, whole, limit);
-  count = std::min(count, static_cast<int>(bands.size()));
-  std::vector<Worker> workers = make_workers(count, reader);
-  std::vector<Encoder> encoders;
-  while (tensor.encodes && std::ssize(encoders) < count) encoders.emplace_back(reader, nullptr);
+                 KeptTeam* kept) {
+  const auto shared = share_out(tensor, Gatherer::kScratch, runner);
+  const std::vector<Box>& bands = shared.first;
+  std::vector<Worker> workers = make_workers(shared.second, reader);
   KeptTeam own;
   (kept != nullptr ? *kept : own)
-      .for_each(runner, count, bands.size(), [&](size_t index, size_t number) {
-        const Box& band = bands[index];
-        std::byte* to = out + tensor.offset_of(band);
-        if (tensor.encodes)
-          return encoders[number].encode(tensor, band, to, scales + tensor.scales().offset_of(band),
-                                         nullptr);
+      .for_each(runner, shared.second, bands.size(), [&](size_t index, size_t number) {
         Worker& worker = workers[number];
         worker.requests.clear();
-        request_band(tensor, band, to, worker);
+        request_band(tensor, bands[index], out + tensor.offset_of(bands[index]), worker);
         worker.gatherer.gather(worker.requests);
+      });
+  reader.settle(&runner);
+}
+
+void encode_tensor(CheckedReader& reader, const OutputTensor& first_plane,
+                   std::span<std::byte* const> planes, Peaks& peaks, Runner& runner,
+                   KeptTeam* kept) {
+  peaks.measure(reader, std::array{&first_plane}, runner);
+  const auto shared = share_out(first_plane, Encoder::kScratch, runner);
+  const std::vector<Box>& bands = shared.first;
+  std::vector<Encoder> encoders;
+  while (std::ssize(encoders) < shared.second) encoders.emplace_back(reader, nullptr, peaks);
+  KeptTeam own;
+  (kept != nullptr ? *kept : own)
+      .for_each(runner, shared.second, bands.size(), [&](size_t index, size_t number) {
+        std::vector<std::byte*> starts(planes.begin(), planes.end());
+        for (size_t plane = 0; plane < starts.size(); ++plane) {
+          starts[plane] +=
+              OutputTensor::plane_of(*first_plane.stored, plane).offset_of(bands[index]);
+        }
+        encoders[number].encode(first_plane, bands[index], starts, nullptr);
       });
   reader.settle(&runner);
 }

@@ -4,6 +4,7 @@
 
 #include "base/runner.h"
 #include "plan/journal.h"
+#include "plan/peaks.h"
 #include "plan/plan.h"
 #include "source/checked_reader.h"
 
@@ -26,12 +27,17 @@ struct Written {
   int64_t skipped_bytes = 0;
 };
 
-// Both return only when all that they read has passed its CRC.
+// They return only when all that they read has passed its CRC.
 
 Written write_planned_files(CheckedReader& reader, const Writing& writing, Runner& runner);
 
-// Fills `out` with the whole tensor, and for codes that are encoded, `scales` with theirs.
+// Fills `out` with the whole of a tensor that is not encoded.
 void read_tensor(CheckedReader& reader, const OutputTensor& tensor, std::byte* out, Runner& runner,
-                 std::byte* scales = nullptr, KeptTeam* kept = nullptr);
+                 KeptTeam* kept = nullptr);
+
+// Fills all the planes of one that is. `peaks` keeps what this source's other tensors need too.
+void encode_tensor(CheckedReader& reader, const OutputTensor& first_plane,
+                   std::span<std::byte* const> planes, Peaks& peaks, Runner& runner,
+                   KeptTeam* kept = nullptr);
 
 }  // namespace reloom

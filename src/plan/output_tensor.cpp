@@ -1,6 +1,9 @@
 #include "plan/output_tensor.h"
 
-#include "source/fp8_source.h"
+#include <algorithm>
+#include <iterator>
+
+#include "plan/copied_planes.h"
 
 namespace reloom {
 namespace {
@@ -8,83 +11,97 @@ namespace {
 // Whether `next` takes the columns that follow `last`'s, and puts them where they would go on.
 bool continues(const Request& last, const Request& next) {
   const Range& columns = last.region[kColumn];
-  return last.parameter == next.parameter && last.plane == Plane::kValues &&
-         last.strides == next.strides && last.strides[kColumn] != 0 &&
-         last.region[kExpert] == next.region[kExpert] && last.region[kRow] == next.region[kRow] &&
-         columns.end() == next.region[kColumn].begin &&
+  return last.parameter == next.parameter && last.strides == next.strides &&
+         last.strides[kColumn] != 0 && last.region[kExpert] == next.region[kExpert] &&
+         last.region[kRow] == next.region[kRow] && columns.end() == next.region[kColumn].begin &&
          next.to - last.to == columns.size * last.strides[kColumn] * size_of(last.dtype);
 }
 
-// Points both planes at the source's own blocks of this matrix, if it has them on the same grid.
-bool copy_fp8_blocks(const Source& source, OutputTensor& codes, OutputTensor& scales) {
-  const Piece& piece = codes.stored->pieces.front();
-  const auto fragments = source.fragments(piece.parameter, piece.region[kExpert].begin);
-  if (fragments.size() != 1) return false;
-  const auto* blob = dynamic_cast<const Fp8Blob*>(&fragments[0].values->blob());
-  if (blob == nullptr || blob->block() != codes.block) return false;
-  const Fp8Blob::Planes* planes = blob->planes_of(fragments[0].piece);
-  if (planes == nullptr) return false;
-  codes.verbatim = &planes->codes;
-  scales.verbatim = &planes->scales;
-  scales.dtype = blob->scales().dtype;
-  return true;
+void request_cells(const OutputTensor& tensor, const Box& box, std::byte* out,
+                   std::vector<Request>& requests) {
+  const Grid grid(tensor.grid.block, box.shape, tensor.bytes(box.shape));
+  // In bytes, from one index of each axis to the next, or from one line of cells to the next.
+  Dims strides = box.shape;
+  strides[strides.size() - 2] = grid.rows;
+  strides.back() = grid.line_bytes();
+  strides = row_major_strides(strides);
+  for (const Piece& piece : tensor.stored->pieces_in(box)) {
+    requests.push_back({piece.parameter,
+                        piece.region,
+                        out + grid.offset(box.shape, piece.origin),
+                        {piece.stride(kExpert, strides), piece.stride(kRow, strides), 1},
+                        DType::kU8,
+                        tensor.plane});
+  }
 }
 
-void add_planes(const Source& source, const StoredTensor& stored, std::optional<Fp8Block> block,
-                std::vector<OutputTensor>& tensors) {
-  OutputTensor codes{&stored, Plane::kCodes, block ? DType::kF8E4M3 : DType::kU8, false, block};
-  OutputTensor scales = codes.scales();
-  const auto is_mxfp4 = [&](const Piece& piece) {
-    return source.storage(piece.parameter).encoding == Encoding::kMxfp4;
-  };
-  if (!(block ? copy_fp8_blocks(source, codes, scales)
-              : std::ranges::all_of(stored.pieces, is_mxfp4))) {
-    codes.encodes = scales.encodes = true;
-    codes.transposes = plain_output_tensor(source, stored, {}).transposes;
+std::vector<OutputTensor> planes_of(const Source& source, const StoredTensor& stored) {
+  stored.check_codec();
+  std::vector<OutputTensor> planes = copied_planes(source, stored);
+  if (!planes.empty()) return planes;
+  const Codec& codec = *stored.codec;
+  if (codec.writing != Codec::Writing::kByEncoding) {
+    fail("tensor {} cannot be copied, and Reloom cannot encode {}; decode it with --quant none",
+         stored.name, codec.name);
   }
-  tensors.insert(tensors.end(), {codes, scales});
+  while (planes.size() < codec.planes.size()) {
+    planes.push_back(OutputTensor::plane_of(stored, planes.size()));
+    planes.back().encodes = true;
+  }
+  planes.front().transposes = plain_output_tensor(source, stored, {}).transposes;
+  return planes;
+}
+
+// The rows that a band of a plane is a multiple of.
+int64_t row_unit(const OutputTensor& tensor) {
+  const int64_t rows = tensor.stored->codec->block().rows;
+  return tensor.encodes ? rows : std::max(rows, tensor.grid.block.rows);
 }
 
 }  // namespace
 
+OutputTensor OutputTensor::plane_of(const StoredTensor& stored, size_t plane,
+                                    std::optional<DType> dtype) {
+  const DType held = dtype.value_or(stored.codec->planes[plane].dtypes.front());
+  return {&stored, held, false, plane, stored.codec->grid(plane, stored.shape, held)};
+}
+
+std::string OutputTensor::name() const {
+  return plane == kValues ? stored->name : stored->codec->plane_name(plane, stored->name);
+}
+
 Dims OutputTensor::shape() const {
-  if (!block) return plane_shape(stored->shape, plane);
-  return plane == Plane::kScales ? fp8_scales_shape(stored->shape, *block) : stored->shape;
+  return plane == kValues ? stored->shape : stored->codec->plane_shape(plane, stored->shape);
 }
 
 int64_t OutputTensor::bytes(const Dims& values) const {
-  if (!block) return volume(values) / values_per_element(plane) * size_of(dtype);
-  return volume(plane == Plane::kScales ? fp8_scales_shape(values, *block) : values) *
-         size_of(dtype);
+  return plane == kValues ? volume(values) * size_of(dtype) : grid.bytes(values);
 }
 
 int64_t OutputTensor::offset_of(const Box& band) const {
-  if (block) return bytes({band.origin[0], stored->shape[1]});
+  if (plane != kValues) return grid.offset(stored->shape, band.origin);
   const Dims strides = row_major_strides(stored->shape);
   int64_t before = 0;
   for (size_t axis = 0; axis < strides.size(); ++axis) before += band.origin[axis] * strides[axis];
-  return bytes({before});
+  return before * size_of(dtype);
 }
 
-OutputTensor OutputTensor::scales() const {
-  return {stored, Plane::kScales, block ? DType::kF32 : DType::kU8, false, block, encodes};
+bool OutputTensor::starts_cells(const Box& band) const {
+  return band.origin[band.origin.size() - 2] % grid.block.rows == 0;
 }
 
 void OutputTensor::request(const Box& box, std::byte* out, std::vector<Request>& requests) const {
-  const int64_t share = values_per_element(plane);
-  Dims elements = box.shape;
-  elements.back() /= share;
-  const Dims strides = row_major_strides(elements);
+  if (plane != kValues) return request_cells(*this, box, out, requests);
+  const Dims strides = row_major_strides(box.shape);
   const size_t earlier = requests.size();
-  for (Piece& piece : stored->pieces_in(box)) {
-    piece.origin.back() /= share;
+  for (const Piece& piece : stored->pieces_in(box)) {
     Request request;
     request.parameter = piece.parameter;
     request.region = piece.region;
     request.to = out + piece.offset(strides) * size_of(dtype);
     for (const Axis axis : kAxes) request.strides[axis] = piece.stride(axis, strides);
     request.dtype = dtype;
-    request.plane = plane;
+    request.shift = stored->shift;
     // Narrow pieces, such as heads, would each read a little of every source row.
     if (requests.size() > earlier && continues(requests.back(), request)) {
       requests.back().region[kColumn].size += request.region[kColumn].size;
@@ -96,31 +113,32 @@ void OutputTensor::request(const Box& box, std::byte* out, std::vector<Request>&
 
 OutputTensor plain_output_tensor(const Source& source, const StoredTensor& stored,
                                  std::optional<DType> dtype) {
-  std::optional<Encoding> encoding;
+  std::optional<Format> origin;
   bool transposes = false;
   for (const Piece& piece : stored.pieces) {
     if (piece.parameter == Piece::kPadding) continue;
     const Storage& storage = source.storage(piece.parameter);
-    encoding = common_origin(encoding.value_or(storage.origin), storage.origin);
+    origin = origin ? common_format(*origin, storage.origin) : storage.origin;
     transposes |= piece.transposed() != storage.transposed;
   }
-  const DType own = default_dtype(encoding.value_or(Encoding::kBF16));
-  return {&stored, Plane::kValues, dtype.value_or(own), transposes};
+  const DType own = stored.shift != 0 ? DType::kF32 : origin.value_or(Format{}).dtype;
+  return {&stored, dtype.value_or(own), transposes};
 }
 
 std::vector<OutputTensor> output_tensors(const Source& source, const Layout& layout,
-                                         std::optional<DType> dtype,
-                                         std::optional<Fp8Block> block) {
+                                         std::optional<DType> dtype) {
   check_layout(source.model(), layout);
   std::vector<OutputTensor> tensors;
   for (const StoredTensor& stored : layout) {
-    if (stored.packed()) {
-      add_planes(source, stored, block, tensors);
-    } else {
-      const size_t first = stored.pieces.front().parameter;
-      const bool wide = dtype && first != Piece::kPadding && source.model()[first].keep_f32;
-      tensors.push_back(plain_output_tensor(source, stored, wide ? DType::kF32 : dtype));
+    if (stored.codec) {
+      std::ranges::copy(planes_of(source, stored), std::back_inserter(tensors));
+      continue;
     }
+    const size_t first = stored.pieces.front().parameter;
+    // A shift moves small values to where 16 bits cannot tell them apart.
+    const bool wide =
+        stored.shift != 0 || (dtype && first != Piece::kPadding && source.model()[first].keep_f32);
+    tensors.push_back(plain_output_tensor(source, stored, wide ? DType::kF32 : dtype));
   }
   return tensors;
 }
@@ -137,28 +155,23 @@ int64_t BandLimits::for_box(const OutputTensor& tensor, const Box& box) const {
 
 std::vector<Box> cut_into_bands(const OutputTensor& tensor, const Box& box, int64_t limit) {
   if (tensor.bytes(box.shape) <= limit) return {box};
-  if (tensor.block) {
-    // Whole rows of blocks.
-    const int64_t rows = tensor.block->rows;
-    const int64_t step = std::max<int64_t>(limit / tensor.bytes({rows, box.shape[1]}), 1) * rows;
-    std::vector<Box> bands;
-    for (int64_t row = 0; row < box.shape[0]; row += step) {
-      bands.push_back({{row, 0}, {std::min(step, box.shape[0] - row), box.shape[1]}});
-    }
-    return bands;
-  }
+  const bool is_plane = tensor.plane != kValues;
+  const size_t innermost = box.shape.size() - (is_plane ? 2 : 1);
   // The outermost axis on which one index is within the limit.
   Box band = box;
   size_t axis = 0;
   for (;; ++axis) {
     band.shape[axis] = 1;
-    if (axis + 1 == band.shape.size() || tensor.bytes(band.shape) <= limit) break;
+    if (axis == innermost || tensor.bytes(band.shape) <= limit) break;
   }
-  const bool last = axis + 1 == band.shape.size();
-  int64_t step = last ? limit / size_of(tensor.dtype) : limit / tensor.bytes(band.shape);
-  // Keeps MXFP4 blocks, gate and up pairs and cache lines whole.
+  const int64_t unit = is_plane && axis == innermost ? row_unit(tensor) : 1;
+  band.shape[axis] = std::min(unit, box.shape[axis]);
+  int64_t step = std::max<int64_t>(limit / tensor.bytes(band.shape), 1) * band.shape[axis];
+  // Keeps a source's blocks, gate and up pairs and cache lines whole.
   constexpr int64_t kWhole = 2 * kMxfp4Block;
-  if (step > kWhole || last) step = std::max(step - step % kWhole, kWhole);
+  if (unit == 1 && (step > kWhole || axis + 1 == box.shape.size())) {
+    step = std::max(step - step % kWhole, kWhole);
+  }
 
   std::vector<Box> bands;
   const auto end_of = [&](size_t a) { return box.origin[a] + box.shape[a]; };

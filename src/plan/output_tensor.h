@@ -1,48 +1,50 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "source/move.h"
 
 namespace reloom {
 
-// A tensor as a container will hold it: a stored tensor's values, or one plane of its blocks.
-// Boxes of it are always given in values.
+// A tensor as a container will hold it: a stored tensor's values, or one of its planes. Boxes of it
+// are always given in values.
 struct OutputTensor {
   const StoredTensor* stored = nullptr;
-  Plane plane = Plane::kValues;
   DType dtype = DType::kBF16;
-  bool transposes = false;          // Its rows are the source's columns.
-  std::optional<Fp8Block> block{};  // If it is a plane of an FP8 tensor.
-  // Its blocks are made by an Encoder, both planes at once. The scales follow the codes in a list.
+  bool transposes = false;  // Its rows are the source's columns.
+  size_t plane = kValues;
+  Grid grid{};  // Of a plane.
+  // An Encoder makes all its tensor's planes at once. They follow each other in a list.
   bool encodes = false;
-  bool power_of_two_scales = false;
-  const Chunk* verbatim = nullptr;  // If it is these bytes of an FP8 source.
+  const SourceChunk* verbatim = nullptr;  // If it is all of a source's plane.
 
-  [[nodiscard]] const std::string& name() const {
-    return plane == Plane::kScales ? stored->scales_name : stored->name;
-  }
+  // In the dtype that the codec writes, unless another is given.
+  static OutputTensor plane_of(const StoredTensor& stored, size_t plane,
+                               std::optional<DType> dtype = {});
+
+  [[nodiscard]] std::string name() const;
   [[nodiscard]] Dims shape() const;
   [[nodiscard]] int64_t bytes(const Dims& values) const;
   // Where a band starts, in bytes.
   [[nodiscard]] int64_t offset_of(const Box& band) const;
-  // Of a tensor that encodes.
-  [[nodiscard]] OutputTensor scales() const;
+  // Whether a band starts its own cells of a plane. A matrix's first has those that all share.
+  [[nodiscard]] bool starts_cells(const Box& band) const;
+  // Then the tasks of the first plane write it.
+  [[nodiscard]] bool is_by_product() const { return encodes && plane > 0; }
 
   // Adds the requests that fill `out` with this box, row-major.
   void request(const Box& box, std::byte* out, std::vector<Request>& requests) const;
 };
 
-// Without a `dtype`, it takes the narrowest one that holds its values exactly.
+// Its values, whatever its codec. Without a `dtype`, in the narrowest that holds them exactly.
 OutputTensor plain_output_tensor(const Source& source, const StoredTensor& stored,
                                  std::optional<DType> dtype);
 
-// The result points into `layout`, which is checked here. With a `block`, its packed tensors are
-// FP8.
+// The result points into `layout`, which is checked here. `dtype` is for what has no codec.
 std::vector<OutputTensor> output_tensors(const Source& source, const Layout& layout,
-                                         std::optional<DType> dtype,
-                                         std::optional<Fp8Block> block = {});
+                                         std::optional<DType> dtype);
 
 // How much of the output one task holds in memory.
 struct BandLimits {
@@ -57,7 +59,8 @@ struct BandLimits {
   int64_t transposed;
 };
 
-// Cuts a box into boxes of at most `limit` bytes, which follow each other in row-major order.
+// Cuts a box into boxes of at most `limit` bytes, which follow each other in row-major order. Those
+// of a plane are whole rows of blocks, however large.
 std::vector<Box> cut_into_bands(const OutputTensor& tensor, const Box& box, int64_t limit);
 
 }  // namespace reloom

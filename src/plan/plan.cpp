@@ -1,5 +1,6 @@
 #include "plan/plan.h"
 
+#include <map>
 #include <utility>
 
 namespace reloom {
@@ -17,7 +18,7 @@ class TaskList {
 
   void add_file(size_t file, std::span<const Segment> segments) {
     while (!segments.empty()) {
-      if (segments[0].tensor->encodes && segments[0].tensor->plane == Plane::kScales) {
+      if (segments[0].tensor->is_by_product()) {
         segments = segments.subspan(1);
         after_gap_ = true;
         continue;
@@ -75,6 +76,21 @@ class TaskList {
 };
 
 }  // namespace
+
+void PlannedFile::link_planes() {
+  std::map<std::pair<const StoredTensor*, size_t>, int64_t> offsets;
+  for (const Segment& segment : segments) {
+    const OutputTensor& tensor = *segment.tensor;
+    if (tensor.encodes) offsets[{tensor.stored, tensor.plane}] = segment.offset;
+  }
+  for (Segment& segment : segments) {
+    const OutputTensor& tensor = *segment.tensor;
+    if (!tensor.encodes || tensor.is_by_product()) continue;
+    for (size_t plane = 0; plane < tensor.stored->codec->planes.size(); ++plane) {
+      segment.plane_offsets.push_back(offsets.at({tensor.stored, plane}));
+    }
+  }
+}
 
 std::vector<Task> plan_tasks(std::span<const PlannedFile> files, Range chosen,
                              const BandLimits& limits) {

@@ -15,7 +15,8 @@ struct Segment {
   Box box;
   std::shared_ptr<const Frame> frame{};  // Null if the payload stands bare.
   int64_t offset = 0;                    // Of the frame, or else of the payload.
-  int64_t scales_offset = 0;             // In the same file, for codes that are encoded.
+  // For the first of a tensor's encoded planes: where each of them starts in the same file.
+  std::vector<int64_t> plane_offsets{};
 
   [[nodiscard]] int64_t head_size() const { return frame ? std::ssize(frame->head) : 0; }
   [[nodiscard]] int64_t payload_size() const { return tensor->bytes(box.shape); }
@@ -38,6 +39,8 @@ struct PlannedFile {
     segment.offset = size();
     segments.push_back(std::move(segment));
   }
+  // Fills in `plane_offsets`, once all are appended.
+  void link_planes();
 };
 
 // Part or all of a segment's payload.
@@ -69,8 +72,8 @@ struct Task {
   [[nodiscard]] int64_t end() const { return bands.back().end(); }
 };
 
-// For the chosen files, in order. Together they cover each segment once, but for scales that are
-// encoded: the tasks of their codes write those.
+// For the chosen files, in order. Together they cover each segment once, but for encoded planes
+// after a tensor's first, whose tasks write those.
 std::vector<Task> plan_tasks(std::span<const PlannedFile> files, Range chosen,
                              const BandLimits& limits);
 

@@ -16,12 +16,23 @@ int64_t buffer_size(std::span<const Task> tasks) {
 
 bool encodes(const Band& band) { return band.segment->tensor->encodes; }
 
+// Where in the file a band's cells of a plane go. The size is 0 if another band starts them.
+Range place_of(const Band& band, size_t plane) {
+  const OutputTensor output = OutputTensor::plane_of(*band.segment->tensor->stored, plane);
+  return {band.segment->plane_offsets.at(plane) + output.offset_of(band.box),
+          output.starts_cells(band.box) ? output.bytes(band.box.shape) : 0};
+}
+
+size_t count_planes(const Band& band) {
+  return encodes(band) ? band.segment->tensor->stored->codec->planes.size() : 0;
+}
+
 }  // namespace
 
 void request_band(const OutputTensor& tensor, const Box& band, std::byte* out, Worker& worker) {
   if (tensor.verbatim == nullptr) return tensor.request(band, out, worker.requests);
-  tensor.verbatim->blob->read(tensor.verbatim->offset + tensor.offset_of(band),
-                              {out, static_cast<size_t>(tensor.bytes(band.shape))});
+  tensor.verbatim->blob().read(tensor.verbatim->payload().offset + tensor.offset_of(band),
+                               {out, static_cast<size_t>(tensor.bytes(band.shape))});
 }
 
 int64_t TaskBuilder::memory_for(std::span<const Task> tasks) {
@@ -30,31 +41,34 @@ int64_t TaskBuilder::memory_for(std::span<const Task> tasks) {
   return buffer_size(tasks) + Gatherer::kScratch + (any ? Encoder::kScratch : 0);
 }
 
-TaskBuilder::TaskBuilder(CheckedReader& reader, CheckedReader* base, std::span<const Task> tasks)
-    : worker_{Gatherer(reader)}, encoder_(reader, base), largest_(buffer_size(tasks)) {}
+TaskBuilder::TaskBuilder(CheckedReader& reader, CheckedReader* base, const Peaks& peaks,
+                         std::span<const Task> tasks)
+    : worker_{Gatherer(reader)}, encoder_(reader, base, peaks), largest_(buffer_size(tasks)) {}
 
-// The scales lie elsewhere in the file, and each band's are a run of their own.
+// The planes after the first lie elsewhere in the file, and each band's part is a run of its own.
 void TaskBuilder::encode(const Task& task, std::byte* data, Losses& losses) {
   if (std::ranges::none_of(task.bands, encodes)) return;
   const int64_t page = FileWriter::alignment();
-  const auto size_for = [](const Band& band) {
-    return band.segment->tensor->scales().bytes(band.box.shape);
-  };
   int64_t room = 0;
   for (const Band& band : task.bands) {
-    if (encodes(band)) room += size_for(band) + (size_for(band) >= page ? 2 * page : 0);
+    for (size_t plane = 1; plane < count_planes(band); ++plane) {
+      const int64_t size = place_of(band, plane).size;
+      room += size + (size >= page ? 2 * page : 0);
+    }
   }
-  std::byte* scales = scales_.reserve(std::max(room, kPageAlignedSize));
+  std::byte* spare = by_products_.reserve(std::max(room, kPageAlignedSize));
   int64_t used = 0;
   for (const Band& band : task.bands) {
     if (!encodes(band)) continue;
-    const OutputTensor& tensor = *band.segment->tensor;
-    const int64_t offset = band.segment->scales_offset + tensor.scales().offset_of(band.box);
-    const int64_t size = size_for(band);
-    if (size >= page) used = round_up(used, page) + offset % page;
-    encoder_.encode(tensor, band.box, data + (band.offset - task.begin()), scales + used, &losses);
-    runs_.push_back({offset, scales + used, size});
-    used += size;
+    std::vector<std::byte*> planes = {data + (band.offset - task.begin())};
+    while (planes.size() < count_planes(band)) {
+      const auto [offset, size] = place_of(band, planes.size());
+      if (size >= page) used = round_up(used, page) + offset % page;
+      planes.push_back(spare + used);
+      if (size > 0) runs_.push_back({offset, spare + used, size});
+      used += size;
+    }
+    encoder_.encode(*band.segment->tensor, band.box, planes, &losses);
   }
 }
 

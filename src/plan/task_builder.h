@@ -17,8 +17,9 @@ class TaskBuilder {
   // The most that one holds for these tasks.
   static int64_t memory_for(std::span<const Task> tasks);
 
-  // `base` is as for an Encoder.
-  TaskBuilder(CheckedReader& reader, CheckedReader* base, std::span<const Task> tasks);
+  // `base` and `peaks` are as for an Encoder.
+  TaskBuilder(CheckedReader& reader, CheckedReader* base, const Peaks& peaks,
+              std::span<const Task> tasks);
 
   void build(const Task& task, TaskRecord& record);
   // Of the task that was built last.
@@ -35,7 +36,7 @@ class TaskBuilder {
 
   Worker worker_;
   Encoder encoder_;
-  Buffer scales_;
+  Buffer by_products_;
   int64_t largest_;
   std::vector<Run> runs_;
 };

@@ -95,7 +95,8 @@ void ExpertStore::check_files(const Matrices& matrices, std::span<const Visits> 
     for (const Visits& visit : visits) {
       for (const Fragment& fragment : source_->fragments(parameter, visit.expert)) {
         blobs.insert(&fragment.values->blob());
-        if (fragment.scales != nullptr) blobs.insert(&fragment.scales->blob());
+        if (fragment.coded == nullptr) continue;
+        for (const auto& plane : fragment.coded->planes) blobs.insert(&plane.chunk->blob());
       }
     }
   }

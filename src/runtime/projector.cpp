@@ -11,8 +11,8 @@ constexpr int64_t kSlabRowUnit = 16;
 constexpr int64_t kMostMultiplications = int64_t{1} << 32;
 
 // The bytes of a row in one plane.
-int64_t row_bytes(Encoding encoding, Plane plane, int64_t columns) {
-  if (is_quantized(encoding)) return columns / values_per_element(plane);
+int64_t row_bytes(Encoding encoding, size_t plane, int64_t columns) {
+  if (is_packed(encoding)) return packed_bytes(plane, columns);
   return columns * size_of(exact_dtype(encoding));
 }
 
@@ -83,7 +83,7 @@ Projector::Job Projector::plan(const Product& product) {
     slab_bytes = std::min(slab_bytes, 4 * kSlabBytes);
   }
   const int64_t columns = product.in->length() * std::ssize(job.ways);
-  const int64_t most_rows = std::min(slab_bytes / row_bytes(job.encoding, Plane::kCodes, columns),
+  const int64_t most_rows = std::min(slab_bytes / row_bytes(job.encoding, kFusedCodes, columns),
                                      kMostMultiplications / columns / product.in->count());
   job.slab_rows = std::max<int64_t>(most_rows / kSlabRowUnit, 1) * kSlabRowUnit;
   return job;
@@ -115,15 +115,15 @@ std::array<SourceLines, 2> Projector::fetch(const Job& job, Range rows, Worker& 
     if (way + 1 == ways) return weights;
   }
 
-  const bool packed = is_quantized(job.encoding);
+  const bool packed = is_packed(job.encoding);
   const DType dtype = packed ? DType::kU8 : exact_dtype(job.encoding);
-  const int64_t value_bytes = ways * rows.size * row_bytes(job.encoding, Plane::kCodes, columns);
+  const int64_t value_bytes = ways * rows.size * row_bytes(job.encoding, kFusedCodes, columns);
   const int64_t scale_bytes = packed ? value_bytes / kMxfp4BlockBytes : 0;
   std::byte* slab = worker.buffer.reserve(std::max(value_bytes + scale_bytes, 2 * kSlabBytes));
 
   // The ways lie in the slab as they do in the source, so that one plain read fetches both.
   worker.requests.clear();
-  const auto request = [&](int64_t way, Plane plane, std::byte* start) -> Lines<const std::byte> {
+  const auto request = [&](int64_t way, size_t plane, std::byte* start) -> Lines<const std::byte> {
     const int64_t bytes = row_bytes(job.encoding, plane, columns);
     const int64_t stride = job.interleaved ? ways * bytes : bytes;
     std::byte* to = start + way * (job.interleaved ? bytes : rows.size * bytes);
@@ -132,9 +132,9 @@ std::array<SourceLines, 2> Projector::fetch(const Job& job, Range rows, Worker& 
     return {{to}, stride};
   };
   for (int64_t way = 0; way < ways; ++way) {
-    const auto values = request(way, packed ? Plane::kCodes : Plane::kValues, slab);
+    const auto values = request(way, packed ? kFusedCodes : kValues, slab);
     weights[way] = {job.encoding, values, {}, rows.size, columns};
-    if (packed) weights[way].scales = request(way, Plane::kScales, slab + value_bytes);
+    if (packed) weights[way].scales = request(way, kFusedScales, slab + value_bytes);
   }
   worker.gatherer.gather(worker.requests);
   return weights;

@@ -10,7 +10,6 @@
 #include "layouts/megatron/layout.h"
 #include "layouts/mtp.h"
 #include "layouts/openai.h"
-#include "save/quantizing.h"
 
 namespace reloom {
 namespace {
@@ -44,8 +43,8 @@ std::optional<DType> parse_dtype(const std::string& name) {
 DType main_dtype(const Source& source) {
   std::map<DType, int64_t> values;
   for (size_t index = 0; const Parameter& parameter : source.model().parameters()) {
-    const Encoding encoding = source.storage(index++).origin;
-    if (!is_quantized(encoding)) values[exact_dtype(encoding)] += parameter.values();
+    const Format& origin = source.storage(index++).origin;
+    if (!origin.codec) values[origin.dtype] += parameter.values();
   }
   return std::ranges::max_element(values, {}, [](const auto& entry) { return entry.second; })
       ->first;
@@ -56,19 +55,13 @@ Arrangement::Arrangement(const Checkpoint& checkpoint, const Target& target)
   const Source& source = *checkpoint.source;
   const std::optional<DType> dtype = parse_dtype(target.dtype);
   const bool holds_blocks = form_ == Form::kHf || form_ == Form::kOpenAi || form_ == Form::kEngine;
-  quantization_ = choose_quantization(checkpoint, target, holds_blocks);
+  const CodecChoice codecs(checkpoint, target, holds_blocks);
   launch_.flavor = parse_layout(target.layout).second;
   launch_.dtype = dtype.value_or(reloom::main_dtype(source));
-  choose_layout(source.model(), target);
-  std::optional<Fp8Block> block;
-  if (quantization_ && quantization_->encoding == Encoding::kFp8) {
-    mark_fp8(source, target.quant == "fp8-block", layout_);
-    block = quantization_->block;
-  }
-  tensors_ = output_tensors(source, layout_, dtype, block);
+  choose_layout(source.model(), target, codecs);
+  tensors_ = output_tensors(source, layout_, dtype);
   for (OutputTensor& tensor : tensors_) {
     if (is_all_padding(*tensor.stored)) tensor.dtype = launch_.dtype;
-    tensor.power_of_two_scales = tensor.encodes && has_power_of_two_scales(checkpoint);
   }
   note_losses(checkpoint);
   if (holds_blocks && target.quant.empty() && target.dtype == "keep" &&
@@ -80,7 +73,8 @@ Arrangement::Arrangement(const Checkpoint& checkpoint, const Target& target)
   if (auto note = mtp_note(source.model(), layout_, *checkpoint.config)) notes_.push_back(*note);
 }
 
-void Arrangement::choose_layout(const Model& model, const Target& target) {
+void Arrangement::choose_layout(const Model& model, const Target& target,
+                                const CodecChoice& codecs) {
   const auto down_transposed = choose<std::optional<bool>>(
       "order of axes", target.down_proj, {{"", std::nullopt}, {"out-in", false}, {"in-out", true}});
   if (down_transposed && form_ != Form::kEngine) {
@@ -88,8 +82,7 @@ void Arrangement::choose_layout(const Model& model, const Target& target) {
         "the order of down_proj's axes is a choice of the sglang and vllm layouts; saved "
         "checkpoints never change");
   }
-  const bool mxfp4 = quantization_ && quantization_->encoding == Encoding::kMxfp4;
-  if (quantization_ && down_transposed == true)
+  if (codecs.packs_experts() && down_transposed == true)
     fail("quantized blocks cannot be transposed; decode them first");
   if (form_ == Form::kMegatron) {
     launch_.layer_keys = choose<LayerKeys>("key scheme", target.layer_keys,
@@ -111,13 +104,14 @@ void Arrangement::choose_layout(const Model& model, const Target& target) {
   if (form_ != Form::kOpenAi) {
     HfOptions options{.down_transposed = down_transposed,
                       .mtp = form_ == Form::kHf || form_ == Form::kAutomodel};
-    if (mxfp4) options.experts = ExpertForm::kMxfp4;
+    if (codecs.packs_experts()) options.experts = ExpertForm::kPacked;
     if (form_ == Form::kModule) options.experts = ExpertForm::kInMemory;
     layout_ = hf_layout(model, options);
+    codecs.apply(layout_);
     return;
   }
   openai_config(model);  // Refuses another family, or a setting that it cannot state.
-  if (!mxfp4) {
+  if (!codecs.packs_experts()) {
     fail(
         "OpenAI's code loads MXFP4 experts only, so the openai layout needs --quant mxfp4, or a "
         "source that has them and no adapter that changes them");
@@ -129,23 +123,21 @@ void Arrangement::note_losses(const Checkpoint& checkpoint) {
   const Source& source = *checkpoint.source;
   const std::string_view computed = checkpoint.unmerged ? "merged" : "decoded";
   std::set<std::string> notes;
-  std::set<std::tuple<Encoding, Encoding, DType>> seen;
+  std::set<std::tuple<const Codec*, DType, Encoding, DType>> seen;
   for (const OutputTensor& tensor : tensors_) {
-    if (is_all_padding(*tensor.stored)) continue;
+    if (tensor.plane != kValues || is_all_padding(*tensor.stored)) continue;
     const Storage& storage = source.storage(tensor.stored->pieces.front().parameter);
-    const Encoding from = storage.encoding;
-    if (tensor.plane != Plane::kValues || !seen.emplace(storage.origin, from, tensor.dtype).second)
-      continue;
-    const bool exact = tensor.dtype == DType::kF32 || tensor.dtype == exact_dtype(from);
-    if (is_quantized(storage.origin)) {
-      notes.insert(fmt::format("{} are decoded to {}, which {}",
-                               storage.origin == Encoding::kFp8 ? "FP8 weights" : "MXFP4 experts",
+    const auto& [stored, codec] = storage.origin;
+    if (!seen.emplace(codec.get(), stored, storage.encoding, tensor.dtype).second) continue;
+    const DType from = exact_dtype(storage.encoding);
+    const bool exact = tensor.dtype == DType::kF32 || tensor.dtype == from;
+    if (codec) {
+      notes.insert(fmt::format("{} are decoded to {}, which {}", codec->label,
                                name_of(tensor.dtype),
                                exact ? "holds them exactly" : "rounds them"));
     } else if (!exact) {
       notes.insert(fmt::format("{} values are rounded to {}",
-                               from == storage.origin ? name_of(from) : computed,
-                               name_of(tensor.dtype)));
+                               from == stored ? name_of(from) : computed, name_of(tensor.dtype)));
     }
   }
   notes_.assign(notes.begin(), notes.end());

@@ -1,13 +1,12 @@
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
 #include "layouts/megatron/launch.h"
-#include "models/quantization.h"
 #include "plan/output_tensor.h"
+#include "save/quantizing.h"
 
 namespace reloom {
 
@@ -23,21 +22,19 @@ class Arrangement {
 
   [[nodiscard]] Form form() const { return form_; }
   [[nodiscard]] const Layout& layout() const { return layout_; }
-  // In the layout's order, and one for each of its tensors unless some are packed.
+  // In the layout's order, and one for each of its tensors unless some have a codec.
   [[nodiscard]] const std::vector<OutputTensor>& tensors() const { return tensors_; }
   // The dtype of most of the unquantized values.
   [[nodiscard]] DType main_dtype() const { return launch_.dtype; }
-  [[nodiscard]] const std::optional<Quantization>& quantization() const { return quantization_; }
   // For Megatron's forms.
   [[nodiscard]] const MegatronLaunch& launch() const { return launch_; }
   [[nodiscard]] const std::vector<std::string>& notes() const { return notes_; }
 
  private:
-  void choose_layout(const Model& model, const Target& target);
+  void choose_layout(const Model& model, const Target& target, const CodecChoice& codecs);
   void note_losses(const Checkpoint& checkpoint);
 
   Form form_;
-  std::optional<Quantization> quantization_;
   MegatronLaunch launch_;
   Layout layout_;
   std::vector<OutputTensor> tensors_;

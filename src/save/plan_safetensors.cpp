@@ -18,11 +18,12 @@ std::vector<Shard> split_into_shards(const std::vector<OutputTensor>& tensors, i
     const int64_t size = tensors[index].bytes(tensors[index].stored->shape);
     const auto [entry, is_new] = open.try_emplace(owners.empty() ? 0 : owners[index]);
     auto& [shard, filled] = entry->second;
-    // One task writes encoded codes and their scales.
-    const bool follows = tensors[index].encodes && tensors[index].plane == Plane::kScales;
-    const int64_t needed = tensors[index].encodes && !follows
-                               ? size + tensors[index].scales().bytes(tensors[index].stored->shape)
-                               : size;
+    // One task writes all the planes that are encoded together, so they share a file.
+    const bool follows = tensors[index].is_by_product();
+    int64_t needed = size;
+    for (size_t next = index + 1; next < tensors.size() && tensors[next].is_by_product(); ++next) {
+      needed += tensors[next].bytes(tensors[next].stored->shape);
+    }
     if (is_new || (!follows && needed > max_size - filled)) {
       entry->second = {shards.size(), 0};
       shards.emplace_back();
@@ -36,16 +37,6 @@ std::vector<Shard> split_into_shards(const std::vector<OutputTensor>& tensors, i
                              [](const OutputTensor* tensor) { return size_of(tensor->dtype); });
   }
   return shards;
-}
-
-void link_scales(PlannedFile& file) {
-  std::map<const StoredTensor*, int64_t> offsets;
-  for (const Segment& segment : file.segments) {
-    if (segment.tensor->plane == Plane::kScales) offsets[segment.tensor->stored] = segment.offset;
-  }
-  for (Segment& segment : file.segments) {
-    if (segment.tensor->encodes) segment.scales_offset = offsets.at(segment.tensor->stored);
-  }
 }
 
 std::string shard_name(size_t number, size_t count, bool automodel) {
@@ -83,7 +74,7 @@ FolderPlan plan_safetensors_folder(const Checkpoint& checkpoint, const Arrangeme
     for (const OutputTensor* tensor : shard) {
       plan.weights.back().append({tensor, Box::whole(tensor->stored->shape)});
     }
-    link_scales(plan.weights.back());
+    plan.weights.back().link_planes();
   }
   if (automodel) {
     const std::string settings = fmt::format("{}/{}/", kAutomodelFolder, kAutomodelSettingsFolder);

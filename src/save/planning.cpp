@@ -13,9 +13,9 @@ Json output_config(const Checkpoint& checkpoint, const Arrangement& arrangement)
   config["torch_dtype"] = config["dtype"] = info(arrangement.main_dtype()).torch;
   write_mtp_count(checkpoint.model(), arrangement.layout(), config);
   config.erase("quantization_config");
-  if (const auto& quantization = arrangement.quantization()) {
-    config["quantization_config"] =
-        quantization_config(checkpoint, *quantization, arrangement.tensors());
+  if (Json settings = quantization_config(checkpoint.model(), arrangement.layout());
+      !settings.is_null()) {
+    config["quantization_config"] = std::move(settings);
   }
   return config;
 }

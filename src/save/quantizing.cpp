@@ -1,114 +1,134 @@
 #include "save/quantizing.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "adapters/merged_source.h"
 #include "adapters/survival.h"
-#include "base/choice.h"
 #include "base/json.h"
-#include "source/fp8_source.h"
+#include "base/text.h"
+#include "codecs/registry.h"
+#include "models/quantization.h"
+#include "plan/copied_planes.h"
 
 namespace reloom {
 namespace {
 
-enum class Wish : std::uint8_t { kKeep, kNone, kMxfp4, kFp8 };
-
-// MXFP4 only if all the experts are, since nothing loads a mix.
-std::optional<Quantization> own_quantization(const Checkpoint& checkpoint) {
-  const Source& source = *checkpoint.source;
-  std::map<Encoding, int> counts;
-  int expert_matrices = 0;
+// All of them, since nothing loads a mix.
+bool has_packed_experts(const Source& source) {
+  if (source.model().is_carried()) return false;
+  const Format packed{.codec = packed_codec(*source.model().settings().family)};
+  bool any = false;
   for (size_t index = 0; const Parameter& parameter : source.model().parameters()) {
-    ++counts[source.storage(index++).origin];
-    expert_matrices += parameter.is_expert_matrix() ? 1 : 0;
+    const Format& origin = source.storage(index++).origin;
+    if (!parameter.is_expert_matrix()) continue;
+    if (!packed.codec || origin != packed) return false;
+    any = true;
   }
-  if (counts[Encoding::kFp8] > 0) {
-    const auto declared = read_quantization(*checkpoint.config, source.model().settings());
-    return Quantization{Encoding::kFp8, declared ? declared->block : Fp8Block{}};
-  }
-  if (expert_matrices == 0 || counts[Encoding::kMxfp4] != expert_matrices) return std::nullopt;
-  return Quantization{Encoding::kMxfp4};
+  return any;
 }
 
-// As where fused experts' blocks span gate and up. New blocks would round every value again.
-bool has_blocks_across_matrices(const Source& source) {
-  for (size_t parameter = 0; parameter < source.model().parameters().size(); ++parameter) {
-    if (source.storage(parameter).origin != Encoding::kFp8) continue;
-    for (const Fragment& fragment : source.fragments(parameter, 0)) {
-      const auto* blob = dynamic_cast<const Fp8Blob*>(&fragment.values->blob());
-      const bool fused = blob != nullptr && blob->codes().shape.size() > 2;
-      if (fused && blob->planes_of(fragment.piece) == nullptr) return true;
-    }
-  }
-  return false;
+bool is_transposed(const StoredTensor& tensor) {
+  return std::ranges::any_of(tensor.pieces, &Piece::transposed);
 }
 
-Json fp8_config(const Checkpoint& checkpoint, Fp8Block block,
-                std::span<const OutputTensor> tensors) {
-  Json plain = Json::array();
-  for (const OutputTensor& tensor : tensors) {
-    const size_t first = tensor.stored->pieces.front().parameter;
-    if (tensor.plane != Plane::kValues || !checkpoint.model()[first].is_matrix()) continue;
-    // A tied head is a linear module too.
-    const bool embedding = first == checkpoint.model().embedding();
-    if (embedding && !checkpoint.model().is_tied()) continue;
-    plain.push_back(embedding ? "lm_head" : tensor.name().substr(0, tensor.name().rfind('.')));
-  }
-  Json settings = {{"quant_method", "fp8"},
-                   {"fmt", "e4m3"},
-                   {"activation_scheme", "dynamic"},
-                   {"weight_block_size", {block.rows, block.columns}},
-                   {"modules_to_not_convert", std::move(plain)}};
-  if (has_power_of_two_scales(checkpoint)) settings["scale_fmt"] = "ue8m0";
-  return settings;
+// Whether its codec costs nothing that the source has not paid. It does where the source's blocks
+// span two tensors, as those of fused experts may: new ones would round every value again.
+bool keeps_its_values(const Source& source, const StoredTensor& tensor) {
+  if (is_transposed(tensor) || !copied_planes(source, tensor).empty()) return true;
+  const auto is_computed = [&](const Piece& piece) {
+    return std::ranges::any_of(source.fragments(piece.parameter, piece.region[kExpert].begin),
+                               [](const Fragment& fragment) { return fragment.coded == nullptr; });
+  };
+  return tensor.codec->writing == Codec::Writing::kByEncoding &&
+         std::ranges::any_of(tensor.pieces, is_computed);
+}
+
+std::string module_of(const StoredTensor& tensor) {
+  return tensor.name.substr(0, tensor.name.rfind('.'));
 }
 
 }  // namespace
 
-std::optional<Quantization> choose_quantization(const Checkpoint& checkpoint, const Target& target,
-                                                bool holds_blocks) {
-  // Most of an update would round straight back to the base's blocks.
-  const bool keeps = target.dtype == "keep" && !changes_quantized_weights(checkpoint) &&
-                     !has_blocks_across_matrices(*checkpoint.source);
-  const auto wish = choose<Wish>("quantization", target.quant,
-                                 {{"", keeps ? Wish::kKeep : Wish::kNone},
-                                  {"keep", Wish::kKeep},
-                                  {"none", Wish::kNone},
-                                  {"mxfp4", Wish::kMxfp4},
-                                  {"fp8-block", Wish::kFp8}});
-  if (wish == Wish::kKeep && holds_blocks) return own_quantization(checkpoint);
-  if (wish == Wish::kKeep || wish == Wish::kNone) return std::nullopt;
-  if (!holds_blocks) fail("the {} layout cannot hold {}; write hf", target.layout, target.quant);
-  const Encoding encoding = wish == Wish::kFp8 ? Encoding::kFp8 : Encoding::kMxfp4;
-  require_encoding(encoding, checkpoint.model().settings());
-  return Quantization{encoding};
+CodecChoice::CodecChoice(const Checkpoint& checkpoint, const Target& target, bool holds_codecs)
+    : source_(*checkpoint.source), by_default_(target.quant.empty()) {
+  if (target.quant == "none") return;
+  if (by_default_ || target.quant == "keep") {
+    // Most of an update would round straight back to the base's blocks.
+    keeps_ = holds_codecs &&
+             (!by_default_ || (target.dtype == "keep" && !changes_quantized_weights(checkpoint)));
+    packs_experts_ = keeps_ && has_packed_experts(source_);
+    return;
+  }
+  if (const auto names = encoder_names(); std::ranges::count(names, target.quant) == 0) {
+    fail("'{}' is not a supported quantization; the choices are keep, none, {}", target.quant,
+         join(names, ", "));
+  }
+  if (!holds_codecs) fail("the {} layout cannot hold {}; write hf", target.layout, target.quant);
+  named_ = codec_for(source_.model(), target.quant);
+  if (const Json* own = find_value(*checkpoint.config, "quantization_config")) {
+    if (CodecPtr form = named_->following(*own)) named_ = std::move(form);
+  }
+  packs_experts_ = named_->needs_rows;
 }
 
-bool has_power_of_two_scales(const Checkpoint& checkpoint) {
-  const Json* own = find_value(*checkpoint.config, "quantization_config");
-  return own != nullptr && optional_value<std::string>(*own, "scale_fmt") == "ue8m0";
-}
-
-void mark_fp8(const Source& source, bool all, Layout& layout) {
-  for (StoredTensor& tensor : layout) {
-    const size_t parameter = tensor.pieces.front().parameter;
-    const bool wanted = all ? source.model()[parameter].is_projection()
-                            : source.storage(parameter).origin == Encoding::kFp8;
-    if (!wanted) continue;
-    if (tensor.shape.size() != 2 || tensor.pieces.size() != 1 || tensor.pieces[0].transposed()) {
-      fail("tensor {} cannot be written in FP8 in this layout; decode it with --quant none",
-           tensor.name);
+CodecPtr CodecChoice::codec_of(const StoredTensor& tensor) const {
+  if (tensor.codec || (!named_ && !keeps_)) return nullptr;
+  CodecPtr codec = named_;
+  for (const Piece& piece : tensor.pieces) {
+    if (piece.parameter == Piece::kPadding) return nullptr;
+    if (named_) {
+      if (!source_.model()[piece.parameter].is_projection()) return nullptr;
+      continue;
     }
-    tensor.scales_name = tensor.name + std::string(kFp8ScalesSuffix);
+    const CodecPtr& own = source_.storage(piece.parameter).origin.codec;
+    if (!own || (codec && !codec->decodes_like(*own))) return nullptr;
+    codec = own;
+  }
+  return codec->needs_rows || codec->writing == Codec::Writing::kNever ? nullptr : codec;
+}
+
+void CodecChoice::apply(Layout& layout) const {
+  std::vector<StoredTensor*> chosen;
+  for (StoredTensor& tensor : layout) {
+    if (CodecPtr codec = codec_of(tensor)) chosen.emplace_back(&tensor)->codec = std::move(codec);
+  }
+  const auto is_free = [&](const StoredTensor* each) { return keeps_its_values(source_, *each); };
+  const bool decodes = by_default_ && !std::ranges::all_of(chosen, is_free);
+  for (StoredTensor* tensor : chosen) {
+    if (decodes) {
+      tensor->codec = nullptr;
+    } else if (is_transposed(*tensor)) {
+      fail(
+          "quantized blocks cannot be transposed, as tensor {} is here; decode them first, with "
+          "--quant none",
+          tensor->name);
+    }
   }
 }
 
-Json quantization_config(const Checkpoint& checkpoint, const Quantization& quantization,
-                         std::span<const OutputTensor> tensors) {
-  if (quantization.encoding == Encoding::kFp8)
-    return fp8_config(checkpoint, quantization.block, tensors);
-  return {
-      {"quant_method", "mxfp4"},
-      {"modules_to_not_convert",
-       {"model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"}}};
+Json quantization_config(const Model& model, const Layout& layout) {
+  const auto has_codec = [](const StoredTensor& tensor) { return tensor.codec != nullptr; };
+  if (std::ranges::none_of(layout, has_codec)) return nullptr;
+  CodecUsage usage;
+  for (const StoredTensor& tensor : layout) {
+    if (tensor.codec) {
+      auto group = std::ranges::find_if(usage.groups, [&](const CodecUsage::Group& each) {
+        return each.codec->decodes_like(*tensor.codec);
+      });
+      if (group == usage.groups.end()) group = usage.groups.insert(group, {tensor.codec, {}});
+      group->modules.push_back(module_of(tensor));
+      continue;
+    }
+    const size_t first = tensor.pieces.front().parameter;
+    if (first == Piece::kPadding || !model[first].is_matrix()) continue;
+    if (first != model.embedding()) {
+      usage.plain_modules.push_back(module_of(tensor));
+    } else if (model.is_tied()) {
+      usage.plain_modules.emplace_back("lm_head");  // A tied head is a linear module too.
+    }
+  }
+  return declare_codecs(usage);
 }
 
 std::vector<std::string> quantization_notes(std::span<const QuantizationError> errors) {

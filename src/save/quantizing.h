@@ -1,29 +1,39 @@
 #pragma once
 
+#include <span>
+#include <string>
+#include <vector>
+
 #include "base/json_fwd.h"
 #include "checkpoint/checkpoint.h"
-#include "models/quantization.h"
-#include "plan/output_tensor.h"
 #include "reloom/reloom.h"
 
 namespace reloom {
 
-// Which of a target's tensors are quantized, and what its config says of that.
+// Which of a target's tensors are quantized, and by which codec: from its `quant` and `dtype`.
+class CodecChoice {
+ public:
+  // `holds_codecs` says whether the target's layout can be quantized.
+  CodecChoice(const Checkpoint& checkpoint, const Target& target, bool holds_codecs);
 
-// From the target's `quant` and `dtype`. `holds_blocks` says whether its layout can be quantized.
-std::optional<Quantization> choose_quantization(const Checkpoint& checkpoint, const Target& target,
-                                                bool holds_blocks);
+  // Whether the layout is to be made from the family's rows for packed experts.
+  [[nodiscard]] bool packs_experts() const { return packs_experts_; }
+  // Gives codecs to the other tensors of a Hugging Face layout: the named one to every projection,
+  // or to each what the source has it in.
+  void apply(Layout& layout) const;
 
-// Gives scales to the matrices of an unfused Hugging Face layout: to those that the source has in
-// FP8, or with `all` to every projection.
-void mark_fp8(const Source& source, bool all, Layout& layout);
+ private:
+  [[nodiscard]] CodecPtr codec_of(const StoredTensor& tensor) const;
 
-// Whether the source's config promises such scales. Encoding then keeps to them, so that values
-// which did not change keep their place on the grid.
-bool has_power_of_two_scales(const Checkpoint& checkpoint);
+  const Source& source_;
+  CodecPtr named_;
+  bool keeps_ = false;
+  bool by_default_ = false;
+  bool packs_experts_ = false;
+};
 
-Json quantization_config(const Checkpoint& checkpoint, const Quantization& quantization,
-                         std::span<const OutputTensor> tensors);
+// What a config must say of the layout's codecs. Null if it has none.
+Json quantization_config(const Model& model, const Layout& layout);
 
 // One line for each kind of parameter.
 std::vector<std::string> quantization_notes(std::span<const QuantizationError> errors);

@@ -1,5 +1,8 @@
 #include "save/tensor_reader.h"
 
+#include <utility>
+#include <vector>
+
 #include "base/buffer.h"
 #include "plan/executor.h"
 #include "source/replicas.h"
@@ -28,22 +31,26 @@ Tensor TensorReader::read(size_t index, Runner& runner, KeptTeam* team) {
   if (!replicas_checked_) check_replicas(reader_, runner);
   replicas_checked_ = true;
   const OutputTensor& output = arrangement_.tensors().at(index);
-  Tensor tensor;
   if (!output.encodes) {
-    tensor = allocated(index);
-    read_tensor(reader_, output, tensor.data.get(), runner, nullptr, team);
+    Tensor tensor = allocated(index);
+    read_tensor(reader_, output, tensor.data.get(), runner, team);
     return tensor;
   }
-  const bool wants_scales = output.plane == Plane::kScales;
-  if (!wants_scales || !scales_ || scales_->info.name != output.name()) {
-    const size_t codes = wants_scales ? index - 1 : index;
-    tensor = allocated(codes);
-    Tensor scales = allocated(codes + 1);
-    read_tensor(reader_, arrangement_.tensors()[codes], tensor.data.get(), runner,
-                scales.data.get(), team);
-    scales_ = std::move(scales);
+  if (!encoded_.contains(index)) encode(index - output.plane, runner, team);
+  return std::move(encoded_.extract(index).mapped());
+}
+
+void TensorReader::encode(size_t first_plane, Runner& runner, KeptTeam* team) {
+  encoded_.clear();
+  const OutputTensor& output = arrangement_.tensors()[first_plane];
+  std::map<size_t, Tensor> made;
+  std::vector<std::byte*> planes;
+  while (planes.size() < output.stored->codec->planes.size()) {
+    const size_t index = first_plane + planes.size();
+    planes.push_back((made[index] = allocated(index)).data.get());
   }
-  return wants_scales ? std::exchange(scales_, std::nullopt).value_or(Tensor{}) : tensor;
+  encode_tensor(reader_, output, planes, peaks_, runner, team);
+  encoded_ = std::move(made);
 }
 
 Tensor TensorReader::allocated(size_t index) const {

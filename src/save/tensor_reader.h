@@ -1,10 +1,11 @@
 #pragma once
 
-#include <optional>
+#include <map>
 
 #include "base/fork.h"
 #include "base/runner.h"
 #include "base/team.h"
+#include "plan/peaks.h"
 #include "reloom/reloom.h"
 #include "save/arrangement.h"
 #include "source/checked_reader.h"
@@ -23,13 +24,16 @@ class TensorReader {
 
  private:
   [[nodiscard]] Tensor allocated(size_t index) const;
+  void encode(size_t first_plane, Runner& runner, KeptTeam* team);
 
   std::shared_ptr<const Source> source_;
   Arrangement arrangement_;
   CheckedReader reader_;
   Turns<> turns_;
   bool replicas_checked_ = false;
-  std::optional<Tensor> scales_;  // Of the codes that were encoded last.
+  Peaks peaks_;
+  // The planes that were encoded last and not yet asked for, by their index.
+  std::map<size_t, Tensor> encoded_;
 };
 
 }  // namespace reloom

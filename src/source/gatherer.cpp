@@ -1,6 +1,7 @@
 #include "source/gatherer.h"
 
 #include <cstring>
+#include <tuple>
 
 namespace reloom {
 namespace {
@@ -31,13 +32,14 @@ bool keeps_lines(const Move& move) {
 
 bool fits_kernels(const Move& move) {
   if (move.ways != Ways::kOne) return true;
+  if (move.shift != 0) return false;
   return move.from_step == 1 && move.whole_blocks() && (move.to_step == 1 || move.to_line == 1);
 }
 
 // One of two interleaved matrices, transposed without the other.
 bool transposes_every_other(const Move& move) {
   return move.ways == Ways::kOne && !move.decodes() && move.from_step == 2 && move.to_line == 1 &&
-         move.lines > 1 && move.to_dtype != DType::kU8;
+         move.lines > 1 && move.to_dtype != DType::kU8 && move.shift == 0;
 }
 
 // Transposes both into `scratch`, a strip at a time, and copies the wanted lines from there.
@@ -72,6 +74,13 @@ void copy_strided(const std::byte* from, int64_t from_step, std::byte* to, int64
   for (int64_t i = 0; i < count; ++i) {
     std::memcpy(to + i * to_step * kBytes, from + i * from_step * kBytes, kSize);
   }
+}
+
+// One line, as f32 in `scratch`.
+SourceLines shifted(const SourceLines& line, float shift, std::byte* scratch) {
+  std::ignore = convert_lines(line, DType::kF32, {{scratch}});
+  for (float& value : std::span(reinterpret_cast<float*>(scratch), line.length)) value += shift;
+  return {Encoding::kF32, {{scratch}}, {}, 1, line.length};
 }
 
 void fill_zeros(const Request& request) {
@@ -132,7 +141,7 @@ std::optional<SourceLines> Gatherer::view(size_t parameter, const Region& region
   }
   if (moves_.size() != 1) return std::nullopt;
   const Move& move = moves_.front();
-  const bool has_lines = move.from_step == 1 && move.whole_blocks() &&
+  const bool has_lines = move.from_step == 1 && move.whole_blocks() && move.shift == 0 &&
                          move.lines == region[kRow].size && move.length == region[kColumn].size;
   if (!has_lines || (move.decodes() && !in_place(*move.way[0].scales))) return std::nullopt;
   return load(move, {{0, move.lines}, {0, move.length}});
@@ -282,10 +291,12 @@ Lines<const std::byte> Gatherer::load_lines(const SourceChunk& chunk, int64_t of
 
 // For any strides at all: converts each line whole, then picks its values out one by one.
 bool Gatherer::scatter(const Move& move, const Slab& slab, SourceLines in, std::byte* to) {
-  if (move.to_dtype == DType::kU8) fail("MXFP4 blocks cannot be written with strides");
+  if (move.to_dtype == DType::kU8) fail("a plane's cells cannot be written with strides");
   const int64_t size = size_of(move.to_dtype);
   const int64_t lead = move.decodes() ? (move.way[0].first + slab.values.begin) % kMxfp4Block : 0;
-  std::byte* line = converted_.reserve(in.length * size);
+  const int64_t wide_bytes = move.shift != 0 ? in.length * size_of(DType::kF32) : 0;
+  std::byte* wide = converted_.reserve(wide_bytes + in.length * size);
+  std::byte* line = wide + wide_bytes;
   const auto copy = size == 2 ? copy_strided<2> : copy_strided<4>;
   in.count = 1;
   bool in_range = true;
@@ -293,6 +304,7 @@ bool Gatherer::scatter(const Move& move, const Slab& slab, SourceLines in, std::
     SourceLines one = in;
     one.values.base[0] = in.values.line(index);
     if (move.decodes()) one.scales.base[0] = in.scales.line(index);
+    if (move.shift != 0) one = shifted(one, move.shift, wide);
     in_range &= convert_lines(one, move.to_dtype, {{line}});
     copy(line + lead * size, move.from_step, to + index * move.to_line * size, move.to_step,
          slab.values.size);

@@ -5,24 +5,35 @@
 namespace reloom {
 namespace {
 
-// Of the chunk's elements; for MXFP4, of its values.
+// Of the chunk's elements, or of the values that they decode to.
 Dims chunk_strides(const Fragment& fragment) {
-  if (fragment.scales == nullptr) return fragment.values->payload().strides;
-  Dims shape = fragment.scales->box().shape;
-  shape.back() *= kMxfp4Block;
-  return row_major_strides(shape);
+  return fragment.coded != nullptr ? row_major_strides(fragment.coded->stored->shape)
+                                   : fragment.values->payload().strides;
 }
 
-// Makes a move of MXFP4 values into one of their codes or scales, as they are.
-void keep_packed(const Fragment& fragment, Plane plane, Move& move) {
-  if (fragment.scales == nullptr || !move.whole_blocks()) {
-    fail("tensor {} cannot be moved as whole MXFP4 blocks", fragment.values->tensor_name());
+Move move_of_cells(const Fragment& fragment, const Request& request) {
+  const std::optional<Piece> part = fragment.piece.within(request.region);
+  const CodedTensor* coded = fragment.coded;
+  if (!part || coded == nullptr ||
+      !lies_on_blocks(*part, coded->stored->shape, coded->codec().planes[request.plane])) {
+    fail("tensor {} cannot be moved as whole blocks", fragment.values->tensor_name());
   }
-  const int64_t share = values_per_element(plane);
-  Move::Way& way = move.way[0];
-  way = {plane == Plane::kCodes ? way.values : way.scales, nullptr, way.first / share, way.to};
-  move.length /= share;
-  move.from_line /= share;
+  const auto& [chunk, grid] = coded->planes[request.plane];
+  const auto skipped = [&](Axis axis) {
+    return part->region[axis].begin - request.region[axis].begin;
+  };
+  std::byte* to = request.to + skipped(kExpert) * request.strides[kExpert] +
+                  skipped(kRow) / grid.block.rows * request.strides[kRow] +
+                  skipped(kColumn) / grid.block.columns * grid.cell_bytes;
+  return {
+      .way = {{{chunk, nullptr, grid.offset(coded->stored->shape, part->origin), to}}},
+      .lines = ceil_div(part->region[kRow].size, grid.block.rows),
+      .length = ceil_div(part->region[kColumn].size, grid.block.columns) * grid.cell_bytes,
+      .from_line = part->along[kRow].step * grid.line_bytes(),
+      .to_line = request.strides[kRow],
+      .from_dtype = DType::kU8,
+      .to_dtype = DType::kU8,
+  };
 }
 
 // All that two ways must share. Lines in memory are used where they lie and others are packed as
@@ -35,6 +46,7 @@ auto geometry(const Move& move) {
 
 bool try_pair(Move& first, const Move& second) {
   if (first.ways != Move::Ways::kOne || geometry(first) != geometry(second)) return false;
+  if (first.shift != 0 || second.shift != 0) return false;
   Move pair = first;
   pair.way[1] = second.way[0];
   if (!pair.whole_blocks() || !second.whole_blocks()) return false;
@@ -71,7 +83,7 @@ bool Move::whole_blocks() const {
 }
 
 std::optional<Stride> stride_between(const Piece& piece, const Dims& strides, const Region& region,
-                                     const std::array<int64_t, 3>& steps, int64_t share) {
+                                     const std::array<int64_t, 3>& steps) {
   Region part;
   std::array<int64_t, 3> from{};
   int64_t first = piece.offset(strides);
@@ -81,8 +93,7 @@ std::optional<Stride> stride_between(const Piece& piece, const Dims& strides, co
     if (part[axis].size <= 0) return std::nullopt;
     from[axis] = piece.stride(axis, strides);
     first += (part[axis].begin - piece.region[axis].begin) * from[axis];
-    const int64_t skipped = part[axis].begin - region[axis].begin;
-    target += (axis == kColumn ? skipped / share : skipped) * steps[axis];
+    target += (part[axis].begin - region[axis].begin) * steps[axis];
   }
   const bool by_column = piece.along[kColumn].axis == Along::kNowhere || from[kRow] < from[kColumn];
   const Axis along = by_column ? kRow : kColumn;
@@ -111,12 +122,13 @@ void add_move(const Fragment& fragment, const Request& request, std::vector<Move
     return intersect(fragment.piece.region[axis], request.region[axis]).size > 0;
   };
   if (!std::ranges::all_of(kAxes, meets)) return;  // Before the strides, which may cost a read.
-  const auto stride = stride_between(fragment.piece, chunk_strides(fragment), request.region,
-                                     request.strides, values_per_element(request.plane));
+  if (request.plane != kValues) return moves.push_back(move_of_cells(fragment, request));
+  const auto stride =
+      stride_between(fragment.piece, chunk_strides(fragment), request.region, request.strides);
   if (!stride) return;
-  Move& move = moves.emplace_back(
-      make_move(*stride, fragment.values, fragment.scales, request.to, request.dtype));
-  if (request.plane != Plane::kValues) keep_packed(fragment, request.plane, move);
+  moves.push_back(
+      make_move(*stride, fragment.values, fragment.scales(), request.to, request.dtype));
+  moves.back().shift = request.shift - fragment.shift;
 }
 
 void pair_moves(std::vector<Move>& moves) {

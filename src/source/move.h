@@ -8,14 +8,20 @@
 
 namespace reloom {
 
+// In place of a plane's number: the values themselves.
+constexpr size_t kValues = SIZE_MAX;
+
 // A region of a parameter, wanted in memory with these strides.
 struct Request {
   size_t parameter = Piece::kPadding;  // Padding asks for zeros.
   Region region;
   std::byte* to = nullptr;
   std::array<int64_t, 3> strides{};  // By Axis, in elements.
-  DType dtype = DType::kF32;         // u8 for a plane of a block encoding.
-  Plane plane = Plane::kValues;
+  DType dtype = DType::kF32;
+  // With a plane, its cells are copied as u8. They lie side by side along a row, and the other
+  // strides are between lines of cells. The region must be whole blocks of each fragment.
+  size_t plane = kValues;
+  float shift = 0;  // Added to each value.
 };
 
 // A strided copy of a rectangle, in elements and seen from the source: lines run along the axis
@@ -32,9 +38,9 @@ struct Stride {
 };
 
 // From a piece, in a tensor with `strides`, to `region` laid out with `steps`. They may share at
-// most one expert. `share` values along a row take one element of the target.
+// most one expert.
 std::optional<Stride> stride_between(const Piece& piece, const Dims& strides, const Region& region,
-                                     const std::array<int64_t, 3>& steps, int64_t share = 1);
+                                     const std::array<int64_t, 3>& steps);
 
 // A stride from one chunk to memory.
 struct Move {
@@ -60,6 +66,7 @@ struct Move {
   int64_t to_step = 1;
   DType from_dtype = DType::kBF16;
   DType to_dtype = DType::kBF16;
+  float shift = 0;  // Added in f32.
 
   [[nodiscard]] bool decodes() const { return way[0].scales != nullptr; }
   // Whether the two ways alternate in one chunk, `distance` elements apart.

@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "base/text.h"
+#include "source/decoded_blob.h"
 #include "tensor/tiling.h"
 
 namespace reloom {
@@ -60,26 +61,21 @@ const Payload& SourceChunk::payload() const {
   return *payload_;
 }
 
+Encoding Fragment::encoding() const {
+  if (shift != 0) return Encoding::kF32;
+  const Encoding plain = plain_encoding(values->dtype());
+  return coded != nullptr ? coded->codec().fused.value_or(plain) : plain;
+}
+
+Format Fragment::origin() const {
+  if (const std::optional<Format>& from = stored().computed_from()) return *from;
+  if (coded != nullptr) return {DType::kBF16, coded->stored->codec};
+  return {shift != 0 ? DType::kF32 : values->dtype()};
+}
+
 Encoding common_encoding(Encoding a, Encoding b) {
   if (a == b) return a;
   return exact_dtype(a) == exact_dtype(b) ? plain_encoding(exact_dtype(a)) : Encoding::kF32;
-}
-
-Encoding common_origin(Encoding a, Encoding b) {
-  if (a == b) return a;
-  return common_encoding(plain_encoding(default_dtype(a)), plain_encoding(default_dtype(b)));
-}
-
-Dims plane_shape(const Dims& shape, Plane plane) {
-  if (plane == Plane::kValues) return shape;
-  if (shape.back() % kMxfp4Block != 0) {
-    fail("MXFP4 needs rows of whole {}-value blocks, but the config gives the shape {}",
-         kMxfp4Block, to_string(shape));
-  }
-  Dims result = shape;
-  result.back() /= kMxfp4Block;
-  if (plane == Plane::kCodes) result.push_back(kMxfp4BlockBytes);
-  return result;
 }
 
 Source::Source(std::shared_ptr<const Model> model, Layout layout, Container container,
@@ -94,12 +90,13 @@ Source::Source(std::shared_ptr<const Model> model, Layout layout, Container cont
     fragments_.emplace_back(static_cast<size_t>(parameter.size[kExpert]));
   }
   for (const StoredTensor& tensor : layout_) {
-    const bool lacks_scales = tensor.packed() && !container_.contains(tensor.scales_name);
-    if (lacks_scales || !container_.contains(tensor.name)) {
-      note_flaw(tensor, &Flaws::missing,
-                "there is no tensor " + (lacks_scales ? tensor.scales_name : tensor.name));
-    } else if (tensor.packed()) {
-      bind_packed(tensor);
+    const std::vector<std::string> keys = tensor.keys();
+    const auto lacking = std::ranges::find_if_not(
+        keys, [&](const std::string& key) { return container_.contains(key); });
+    if (lacking != keys.end()) {
+      note_flaw(tensor, &Flaws::missing, "there is no tensor " + *lacking);
+    } else if (tensor.codec) {
+      bind_coded(tensor);
     } else {
       bind_plain(tensor);
     }
@@ -133,13 +130,14 @@ void Source::note_flaw(const StoredTensor& tensor, std::string Flaws::*flaw,
 void Source::check_names() {
   std::vector<std::string> missing;
   std::set<std::string_view> expected;
-  const auto expect = [&](const std::string& name) {
-    expected.insert(name);
-    if (!container_.contains(name)) missing.push_back(name);
-  };
   for (const StoredTensor& tensor : layout_) {
-    expect(tensor.name);
-    if (tensor.packed()) expect(tensor.scales_name);
+    for (std::string& key : tensor.keys()) {
+      if (const auto found = container_.find(key); found != container_.end()) {
+        expected.insert(found->first);
+      } else {
+        missing.push_back(std::move(key));
+      }
+    }
   }
   std::vector<std::string> unknown;
   for (const auto& [name, tensor] : container_) {
@@ -153,22 +151,28 @@ void Source::check_names() {
   tolerate(fault);
 }
 
+const StoredTensor& Source::tolerate_turned(const StoredTensor& tensor,
+                                            const Container::value_type& entry,
+                                            const Dims& expected) {
+  tolerate(shape_fault(entry, expected) +
+           ". If the tensor is transposed, `reloom repair` mends it");
+  note_flaw(tensor, &Flaws::transposed,
+            fmt::format("{} has the shape {} and not {}", entry.first,
+                        to_string(entry.second.shape), to_string(expected)));
+  return turned_.emplace_back(turned(tensor));
+}
+
 void Source::bind_plain(const StoredTensor& tensor) {
   const auto& entry = *container_.find(tensor.name);
   if (!is_weight_dtype(entry.second.dtype)) {
     fail("tensor {} is {}, an unsupported quantization; weights must be bf16, f16 or f32",
          tensor.name, name_of(entry.second.dtype));
   }
-  std::optional<StoredTensor> as_stored;
-  if (const Dims& shape = entry.second.shape; shape != tensor.shape) {
-    as_stored = turned(tensor);
-    if (shape != as_stored->shape) throw_error(shape_fault(entry, tensor.shape));
-    tolerate(shape_fault(entry, tensor.shape) +
-             ". If the tensor is transposed, `reloom repair` mends it");
-    note_flaw(tensor, &Flaws::transposed,
-              fmt::format("{} has the shape {} and not {}", tensor.name, to_string(shape),
-                          to_string(tensor.shape)));
+  const bool fits = entry.second.shape == tensor.shape;
+  if (!fits && entry.second.shape != turned(tensor).shape) {
+    throw_error(shape_fault(entry, tensor.shape));
   }
+  const StoredTensor& as_stored = fits ? tensor : tolerate_turned(tensor, entry, tensor.shape);
   for (const Chunk& chunk : entry.second.chunks) {
     SourceChunk& added = chunks_.emplace_back(entry, chunk, chunks_.size());
     if (chunk.checksum) {
@@ -177,30 +181,47 @@ void Source::bind_plain(const StoredTensor& tensor) {
               .first->second);
     }
     if (entry.second.computed_from) computed_blobs_.push_back(chunk.blob.get());
-    add_fragments(as_stored ? *as_stored : tensor, chunk.box, &added, nullptr);
+    add_fragments(as_stored, chunk.box, &added, nullptr);
   }
 }
 
-void Source::bind_packed(const StoredTensor& tensor) {
-  const auto bind_plane = [&](const std::string& name, Plane plane) {
-    const auto& entry = *container_.find(name);
-    const auto& [dtype, shape, chunks, computed_from, long_shape] = entry.second;
-    if (dtype != DType::kU8) fail("tensor {} is {}, but MXFP4 is held as u8", name, name_of(dtype));
-    const Dims expected = plane_shape(tensor.shape, plane);
-    if (shape != expected) throw_error(shape_fault(entry, expected));
-    if (chunks.size() != 1 || chunks[0].box.shape != shape || !chunks[0].strides.empty() ||
-        chunks[0].framing != Chunk::Framing::kNone) {
-      fail("tensor {} is sharded or strided, which is not supported for MXFP4", name);
-    }
-    return &chunks_.emplace_back(entry, chunks[0], chunks_.size());
+void Source::bind_coded(const StoredTensor& tensor) {
+  const Codec& codec = *tensor.codec;
+  tensor.check_codec();
+  const auto entry_of = [&](size_t plane) -> const Container::value_type& {
+    return *container_.find(codec.plane_name(plane, tensor.name));
   };
-  const SourceChunk* codes = bind_plane(tensor.name, Plane::kCodes);
-  const SourceChunk* scales = bind_plane(tensor.scales_name, Plane::kScales);
-  add_fragments(tensor, Box::whole(tensor.shape), codes, scales);
+  const auto& codes = entry_of(0);
+  const auto fits = [&](const Dims& values) {
+    return codec.accepts(0, codes.second.shape, values);
+  };
+  CodedTensor& coded = coded_.emplace_back(CodedTensor{&tensor, {}});
+  if (!codec.needs_rows && !fits(tensor.shape) && fits(turned(tensor).shape)) {
+    coded.stored = &tolerate_turned(tensor, codes, codec.plane_shape(0, tensor.shape));
+    coded.stored->check_codec();
+  }
+  const Dims& shape = coded.stored->shape;
+  std::vector<DecodedBlob::StoredPlane> planes;
+  for (size_t plane = 0; plane < codec.planes.size(); ++plane) {
+    const auto& entry = entry_of(plane);
+    const Grid grid = check_plane(*coded.stored, plane, entry);
+    const Chunk& chunk = entry.second.chunks.front();
+    coded.planes.push_back({&chunks_.emplace_back(entry, chunk, chunks_.size()), grid});
+    planes.push_back({chunk.blob, chunk.offset, entry.second.dtype, grid});
+  }
+  const SourceChunk* values = coded.planes.front().chunk;
+  if (!codec.fused) {
+    const auto blob = std::make_shared<DecodedBlob>(tensor.codec, shape, std::move(planes));
+    const auto& decoded = decoded_.emplace_back(
+        codes.first,
+        ContainerTensor{DType::kF32, shape, {{Box::whole(shape), blob, 0, blob->size()}}});
+    values = &chunks_.emplace_back(decoded, decoded.second.chunks.front(), chunks_.size());
+  }
+  add_fragments(*coded.stored, Box::whole(shape), values, &coded);
 }
 
 void Source::add_fragments(const StoredTensor& tensor, const Box& box, const SourceChunk* values,
-                           const SourceChunk* scales) {
+                           const CodedTensor* coded) {
   for (Piece piece : tensor.pieces_in(box)) {
     if (piece.parameter == Piece::kPadding) continue;
     const Range experts = piece.region[kExpert];
@@ -209,7 +230,7 @@ void Source::add_fragments(const StoredTensor& tensor, const Box& box, const Sou
       piece.region[kExpert] = {expert, 1};
       auto& list =
           tensor.replica ? replicas_ : fragments_[piece.parameter][static_cast<size_t>(expert)];
-      list.push_back({piece, values, scales});
+      list.push_back({piece, values, coded, tensor.shift});
       if (along.axis != Along::kNowhere)
         piece.origin[static_cast<size_t>(along.axis)] += along.step;
     }
@@ -252,15 +273,12 @@ void Source::check_coverage(size_t parameter, int64_t expert) {
 
 Storage Source::summarise(size_t parameter) const {
   if (!flaws_[parameter].missing.empty()) return {};
-  const auto origin_of = [](const Fragment& fragment) {
-    return fragment.values->computed_from().value_or(fragment.encoding());
-  };
   const Fragment& first = fragments_[parameter].front().front();
-  Storage storage{first.encoding(), origin_of(first)};
+  Storage storage{first.encoding(), first.origin()};
   for (const auto& list : fragments_[parameter]) {
     for (const Fragment& fragment : list) {
       storage.encoding = common_encoding(storage.encoding, fragment.encoding());
-      storage.origin = common_origin(storage.origin, origin_of(fragment));
+      storage.origin = common_format(storage.origin, fragment.origin());
       storage.transposed |= fragment.piece.transposed();
       storage.interleaved |= fragment.piece.along[kRow].step > 1;
     }

@@ -11,6 +11,7 @@
 #include "containers/container.h"
 #include "layouts/layout.h"
 #include "models/model.h"
+#include "source/coded_tensor.h"
 #include "tensor/encoding.h"
 
 namespace reloom {
@@ -23,7 +24,7 @@ class SourceChunk {
 
   [[nodiscard]] const std::string& tensor_name() const { return tensor_->first; }
   [[nodiscard]] DType dtype() const { return tensor_->second.dtype; }
-  [[nodiscard]] std::optional<Encoding> computed_from() const {
+  [[nodiscard]] const std::optional<Format>& computed_from() const {
     return tensor_->second.computed_from;
   }
   [[nodiscard]] const Blob& blob() const { return *chunk_->blob; }
@@ -48,19 +49,28 @@ class SourceChunk {
 // A rectangle of one expert's share of a parameter, and where it is stored.
 struct Fragment {
   Piece piece;  // Its origin counts from the chunk's.
+  // Of a quantized tensor, the codes if the kernels take them, and otherwise the decoded values.
   const SourceChunk* values = nullptr;
-  const SourceChunk* scales = nullptr;  // MXFP4 only.
+  const CodedTensor* coded = nullptr;
+  float shift = 0;  // What the chunk holds is the value plus this.
 
-  [[nodiscard]] Encoding encoding() const {
-    return scales == nullptr ? plain_encoding(values->dtype()) : Encoding::kMxfp4;
+  // Null unless the kernels decode it.
+  [[nodiscard]] const SourceChunk* scales() const {
+    return coded != nullptr && coded->codec().fused ? coded->planes[kFusedScales].chunk : nullptr;
   }
+  // The chunk that the container has for it: its values or its codes.
+  [[nodiscard]] const SourceChunk& stored() const {
+    return coded != nullptr ? *coded->planes.front().chunk : *values;
+  }
+  [[nodiscard]] Encoding encoding() const;
+  [[nodiscard]] Format origin() const;
 };
 
 // How a parameter is stored, over all its fragments.
 struct Storage {
   Encoding encoding = Encoding::kBF16;  // One that holds the values of them all.
-  // The same, unless the values are computed, as FP8's and a merge's are. Output follows this one.
-  Encoding origin = Encoding::kBF16;
+  // What they are stored in, or were computed from as a merge's are. Output follows this one.
+  Format origin{};
   bool transposed = false;
   bool interleaved = false;
 };
@@ -106,15 +116,21 @@ class Source {
   void note_flaw(const StoredTensor& tensor, std::string Flaws::*flaw, const std::string& text);
   void check_names();
   void bind_plain(const StoredTensor& tensor);
-  void bind_packed(const StoredTensor& tensor);
+  void bind_coded(const StoredTensor& tensor);
+  // For a tensor that is stored with its rows and columns exchanged. Gives it as it is stored.
+  const StoredTensor& tolerate_turned(const StoredTensor& tensor,
+                                      const Container::value_type& entry, const Dims& expected);
   void add_fragments(const StoredTensor& tensor, const Box& box, const SourceChunk* values,
-                     const SourceChunk* scales);
+                     const CodedTensor* coded);
   void check_coverage(size_t parameter, int64_t expert);
   [[nodiscard]] Storage summarise(size_t parameter) const;
 
   std::shared_ptr<const Model> model_;
   Layout layout_;
   Container container_;
+  std::deque<StoredTensor> turned_;
+  std::deque<Container::value_type> decoded_;
+  std::deque<CodedTensor> coded_;
   std::deque<SourceChunk> chunks_;
   std::map<std::pair<const Blob*, int64_t>, size_t> records_;  // By where their CRC starts.
   std::vector<std::vector<std::vector<Fragment>>> fragments_;  // By parameter, then expert.
@@ -128,19 +144,5 @@ class Source {
 
 // The narrowest encoding that holds the values of both.
 Encoding common_encoding(Encoding a, Encoding b);
-// The same for the dtypes that they are written as.
-Encoding common_origin(Encoding a, Encoding b);
-
-// What a stored tensor becomes in a container: its values, or the two halves of a block encoding.
-enum class Plane : std::uint8_t { kValues, kCodes, kScales };
-
-// The shape in the container of that plane of a tensor with `shape` values.
-Dims plane_shape(const Dims& shape, Plane plane);
-
-// How many values along the last axis share one element of the plane.
-constexpr int64_t values_per_element(Plane plane) {
-  if (plane == Plane::kValues) return 1;
-  return plane == Plane::kCodes ? kMxfp4Block / kMxfp4BlockBytes : kMxfp4Block;
-}
 
 }  // namespace reloom

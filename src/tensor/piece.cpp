@@ -24,6 +24,18 @@ std::optional<Piece> Piece::clip(const Box& box) const {
   return part;
 }
 
+std::optional<Piece> Piece::within(const Region& wanted) const {
+  Piece part = *this;
+  for (const Axis axis : kAxes) {
+    part.region[axis] = intersect(region[axis], wanted[axis]);
+    if (part.region[axis].size <= 0) return std::nullopt;
+    if (along[axis].axis == Along::kNowhere) continue;
+    part.origin[static_cast<size_t>(along[axis].axis)] +=
+        (part.region[axis].begin - region[axis].begin) * along[axis].step;
+  }
+  return part;
+}
+
 int64_t Piece::offset(const Dims& strides) const {
   int64_t sum = 0;
   for (size_t stored = 0; stored < origin.size(); ++stored) sum += origin[stored] * strides[stored];

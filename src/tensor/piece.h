@@ -36,6 +36,7 @@ struct Along {
 
   int axis = kNowhere;
   int64_t step = 1;
+  bool operator==(const Along&) const = default;
 };
 
 // This region of that parameter lies here in a stored tensor.
@@ -47,8 +48,12 @@ struct Piece {
   Dims origin;  // The position of the region's first element.
   std::array<Along, 3> along;
 
+  bool operator==(const Piece&) const = default;
+
   // The part that lies in `box`, with its origin counted from the box's.
   [[nodiscard]] std::optional<Piece> clip(const Box& box) const;
+  // The part that holds some of this region of its parameter.
+  [[nodiscard]] std::optional<Piece> within(const Region& wanted) const;
 
   // Both in elements of a tensor with these strides.
   [[nodiscard]] int64_t offset(const Dims& strides) const;

@@ -166,16 +166,16 @@ class Comparer {
     return ways;
   }
 
-  static bool same_ordinary_plane(const Tile& tile, Plane plane, const Workers& workers) {
+  static bool same_ordinary_plane(const Tile& tile, size_t plane, const Workers& workers) {
     const LoadedTile a(tile, 0, workers[0]->gatherer, workers[0]->buffer, plane);
     const LoadedTile b(tile, 1, workers[1]->gatherer, workers[1]->buffer, plane);
     return std::memcmp(a.bytes().data(), b.bytes().data(), a.bytes().size()) == 0 &&
-           (plane != Plane::kScales || has_ordinary_scales(a.bytes()));
+           (plane != kFusedScales || has_ordinary_scales(a.bytes()));
   }
 
   void compare(const Tile& tile, const Workers& workers, Ways& ways) const {
-    if (skips_equal_ && tile.packed && same_ordinary_plane(tile, Plane::kScales, workers) &&
-        same_ordinary_plane(tile, Plane::kCodes, workers)) {
+    if (skips_equal_ && tile.packed && same_ordinary_plane(tile, kFusedScales, workers) &&
+        same_ordinary_plane(tile, kFusedCodes, workers)) {
       ways[0].skipped = ways[1].skipped = true;
       return;
     }

@@ -4,52 +4,58 @@
 #include <map>
 
 #include "layouts/resolver.h"
-#include "plan/output_tensor.h"
+#include "plan/copied_planes.h"
+#include "plan/task_builder.h"
 #include "source/worker_pool.h"
 
 namespace reloom {
 namespace {
 
-void swap_column_pairs(std::span<std::byte> bytes, Plane plane, int64_t size) {
-  if (plane == Plane::kCodes) {
+// Of packed values, only the codes differ within a pair.
+void swap_column_pairs(std::span<std::byte> bytes, size_t plane, int64_t size) {
+  if (plane == kFusedCodes) {
     for (std::byte& pair : bytes) pair = pair << 4 | pair >> 4;
-  } else if (plane == Plane::kValues) {
+  } else if (plane == kValues) {
     for (auto pair = bytes.begin(); pair != bytes.end(); pair += 2 * size) {
       std::swap_ranges(pair, pair + size, pair + size);
     }
   }
 }
 
-// The bytes of broken parameters laid out as they were taken to be.
+// The bytes of broken parameters laid out as they were taken to be: a matrix, or one of its planes.
 class GatheredBlob final : public Blob {
  public:
-  GatheredBlob(std::shared_ptr<WorkerPool> pool, StoredTensor taken, Plane plane, DType dtype,
-               bool swaps_nibbles)
-      : Blob(taken.name, OutputTensor{nullptr, plane, dtype}.bytes(taken.shape)),
+  GatheredBlob(std::shared_ptr<WorkerPool> pool, const OutputTensor& taken, bool swaps_nibbles)
+      : Blob(taken.name(), taken.bytes(taken.stored->shape)),
         pool_(std::move(pool)),
-        taken_(std::move(taken)),
-        tensor_{&taken_, plane, dtype},
-        swaps_nibbles_(swaps_nibbles) {}
+        taken_(*taken.stored),
+        tensor_(taken),
+        swaps_nibbles_(swaps_nibbles) {
+    tensor_.stored = &taken_;
+  }
 
  private:
   void read_checked(int64_t offset, std::span<std::byte> out) const override {
-    const int64_t line = size() / taken_.shape[0];
+    const int64_t rows = tensor_.grid.block.rows;  // In a line of bytes.
+    const int64_t line = size() / ceil_div(taken_.shape[0], rows);
     Worker worker = pool_->take();
     while (!out.empty()) {
+      const int64_t first = offset / line;
+      const int64_t count = ceil_div(offset + std::min(std::ssize(out), kMiB), line) - first;
       Box box = Box::whole(taken_.shape);
-      box.origin[0] = offset / line;
-      box.shape[0] = ceil_div(offset + std::min(std::ssize(out), kMiB), line) - box.origin[0];
+      box.origin[0] = first * rows;
+      box.shape[0] = std::min(count * rows, taken_.shape[0] - box.origin[0]);
       const std::span lines(worker.buffer.reserve(kMiB + 2 * line),
-                            static_cast<size_t>(box.shape[0] * line));
+                            static_cast<size_t>(count * line));
       worker.requests.clear();
-      tensor_.request(box, lines.data(), worker.requests);
+      request_band(tensor_, box, lines.data(), worker);
       worker.gatherer.gather(worker.requests);
       if (swaps_nibbles_) swap_column_pairs(lines, tensor_.plane, size_of(tensor_.dtype));
       const auto wanted = lines.subspan(static_cast<size_t>(offset % line));
-      const size_t count = std::min(wanted.size(), out.size());
-      std::memcpy(out.data(), wanted.data(), count);
-      offset += static_cast<int64_t>(count);
-      out = out.subspan(count);
+      const size_t size = std::min(wanted.size(), out.size());
+      std::memcpy(out.data(), wanted.data(), size);
+      offset += static_cast<int64_t>(size);
+      out = out.subspan(size);
     }
     pool_->give_back(std::move(worker));
   }
@@ -96,6 +102,19 @@ class Mender {
     return entry->second;
   }
 
+  // Empty unless the source's cells can stand for the values in their right places.
+  [[nodiscard]] std::vector<OutputTensor> moved_planes(const StoredTensor& taken,
+                                                       const StoredTensor& actual,
+                                                       bool swaps_nibbles) const {
+    if (!taken.codec || taken.shape != actual.shape || (swaps_nibbles && !taken.codec->fused)) {
+      return {};
+    }
+    const bool on_blocks = std::ranges::all_of(actual.pieces, [&](const Piece& piece) {
+      return lies_on_blocks(piece, actual.shape, *taken.codec);
+    });
+    return on_blocks ? copied_planes(source_, taken) : std::vector<OutputTensor>();
+  }
+
   // Returns its place in the layout, and the pieces that it could hold.
   std::pair<size_t, std::vector<Piece>> add_tensor(const Misreading& misreading, int64_t expert,
                                                    int64_t found_at) {
@@ -110,29 +129,29 @@ class Mender {
         lay_out(misreading.taken, 0, false).shape == lay_out(misreading.actual, 0, false).shape;
     const bool flip = same_shape && !misreading.swaps_nibbles &&
                       misreading.taken.transposed != source_.storage(first).transposed;
-    const StoredTensor taken = lay_out(misreading.taken, found_at, flip);
+    StoredTensor taken = lay_out(misreading.taken, found_at, flip);
     StoredTensor actual = lay_out(misreading.actual, expert, flip);
-
-    Encoding encoding = source_.storage(first).encoding;
-    for (const Piece& piece : taken.pieces) {
-      encoding = common_encoding(encoding, source_.storage(piece.parameter).encoding);
-    }
-    const auto add_plane = [&](const std::string& key, Plane plane, DType dtype) {
-      const Dims shape = plane_shape(actual.shape, plane);
-      const auto blob =
-          std::make_shared<GatheredBlob>(pool_, taken, plane, dtype, misreading.swaps_nibbles);
-      container_[key] = {dtype, shape, {{Box::whole(shape), blob, 0, blob->size()}}};
+    const auto add = [&](const OutputTensor& tensor, const Dims& shape) -> ContainerTensor& {
+      const auto blob = std::make_shared<GatheredBlob>(pool_, tensor, misreading.swaps_nibbles);
+      return container_[tensor.name()] = {
+                 tensor.dtype, shape, {{Box::whole(shape), blob, 0, blob->size()}}};
     };
-    if (is_quantized(encoding) && !taken.pieces[0].transposed() && !actual.pieces[0].transposed()) {
-      actual.scales_name = name + " scales";
-      add_plane(name, Plane::kCodes, DType::kU8);
-      add_plane(actual.scales_name, Plane::kScales, DType::kU8);
-    } else {
-      add_plane(name, Plane::kValues, exact_dtype(encoding));
-      if (const Storage& storage = source_.storage(first); storage.origin != storage.encoding) {
-        container_[name].computed_from = storage.origin;
+    const Storage& storage = source_.storage(first);
+    taken.codec = storage.origin.codec;
+    const std::vector<OutputTensor> planes = moved_planes(taken, actual, misreading.swaps_nibbles);
+    for (const OutputTensor& plane : planes) add(plane, plane.shape());
+    if (planes.empty()) {
+      Encoding encoding = storage.encoding;
+      for (const Piece& piece : taken.pieces) {
+        encoding = common_encoding(encoding, source_.storage(piece.parameter).encoding);
       }
+      taken.codec = nullptr;
+      ContainerTensor& values = add({&taken, exact_dtype(encoding)}, actual.shape);
+      const bool computed =
+          !is_packed(storage.encoding) && storage.origin != Format{exact_dtype(storage.encoding)};
+      if (computed) values.computed_from = storage.origin;
     }
+    actual.codec = taken.codec;
     std::vector<Piece> pieces = std::exchange(actual.pieces, {});
     layout_.push_back(std::move(actual));
     return {layout_.size() - 1, std::move(pieces)};

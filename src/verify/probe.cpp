@@ -51,7 +51,7 @@ void Probe::add_band(const Source& source, std::span<const Element> elements,
   }
   std::ranges::sort(parameters);
   const Storage& storage = source.storage(first.parameter);
-  if (is_quantized(storage.encoding)) {
+  if (is_packed(storage.encoding)) {
     const int64_t begin = region[kColumn].begin / kMxfp4Block * kMxfp4Block;
     region[kColumn] = {begin, round_up(region[kColumn].end(), kMxfp4Block) - begin};
   }

@@ -36,7 +36,7 @@ Tile arrange(const std::array<const Source*, 2>& sources, std::span<const Parame
       tile.parameter[side][way] = side == 0 ? both.first : both.second;
       const Storage& storage = sources[side]->storage(tile.parameter[side][way]);
       if (exact_dtype(storage.encoding) != DType::kBF16) tile.dtype = DType::kF32;
-      tile.packed &= is_quantized(storage.encoding);
+      tile.packed &= is_packed(storage.encoding);
       transposed[side] |= storage.transposed;
     }
   }
@@ -84,16 +84,17 @@ std::vector<Stretch> Tile::stretches() const {
 }
 
 LoadedTile::LoadedTile(const Tile& tile, size_t side, Gatherer& gatherer, Buffer& buffer,
-                       Plane plane)
-    : region_(tile.region), dtype_(plane == Plane::kValues ? tile.dtype : DType::kU8) {
+                       size_t plane)
+    : region_(tile.region), dtype_(plane == kValues ? tile.dtype : DType::kU8) {
   const auto ways = static_cast<int64_t>(tile.ways);
   const int64_t rows = region_[kRow].size;
-  const int64_t columns = region_[kColumn].size / values_per_element(plane);
+  const int64_t columns =
+      plane == kValues ? region_[kColumn].size : packed_bytes(plane, region_[kColumn].size);
   const int64_t matrix = ways * rows * columns;
   if (tile.transposed) {
     strides_ = {matrix, ways, ways * rows};
     way_stride_ = 1;
-  } else if (plane == Plane::kValues) {
+  } else if (plane == kValues) {
     strides_ = {matrix, columns, 1};
     way_stride_ = rows * columns;
   } else {

@@ -43,7 +43,7 @@ struct Tile {
 class LoadedTile {
  public:
   LoadedTile(const Tile& tile, size_t side, Gatherer& gatherer, Buffer& buffer,
-             Plane plane = Plane::kValues);
+             size_t plane = kValues);
 
   [[nodiscard]] std::span<const std::byte> bytes() const { return bytes_; }
   // For a stretch of the tile or of one of its bands.

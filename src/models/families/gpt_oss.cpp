@@ -1,3 +1,4 @@
+#include "codecs/mxfp4.h"
 #include "models/config.h"
 #include "models/families/rows.h"
 
@@ -34,7 +35,7 @@ ExpertRows experts_as(ExpertForm form, std::string_view router, Place gate_up, P
   gate_up.parts = "experts.gate experts.up";
   gate_up.alternating = true;
   down.parts = "experts.down";
-  gate_up.transposed = down.transposed = form != ExpertForm::kMxfp4;
+  gate_up.transposed = down.transposed = form != ExpertForm::kPacked;
   return {form,
           {{router, "router"},
            gate_up,
@@ -68,11 +69,9 @@ Family gpt_oss() {
       .hf = usual_names(),
       .experts = {experts_as(ExpertForm::kSaved, "mlp.router.*", {"mlp.experts.gate_up_proj"},
                              {"mlp.experts.down_proj"}),
-                  experts_as(ExpertForm::kMxfp4, "mlp.router.*",
-                             {.names = "mlp.experts.gate_up_proj_blocks",
-                              .scales = "mlp.experts.gate_up_proj_scales"},
-                             {.names = "mlp.experts.down_proj_blocks",
-                              .scales = "mlp.experts.down_proj_scales"}),
+                  experts_as(ExpertForm::kPacked, "mlp.router.*",
+                             {.names = "mlp.experts.gate_up_proj", .codec = mxfp4_codec},
+                             {.names = "mlp.experts.down_proj", .codec = mxfp4_codec}),
                   experts_as(ExpertForm::kAutomodel, "mlp.gate.*",
                              {"mlp.experts.gate_and_up_projs"}, {"mlp.experts.down_projs"})},
       .megatron = {.code = "megatron.bridge.models.gpt_oss.",

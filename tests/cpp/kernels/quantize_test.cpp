@@ -123,18 +123,16 @@ TEST_P(Quantize, RefusesWhatWouldNotDecode) {
   }
 }
 
-TEST_P(Quantize, DecodesEveryFp8CodeAtAnyPhase) {
+TEST_P(Quantize, DecodesEveryFp8CodeInBlocksOfAnyWidth) {
   Bytes codes(300);
   for (size_t i = 0; i < codes.size(); ++i) codes[i] = static_cast<std::byte>(i);
   std::vector<float> scales(301);
   std::iota(scales.begin(), scales.end(), 0.3F);
   for (const int64_t width : {1, 7, 40, 128}) {
-    for (int64_t skip = 0; skip < width; skip += 3) {
-      std::array<Bytes, 2> out{Bytes(1202), Bytes(1202)};
-      decode_fp8({codes, scales.data(), width, skip}, &out[0][1]);
-      scalar::decode_fp8({codes, scales.data(), width, skip}, &out[1][1]);
-      ASSERT_EQ(out[0], out[1]) << width << " " << skip;
-    }
+    std::array<Bytes, 2> out{Bytes(1202), Bytes(1202)};
+    decode_fp8({codes, scales.data(), width}, &out[0][1]);
+    scalar::decode_fp8({codes, scales.data(), width}, &out[1][1]);
+    ASSERT_EQ(out[0], out[1]) << width;
   }
 }
 

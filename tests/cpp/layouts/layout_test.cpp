@@ -23,9 +23,9 @@ TEST(Layouts, GiveThePublishedTensorCounts) {
 
   int64_t tensors = 0;
   int64_t bytes = 0;
-  for (const StoredTensor& tensor : hf_layout(preset("gpt-oss-20b"), {ExpertForm::kMxfp4})) {
-    tensors += tensor.packed() ? 2 : 1;
-    bytes += tensor.packed() ? volume(tensor.shape) / 32 * 17 : volume(tensor.shape) * 2;
+  for (const StoredTensor& tensor : hf_layout(preset("gpt-oss-20b"), {ExpertForm::kPacked})) {
+    tensors += tensor.codec ? 2 : 1;
+    bytes += tensor.codec ? volume(tensor.shape) / 32 * 17 : volume(tensor.shape) * 2;
   }
   EXPECT_EQ(tensors, 459);
   EXPECT_EQ(bytes, 13'761'264'768);

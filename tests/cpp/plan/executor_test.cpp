@@ -20,7 +20,7 @@ class Executing : public testing::Test {
           "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16,
           "num_local_experts": 4, "num_experts_per_tok": 2})")))),
         source_(model_, hf_layout(*model_), random_container()),
-        layout_(hf_layout(*model_, {ExpertForm::kMxfp4})),
+        layout_(hf_layout(*model_, {ExpertForm::kPacked})),
         tensors_(output_tensors(source_, layout_, DType::kF32)) {
     for (const OutputTensor& tensor : tensors_) {
       const Box whole = Box::whole(tensor.stored->shape);
@@ -29,10 +29,9 @@ class Executing : public testing::Test {
                           std::make_shared<Frame>(torch_tensor_frame(tensor.dtype, whole.shape))});
         continue;
       }
-      if (tensor.plane == Plane::kScales)
-        files_[1].segments.back().scales_offset = files_[1].size();
       files_[1].append({&tensor, whole});
     }
+    files_[1].link_planes();
   }
 
   [[nodiscard]] Container random_container() const {
@@ -122,13 +121,18 @@ TEST_F(Executing, IgnoresADamagedEntry) {
 TEST_F(Executing, ReadsATensorOnManyThreads) {
   CheckedReader reader(source_);
   for (const OutputTensor& tensor : tensors_) {
-    if (tensor.plane == Plane::kScales) continue;
+    if (tensor.is_by_product()) continue;
     const int64_t size = tensor.bytes(tensor.stored->shape);
     std::vector<std::vector<std::byte>> results;
     for (const int threads : {1, 4}) {
       Runner runner({.threads = threads});
       std::byte* out = results.emplace_back(2 * size).data();
-      read_tensor(reader, tensor, out, runner, out + size);
+      Peaks peaks;
+      if (tensor.encodes) {
+        encode_tensor(reader, tensor, std::array{out, out + size}, peaks, runner);
+      } else {
+        read_tensor(reader, tensor, out, runner);
+      }
     }
     EXPECT_TRUE(results[0] == results[1]) << tensor.name();
   }

@@ -64,13 +64,14 @@ std::vector<Value> values_of(const StoredTensor& tensor) {
   return values;
 }
 
-std::string encode(const std::vector<Value>& values, Plane plane, DType dtype) {
+std::string encode(const std::vector<Value>& values, size_t plane, DType dtype) {
   std::string bytes;
-  for (size_t i = 0; i < values.size(); i += static_cast<size_t>(values_per_element(plane))) {
+  const size_t step = plane == kValues ? 1 : (plane == kFusedCodes ? 2 : kMxfp4Block);
+  for (size_t i = 0; i < values.size(); i += step) {
     auto bits = std::bit_cast<std::uint32_t>(values[i].number());
     if (dtype == DType::kBF16) bits >>= 16;
-    if (plane == Plane::kCodes) bits = values[i].code | values[i + 1].code << 4;
-    if (plane == Plane::kScales) bits = values[i].scale;
+    if (plane == kFusedCodes) bits = values[i].code | values[i + 1].code << 4;
+    if (plane == kFusedScales) bits = values[i].scale;
     for (int64_t k = 0; k < size_of(dtype); ++k) bytes += static_cast<char>(bits >> (8 * k));
   }
   return bytes;
@@ -94,7 +95,7 @@ class Trial {
   int64_t pick(int64_t count) { return static_cast<int64_t>(random_()) % count; }
 
   Layout any_layout(bool may_pack) {
-    const bool packs = may_pack && model_->family("").find(ExpertForm::kMxfp4) != nullptr;
+    const bool packs = may_pack && model_->family("").find(ExpertForm::kPacked) != nullptr;
     const int64_t choice = pick(packs ? 5 : 3);
     if (choice == 4) return openai_layout(*model_);
     if (choice == 0) {
@@ -103,7 +104,7 @@ class Trial {
                                        .tied_head_stored = model_->is_tied()});
     }
     if (choice == 2) return hf_layout(*model_, {ExpertForm::kInMemory});
-    return hf_layout(*model_, {choice == 3 ? ExpertForm::kMxfp4 : ExpertForm::kSaved});
+    return hf_layout(*model_, {choice == 3 ? ExpertForm::kPacked : ExpertForm::kSaved});
   }
 
   Container store(const Layout& layout) {
@@ -111,9 +112,9 @@ class Trial {
     const int64_t cuts = pick(4);
     for (const StoredTensor& stored : layout) {
       const std::vector<Value> values = values_of(stored);
-      if (stored.packed()) {
-        container[stored.name] = whole(stored, values, Plane::kCodes);
-        container[stored.scales_name] = whole(stored, values, Plane::kScales);
+      if (stored.codec) {
+        container[stored.keys()[0]] = whole(stored, values, kFusedCodes);
+        container[stored.keys()[1]] = whole(stored, values, kFusedScales);
         continue;
       }
       ContainerTensor& tensor = container[stored.name];
@@ -151,15 +152,16 @@ class Trial {
   void run() {
     const Layout layout = any_layout(true);
     const Source source(model_, layout, store(layout));
-    check(source, any_layout(std::ranges::any_of(layout, &StoredTensor::packed)));
+    const auto has_codec = [](const StoredTensor& tensor) { return tensor.codec != nullptr; };
+    check(source, any_layout(std::ranges::any_of(layout, has_codec)));
   }
 
   [[nodiscard]] const std::shared_ptr<const Model>& model() const { return model_; }
 
  private:
   static ContainerTensor whole(const StoredTensor& stored, const std::vector<Value>& values,
-                               Plane plane) {
-    const Dims shape = plane_shape(stored.shape, plane);
+                               size_t plane) {
+    const Dims shape = stored.codec->plane_shape(plane, stored.shape);
     const BlobPtr blob = string_blob(stored.name, encode(values, plane, DType::kU8));
     return {DType::kU8, shape, {{Box::whole(shape), blob, 0, blob->size()}}};
   }
@@ -202,7 +204,7 @@ class Trial {
       held.resize(std::max(held.size(), static_cast<size_t>(to + 1)), {7, 127});
       held[static_cast<size_t>(to)] = values[static_cast<size_t>(from)];
     }
-    std::string bytes = encode(held, Plane::kValues, tensor.dtype);
+    std::string bytes = encode(held, kValues, tensor.dtype);
     if (record) {
       bytes = framed(torch_tensor_frame(tensor.dtype, box.shape), bytes);
     }
@@ -246,7 +248,7 @@ class Faults : public testing::Test {
   void store_norm(int64_t flipped_at) {
     const auto stored = std::ranges::find(layout_, kNorm, &StoredTensor::name);
     const Frame frame = torch_tensor_frame(DType::kBF16, stored->shape);
-    const std::string payload = encode(values_of(*stored), Plane::kValues, DType::kBF16);
+    const std::string payload = encode(values_of(*stored), kValues, DType::kBF16);
     std::string bytes = framed(frame, payload);
     bytes[frame.head.size() + static_cast<size_t>(flipped_at)] ^= 1;
     container_[std::string(kNorm)] = {DType::kBF16,

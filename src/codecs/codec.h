@@ -1,0 +1,134 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/json_fwd.h"
+#include "codecs/format.h"
+#include "codecs/plane.h"
+#include "kernels/quantize.h"
+
+namespace reloom {
+
+// What a codec states about itself.
+struct CodecTraits {
+  enum class Writing : std::uint8_t {
+    kNever,
+    kByCopying,  // Its planes cannot be made from the weights alone.
+    kByEncoding,
+  };
+  // Over what the encoder needs the largest magnitude, which costs a pass before the tasks.
+  enum class Peak : std::uint8_t {
+    kNone,
+    kMatrix,
+    kFusedMatrices,  // With those that an engine joins to it: q, k and v, or gate and up.
+  };
+
+  std::string name;       // As `--quant` and `inspect` give it: "fp8-block".
+  std::string precision;  // What `verify` says that values were rounded to: "fp8".
+  std::string label;      // For notes: "FP8 weights".
+  std::string scope{};    // For an error: the configs that it reads, if the name does not say.
+  // Whatever decoding depends on, besides the name and the planes' blocks.
+  std::string variant{};
+  std::vector<Plane> planes;  // The codes first.
+  // The end of a tensor's name that the suffixes replace, such as "weight".
+  std::string replaces{};
+  Writing writing = Writing::kByEncoding;
+  Peak peak = Peak::kNone;
+  bool ragged = true;      // A row may end within a block.
+  bool sums_loss = false;  // Otherwise the loss is measured by decoding.
+  // Only the tensors that a family's rows give it can hold it. Others suit any projection.
+  bool needs_rows = false;
+  // The kernels take its planes as they are, so that no blob decodes it.
+  std::optional<Encoding> fused{};
+};
+
+// What an output holds, for its `quantization_config`. Modules are named as transformers does.
+struct CodecUsage {
+  struct Group {
+    CodecPtr codec;
+    std::vector<std::string> modules;
+  };
+
+  std::vector<Group> groups;
+  std::vector<std::string> plain_modules;  // The linear ones that are not quantized.
+};
+
+// The first rows and columns of one matrix of two models, and figures for all of it.
+struct Corners {
+  static constexpr Block kSize = {16, 32};
+
+  std::array<std::vector<float>, 2> values;  // By side, row-major.
+  int64_t columns = 0;                       // Of the matrix.
+  bool per_expert = false;
+  bool differs = false;
+  double correlation = 1;
+  double lowest_correlation = 1;  // Of any part.
+  double deviation = 0;           // Of the first side, if they differ.
+};
+
+// One way to quantize a tensor, with its settings. It never changes, and any thread may use it.
+class Codec : public CodecTraits {
+ public:
+  // Whether one side of some Corners is the other, quantized.
+  enum class Evidence : std::uint8_t { kAgainst, kNone, kFor };
+
+  explicit Codec(CodecTraits traits);
+  Codec(const Codec&) = delete;
+  Codec& operator=(const Codec&) = delete;
+  virtual ~Codec() = default;
+
+  // Writes f32 lines at any alignment. The window may start at any row. Its columns are whole
+  // blocks of each plane, but for a plane whose blocks take all columns.
+  virtual void decode(const Window& window, const Lines<std::byte>& out) const = 0;
+  // Fills the window's cells, which are whole block()s, from bf16 or f32 lines. `peak` is as the
+  // traits ask, and `loss` is null unless they say `sums_loss`. False if a value cannot be held.
+  [[nodiscard]] virtual bool encode(const SourceLines& in, float peak, const Window& window,
+                                    Loss* loss) const;
+
+  // By default, the tensor's with one element for each block.
+  [[nodiscard]] virtual Dims plane_shape(size_t plane, const Dims& values) const;
+  // Whether a stored plane may have this shape. By default, only the one that is written.
+  [[nodiscard]] virtual bool accepts(size_t plane, const Dims& shape, const Dims& values) const;
+
+  // Its forms that a `quantization_config` declares. None for what another codec might read; only
+  // a malformed one of its own is an error.
+  [[nodiscard]] virtual std::vector<CodecPtr> read_config(const Json& settings) const = 0;
+  // Null if it cannot declare all that is used. The result is checked by reading it.
+  [[nodiscard]] virtual Json write_config(const CodecUsage& usage) const;
+  // False if the config that declared it gave this tensor to another.
+  [[nodiscard]] virtual bool applies_to(std::string_view tensor) const;
+  // The form to encode in for a source with this `quantization_config`. Null: this one.
+  [[nodiscard]] virtual CodecPtr following(const Json& settings) const;
+
+  // For `verify`, which otherwise reports the values as changed.
+  [[nodiscard]] virtual Evidence weigh(const Corners& corners) const;
+  // For `sample`, in a codec that needs rows: the bytes to draw a plane's from. Empty: any.
+  [[nodiscard]] virtual std::vector<std::uint8_t> likely_bytes(size_t plane,
+                                                               double deviation) const;
+
+  // The least box that can be encoded alone, given the peak.
+  [[nodiscard]] Block block() const { return block_; }
+  // A window that is decoded starts at a multiple of this many columns.
+  [[nodiscard]] int64_t column_unit() const { return column_unit_; }
+  [[nodiscard]] std::string plane_name(size_t plane, std::string_view tensor) const;
+  // Throws unless a tensor of that shape can hold it.
+  void check_shape(std::string_view tensor, const Dims& values) const;
+  // For a plane in the shape that is written.
+  [[nodiscard]] Grid grid(size_t plane, const Dims& values, DType dtype) const;
+  // Whether the same cells mean the same values to both, whatever their planes are called.
+  [[nodiscard]] bool decodes_like(const Codec& other) const;
+
+ private:
+  Block block_;
+  int64_t column_unit_ = 1;
+};
+
+// For when an encoder returns false.
+[[noreturn]] void fail_unencodable(std::string_view what);
+
+}  // namespace reloom

@@ -1,0 +1,164 @@
+// E2M1 codes, each times a power of two that 32 of them share. See docs/quantization.md.
+
+#include "codecs/mxfp4.h"
+
+#include <algorithm>
+#include <cmath>
+#include <tuple>
+
+#include "base/buffer.h"
+#include "base/json.h"
+#include "codecs/codec.h"
+
+namespace reloom {
+namespace {
+
+// Quantizing leaves about 0.99.
+constexpr double kLeastCorrelation = 0.95;
+
+bool is_nearest_code(double rounded, double exact) {
+  constexpr std::array kMagnitudes = {0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0};
+  const auto closer = [&](double code) {
+    return std::abs(code - std::abs(exact)) < std::abs(rounded - exact);
+  };
+  return std::ranges::count(kMagnitudes, std::abs(rounded)) == 1 &&
+         std::ranges::none_of(kMagnitudes, closer);
+}
+
+// Under any encoder's rules for scales and ties. Both are whole blocks.
+bool is_mxfp4_of(std::span<const float> rounded, std::span<const float> exact) {
+  constexpr auto kBlock = static_cast<size_t>(kMxfp4Block);
+  for (size_t first = 0; first < exact.size(); first += kBlock) {
+    float largest = 0;
+    for (const float value : exact.subspan(first, kBlock))
+      largest = std::max(largest, std::abs(value));
+    const auto fits = [&](int exponent) {
+      for (size_t i = first; i < first + kBlock; ++i) {
+        if (!is_nearest_code(std::ldexp(double{rounded[i]}, -exponent),
+                             std::ldexp(double{exact[i]}, -exponent))) {
+          return false;
+        }
+      }
+      return true;
+    };
+    // Encoders round the scale down or up.
+    const int lower = largest == 0 ? 0 : std::ilogb(largest) - 2;
+    if (!fits(lower) && !fits(lower + 1)) return false;
+  }
+  return true;
+}
+
+class Mxfp4 final : public Codec {
+ public:
+  explicit Mxfp4(char separator)
+      : Codec({.name = "mxfp4",
+               .precision = "mxfp4",
+               .label = "MXFP4 experts",
+               .planes = {{separator + std::string("blocks"), {DType::kU8}, {1, kMxfp4Block}},
+                          {separator + std::string("scales"), {DType::kU8}, {1, kMxfp4Block}}},
+               .ragged = false,
+               .sums_loss = true,
+               .needs_rows = true,
+               .fused = Encoding::kMxfp4}) {}
+
+  void decode(const Window& window, const Lines<std::byte>& out) const override {
+    const Cells& codes = window.planes[kFusedCodes];
+    const Cells& scales = window.planes[kFusedScales];
+    std::ignore = convert_lines({Encoding::kMxfp4,
+                                 {{codes.first}, codes.stride},
+                                 {{scales.first}, scales.stride},
+                                 window.rows.size,
+                                 window.columns.size},
+                                DType::kF32, out);
+  }
+
+  bool encode(const SourceLines& in, float /*peak*/, const Window& window,
+              Loss* loss) const override {
+    const Cells& codes = window.planes[kFusedCodes];
+    const Cells& scales = window.planes[kFusedScales];
+    Loss unused;
+    return encode_mxfp4(in, {{codes.first}, codes.stride}, {{scales.first}, scales.stride},
+                        loss != nullptr ? *loss : unused);
+  }
+
+  [[nodiscard]] Dims plane_shape(size_t plane, const Dims& values) const override {
+    Dims shape = Codec::plane_shape(plane, values);
+    if (plane == kFusedCodes) shape.push_back(kMxfp4BlockBytes);
+    return shape;
+  }
+
+  [[nodiscard]] std::vector<CodecPtr> read_config(const Json& settings) const override {
+    if (optional_value<std::string>(settings, "quant_method") != "mxfp4") return {};
+    return {mxfp4_codec()};
+  }
+
+  [[nodiscard]] Json write_config(const CodecUsage& /*usage*/) const override {
+    return {{"quant_method", "mxfp4"},
+            {"modules_to_not_convert",
+             {"model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens",
+              "lm_head"}}};
+  }
+
+  [[nodiscard]] Evidence weigh(const Corners& corners) const override {
+    static_assert(Corners::kSize.columns % kMxfp4Block == 0);
+    const auto& [a, b] = corners.values;
+    const bool fits = corners.per_expert && corners.columns % kMxfp4Block == 0 &&
+                      corners.lowest_correlation >= kLeastCorrelation && a != b &&
+                      (is_mxfp4_of(a, b) || is_mxfp4_of(b, a));
+    return fits ? Evidence::kFor : Evidence::kAgainst;
+  }
+
+  // Any codes, under the three powers of two that bring them near the deviation.
+  [[nodiscard]] std::vector<std::uint8_t> likely_bytes(size_t plane,
+                                                       double deviation) const override {
+    constexpr double kCodeDeviation = 2.93;
+    if (plane == kFusedCodes) return {};
+    const int middle = 127 + std::ilogb(deviation / kCodeDeviation);
+    return {static_cast<std::uint8_t>(middle - 1), static_cast<std::uint8_t>(middle),
+            static_cast<std::uint8_t>(middle + 1)};
+  }
+};
+
+}  // namespace
+
+CodecPtr mxfp4_codec() { return std::make_shared<Mxfp4>('_'); }
+
+CodecPtr dotted_mxfp4_codec() { return std::make_shared<Mxfp4>('.'); }
+
+void encode_mxfp4_experts(std::span<const std::byte> values, DType dtype, const Dims& shape,
+                          std::span<std::byte> codes, std::span<std::byte> scales, Runner& runner) {
+  // A transposition needs this many at once.
+  constexpr int64_t kBandLines = 128;
+  const int64_t count = volume(shape);
+  if (shape.size() != 3 || shape[1] % kMxfp4Block != 0 || !is_weight_dtype(dtype) ||
+      std::ssize(values) != count * size_of(dtype) || std::ssize(codes) * 2 != count ||
+      std::ssize(scales) * kMxfp4Block != count) {
+    fail("{} experts of shape {} are not whole MXFP4 blocks", name_of(dtype), to_string(shape));
+  }
+  const int64_t inputs = shape[1];
+  const int64_t outputs = shape[2];
+  const DType exact = dtype == DType::kBF16 ? dtype : DType::kF32;
+  const int64_t bands = ceil_div(inputs, kBandLines);
+  const int workers = runner.workers_for(kBandLines * outputs * size_of(exact));
+  std::vector<Buffer> buffers(static_cast<size_t>(workers));
+  runner.for_each(shape[0] * bands, workers, [&](int64_t task, size_t worker) {
+    const int64_t expert = task / bands;
+    const Range band = intersect({0, inputs}, {task % bands * kBandLines, kBandLines});
+    const int64_t stride = band.size * size_of(exact);
+    std::byte* turned = buffers[worker].reserve(outputs * kBandLines * size_of(exact));
+    const std::byte* from =
+        values.data() + (expert * inputs + band.begin) * outputs * size_of(dtype);
+    std::ignore = transpose_lines(
+        {plain_encoding(dtype), {{from}, outputs * size_of(dtype)}, {}, band.size, outputs}, exact,
+        {{turned}, stride});
+    const int64_t first = expert * outputs * inputs + band.begin;
+    Loss loss;
+    if (!encode_mxfp4({plain_encoding(exact), {{turned}, stride}, {}, outputs, band.size},
+                      {{codes.data() + first / 2}, inputs / 2},
+                      {{scales.data() + first / kMxfp4Block}, inputs / kMxfp4Block}, loss)) {
+      fail_unencodable(fmt::format("expert {}", expert));
+    }
+  });
+}
+
+}  // namespace reloom

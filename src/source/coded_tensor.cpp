@@ -1,0 +1,137 @@
+#include "source/coded_tensor.h"
+
+#include <algorithm>
+#include <string>
+
+#include "base/text.h"
+#include "codecs/registry.h"
+
+namespace reloom {
+namespace {
+
+// In a dtype that it reads.
+bool has_plane(const Codec& codec, size_t plane, const Container& container,
+               std::string_view tensor) {
+  const auto found = container.find(codec.plane_name(plane, tensor));
+  return found != container.end() &&
+         std::ranges::count(codec.planes[plane].dtypes, found->second.dtype) > 0;
+}
+
+// How well the codec suits: the planes that are there, then the fewest that are not.
+std::pair<int, int> fit_of(const Codec& codec, const Container& container,
+                           std::string_view tensor) {
+  int found = 0;
+  for (size_t plane = 0; plane < codec.planes.size(); ++plane) {
+    found += has_plane(codec, plane, container, tensor) ? 1 : 0;
+  }
+  return {found, found - static_cast<int>(codec.planes.size())};
+}
+
+std::string file_of(const ContainerTensor& tensor) {
+  return tensor.chunks.empty() ? "" : " in " + tensor.chunks.front().blob->name();
+}
+
+void refuse_undeclared(const Container& container, const std::string& tensor) {
+  const auto plain = container.find(tensor);
+  if (plain != container.end() && is_weight_dtype(plain->second.dtype)) return;
+  for (const CodecPtr& codec : codecs()) {
+    if (codec->needs_rows || !has_plane(*codec, 0, container, tensor)) continue;
+    const auto& [name, codes] = *container.find(codec->plane_name(0, tensor));
+    fail("tensor {}{} is {}, as in {}, but the config has no quantization_config that declares it",
+         name, file_of(codes), name_of(codes.dtype), codec->name);
+  }
+}
+
+std::string describe(const Block& block) {
+  const auto side = [](int64_t size) {
+    return size == Block::kAll ? std::string("all") : std::to_string(size);
+  };
+  return fmt::format("blocks of {} x {}", side(block.rows), side(block.columns));
+}
+
+}  // namespace
+
+CodecPtr find_codec(std::span<const CodecPtr> declared, const Container& container,
+                    std::string_view tensor) {
+  CodecPtr best;
+  CodecPtr rival;
+  for (const CodecPtr& codec : declared) {
+    if (codec->needs_rows || !has_plane(*codec, 0, container, tensor) ||
+        !codec->applies_to(tensor)) {
+      continue;
+    }
+    if (!best || fit_of(*codec, container, tensor) > fit_of(*best, container, tensor)) {
+      best = codec;
+      rival = nullptr;
+    } else if (fit_of(*codec, container, tensor) == fit_of(*best, container, tensor) &&
+               !codec->decodes_like(*best)) {
+      rival = codec;
+    }
+  }
+  if (rival) {
+    fail("the quantization_config does not say whether tensor {} is {} in {}, or {} in {}", tensor,
+         best->name, describe(best->block()), rival->name, describe(rival->block()));
+  }
+  return best;
+}
+
+bool holds_tensor(std::span<const CodecPtr> declared, const Container& container,
+                  std::string_view tensor) {
+  return container.contains(tensor) || find_codec(declared, container, tensor);
+}
+
+void attach_codecs(std::span<const CodecPtr> declared, const Container& container, Layout& layout) {
+  for (StoredTensor& tensor : layout) {
+    if (!tensor.codec) tensor.codec = find_codec(declared, container, tensor.name);
+    if (!tensor.codec) refuse_undeclared(container, tensor.name);
+  }
+}
+
+Grid check_plane(const StoredTensor& tensor, size_t plane, const Container::value_type& entry) {
+  const Codec& codec = *tensor.codec;
+  const Plane& wanted = codec.planes[plane];
+  const auto& [name, stored] = entry;
+  if (std::ranges::count(wanted.dtypes, stored.dtype) == 0) {
+    std::vector<std::string> names;
+    names.reserve(wanted.dtypes.size());
+    for (const DType dtype : wanted.dtypes) names.emplace_back(name_of(dtype));
+    fail("tensor {}{} is {}, but {} holds it as {}", name, file_of(stored), name_of(stored.dtype),
+         codec.name, join(names, " or "));
+  }
+  if (!codec.accepts(plane, stored.shape, tensor.shape)) {
+    fail(
+        "tensor {}{} has shape {}, but the config implies {}, for {} in {}. Check that the config "
+        "is this model's",
+        name, file_of(stored), to_string(stored.shape),
+        to_string(codec.plane_shape(plane, tensor.shape)), codec.name, describe(codec.block()));
+  }
+  const std::vector<Chunk>& chunks = stored.chunks;
+  if (chunks.size() != 1 || chunks[0].box.shape != stored.shape || !chunks[0].strides.empty() ||
+      chunks[0].framing != Chunk::Framing::kNone || chunks[0].checksum) {
+    fail("tensor {} is sharded or strided, which is not supported for {}", name, codec.name);
+  }
+  return in_context("tensor " + name, [&] {
+    const ContainerTensor& bytes = entry.second;
+    return Grid(wanted.block, tensor.shape, checked_mul(volume(bytes.shape), size_of(bytes.dtype)));
+  });
+}
+
+bool lies_on_blocks(const Piece& piece, const Dims& shape, const Plane& plane) {
+  const size_t last = shape.size() - 1;
+  const auto is_whole = [&](Axis axis, size_t stored, int64_t side) {
+    const Along along = piece.along[axis];
+    const Range range{piece.origin[stored], piece.region[axis].size};
+    if (along.axis != static_cast<int>(stored)) return false;
+    if (along.step != 1) return stored != last && side == 1;
+    return range.begin % side == 0 && (range.size % side == 0 || range.end() == shape[stored]);
+  };
+  return !plane.transposed && is_whole(kRow, last - 1, plane.block.rows) &&
+         is_whole(kColumn, last, plane.block.columns);
+}
+
+bool lies_on_blocks(const Piece& piece, const Dims& shape, const Codec& codec) {
+  return std::ranges::all_of(
+      codec.planes, [&](const Plane& plane) { return lies_on_blocks(piece, shape, plane); });
+}
+
+}  // namespace reloom

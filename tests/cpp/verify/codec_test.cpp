@@ -1,0 +1,443 @@
+// A codec that is defined outside the product must be read, copied, encoded and mixed with the
+// product's own. The oracles here decode whole planes by plain loops.
+
+#include <cmath>
+#include <cstring>
+#include <map>
+#include <random>
+
+#include "base/json.h"
+#include "codecs/mxfp4.h"
+#include "codecs/registry.h"
+#include "codecs/round_trip.h"
+#include "containers/safetensors.h"
+#include "layouts/hf.h"
+#include "open/open.h"
+#include "open/sample.h"
+#include "own_codecs.h"
+#include "plan/executor.h"
+#include "save/quantizing.h"
+#include "save/save.h"
+#include "save/tensor_reader.h"
+#include "support/testing.h"
+#include "verify/repair.h"
+#include "verify/verify.h"
+
+namespace reloom {
+namespace {
+
+using Floats = std::vector<float>;
+using Tensors = std::map<std::string, std::string>;  // Bytes by name.
+
+constexpr std::string_view kQuery = "model.layers.0.self_attn.q_proj.weight";
+
+template <typename T>
+std::vector<T> as(const std::string& bytes) {
+  std::vector<T> values(bytes.size() / sizeof(T));
+  std::memcpy(values.data(), bytes.data(), bytes.size());
+  return values;
+}
+
+template <typename T>
+ContainerTensor tensor_of(DType dtype, const Dims& shape, const std::vector<T>& values) {
+  const BlobPtr blob = string_blob(
+      "memory", {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)});
+  return {dtype, shape, {{Box::whole(shape), blob, 0, blob->size()}}};
+}
+
+Tensors bytes_in(const Container& container) {
+  Tensors tensors;
+  for (const auto& [name, tensor] : container) {
+    const Chunk& chunk = tensor.chunks.front();
+    tensors[name] = chunk.blob->read_string(chunk.offset, chunk.length);
+  }
+  return tensors;
+}
+
+Tensors stored(const Checkpoint& checkpoint) { return bytes_in(checkpoint.source->container()); }
+
+Tensors streamed(const Checkpoint& checkpoint, const Target& target) {
+  TensorReader reader(checkpoint, target);
+  Runner runner({.threads = 2});
+  Tensors tensors;
+  // Backwards, so that a tensor's last plane is asked for first.
+  for (size_t index = reader.size(); index-- > 0;) {
+    const Tensor tensor = reader.read(index, runner);
+    const OutputTensor& output = reader.tensors()[index];
+    tensors[tensor.info.name] = {reinterpret_cast<const char*>(tensor.data.get()),
+                                 static_cast<size_t>(output.bytes(output.stored->shape))};
+  }
+  return tensors;
+}
+
+Tensors decoded(const Checkpoint& checkpoint) {
+  return streamed(checkpoint, {.layout = "hf", .dtype = "f32"});
+}
+
+Floats values_of(const Source& source, StoredTensor tensor) {
+  tensor.codec = nullptr;
+  Floats values(static_cast<size_t>(volume(tensor.shape)));
+  CheckedReader reader(source);
+  Runner runner({.threads = 1});
+  read_tensor(reader, plain_output_tensor(source, tensor, DType::kF32),
+              reinterpret_cast<std::byte*>(values.data()), runner);
+  return values;
+}
+
+Floats int4_values(const Tensors& tensors, const std::string& name) {
+  const auto codes = as<std::uint32_t>(tensors.at(name + "_packed"));
+  const auto scales = as<float>(tensors.at(name + "_scale"));
+  const auto zeros = as<std::uint32_t>(tensors.at(name + "_zero_point"));
+  const auto shape = as<int64_t>(tensors.at(name + "_shape"));
+  Floats values;
+  for (int64_t at = 0; at < shape[0] * shape[1]; ++at) {
+    const int64_t row = at / shape[1];
+    const auto zero = zeros.at((row / 8 * shape[1] + at % shape[1]) / 16) >> (row % 8 * 4) & 15;
+    const auto code = codes.at(at / 8) >> (at % 8 * 4) & 15;
+    values.push_back((static_cast<float>(code) - static_cast<float>(zero)) * scales.at(at / 16));
+  }
+  return values;
+}
+
+CodecPtr fp8_codec(int64_t rows, int64_t columns) {
+  const Json settings = {{"quant_method", "fp8"}, {"weight_block_size", {rows, columns}}};
+  return declared_codecs({{"quantization_config", settings}}).front();
+}
+
+class Codecs : public testing::Test {
+ protected:
+  Codecs() { int4_codec(); }
+
+  // One layer, as a sample has it, with some sizes changed.
+  Checkpoint sample(const std::string& preset, const Json& changes = Json::object()) {
+    Json config = *sample_checkpoint({.model = preset, .layers = 1}).config;
+    config.update(changes);
+    const fs::path path = fresh();
+    write_file(path, json_text(config), false);
+    return sample_checkpoint({.model = path.string()});
+  }
+
+  Checkpoint saved(const Checkpoint& checkpoint, const Target& target) {
+    report_ = save_checkpoint(checkpoint, fresh(), target, {.fsync = false}, {.threads = 2});
+    return open_checkpoint(report_.path, {});
+  }
+
+  // Any layout, as one file in a new folder. Its tasks have about `band` bytes.
+  fs::path write(const Source& source, const Layout& layout, int64_t band = kMiB) {
+    const std::vector<OutputTensor> tensors = output_tensors(source, layout, std::nullopt);
+    std::vector<SafetensorsEntry> entries;
+    encoded_.clear();
+    for (const OutputTensor& tensor : tensors) {
+      entries.push_back({tensor.name(), tensor.dtype, tensor.shape()});
+      if (tensor.encodes && tensor.plane == 0) encoded_.push_back(tensor.stored->name);
+    }
+    std::vector<PlannedFile> files = {{"model.safetensors", safetensors_header(entries)}};
+    for (const OutputTensor& tensor : tensors) {
+      files[0].append({&tensor, Box::whole(tensor.stored->shape)});
+    }
+    files[0].link_planes();
+    fs::path folder = fresh();
+    fs::create_directory(folder);
+    CheckedReader reader(source);
+    Runner runner({.threads = 2});
+    const std::vector<Task> tasks = plan_tasks(files, {0, 1}, BandLimits(8 * band));
+    losses_ = write_planned_files(reader, {files, tasks, folder, false}, runner).losses;
+    return folder;
+  }
+
+  std::shared_ptr<const Source> rewritten(const Source& source, const Layout& layout,
+                                          int64_t band = kMiB) {
+    const BlobPtr file = open_blob(write(source, layout, band) / "model.safetensors");
+    return std::make_shared<Source>(std::make_shared<Model>(source.model()), layout,
+                                    read_safetensors(file).tensors);
+  }
+
+  static Checkpoint opened(const fs::path& folder, const Checkpoint& like, const Json& settings) {
+    Json config = *like.config;
+    config["quantization_config"] = settings;
+    write_file(folder / "config.json", json_text(config), false);
+    return open_checkpoint(folder, {});
+  }
+
+  fs::path fresh() { return folder_ / std::to_string(++made_); }
+
+  SaveReport report_;
+  std::vector<std::string> encoded_;
+  Losses losses_;
+
+ private:
+  ScratchFolder folder_;
+  int made_ = 0;
+};
+
+TEST_F(Codecs, ANewOneIsEncodedReadCopiedAndVerified) {
+  // Experts of 48 and 144 rows, so that a word of zero points is never the whole matrix.
+  const Checkpoint plain = sample("tiny-qwen3-moe", {{"hidden_size", 144}, {"num_experts", 3}});
+  const Checkpoint packed = saved(plain, {.layout = "hf", .quant = "test-int4"});
+  const SaveReport report = report_;
+  const Tensors planes = stored(packed);
+  const Tensors before = decoded(plain);
+  const Tensors after = decoded(packed);
+  Loss loss;
+  for (const auto& [name, bytes] : before) {
+    if (!name.ends_with("_proj.weight")) {
+      EXPECT_TRUE(after.at(name) == bytes) << name;
+      continue;
+    }
+    const Floats exact = as<float>(bytes);
+    const Floats rounded = int4_values(planes, name);
+    const Floats scales = as<float>(planes.at(name + "_scale"));
+    ASSERT_EQ(as<float>(after.at(name)), rounded) << name;
+    for (size_t at = 0; at < exact.size(); ++at) {
+      const double error = rounded[at] - exact[at];
+      ASSERT_LE(std::abs(error), 0.501 * scales[at / 16]) << name;
+      if (name != kQuery) continue;
+      loss = {loss.values + double{exact[at]} * exact[at], loss.errors + error * error};
+    }
+  }
+  const auto query =
+      std::ranges::find(report.quantization, "attention.q", &QuantizationError::parameter);
+  ASSERT_NE(query, report.quantization.end());
+  EXPECT_NEAR(query->error, std::sqrt(loss.errors / loss.values), 1e-6);
+  EXPECT_THAT(packed.config->at("quantization_config").at("ignore"),
+              testing::UnorderedElementsAre("lm_head", "model.layers.0.mlp.gate"));
+  EXPECT_TRUE(streamed(plain, {.layout = "hf", .quant = "test-int4"}) == planes);
+
+  // What an adapter's survey expects of it.
+  Floats surveyed = as<float>(before.at(std::string(kQuery)));
+  ASSERT_TRUE(round_rows({.codec = int4_codec()}, surveyed, 144));
+  EXPECT_EQ(surveyed, int4_values(planes, std::string(kQuery)));
+
+  EXPECT_TRUE(stored(saved(packed, {.layout = "hf"})) == planes);
+  EXPECT_TRUE(report_.quantization.empty());
+  EXPECT_TRUE(decoded(saved(packed, {.layout = "megatron", .dtype = "f32"})) == after);
+  EXPECT_THAT(report_.notes, testing::Contains(testing::HasSubstr("INT4 weights are decoded")));
+
+  const Verdict verdict = verify_pair(plain, packed, {}, {});
+  EXPECT_EQ(verdict.findings.size(), 7);
+  for (const Finding& finding : verdict.findings) {
+    EXPECT_EQ(finding.cause, "rounded");
+    EXPECT_THAT(finding.detail, testing::StartsWith("to int4"));
+  }
+}
+
+TEST_F(Codecs, OneModelMixesFour) {
+  const Checkpoint sampled = sample("tiny-gpt-oss");
+  Layout layout = sampled.source->layout();
+  for (StoredTensor& tensor : layout) {
+    if (tensor.name == kQuery) tensor.codec = int4_codec();
+    if (tensor.name.ends_with("k_proj.weight")) tensor.codec = fp8_codec(8, 24);
+    if (tensor.name.ends_with("o_proj.weight")) tensor.codec = global_codec();
+  }
+  const Json settings = quantization_config(sampled.model(), layout);
+  const Checkpoint mixed = opened(write(*sampled.source, layout), sampled, settings);
+  EXPECT_EQ(encoded_.size(), 3);
+  for (const auto& [parameter, format] : {std::pair{"attention.q", "test-int4"},
+                                          {"attention.k", "fp8-block"},
+                                          {"attention.v", "bf16"},
+                                          {"attention.out", "test-global"},
+                                          {"experts.up", "mxfp4"}}) {
+    EXPECT_EQ(mixed.source->storage(mixed.model().index(0, parameter)).origin.name(), format);
+  }
+  EXPECT_EQ(as<float>(decoded(mixed).at(std::string(kQuery))),
+            int4_values(stored(mixed), std::string(kQuery)));
+
+  const Checkpoint moved = saved(mixed, {.layout = "hf"});
+  EXPECT_TRUE(report_.quantization.empty());
+  EXPECT_TRUE(stored(moved) == stored(mixed));
+  EXPECT_EQ(moved.config->at("quantization_config"), settings);
+  const Checkpoint wide = saved(mixed, {.layout = "hf", .dtype = "f32"});
+  EXPECT_FALSE(wide.config->contains("quantization_config"));
+  const Verdict verdict = verify_pair(mixed, wide, {.logits = true}, {});
+  EXPECT_TRUE(verdict.same && verdict.findings.empty());
+  EXPECT_EQ(verdict.logits.value_or(LogitsReport{.max_abs = 1}).max_abs, 0);
+
+  std::ranges::find(layout, kQuery, &StoredTensor::name)->codec = nullptr;
+  EXPECT_THAT([&] { quantization_config(sampled.model(), layout); },
+              fails_with("no quantization_config can declare"));
+}
+
+TEST_F(Codecs, FusedMatricesShareAPeakThatIsFoundFirst) {
+  const Checkpoint plain = sample("tiny-qwen3-moe", {{"num_experts", 3}});
+  const Tensors values = decoded(plain);
+  const Tensors planes = stored(saved(plain, {.layout = "hf", .quant = "test-global"}));
+  for (const std::vector<std::string>& group :
+       std::vector<std::vector<std::string>>{{"self_attn.q", "self_attn.k", "self_attn.v"},
+                                             {"self_attn.o"},
+                                             {"mlp.experts.1.gate", "mlp.experts.1.up"},
+                                             {"mlp.experts.2.down"}}) {
+    float peak = 0;
+    for (const std::string& part : group) {
+      for (const float value : as<float>(values.at("model.layers.0." + part + "_proj.weight"))) {
+        peak = std::max(peak, std::abs(value));
+      }
+    }
+    for (const std::string& part : group) {
+      EXPECT_EQ(as<float>(planes.at("model.layers.0." + part + "_proj.weight_global")),
+                Floats{peak / 127})
+          << part;
+    }
+  }
+  EXPECT_TRUE(streamed(plain, {.layout = "hf", .quant = "test-global"}) == planes);
+
+  Container container = plain.source->container();
+  ContainerTensor& query = container.at(std::string(kQuery));
+  query = tensor_of(DType::kF32, query.shape, Floats(volume(query.shape), NAN));
+  Checkpoint broken = plain;
+  broken.source = std::make_shared<Source>(std::make_shared<Model>(plain.model()),
+                                           plain.source->layout(), container);
+  const auto save = [&] { saved(broken, {.layout = "hf", .quant = "test-global"}); };
+  EXPECT_THAT(save, fails_with("layers.0.attention.q holds NaN"));
+}
+
+TEST_F(Codecs, OneThatIsOnlyReadMayHaveTransposedPlanesAndOtherNames) {
+  const Checkpoint plain = sample("tiny-llama");
+  constexpr int64_t kRows = 128;
+  constexpr int64_t kColumns = 64;
+  std::mt19937 random(1);
+  std::vector<std::uint32_t> codes(kColumns / 8 * kRows);
+  Floats scales(4 * kRows);
+  std::vector<std::uint32_t> groups(kColumns);
+  std::ranges::generate(codes, std::ref(random));
+  std::ranges::generate(scales, [&] { return static_cast<float>(random() % 1000); });
+  std::ranges::generate(groups, [&] { return random() % 4; });
+  Floats expected;
+  for (int64_t row = 0; row < kRows; ++row) {
+    for (int64_t at = 0; at < kColumns; ++at) {
+      const auto code = static_cast<float>(codes[at / 8 * kRows + row] >> (at % 8 * 4) & 15);
+      expected.push_back((code - 8) * scales[groups[at] * kRows + row]);
+    }
+  }
+  Container container = plain.source->container();
+  container.erase(std::string(kQuery));
+  const std::string module = "model.layers.0.self_attn.q_proj.";
+  container[module + "qweight"] = tensor_of(DType::kI32, {kColumns / 8, kRows}, codes);
+  container[module + "scales"] = tensor_of(DType::kF32, {4, kRows}, scales);
+  container[module + "g_idx"] = tensor_of(DType::kI32, {kColumns}, groups);
+  Layout layout = plain.source->layout();
+  EXPECT_THAT([&] { attach_codecs({}, container, layout); }, fails_with("no quantization_config"));
+  attach_codecs(std::vector{reordered_codec()}, container, layout);
+  Checkpoint read = plain;
+  read.source = std::make_shared<Source>(std::make_shared<Model>(plain.model()), layout, container);
+
+  EXPECT_EQ(as<float>(decoded(read).at(std::string(kQuery))), expected);
+  const Blob& blob =
+      read.source->fragments(read.model().index(0, "attention.q"), 0)[0].values->blob();
+  EXPECT_EQ(as<float>(blob.read_string(4 * 77, 4 * 150)),
+            Floats(expected.begin() + 77, expected.begin() + 227));
+  EXPECT_FALSE(saved(read, {.layout = "hf"}).config->contains("quantization_config"));
+  const auto save = [&] { saved(plain, {.layout = "hf", .quant = "test-reordered"}); };
+  EXPECT_THAT(save, fails_with("not a supported quantization"));
+}
+
+// The experts' gates and ups in one of several forms.
+enum class Form : std::uint8_t { kApart, kStacked, kJoined, kGrouped, kAlternating, kTransposed };
+
+Layout with_experts(const Model& model, Form form, const CodecPtr& codec) {
+  const size_t gate = model.index(0, "experts.gate");
+  const size_t up = model.index(0, "experts.up");
+  Layout layout = hf_layout(model);
+  std::erase_if(layout, [&](const StoredTensor& tensor) {
+    return tensor.pieces[0].parameter == gate || tensor.pieces[0].parameter == up;
+  });
+  const auto add = [&](const Rows& rows, const TensorForm& shape) {
+    layout.push_back(join_rows(model, fmt::format("experts {}", layout.size()), rows, shape));
+    layout.back().codec = codec;
+  };
+  if (form == Form::kApart || form == Form::kStacked) {
+    for (const size_t part : {gate, up}) {
+      if (form == Form::kStacked) add(concatenated(model, {part}), {});
+      for (int64_t expert = 0; form == Form::kApart && expert < model[part].size[kExpert];
+           ++expert) {
+        add(concatenated(model, {part}), {expert});
+      }
+    }
+  } else if (form == Form::kAlternating) {
+    add(alternating(model, gate, up), {});
+  } else {
+    add(grouped(model, {gate, up}, form == Form::kGrouped ? 2 : 1),
+        {.transposed = form == Form::kTransposed});
+  }
+  return layout;
+}
+
+// Whether blocks of so many rows lie within the pieces. A matrix's last block may be short.
+bool keeps_blocks(Form form, int64_t rows, int64_t block) {
+  if (form == Form::kTransposed) return false;
+  if (form == Form::kAlternating) return block == 1;
+  return form <= Form::kStacked || rows / (form == Form::kGrouped ? 2 : 1) % block == 0;
+}
+
+TEST_F(Codecs, CellsAreCopiedBetweenAnyFormsThatKeepTheirBlocks) {
+  int copies = 0;
+  for (unsigned seed = 0; seed < 120 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    const auto pick = [&](int64_t count) { return static_cast<int64_t>(random()) % count; };
+    const auto from = static_cast<Form>(pick(6));
+    const auto to = pick(5) == 0 ? from : static_cast<Form>(pick(6));
+    const bool transposes = from == Form::kTransposed || to == Form::kTransposed;
+    const int64_t rows = transposes ? 16 * (1 + pick(2)) : 4 * (1 + pick(8));
+    const std::array<std::pair<CodecPtr, int64_t>, 5> choices = {{{int4_codec(), 8},
+                                                                  {global_codec(), Block::kAll},
+                                                                  {mxfp4_codec(), 1},
+                                                                  {fp8_codec(1, 24), 1},
+                                                                  {fp8_codec(4, 7), 4}}};
+    const auto& [codec, block] = choices[seed % choices.size()];
+    const Checkpoint plain = sample("tiny-qwen3-moe", {{"hidden_size", 32 * (1 + pick(2))},
+                                                       {"moe_intermediate_size", rows},
+                                                       {"num_experts", 3},
+                                                       {"vocab_size", 2},
+                                                       {"head_dim", 2}});
+    const Model& model = plain.model();
+    const Layout first = with_experts(model, from, codec);
+    const auto source = rewritten(*plain.source, first, int64_t{8} << pick(9));
+    const Losses losses = losses_;
+    ASSERT_TRUE(bytes_in(source->container()) ==
+                bytes_in(rewritten(*plain.source, first)->container()));
+
+    // The report is true of what is read back, whichever pieces share blocks.
+    const StoredTensor gates =
+        join_rows(model, "", concatenated(model, {model.index(0, "experts.gate")}));
+    const Floats rounded = values_of(*source, gates);
+    Loss loss;
+    for (size_t at = 0; const double exact : values_of(*plain.source, gates)) {
+      loss = {loss.values + exact * exact, loss.errors + std::pow(rounded[at++] - exact, 2)};
+    }
+    EXPECT_LT(loss.errors, 0.03 * loss.values);
+    EXPECT_NEAR(losses.by_kind.at("experts.gate").loss.errors, loss.errors, 1e-3 * loss.errors);
+
+    const Layout second = with_experts(model, to, codec);
+    const auto moved = rewritten(*source, second, int64_t{8} << pick(9));
+    if (from == to || (keeps_blocks(from, rows, block) && keeps_blocks(to, rows, block))) {
+      EXPECT_THAT(encoded_, testing::IsEmpty());
+      for (const StoredTensor& tensor : second) {
+        ASSERT_EQ(values_of(*moved, tensor), values_of(*source, tensor)) << tensor.name;
+      }
+      ++copies;
+    } else {
+      EXPECT_THAT(encoded_, testing::Not(testing::IsEmpty()));
+    }
+  }
+  EXPECT_GT(copies, 40);
+}
+
+TEST_F(Codecs, RepairMovesTheCellsOfExchangedMatrices) {
+  const Checkpoint plain = sample("tiny-qwen3-moe", {{"num_experts", 3}});
+  const Checkpoint packed = saved(plain, {.layout = "hf", .quant = "test-int4"});
+  Container container = packed.source->container();
+  for (auto& [name, tensor] : container) {
+    const size_t at = name.find("gate_proj");
+    if (at != std::string::npos)
+      std::swap(tensor, container.at(std::string(name).replace(at, 4, "up")));
+  }
+  Checkpoint broken = packed;
+  broken.source = std::make_shared<Source>(std::make_shared<Model>(packed.model()),
+                                           packed.source->layout(), container);
+  const RepairReport report = repair_checkpoint(broken, plain, fresh(), {}, {.fsync = false}, {});
+  EXPECT_FALSE(report.repaired.empty());
+  EXPECT_TRUE(stored(open_checkpoint(report.saved.path, {})) == stored(packed));
+}
+
+}  // namespace
+}  // namespace reloom
