@@ -17,8 +17,8 @@ import triton.language as tl
 from reloom.distributed._moves import VECTOR, Form, Move
 
 # The rows and columns of a tile, and the warps that share it.
-_COPY_TILES = {Form.ANY: (32, 64, 4), Form.STRAIGHT: (32, 128, 4), Form.TRANSPOSED: (64, 64, 4)}
-_DIGEST_TILE = (32, 64, 4)
+_COPY_TILES = {Form.ANY: (8, 128, 4), Form.STRAIGHT: (32, 128, 4), Form.TRANSPOSED: (64, 64, 4)}
+_DIGEST_TILE = (32, 128, 4)
 
 _TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 # A record: 0 the move's first tile, 1 and 2 its source and target, 3 and 4 their starts, 5 to 7 its
@@ -101,6 +101,13 @@ def _find_tile(
 
 
 @triton.jit
+def _row_by_row(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A tile along one axis. Given two with unknown steps, Triton may run a warp down a column."""
+    place = tl.arange(0, ROWS * COLUMNS)
+    return place // COLUMNS, place % COLUMNS
+
+
+@triton.jit
 def _tensor_at(address: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     return tl.load(address).to(tl.pointer_type(tl.int32 if TYPE.is_fp32() else tl.int16))
 
@@ -154,13 +161,15 @@ def copy_tiles(
     rows, source_row, target_row = tl.load(record + 5), tl.load(record + 6), tl.load(record + 7)
     columns, source_column = tl.load(record + 8), tl.load(record + 9)
     woven, weave = tl.load(record + 11), tl.load(record + 12)
-    row = first_row + tl.arange(0, ROWS)[:, None]
-    column = first_column + tl.arange(0, COLUMNS)[None, :]
 
     if FORM == _ANY:
+        down, along = _row_by_row(ROWS, COLUMNS)
+        row, column = first_row + down, first_column + along
         source += row * source_row + ((column >> woven) * source_column + (column & woven) * weave)
         target += row * target_row + column * tl.load(record + 10)
     else:
+        row = first_row + tl.arange(0, ROWS)[:, None]
+        column = first_column + tl.arange(0, COLUMNS)[None, :]
         source, target = tl.multiple_of(source, 16), tl.multiple_of(target, 16)
         target += row * _in_vectors(target_row) + column
         columns = _in_vectors(columns)
@@ -190,18 +199,20 @@ def digest_tiles(
     """See docs/fingerprint.md."""
     record, first_row, first_column = _find_tile(table, count, ROWS, COLUMNS)
     source = _tensor_at(table + count * _RECORD + tl.load(record + 1), HELD) + tl.load(record + 3)
-    row = first_row + tl.arange(0, ROWS)[:, None]
-    column = first_column + tl.arange(0, COLUMNS)[None, :]
-    inside = (row < tl.load(record + 5)) & (column < tl.load(record + 8))
-    source += row * tl.load(record + 6) + column * tl.load(record + 9)
+    # A thread's values share a column. This order leaves it the least to compute for each.
+    down, along = _row_by_row(ROWS, COLUMNS)
+    column, source_row = first_column + along, tl.load(record + 6)
+    rows = tl.minimum(tl.load(record + 5) - first_row, ROWS).to(tl.int32)
+    inside = down < tl.where(column < tl.load(record + 8), rows, 0)
+    source = (source + first_row * source_row + column * tl.load(record + 9)) + down * source_row
     bits = _widen(tl.load(source, inside, 0), HELD)
     magnitude = bits & 0x7FFFFFFF
     bits = tl.where(magnitude > 0x7F800000, 0x7FC00000, tl.where(magnitude == 0, 0, bits))
 
-    # The first product is taken for each row and each column, and not for each value.
-    down = (tl.load(record + 4) + 1 + row * tl.load(record + 7)).to(tl.uint64)
-    along = (column * tl.load(record + 10)).to(tl.uint64)
-    x = down * 0x9E3779B97F4A7C15 + along * 0x9E3779B97F4A7C15
+    index_row = tl.load(record + 7)
+    top = tl.load(record + 4) + first_row * index_row + column * tl.load(record + 10)
+    x = (top + 1).to(tl.uint64) * 0x9E3779B97F4A7C15
+    x += down.to(tl.uint64) * (index_row.to(tl.uint64) * 0x9E3779B97F4A7C15)
     x = ((x ^ (x >> 32)) * 0xD6E8FEB86659FD93) ^ bits.to(tl.uint32).to(tl.uint64)
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
     x = (x ^ (x >> 27)) * 0x94D049BB133111EB

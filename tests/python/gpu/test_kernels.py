@@ -7,6 +7,7 @@ import itertools
 import math
 import os
 import random
+import re
 import subprocess
 import sys
 
@@ -268,15 +269,16 @@ if not torch.cuda.is_available() and not INTERPRETED:
         assert done.returncode == 0 and " passed" in done.stdout, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("form", [Form.STRAIGHT, Form.TRANSPOSED, None], ids=str)
-def test_compiling_for_hopper_gives_wide_copies(form):
+@pytest.mark.parametrize("form", [*Form, None], ids=[*Form.__members__, "digest"])
+def test_compiled_for_hopper_the_kernels_use_whole_cache_lines(form):
     import triton
     from triton.backends.compiler import GPUTarget
 
     kernels = _batches._triton()
     signature = {"table": "*i64", "count": "i32", "sources": "i32", "sums": "*i64"}
     rows, columns, warps = kernels._COPY_TILES.get(form, kernels._DIGEST_TILE)
-    kernel, held = kernels.copy_tiles if form else kernels.digest_tiles, triton.language.bfloat16
+    kernel = kernels.digest_tiles if form is None else kernels.copy_tiles
+    held = triton.language.bfloat16
     known = {"HELD": held, "WANTED": held, "FORM": int(form or 0), "ROWS": rows, "COLUMNS": columns}
     source = triton.compiler.ASTSource(
         kernel,
@@ -284,6 +286,9 @@ def test_compiling_for_hopper_gives_wide_copies(form):
         {name: known[name] for name in kernel.arg_names if name in known},
     )
     options = {"num_warps": warps, "enable_fp_fusion": False}
-    code = triton.compile(source, GPUTarget("cuda", 90, 32), options).asm["ptx"]
-    assert form is None or ("ld.global.v4" in code and "st.global.v4" in code)
-    assert form is None or "global.b16" not in code
+    code = triton.compile(source, GPUTarget("cuda", 90, 32), options).asm
+    if form in (Form.STRAIGHT, Form.TRANSPOSED):
+        assert "ld.global.v4" in code["ptx"] and "st.global.v4" in code["ptx"]
+        assert "global.b16" not in code["ptx"]
+    else:
+        assert set(re.findall(r"threadsPerWarp = \[(.*?)\]", code["ttgir"])) == {"32"}
