@@ -25,7 +25,7 @@ std::string Weights::describe() const {
   for (const auto& [name, path] : checkpoint.companions) companions.push_back(name);
   auto details = checkpoint.details;
   if (checkpoint.layer_keys) details["layer keys"] = name_of(*checkpoint.layer_keys);
-  return json_text({
+  Json facts = {
       {"path", checkpoint.path.string()},
       {"layout", checkpoint.layout},
       {"family", model.model_type()},
@@ -43,7 +43,17 @@ std::string Weights::describe() const {
       {"details", details},
       {"companions", companions},
       {"notes", checkpoint.notes},
-  });
+  };
+  if (model.is_carried()) {
+    for (const char* size :
+         {"layers", "moe_layers", "hidden_size", "experts", "experts_per_token", "vocab_size"}) {
+      facts[size] = nullptr;
+    }
+    facts["carried"] = true;
+    facts["not_checked"] = {"that the tensors are the ones that the config implies", "their shapes",
+                            "the config's settings"};
+  }
+  return json_text(facts);
 }
 
 }  // namespace reloom

@@ -24,8 +24,8 @@ std::vector<std::string> Weights::notes() const { return state_->checkpoint.note
 std::vector<TensorInfo> Weights::stored_tensors() const {
   std::vector<TensorInfo> tensors;
   for (const auto& [name, tensor] : state_->checkpoint.source->container()) {
-    tensors.push_back(
-        {name, std::string(name_of(tensor.dtype)), {tensor.shape.begin(), tensor.shape.end()}});
+    tensors.push_back({name, std::string(name_of(tensor.dtype)),
+                       state_->checkpoint.long_shapes.of(name, tensor.shape)});
   }
   return tensors;
 }
@@ -33,6 +33,7 @@ std::vector<TensorInfo> Weights::stored_tensors() const {
 std::vector<std::string> Weights::megatron_args() const {
   const Checkpoint& checkpoint = state_->checkpoint;
   const Model& model = checkpoint.model();
+  std::ignore = model.family("listing Megatron's flags");
   MegatronLaunch launch;
   launch.layer_keys = default_layer_keys(model, launch.flavor);
   // Singleton keys need no flag: Megatron follows the checkpoint's own mark.

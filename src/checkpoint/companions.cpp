@@ -84,7 +84,8 @@ Json read_settings(const Companions& companions, std::string_view name) {
   });
 }
 
-void add_companions(std::span<const fs::path> folders, Checkpoint& checkpoint) {
+void add_companions(std::span<const fs::path> folders, Checkpoint& checkpoint,
+                    const fs::path& as_stored) {
   std::vector<fs::path> elsewhere;
   for (const fs::path& input : checkpoint.inputs) elsewhere.push_back(input.lexically_normal());
   for (const fs::path& folder : folders) {
@@ -95,7 +96,8 @@ void add_companions(std::span<const fs::path> folders, Checkpoint& checkpoint) {
   std::vector<fs::path> with_tokenizer;
   for (const fs::path& folder : folders) {
     if (!is_folder(folder) || !seen.insert(fs::canonical(folder)).second) continue;
-    auto [offered, left_behind] = take_inventory(folder, elsewhere);
+    auto [offered, left_behind] = take_inventory(
+        folder, elsewhere, is_folder(as_stored) && fs::equivalent(folder, as_stored));
     for (const auto& [name, blob] : offered)
       checkpoint.inputs.push_back(fs::absolute(blob->name()));
     for (std::string& phrase : left_behind) checkpoint.left_behind.push_back(std::move(phrase));

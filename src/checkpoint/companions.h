@@ -9,8 +9,10 @@
 namespace reloom {
 
 // Takes each thing from the first of `folders` that has it. Also adds to the checkpoint's inputs,
-// its notes and what it leaves behind.
-void add_companions(std::span<const fs::path> folders, Checkpoint& checkpoint);
+// its notes and what it leaves behind. `as_stored` is a folder whose tensors move undecoded, so
+// that its files about their encoding travel too.
+void add_companions(std::span<const fs::path> folders, Checkpoint& checkpoint,
+                    const fs::path& as_stored = {});
 
 // A tokenizer's files only work as a set, and so do chat templates, so neither is mixed.
 void add_missing(Companions offered, Companions& companions);

@@ -237,7 +237,8 @@ std::string shortened(const std::string& name, const Companions& files) {
 
 }  // namespace
 
-Inventory take_inventory(const fs::path& folder, std::span<const fs::path> elsewhere) {
+Inventory take_inventory(const fs::path& folder, std::span<const fs::path> elsewhere,
+                         bool keeps_encoding) {
   if (!is_folder(folder)) return {};
   auto [names, restricted] = list_tree(folder);
   const Names code = files_of_custom_code(folder, names);
@@ -261,6 +262,7 @@ Inventory take_inventory(const fs::path& folder, std::span<const fs::path> elsew
     if (is_distributed && is_record_or_index(name)) continue;
     std::string_view reason = reason_to_stay(name, others);
     if (reason.empty() && !is_model_file(name) && !code.contains(name)) reason = restricted;
+    if (keeps_encoding && describes_encoding(name)) reason = "";
     if (reason.empty()) reason = add_file(folder, name, code.contains(name), inventory.files);
     if (!reason.empty()) staying[reason].insert(name);
   }
@@ -283,6 +285,8 @@ std::vector<std::string> files_to_fetch(const std::vector<std::string>& names, b
     if (weights && last_part(name) == "adapter_config.json" && !is_hidden(name)) {
       wanted.push_back(name);
     }
+    // A carried model needs these.
+    if (weights && describes_encoding(name)) wanted.push_back(name);
     if (!reason_to_stay(name, others).empty() || is_sign_of_run(name)) continue;
     const bool plain = !restricted || is_model_file(name) || (has_code && name.ends_with(".py"));
     if (is_own(name) ? weights && name.ends_with(".safetensors") : plain) wanted.push_back(name);

@@ -21,7 +21,8 @@ struct Inventory {
 
 // Neither list has the config, the safetensors at the top, or what `elsewhere` names: the absolute
 // paths of files and subfolders that are taken care of.
-Inventory take_inventory(const fs::path& folder, std::span<const fs::path> elsewhere);
+Inventory take_inventory(const fs::path& folder, std::span<const fs::path> elsewhere,
+                         bool keeps_encoding = false);
 
 // Of a hub repository's files, those that an inventory may want. With `weights`, also those that
 // may hold tensors which the index leaves out.

@@ -8,8 +8,10 @@ namespace reloom::cli {
 Weights open_to_compare(const std::filesystem::path& path, const OpenOptions& options) {
   if (!options.config) return Weights::open(path, options);
   try {
-    Weights alone = Weights::open(
-        path, {.download = options.download, .tolerant = options.tolerant, .lora = options.lora});
+    Weights alone = Weights::open(path, {.download = options.download,
+                                         .tolerant = options.tolerant,
+                                         .lora = options.lora,
+                                         .carry = options.carry});
     const auto layout = required_value<std::string>(parse_json(alone.describe()), "layout");
     if (layout != "megatron" && layout != "automodel") return alone;
   } catch (const Error&) {

@@ -32,11 +32,8 @@ std::string list_counts(const Json& counts) {
   return join(parts, ", ");
 }
 
-void print_summary(const Json& facts) {
+void print_sizes(const Json& facts) {
   const auto count = [&](const char* key) { return facts.at(key).get<std::int64_t>(); };
-  for (const char* key : {"path", "layout", "family"}) {
-    print_row(key, facts.at(key).get<std::string>());
-  }
   if (count("moe_layers") > 0) {
     print_row("layers", fmt::format("{} ({} with experts)", count("layers"), count("moe_layers")));
     print_row("experts",
@@ -46,6 +43,14 @@ void print_summary(const Json& facts) {
   }
   print_row("hidden size", with_commas(count("hidden_size")));
   print_row("vocabulary", with_commas(count("vocab_size")));
+}
+
+void print_summary(const Json& facts) {
+  const auto count = [&](const char* key) { return facts.at(key).get<std::int64_t>(); };
+  const bool carried = facts.contains("carried");
+  for (const char* key : {"path", "layout"}) print_row(key, facts.at(key).get<std::string>());
+  print_row(carried ? "model type" : "family", facts.at("family").get<std::string>());
+  if (!carried) print_sizes(facts);
   print_row("parameters", with_commas(count("parameters")));
   print_row("encodings", list_counts(facts.at("encodings")));
   print_row("stored", count_of(count("tensors"), "tensor") + ", " + format_size(count("bytes")));
@@ -53,6 +58,7 @@ void print_summary(const Json& facts) {
   for (const auto& item : facts.at("details").items()) {
     print_row(item.key(), item.value().get<std::string>());
   }
+  print_row("not checked", join(facts.value("not_checked", std::vector<std::string>()), "; "));
   print_row("companions", join(facts.at("companions").get<std::vector<std::string>>(), ", "));
 }
 

@@ -21,7 +21,7 @@ std::uint64_t parse_seed(const std::string& text) {
 }
 
 int write_sample(const Request& request, const Common& common) {
-  if (common.open.config || !common.open.prefer.empty()) {
+  if (common.open.config || common.open.carry || !common.open.prefer.empty()) {
     fail(
         "sample reads no checkpoint, so --config and --prefer do not apply; give a config to "
         "--model");

@@ -12,6 +12,8 @@ void Common::declare(const Arguments& arguments) {
       "Hugging Face folder, hub id or JSON file for a checkpoint with no config");
   arguments.option("--prefer", "SIDE", store_text(open.prefer),
                    "config or checkpoint: which wins where their settings disagree");
+  arguments.flag("--carry", open.carry,
+                 "Take each tensor under its own name, even if the model's family is known");
   arguments.option(
       "--threads", "N",
       [this](const std::string& text) { resources.threads = parse_positive(text); },

@@ -1,61 +1,17 @@
-#include "base/text.h"
 #include "checkpoint/companions.h"
 #include "checkpoint/folder.h"
-#include "containers/dcp.h"
 #include "containers/safetensors.h"
 #include "layouts/hf.h"
 #include "layouts/mtp.h"
-#include "layouts/shard.h"
 #include "models/config.h"
 #include "open/automodel_run.h"
+#include "open/carrying.h"
+#include "open/dcp_weights.h"
+#include "open/missing_files.h"
 #include "open/opening.h"
 
 namespace reloom {
 namespace {
-
-// What a trainer put in front of the model's names, such as "app.model.". Empty if no key is the
-// model's.
-std::optional<std::string> model_prefix(const fs::path& folder, std::span<const std::string> keys) {
-  constexpr std::string_view kLandmark = "model.norm.weight";
-  std::vector<std::string> prefixes;
-  for (const std::string& key : keys) {
-    const std::string name = unwrapped_name(key);
-    if (name == kLandmark || name.ends_with(fmt::format(".{}", kLandmark))) {
-      prefixes.push_back(name.substr(0, name.size() - kLandmark.size()));
-    }
-  }
-  if (prefixes.size() > 1) {
-    fail("{} holds several models, under the prefixes '{}'; save the one you want alone",
-         folder.string(), join(prefixes, "', '"));
-  }
-  return prefixes.empty() ? std::nullopt : std::optional(prefixes.front());
-}
-
-bool is_trainer_state(std::string_view name, std::string_view prefix) {
-  if (!prefix.empty()) return !name.starts_with(prefix);
-  // Beside bare names, anything else might be a head of the model.
-  return name.starts_with("optim") || name.starts_with("rng") || name == "step";
-}
-
-std::optional<Container> read_dcp_weights(const fs::path& folder, Checkpoint& checkpoint) {
-  const auto prefix =
-      model_prefix(folder, read_dcp(folder, [](std::string_view) { return false; }).unwanted);
-  if (!prefix) return std::nullopt;
-  DcpCheckpoint dcp = read_dcp(folder, [&](std::string_view key) {
-    return !is_trainer_state(unwrapped_name(key), *prefix);
-  });
-  if (const auto count = std::ssize(dcp.unwanted) + std::ssize(dcp.objects); count > 0) {
-    checkpoint.set_aside["trainer state"] = count;
-  }
-  Container container;
-  for (auto& [key, tensor] : dcp.tensors) {
-    const std::string name = unwrapped_name(key).substr(prefix->size());
-    if (!container.emplace(name, std::move(tensor)).second) {
-      fail("{} holds the tensor {} under two names", folder.string(), name);
-    }
-  }
-  return container;
-}
 
 Container read_rank_shards(const fs::path& folder) {
   std::vector<fs::path> files;
@@ -69,16 +25,29 @@ Container read_rank_shards(const fs::path& folder) {
 void check_extents(const Layout& layout, Container& container, const Checkpoint& checkpoint) {
   for (const StoredTensor& tensor : layout) {
     const auto found = container.find(tensor.name);
-    if (found == container.end() || found->second.shape == tensor.shape ||
-        !Box::whole(found->second.shape).lies_in(tensor.shape)) {
+    const Dims shape = tensor.declared.value_or(tensor.shape);
+    if (found == container.end() || found->second.shape == shape ||
+        !Box::whole(found->second.shape).lies_in(shape)) {
       continue;
     }
     fail(
         "{}: the pieces of tensor {} reach {}, but the config implies {}. The last rank's file is "
         "missing, or the config is another model's",
-        checkpoint.path.string(), tensor.name, to_string(found->second.shape),
-        to_string(tensor.shape));
+        checkpoint.path.string(), tensor.name, to_string(found->second.shape), to_string(shape));
   }
+}
+
+void bind_family(const StatedSettings& config, Container container, bool sharded,
+                 const Supplied& supplied, Checkpoint& checkpoint) {
+  set_aside_non_weights(container, checkpoint);
+  const auto has = [&](std::string_view name) { return container.contains(name); };
+  const auto model = in_context(config.origin, [&] {
+    return std::make_shared<const Model>(with_stored_mtp(read_config(config.values), has));
+  });
+  const Layout layout = stored_hf_layout(*model, has).layout;
+  if (sharded) check_extents(layout, container, checkpoint);
+  bind_checkpoint(checkpoint, model, config.values, layout, std::move(container),
+                  supplied.tolerant);
 }
 
 // Automodel keeps both beside the folder of the weights, and NeMo-RL the optimizer one further up.
@@ -120,35 +89,40 @@ std::optional<Checkpoint> open_automodel(const fs::path& path, const Supplied& s
   checkpoint.path = folder;
   checkpoint.layout = "automodel";
   checkpoint.details["format"] = sharded ? "sharded safetensors" : "distributed checkpoint";
-  auto container = sharded ? read_rank_shards(folder) : read_dcp_weights(folder, checkpoint);
-  if (!container) return std::nullopt;
-  set_aside_non_weights(*container, checkpoint);
-  note_training_state(*saved, checkpoint);
-
   std::vector<fs::path> places = {folder / kAutomodelSettingsFolder, folder / kConsolidatedFolder,
                                   folder};
   const auto home = std::ranges::find_if(
       places, [](const fs::path& place) { return is_present(place / kConfigFile); });
   const auto config = merge_configs(home == places.end() ? std::nullopt : read_config_in(*home),
                                     supplied, checkpoint.notes);
+  // Megatron's opener says what is wrong with an unfinished save of its own.
+  const std::string reason = config ? reason_to_carry(*config, supplied) : "";
+  if (!sharded && (!config || !reason.empty()) && has_megatron_keys(folder)) return std::nullopt;
   if (!config) {
     fail("{} has no {}; give the model's with --config", folder.string(), kConfigFile);
   }
-  const auto has = [&](std::string_view name) { return container->contains(name); };
-  const auto model = in_context(config->origin, [&] {
-    return std::make_shared<const Model>(with_stored_mtp(read_config(config->values), has));
-  });
-  const Layout layout = stored_hf_layout(*model, has).layout;
-  if (sharded) check_extents(layout, *container, checkpoint);
-
+  std::optional<Container> container;
+  if (sharded) {
+    container = read_rank_shards(folder);
+  } else {
+    container = reason.empty() ? read_dcp_of_family(folder, checkpoint)
+                               : read_dcp_of_carried(folder, checkpoint);
+  }
+  if (!container) return std::nullopt;
+  note_training_state(*saved, checkpoint);
+  if (reason.empty()) {
+    bind_family(*config, std::move(*container), sharded, supplied, checkpoint);
+  } else {
+    if (sharded) require_every_rank(folder, *container, config->values, supplied);
+    bind_carried(checkpoint, config->values, std::move(*container), SavedBy::kTrainer, reason,
+                 supplied);
+  }
   places = {home == places.end() ? folder : *home};
   if (const fs::path above = fs::weakly_canonical(folder).parent_path();
       above.filename() == "weights") {
     places.insert(places.begin(), above.parent_path() / "tokenizer");
   }
   add_companions(supplied.beside(places), checkpoint);
-  bind_checkpoint(checkpoint, model, config->values, layout, std::move(*container),
-                  supplied.tolerant);
   return checkpoint;
 }
 

@@ -183,6 +183,9 @@ std::optional<Checkpoint> open_megatron(const fs::path& path, const Supplied& su
   const std::optional<MegatronIteration> iteration = find_megatron_iteration(path);
   if (!iteration) return std::nullopt;
   const fs::path& folder = iteration->folder;
+  if (supplied.carry) {
+    fail("{} is Megatron's, so it needs its family and cannot be carried", folder.string());
+  }
   Checkpoint checkpoint;
   checkpoint.path = folder;
   checkpoint.layout = "megatron";

@@ -6,9 +6,12 @@
 #include "layouts/hooked.h"
 #include "layouts/mtp.h"
 #include "layouts/openai.h"
+#include "models/carried.h"
 #include "models/config.h"
 #include "models/modules/decoder.h"
 #include "models/quantization.h"
+#include "open/carrying.h"
+#include "open/missing_files.h"
 #include "open/opening.h"
 #include "open/unindexed.h"
 
@@ -108,6 +111,25 @@ Layout detect_layout(const Model& model, const HasTensor& has, std::string& name
   return std::move(stored.layout);
 }
 
+void note_progress(Checkpoint& checkpoint) {
+  if (std::ranges::any_of(list_folder(checkpoint.path), is_progress)) {
+    checkpoint.left_behind.emplace_back(
+        "the optimizer state and the iteration; training from the output starts at 0");
+  }
+}
+
+void open_carried(Json config, Container container, const std::string& reason,
+                  const Supplied& supplied, bool named, Checkpoint& checkpoint) {
+  const fs::path& folder = checkpoint.path;
+  checkpoint.layout = "hf";
+  require_every_shard(folder, container);
+  add_unindexed_weights({}, {.leaves_rest = named}, container, checkpoint);
+  note_progress(checkpoint);
+  bind_carried(checkpoint, std::move(config), std::move(container), SavedBy::kExport, reason,
+               supplied);
+  add_companions(supplied.beside({folder}), checkpoint, folder);
+}
+
 }  // namespace
 
 void set_aside_non_weights(Container& container, Checkpoint& checkpoint) {
@@ -135,14 +157,27 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
   Checkpoint checkpoint;
   checkpoint.path = folder;
   std::optional<StatedSettings> own = read_config_in(folder);
+  if (own && supplied.carry && (is_hooked_config(own->values) || is_openai_config(own->values))) {
+    fail("{} does not have Hugging Face's names, so it needs its family and cannot be carried",
+         folder.string());
+  }
   if (own && is_hooked_config(own->values)) own = check_hooked(*own, folder, supplied);
   if (own && is_openai_config(own->values)) own = translate_openai(*own, folder);
   const auto config = merge_configs(own, supplied, checkpoint.notes);
   if (!config) {
     fail("{} has no {}; give the model's with --config", folder.string(), kConfigFile);
   }
-  const Settings stated = in_context(config->origin, [&] { return read_config(config->values); });
   const StatedSettings& describing = own ? *own : *config;
+  Container container = read_weights(folder);
+  std::string reason = reason_to_carry(*config, supplied);
+  if (reason.empty()) reason = reason_not_to_decode(folder, container, describing, config->values);
+  if (!reason.empty()) {
+    Json settings = config->values;
+    take_quantization(describing.values, settings);
+    open_carried(std::move(settings), std::move(container), reason, supplied, named, checkpoint);
+    return checkpoint;
+  }
+  const Settings stated = in_context(config->origin, [&] { return read_config(config->values); });
   // Which tensors are quantized, their names and dtypes tell.
   const auto declared =
       in_context(describing.origin, [&] { return read_codecs(describing.values, *stated.family); });
@@ -151,7 +186,6 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
     settings["quantization_config"] = describing.values["quantization_config"];
   }
 
-  Container container = read_weights(folder);
   std::error_code no_base;
   const bool is_base = fs::equivalent(supplied.folder, folder, no_base);
   add_unindexed_weights(stated, {.takes_mtp = is_base, .leaves_rest = named}, container,
@@ -163,10 +197,7 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
   Layout layout = detect_layout(*model, has, checkpoint.layout);
   attach_codecs(declared, container, layout);
 
-  if (std::ranges::any_of(list_folder(folder), is_progress)) {
-    checkpoint.left_behind.emplace_back(
-        "the optimizer state and the iteration; training from the output starts at 0");
-  }
+  note_progress(checkpoint);
   const bool carries = checkpoint.layout != "hf";
   add_companions(supplied.beside({folder, carries ? folder / kCarriedFolder : ""}), checkpoint);
   bind_checkpoint(checkpoint, model, settings, layout, std::move(container), supplied.tolerant);

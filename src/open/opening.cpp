@@ -6,6 +6,8 @@
 #include "base/choice.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/hub.h"
+#include "containers/safetensors.h"
+#include "models/carried.h"
 #include "models/comparing.h"
 #include "models/config.h"
 #include "open/adapter_files.h"
@@ -21,16 +23,17 @@ Settings settings_of(const StatedSettings& config) {
 }
 
 // `own` with the settings that a partial config names.
-StatedSettings overlay(const StatedSettings& own, const StatedSettings& partial,
+StatedSettings overlay(const StatedSettings& own, const StatedSettings& partial, bool carried,
                        std::vector<std::string>& notes) {
-  Json values = write_config(settings_of(own), own.values);
+  Json values = carried ? own.values : write_config(settings_of(own), own.values);
   Json changes = partial.values;
   // In the spellings that `values` has.
-  if (const Json* rope = find_value(partial.values, "rope_parameters")) {
+  if (const Json* rope = find_value(partial.values, "rope_parameters");
+      rope != nullptr && !carried) {
     changes.erase("rope_parameters");
     changes["rope_scaling"] = *rope;
   }
-  if (changes.contains("num_local_experts") && values.contains("num_experts")) {
+  if (!carried && changes.contains("num_local_experts") && values.contains("num_experts")) {
     changes["num_experts"] = changes["num_local_experts"];
     changes.erase("num_local_experts");
   }
@@ -84,9 +87,25 @@ void refuse_export_at_root(const fs::path& root) {
 
 }  // namespace
 
+std::vector<std::string> Supplied::tensor_names() const {
+  std::vector<std::string> names;
+  if (folder.empty()) return names;
+  if (const fs::path index = folder / kIndexFile; is_present(index)) {
+    const Json files = read_json_object(index).value("weight_map", Json::object());
+    for (const auto& item : files.items()) names.push_back(item.key());
+  } else if (const fs::path file = folder / kSingleWeightsFile;
+             is_present(file) && !is_lfs_pointer(file)) {
+    for (const auto& [name, tensor] : read_safetensors(open_blob(file)).tensors) {
+      names.push_back(name);
+    }
+  }
+  return names;
+}
+
 Supplied read_supplied(const OpenOptions& options) {
   Supplied supplied;
   supplied.tolerant = options.tolerant;
+  supplied.carry = options.carry;
   supplied.prefer = choose<Prefer>(
       "preference", options.prefer,
       {{"", Prefer::kNeither}, {"config", Prefer::kConfig}, {"checkpoint", Prefer::kCheckpoint}});
@@ -99,6 +118,7 @@ Supplied read_supplied(const OpenOptions& options) {
       if (!has_fetched_weights(folder)) return std::nullopt;
       Supplied itself;
       itself.folder = folder;
+      itself.carry = options.carry;
       return open_safetensors_folder(folder, itself, true);
     };
   }
@@ -123,10 +143,17 @@ std::optional<StatedSettings> merge_configs(const std::optional<StatedSettings>&
     notes.push_back(fmt::format("used {} in place of {}", supplied.config->origin, own->origin));
     return supplied.config;
   }
-  const StatedSettings other = complete ? *supplied.config : overlay(*own, *supplied.config, notes);
+  const bool carried = supplied.carry || !has_family(own->values) ||
+                       (complete && !has_family(supplied.config->values));
+  const StatedSettings other =
+      complete ? *supplied.config : overlay(*own, *supplied.config, carried, notes);
+  const auto compared = [&](StatedSettings config) {
+    if (!carried) return settings_of(config);
+    erase_quantization(config.values);  // That is the checkpoint's own affair.
+    return carried_settings(config.values);
+  };
   std::vector<std::string> differences;
-  for (const auto& [setting, first, second] :
-       compare_settings(settings_of(*own), settings_of(other))) {
+  for (const auto& [setting, first, second] : compare_settings(compared(*own), compared(other))) {
     differences.push_back(fmt::format("'{}' is {} in {} but {} in {}", setting, first, own->origin,
                                       second, other.origin));
   }
@@ -141,7 +168,8 @@ std::optional<StatedSettings> merge_configs(const std::optional<StatedSettings>&
 
 void bind_checkpoint(Checkpoint& checkpoint, std::shared_ptr<const Model> model, const Json& config,
                      const Layout& layout, Container container, bool tolerant) {
-  checkpoint.config = std::make_shared<Json>(write_config(model->settings(), config));
+  checkpoint.config = std::make_shared<Json>(
+      model->is_carried() ? config : write_config(model->settings(), config));
   checkpoint.source = in_context(checkpoint.path.string(), [&] {
     return std::make_shared<Source>(std::move(model), layout, std::move(container), tolerant);
   });
@@ -170,7 +198,7 @@ Checkpoint open_checkpoint(const fs::path& path, const OpenOptions& options) {
   if (!checkpoint) checkpoint = open_megatron(folder, supplied);
   if (!checkpoint) fail_unrecognised(folder);
   if (supplied.config) checkpoint->inputs.push_back(fs::absolute(supplied.config->origin));
-  restore_mtp(*checkpoint, supplied);
+  if (!checkpoint->model().is_carried()) restore_mtp(*checkpoint, supplied);
   fs::path adapter;
   if (options.lora) {
     adapter =

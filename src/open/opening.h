@@ -16,9 +16,13 @@ struct Supplied {
   fs::path folder;  // Where the config's tokenizer may be. Empty if a lone file was given.
   Prefer prefer = Prefer::kNeither;
   bool tolerant = false;
+  bool carry = false;
   // Set if the config was given as a folder or a hub id. It opens that model's weights, which a hub
   // id downloads only then, and gives nothing if there are none.
   std::function<std::optional<Checkpoint>()> base;
+
+  // Those of the weights in `folder`, as far as they are at hand.
+  [[nodiscard]] std::vector<std::string> tensor_names() const;
 
   // A checkpoint's own folders and this one, in order of preference.
   [[nodiscard]] std::vector<fs::path> beside(std::vector<fs::path> own) const {

@@ -6,7 +6,6 @@
 #include "base/json.h"
 #include "checkpoint/folder.h"
 #include "containers/dcp.h"
-#include "containers/safetensors.h"
 #include "layouts/megatron/layout.h"
 #include "layouts/mtp.h"
 #include "models/modules/mtp.h"
@@ -56,18 +55,7 @@ std::vector<std::string> starting_names(std::span<const fs::path> config_folders
         read_dcp(start, [](std::string_view) { return false; }).unwanted;
     if (std::ranges::any_of(keys, is_mtp_key)) return keys;
   }
-  std::vector<std::string> names;
-  if (supplied.folder.empty()) return names;
-  if (const fs::path index = supplied.folder / kIndexFile; is_present(index)) {
-    const Json files = read_json_object(index).value("weight_map", Json::object());
-    for (const auto& item : files.items()) names.push_back(item.key());
-  } else if (const fs::path file = supplied.folder / kSingleWeightsFile;
-             is_present(file) && !is_lfs_pointer(file)) {
-    for (const auto& [name, tensor] : read_safetensors(open_blob(file)).tensors) {
-      names.push_back(name);
-    }
-  }
-  return names;
+  return supplied.tensor_names();
 }
 
 // The tensors must say so too: a trainer's save is plain, though its config may be the base's.

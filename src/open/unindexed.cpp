@@ -58,14 +58,22 @@ class Judge {
 
   // A whole model is another copy. Of a part, nothing tells whether it is older or newer.
   [[nodiscard]] bool are_dispensable(const Container& tensors) const {
-    return is_whole_model(tensors) || std::ranges::all_of(tensors, [&](const auto& tensor) {
+    const bool whole = settings_.family == nullptr ? count_known(tensors) == std::ssize(model_)
+                                                   : is_whole_model(tensors);
+    return whole || std::ranges::all_of(tensors, [&](const auto& tensor) {
              const auto own = model_.find(tensor.first);
-             return own == model_.end() ? !is_parameter(tensor.first)
+             return own == model_.end() ? !may_be_weight(tensor.first)
                                         : have_same_bytes(tensor.second, own->second);
            });
   }
 
  private:
+  // A carried model's weights may have any name, but not that of a bare recording, like "logits".
+  [[nodiscard]] bool may_be_weight(std::string_view name) const {
+    return is_parameter(name) ||
+           (settings_.family == nullptr && name.find('.') != std::string_view::npos);
+  }
+
   [[nodiscard]] bool follows_last_layer(std::string_view name) const {
     constexpr std::string_view kPrefix = "model.layers.";
     return numbered(name.substr(0, name.find('.', kPrefix.size())), kPrefix) >= settings_[kLayers];

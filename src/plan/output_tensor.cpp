@@ -71,7 +71,8 @@ std::string OutputTensor::name() const {
 }
 
 Dims OutputTensor::shape() const {
-  return plane == kValues ? stored->shape : stored->codec->plane_shape(plane, stored->shape);
+  if (plane == kValues) return stored->declared.value_or(stored->shape);
+  return stored->codec->plane_shape(plane, stored->shape);
 }
 
 int64_t OutputTensor::bytes(const Dims& values) const {

@@ -1,15 +1,20 @@
 #include "save/arrangement.h"
 
+#include <algorithm>
+#include <iterator>
 #include <set>
+#include <tuple>
 
 #include "adapters/merged_source.h"
 #include "base/choice.h"
 #include "base/json.h"
+#include "layouts/carried.h"
 #include "layouts/hf.h"
 #include "layouts/hooked.h"
 #include "layouts/megatron/layout.h"
 #include "layouts/mtp.h"
 #include "layouts/openai.h"
+#include "save/casting.h"
 
 namespace reloom {
 namespace {
@@ -54,6 +59,10 @@ Arrangement::Arrangement(const Checkpoint& checkpoint, const Target& target)
     : form_(parse_layout(target.layout).first) {
   const Source& source = *checkpoint.source;
   const std::optional<DType> dtype = parse_dtype(target.dtype);
+  if (source.model().is_carried()) {
+    carry(checkpoint, target, dtype);
+    return;
+  }
   const bool holds_blocks = form_ == Form::kHf || form_ == Form::kOpenAi || form_ == Form::kEngine;
   const CodecChoice codecs(checkpoint, target, holds_blocks);
   launch_.flavor = parse_layout(target.layout).second;
@@ -73,15 +82,47 @@ Arrangement::Arrangement(const Checkpoint& checkpoint, const Target& target)
   if (auto note = mtp_note(source.model(), layout_, *checkpoint.config)) notes_.push_back(*note);
 }
 
-void Arrangement::choose_layout(const Model& model, const Target& target,
-                                const CodecChoice& codecs) {
-  const auto down_transposed = choose<std::optional<bool>>(
-      "order of axes", target.down_proj, {{"", std::nullopt}, {"out-in", false}, {"in-out", true}});
-  if (down_transposed && form_ != Form::kEngine) {
+void Arrangement::carry(const Checkpoint& checkpoint, const Target& target,
+                        std::optional<DType> dtype) {
+  const Model& model = checkpoint.model();
+  if (form_ != Form::kHf && form_ != Form::kAutomodel) {
+    std::ignore = model.family(fmt::format("the {} layout", target.layout));
+  }
+  check_choices(target);
+  Casting casting = cast_carried(checkpoint, dtype);
+  if (target.quant == "none" && casting.quantized) {
+    fail("Reloom cannot decode the quantized tensors of a carried model; leave out --quant none");
+  }
+  if (!target.quant.empty() && target.quant != "keep" && target.quant != "none") {
+    std::ignore = model.family(fmt::format("--quant {}", target.quant));
+  }
+  launch_.dtype = casting.main;
+  states_dtype_ = dtype || checkpoint.layout != "hf";
+  layout_ = carried_layout(model);
+  tensors_ = output_tensors(*checkpoint.source, layout_, std::nullopt);
+  for (size_t index = 0; index < tensors_.size(); ++index) {
+    tensors_[index].dtype = casting.dtypes[index];
+  }
+  note_losses(checkpoint);
+  std::ranges::move(casting.notes, std::back_inserter(notes_));
+}
+
+void Arrangement::check_choices(const Target& target) const {
+  if (!target.down_proj.empty() && form_ != Form::kEngine) {
     fail(
         "the order of down_proj's axes is a choice of the sglang and vllm layouts; saved "
         "checkpoints never change");
   }
+  if (!target.layer_keys.empty() && form_ != Form::kMegatron) {
+    fail("layer keys are a choice of the Megatron layouts, not of {}", target.layout);
+  }
+}
+
+void Arrangement::choose_layout(const Model& model, const Target& target,
+                                const CodecChoice& codecs) {
+  const auto down_transposed = choose<std::optional<bool>>(
+      "order of axes", target.down_proj, {{"", std::nullopt}, {"out-in", false}, {"in-out", true}});
+  check_choices(target);
   if (codecs.packs_experts() && down_transposed == true)
     fail("quantized blocks cannot be transposed; decode them first");
   if (form_ == Form::kMegatron) {
@@ -92,9 +133,6 @@ void Arrangement::choose_layout(const Model& model, const Target& target,
     check_megatron_can_run(model, launch_);
     layout_ = megatron_layout(model, {.layer_keys = launch_.layer_keys});
     return;
-  }
-  if (!target.layer_keys.empty()) {
-    fail("layer keys are a choice of the Megatron layouts, not of {}", target.layout);
   }
   if (form_ == Form::kHooked) {
     hooked_config(model);  // Refuses what HookedTransformer cannot compute.
@@ -126,6 +164,7 @@ void Arrangement::note_losses(const Checkpoint& checkpoint) {
   std::set<std::tuple<const Codec*, DType, Encoding, DType>> seen;
   for (const OutputTensor& tensor : tensors_) {
     if (tensor.plane != kValues || is_all_padding(*tensor.stored)) continue;
+    if (!is_weight_dtype(tensor.dtype)) continue;
     const Storage& storage = source.storage(tensor.stored->pieces.front().parameter);
     const auto& [stored, codec] = storage.origin;
     if (!seen.emplace(codec.get(), stored, storage.encoding, tensor.dtype).second) continue;

@@ -26,16 +26,21 @@ class Arrangement {
   [[nodiscard]] const std::vector<OutputTensor>& tensors() const { return tensors_; }
   // The dtype of most of the unquantized values.
   [[nodiscard]] DType main_dtype() const { return launch_.dtype; }
+  // False where a carried model's own config says enough.
+  [[nodiscard]] bool states_dtype() const { return states_dtype_; }
   // For Megatron's forms.
   [[nodiscard]] const MegatronLaunch& launch() const { return launch_; }
   [[nodiscard]] const std::vector<std::string>& notes() const { return notes_; }
 
  private:
+  void carry(const Checkpoint& checkpoint, const Target& target, std::optional<DType> dtype);
+  void check_choices(const Target& target) const;
   void choose_layout(const Model& model, const Target& target, const CodecChoice& codecs);
   void note_losses(const Checkpoint& checkpoint);
 
   Form form_;
   MegatronLaunch launch_;
+  bool states_dtype_ = true;
   Layout layout_;
   std::vector<OutputTensor> tensors_;
   std::vector<std::string> notes_;

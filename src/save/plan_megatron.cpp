@@ -4,6 +4,7 @@
 #include "containers/torch_archive.h"
 #include "layouts/megatron/records.h"
 #include "save/planning.h"
+#include "tensor/fold.h"
 
 namespace reloom {
 namespace {
@@ -32,14 +33,17 @@ DcpIndex plan_records(const Model& model, const Arrangement& arrangement, const 
   std::map<std::pair<DType, Dims>, std::shared_ptr<const Frame>> frames;
   for (const Record& record : megatron_records(model, arrangement.layout())) {
     const OutputTensor& tensor = arrangement.tensors()[record.tensor];
-    auto& frame = frames[{tensor.dtype, record.box.shape}];
-    if (!frame) frame = std::make_shared<Frame>(torch_tensor_frame(tensor.dtype, record.box.shape));
+    const StoredTensor& stored = *tensor.stored;
+    const Box box =
+        stored.declared ? unfold_box(record.box, stored.shape, *stored.declared) : record.box;
+    auto& frame = frames[{tensor.dtype, box.shape}];
+    if (!frame) frame = std::make_shared<Frame>(torch_tensor_frame(tensor.dtype, box.shape));
     const Segment segment{&tensor, record.box, frame};
     if (!files.back().segments.empty() && segment.size() > max_file_size - files.back().size()) {
       start_file("");
     }
     index.tensors[record.tensor].records.push_back(
-        {record.box, {files.size() - 1, files.back().size(), segment.size()}});
+        {box, {files.size() - 1, files.back().size(), segment.size()}});
     files.back().append(segment);
   }
   return index;

@@ -3,12 +3,17 @@
 #include "base/json.h"
 #include "checkpoint/folder.h"
 #include "layouts/mtp.h"
+#include "models/carried.h"
 #include "save/quantizing.h"
 
 namespace reloom {
 
 Json output_config(const Checkpoint& checkpoint, const Arrangement& arrangement) {
   Json config = *checkpoint.config;
+  if (checkpoint.model().is_carried()) {
+    if (arrangement.states_dtype()) write_dtype(info(arrangement.main_dtype()).torch, config);
+    return config;
+  }
   // transformers 4 reads the first, and 5 prefers the second.
   config["torch_dtype"] = config["dtype"] = info(arrangement.main_dtype()).torch;
   write_mtp_count(checkpoint.model(), arrangement.layout(), config);

@@ -18,12 +18,15 @@ std::shared_ptr<const Source> flawless_source(const Checkpoint& checkpoint) {
 }  // namespace
 
 TensorReader::TensorReader(const Checkpoint& checkpoint, const Target& target)
-    : source_(flawless_source(checkpoint)), arrangement_(checkpoint, target), reader_(*source_) {}
+    : source_(flawless_source(checkpoint)),
+      long_shapes_(checkpoint.long_shapes),
+      arrangement_(checkpoint, target),
+      reader_(*source_) {}
 
 TensorInfo TensorReader::info(size_t index) const {
   const OutputTensor& output = arrangement_.tensors().at(index);
-  const Dims shape = output.shape();
-  return {output.name(), std::string(name_of(output.dtype)), {shape.begin(), shape.end()}};
+  return {output.name(), std::string(name_of(output.dtype)),
+          long_shapes_.of(output.name(), output.shape())};
 }
 
 Tensor TensorReader::read(size_t index, Runner& runner, KeptTeam* team) {

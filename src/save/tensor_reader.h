@@ -27,6 +27,7 @@ class TensorReader {
   void encode(size_t first_plane, Runner& runner, KeptTeam* team);
 
   std::shared_ptr<const Source> source_;
+  LongShapes long_shapes_;
   Arrangement arrangement_;
   CheckedReader reader_;
   Turns<> turns_;

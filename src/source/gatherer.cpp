@@ -39,7 +39,7 @@ bool fits_kernels(const Move& move) {
 // One of two interleaved matrices, transposed without the other.
 bool transposes_every_other(const Move& move) {
   return move.ways == Ways::kOne && !move.decodes() && move.from_step == 2 && move.to_line == 1 &&
-         move.lines > 1 && move.to_dtype != DType::kU8 && move.shift == 0;
+         move.lines > 1 && is_weight_dtype(move.to_dtype) && move.shift == 0;
 }
 
 // Transposes both into `scratch`, a strip at a time, and copies the wanted lines from there.
@@ -81,6 +81,30 @@ SourceLines shifted(const SourceLines& line, float shift, std::byte* scratch) {
   std::ignore = convert_lines(line, DType::kF32, {{scratch}});
   for (float& value : std::span(reinterpret_cast<float*>(scratch), line.length)) value += shift;
   return {Encoding::kF32, {{scratch}}, {}, 1, line.length};
+}
+
+// For what no kernel takes: integers, and a codec's cells. `count` of each line are wanted.
+void copy_bytes(const Move& move, const SourceLines& in, int64_t count,
+                const Lines<std::byte>& out) {
+  const int64_t size = size_of(move.to_dtype);
+  const bool whole = fits_kernels(move) && keeps_lines(move);
+  const auto copy = size < 4 ? (size == 1 ? copy_strided<1> : copy_strided<2>)
+                             : (size == 4 ? copy_strided<4> : copy_strided<8>);
+  for (int64_t line = 0; line < in.count; ++line) {
+    if (whole) {
+      std::memcpy(out.line(line), in.values.line(line), static_cast<size_t>(in.length * size));
+    } else {
+      copy(in.values.line(line), move.from_step, out.base[0] + line * move.to_line * size,
+           move.to_step, count);
+    }
+  }
+}
+
+void check_dtypes(const Move& move) {
+  const bool converts = is_weight_dtype(move.from_dtype) || move.decodes();
+  if (converts ? is_weight_dtype(move.to_dtype) : move.from_dtype == move.to_dtype) return;
+  fail("tensor {} is {}, which cannot be read as {}", move.way[0].values->tensor_name(),
+       name_of(move.from_dtype), name_of(move.to_dtype));
 }
 
 void fill_zeros(const Request& request) {
@@ -141,6 +165,7 @@ std::optional<SourceLines> Gatherer::view(size_t parameter, const Region& region
   }
   if (moves_.size() != 1) return std::nullopt;
   const Move& move = moves_.front();
+  if (!move.decodes() && !is_weight_dtype(move.from_dtype)) return std::nullopt;
   const bool has_lines = move.from_step == 1 && move.whole_blocks() && move.shift == 0 &&
                          move.lines == region[kRow].size && move.length == region[kColumn].size;
   if (!has_lines || (move.decodes() && !in_place(*move.way[0].scales))) return std::nullopt;
@@ -164,6 +189,7 @@ void Gatherer::gather(const Fragment& fragment, const Request& request) {
 }
 
 void Gatherer::run(const Move& move) {
+  check_dtypes(move);
   const Move::Way& way = move.way[0];
   const int64_t ways = move.ways == Ways::kOne ? 1 : 2;
   const int64_t size = size_of(move.to_dtype);
@@ -218,12 +244,10 @@ void Gatherer::run_slab(const Move& move, const Slab& slab) {
   bool in_range = true;
   if (transposes_every_other(move)) {
     in_range = transpose_every_other(in, move, out.base[0], converted_);
+  } else if (!is_weight_dtype(move.to_dtype)) {
+    copy_bytes(move, in, slab.values.size, out);
   } else if (!fits_kernels(move)) {
     in_range = scatter(move, slab, in, out.base[0]);
-  } else if (move.to_dtype == DType::kU8) {
-    for (int64_t line = 0; line < in.count; ++line) {
-      std::memcpy(out.line(line), in.values.line(line), static_cast<size_t>(in.length));
-    }
   } else {
     in_range = (keeps ? convert_lines : transpose_lines)(in, move.to_dtype, out);
   }
@@ -291,7 +315,6 @@ Lines<const std::byte> Gatherer::load_lines(const SourceChunk& chunk, int64_t of
 
 // For any strides at all: converts each line whole, then picks its values out one by one.
 bool Gatherer::scatter(const Move& move, const Slab& slab, SourceLines in, std::byte* to) {
-  if (move.to_dtype == DType::kU8) fail("a plane's cells cannot be written with strides");
   const int64_t size = size_of(move.to_dtype);
   const int64_t lead = move.decodes() ? (move.way[0].first + slab.values.begin) % kMxfp4Block : 0;
   const int64_t wide_bytes = move.shift != 0 ? in.length * size_of(DType::kF32) : 0;

@@ -52,12 +52,13 @@ bool try_pair(Move& first, const Move& second) {
   if (!pair.whole_blocks() || !second.whole_blocks()) return false;
   if (pair.from_step == 1) {
     const bool copies = pair.to_step == 1 && pair.source_alternates(pair.from_line);
-    const bool transposes = pair.to_line == 2 && pair.target_alternates(2);
+    const bool transposes =
+        is_weight_dtype(pair.to_dtype) && pair.to_line == 2 && pair.target_alternates(2);
     if (!copies && !transposes) return false;
     pair.ways = Move::Ways::kAlternateLines;
   } else {
     const bool copies = pair.to_step == 2 && pair.target_alternates(2);
-    const bool transposes = pair.to_line == 1;
+    const bool transposes = is_weight_dtype(pair.to_dtype) && pair.to_line == 1;
     if (pair.from_step != 2 || !pair.source_alternates(2) || (!copies && !transposes)) return false;
     pair.ways = Move::Ways::kAlternateValues;
   }

@@ -15,7 +15,8 @@ struct Comparison {
 [[noreturn]] void fail_mismatch(const Source& source, const Fragment& replica) {
   const Piece& piece = replica.piece;
   const Fragment& first = source.fragments(piece.parameter, piece.region[kExpert].begin).front();
-  const bool tied = source.model()[piece.parameter].name == "embedding" &&
+  const bool tied = (source.model()[piece.parameter].name == "embedding" ||
+                     replica.values->tensor_name() == "lm_head.weight") &&
                     first.values->tensor_name() != replica.values->tensor_name();
   fail("tensor {} in {} should repeat tensor {}, but their values differ{}",
        replica.values->tensor_name(), replica.values->blob().name(), first.values->tensor_name(),
@@ -49,6 +50,9 @@ void check_replicas(CheckedReader& reader, Runner& runner) {
     request.strides = {0, request.region[kColumn].size, 1};
     request.dtype = exact_dtype(
         common_encoding(replica->encoding(), source.storage(request.parameter).encoding));
+    if (const DType own = source.storage(request.parameter).origin.dtype; !is_weight_dtype(own)) {
+      request.dtype = own;
+    }
     const int64_t size = rows.size * request.region[kColumn].size * size_of(request.dtype);
     std::byte* first = request.to = buffer.reserve(2 * size);
     gatherer.gather({&request, 1});

@@ -83,6 +83,7 @@ Source::Source(std::shared_ptr<const Model> model, Layout layout, Container cont
     : model_(std::move(model)),
       layout_(std::move(layout)),
       container_(std::move(container)),
+      storage_(model_->parameters().size()),
       flaws_(model_->parameters().size()),
       tolerant_(tolerant) {
   check_names();
@@ -105,7 +106,7 @@ Source::Source(std::shared_ptr<const Model> model, Layout layout, Container cont
     for (int64_t expert = 0; expert < std::ssize(fragments_[parameter]); ++expert) {
       check_coverage(parameter, expert);
     }
-    storage_.push_back(summarise(parameter));
+    if ((*model_)[parameter].values() > 0) storage_[parameter] = summarise(parameter);
   }
 }
 
@@ -162,11 +163,24 @@ const StoredTensor& Source::tolerate_turned(const StoredTensor& tensor,
   return turned_.emplace_back(turned(tensor));
 }
 
+const Container::value_type& Source::in_own_shape(const StoredTensor& tensor,
+                                                  const Container::value_type& entry) {
+  const auto& [name, stored] = entry;
+  if (!tensor.declared || (stored.computed_from && stored.shape == tensor.shape)) return entry;
+  if (stored.shape != *tensor.declared) throw_error(shape_fault(entry, *tensor.declared));
+  return folded_.emplace_back(
+      name, in_context("tensor " + name, [&] { return folded(entry.second, tensor.shape); }));
+}
+
 void Source::bind_plain(const StoredTensor& tensor) {
-  const auto& entry = *container_.find(tensor.name);
-  if (!is_weight_dtype(entry.second.dtype)) {
+  const auto& entry = in_own_shape(tensor, *container_.find(tensor.name));
+  if (!is_weight_dtype(entry.second.dtype) && !model_->is_carried()) {
     fail("tensor {} is {}, an unsupported quantization; weights must be bf16, f16 or f32",
          tensor.name, name_of(entry.second.dtype));
+  }
+  if (volume(tensor.shape) == 0) {
+    storage_[tensor.pieces.front().parameter].origin = {entry.second.dtype};
+    return;
   }
   const bool fits = entry.second.shape == tensor.shape;
   if (!fits && entry.second.shape != turned(tensor).shape) {

@@ -115,6 +115,9 @@ class Source {
   void tolerate(const std::string& fault);
   void note_flaw(const StoredTensor& tensor, std::string Flaws::*flaw, const std::string& text);
   void check_names();
+  // The entry or, if it has the tensor's declared shape, a copy that is folded.
+  const Container::value_type& in_own_shape(const StoredTensor& tensor,
+                                            const Container::value_type& entry);
   void bind_plain(const StoredTensor& tensor);
   void bind_coded(const StoredTensor& tensor);
   // For a tensor that is stored with its rows and columns exchanged. Gives it as it is stored.
@@ -130,6 +133,7 @@ class Source {
   Container container_;
   std::deque<StoredTensor> turned_;
   std::deque<Container::value_type> decoded_;
+  std::deque<Container::value_type> folded_;
   std::deque<CodedTensor> coded_;
   std::deque<SourceChunk> chunks_;
   std::map<std::pair<const Blob*, int64_t>, size_t> records_;  // By where their CRC starts.

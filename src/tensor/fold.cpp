@@ -1,5 +1,6 @@
 #include "tensor/fold.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace reloom {
@@ -105,6 +106,25 @@ std::vector<FoldedBox> fold_box(const Box& box, const Dims& strides, const Dims&
     parts = std::move(more);
   }
   return parts;
+}
+
+Box unfold_box(const Box& box, const Dims& folded, const Dims& declared) {
+  Box result = Box::whole(declared);
+  for (size_t outer = 0; const std::vector<size_t>& axes : joined_axes(declared, folded)) {
+    int64_t begin = box.origin[outer];
+    int64_t size = box.shape[outer++];
+    for (const size_t axis : axes) {
+      result.origin[axis] = begin % declared[axis];
+      result.shape[axis] = std::min(size, declared[axis]);
+      if (size % result.shape[axis] != 0 || !result.lies_in(declared)) {
+        fail("the box of shape {} at {} is no box of {}", to_string(box.shape),
+             to_string(box.origin), to_string(declared));
+      }
+      begin /= declared[axis];
+      size /= result.shape[axis];
+    }
+  }
+  return result;
 }
 
 }  // namespace reloom

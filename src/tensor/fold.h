@@ -25,4 +25,7 @@ struct FoldedBox {
 std::vector<FoldedBox> fold_box(const Box& box, const Dims& strides, const Dims& declared,
                                 const Dims& folded);
 
+// The box of `declared` with the same elements. It is an error if there is none.
+Box unfold_box(const Box& box, const Dims& folded, const Dims& declared);
+
 }  // namespace reloom

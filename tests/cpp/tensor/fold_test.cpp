@@ -69,6 +69,9 @@ TEST(Fold, AnyBoxInAnyOrderKeepsItsElements) {
     for (const FoldedBox& part : parts) {
       ASSERT_TRUE(part.box.lies_in(folded)) << "seed " << seed;
       add_elements(part, folded, found);
+      const Box back = unfold_box(part.box, folded, shape);
+      ASSERT_EQ(fold_box(back, row_major_strides(back.shape), shape, folded).at(0).box, part.box);
+      ASSERT_EQ(volume(back.shape), volume(part.box.shape));
     }
     ASSERT_EQ(found, expected) << "seed " << seed;
   }

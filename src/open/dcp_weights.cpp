@@ -1,0 +1,178 @@
+#include "open/dcp_weights.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "base/text.h"
+#include "containers/dcp.h"
+#include "layouts/shard.h"
+#include "open/carrying.h"
+
+namespace reloom {
+namespace {
+
+[[noreturn]] void fail_several(const fs::path& folder, std::span<const std::string> prefixes) {
+  fail("{} holds several models, under the prefixes '{}'; save the one you want alone",
+       folder.string(), join(prefixes, "', '"));
+}
+
+// `rename` gives nothing for a key that is not the model's.
+Container read_renamed(const fs::path& folder,
+                       const std::function<std::optional<std::string>(std::string_view)>& rename,
+                       Checkpoint& checkpoint) {
+  DcpCheckpoint dcp =
+      read_dcp(folder, [&](std::string_view key) { return rename(key).has_value(); });
+  if (const auto count = std::ssize(dcp.unwanted) + std::ssize(dcp.objects); count > 0) {
+    checkpoint.set_aside["trainer state"] = count;
+  }
+  Container container;
+  for (auto& [key, tensor] : dcp.tensors) {
+    const std::string name = rename(key).value_or("");
+    if (!container.emplace(name, std::move(tensor)).second) {
+      fail("{} holds the tensor {} under two names", folder.string(), name);
+    }
+  }
+  return container;
+}
+
+// What a trainer put in front of the model's names, such as "app.model.". Empty if no key is the
+// model's.
+std::optional<std::string> model_prefix(const fs::path& folder, std::span<const DcpKey> keys) {
+  constexpr std::string_view kLandmark = "model.norm.weight";
+  std::vector<std::string> prefixes;
+  for (const DcpKey& key : keys) {
+    const std::string name = unwrapped_name(key.outer + key.name);
+    if (name == kLandmark || name.ends_with(fmt::format(".{}", kLandmark))) {
+      prefixes.push_back(name.substr(0, name.size() - kLandmark.size()));
+    }
+  }
+  std::ranges::sort(prefixes);
+  if (prefixes.size() > 1) fail_several(folder, prefixes);
+  return prefixes.empty() ? std::nullopt : std::optional(prefixes.front());
+}
+
+bool is_trainer_state(std::string_view name, std::string_view prefix) {
+  if (!prefix.empty()) return !name.starts_with(prefix);
+  // Beside bare names, anything else might be a head of the model.
+  return name.starts_with("optim") || name.starts_with("rng") || name == "step";
+}
+
+bool names_optimizer(std::string_view part) {
+  const std::string_view word = part.substr(0, part.find('_'));
+  return word == "opt" || word == "optim" || word == "optimizer" || word == "optimizers";
+}
+
+// By the dicts around it or, where a trainer joined the keys itself, by its name's ends.
+bool is_optimizers(const DcpKey& key) {
+  for (std::string_view rest = key.outer; !rest.empty();) {
+    const std::string_view part = rest.substr(0, rest.find('.'));
+    if (names_optimizer(part)) return true;
+    rest.remove_prefix(std::min(part.size() + 1, rest.size()));
+  }
+  const std::string_view name = key.name;
+  const std::string_view leaf = name.substr(name.rfind('.') + 1);
+  return names_optimizer(name.substr(0, name.find('.'))) || leaf == "exp_avg" ||
+         leaf == "exp_avg_sq" || leaf == "max_exp_avg_sq" || leaf == "momentum_buffer" ||
+         name.ends_with(".weight.step") || name.ends_with(".bias.step");
+}
+
+// Beside a model's own names, at the top.
+bool is_counter_or_seed(std::string_view name) {
+  return name.find('.') == std::string_view::npos &&
+         (name == "step" || name == "global_step" || name == "epoch" || name == "iteration" ||
+          name.find("rng") != std::string_view::npos);
+}
+
+// A module's state dict has names such as "norm.weight", and a scheduler's or a loader's has none.
+std::string models_dict(const fs::path& folder, std::span<const DcpKey> keys) {
+  std::set<std::string> dicts;
+  for (const DcpKey& key : keys) {
+    if (key.name.find('.') != std::string::npos || key.name == "weight") dicts.insert(key.outer);
+  }
+  if (dicts.empty()) {
+    fail("{} holds no state dict of a model{}", folder.string(),
+         keys.empty() ? "" : ", only tensors such as " + keys[0].outer + keys[0].name);
+  }
+  if (dicts.size() > 1) fail_several(folder, std::vector(dicts.begin(), dicts.end()));
+  return *dicts.begin();
+}
+
+// What a module around the model, or a trainer that joined keys itself, put in front of its head
+// and of all else.
+std::string wrappers_prefix(const fs::path& folder, std::span<const DcpKey> keys) {
+  std::vector<std::string> prefixes;
+  for (const DcpKey& key : keys) {
+    if (key.name == kHeadName) return "";
+    if (key.name.ends_with(fmt::format(".{}", kHeadName))) {
+      prefixes.push_back(key.name.substr(0, key.name.size() - kHeadName.size()));
+    }
+  }
+  // A model may have two heads, but not two parts with all names the same.
+  const auto names_under = [&](const std::string& prefix) {
+    std::set<std::string> names;
+    for (const DcpKey& key : keys) {
+      if (key.name.starts_with(prefix)) names.insert(key.name.substr(prefix.size()));
+    }
+    return names;
+  };
+  std::ranges::sort(prefixes);
+  if (prefixes.size() > 1) {
+    const std::set<std::string> first = names_under(prefixes[0]);
+    if (first.size() > 1 && first == names_under(prefixes[1])) fail_several(folder, prefixes);
+  }
+  // PEFT's is no mere prefix.
+  if (prefixes.size() != 1 || prefixes[0].ends_with("base_model.model.")) return "";
+  const std::string& prefix = prefixes[0];
+  const auto inside = [&](const DcpKey& key) { return key.name.starts_with(prefix); };
+  if (std::ranges::all_of(keys, inside)) return prefix;
+  // Such as "language_model." is the model's own, with a vision tower beside it.
+  if (prefix == "model." || prefix.ends_with(".model.")) {
+    fail("{} holds a model under the prefix '{}', and {} beside it; save the model alone",
+         folder.string(), prefix, std::ranges::find_if_not(keys, inside)->name);
+  }
+  return "";
+}
+
+}  // namespace
+
+std::optional<Container> read_dcp_of_family(const fs::path& folder, Checkpoint& checkpoint) {
+  const auto prefix = model_prefix(folder, list_dcp_tensors(folder));
+  if (!prefix) return std::nullopt;
+  const auto rename = [&](std::string_view key) -> std::optional<std::string> {
+    const std::string name = unwrapped_name(key);
+    if (is_trainer_state(name, *prefix)) return std::nullopt;
+    return name.substr(prefix->size());
+  };
+  return read_renamed(folder, rename, checkpoint);
+}
+
+Container read_dcp_of_carried(const fs::path& folder, Checkpoint& checkpoint) {
+  std::vector<DcpKey> keys = list_dcp_tensors(folder);
+  std::erase_if(keys, is_optimizers);
+  const std::string outer = models_dict(folder, keys);
+  std::erase_if(keys, [&](const DcpKey& key) {
+    return key.outer != outer || (outer.empty() && is_counter_or_seed(key.name));
+  });
+  const std::string prefix = wrappers_prefix(folder, keys);
+  std::map<std::string, std::string, std::less<>> names;
+  for (const DcpKey& key : keys) names[outer + key.name] = key.name.substr(prefix.size());
+  const auto rename = [&](std::string_view key) {
+    const auto found = names.find(key);
+    return found == names.end() ? std::nullopt : std::optional(found->second);
+  };
+  return read_renamed(folder, rename, checkpoint);
+}
+
+bool has_megatron_keys(const fs::path& folder) {
+  return std::ranges::any_of(list_dcp_tensors(folder), [](const DcpKey& key) {
+    const std::string name = key.outer + key.name;
+    return name.ends_with("embedding.word_embeddings.weight") ||
+           (name.find("decoder.layers.") != std::string::npos &&
+            name.find(".linear_") != std::string::npos &&
+            (name.ends_with(".linear_qkv.weight") || name.ends_with(".linear_proj.weight")));
+  });
+}
+
+}  // namespace reloom

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <optional>
+
+#include "checkpoint/checkpoint.h"
+
+// Telling a model's tensors from a trainer's in torch's distributed checkpoint. What is left out is
+// counted in the checkpoint, and the rest gets the model's own names.
+namespace reloom {
+
+// By a name that every family has. Empty if no key is the model's.
+std::optional<Container> read_dcp_of_family(const fs::path& folder, Checkpoint& checkpoint);
+
+// By how the saved dicts were nested.
+Container read_dcp_of_carried(const fs::path& folder, Checkpoint& checkpoint);
+
+bool has_megatron_keys(const fs::path& folder);
+
+}  // namespace reloom
