@@ -10,7 +10,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr auto kPollInterval = std::chrono::milliseconds(20);
+constexpr auto kTeamPollInterval = std::chrono::milliseconds(20);
 // Waking a sleeping thread takes about as long as the shortest steps do.
 constexpr auto kSpin = std::chrono::microseconds(200);
 
@@ -107,7 +107,7 @@ void Team::work(size_t member) {
 void Team::poll_if_due() {
   if (Clock::now() < next_poll_) return;
   runner_->poll();
-  next_poll_ = Clock::now() + kPollInterval;
+  next_poll_ = Clock::now() + kTeamPollInterval;
 }
 
 void KeptTeam::for_each(Runner& runner, int size, size_t count, const Team::Task& task) {

@@ -7,7 +7,7 @@
 namespace reloom::cli {
 namespace {
 
-struct Request {
+struct ConvertRequest {
   std::optional<std::filesystem::path> lora;
   std::string source;
   std::string destination;
@@ -16,7 +16,7 @@ struct Request {
   Saving saving;
 };
 
-int convert(const Request& request, const Common& common) {
+int convert(const ConvertRequest& request, const Common& common) {
   const Weights weights = Weights::open(request.source, common.open);
   common.print_notes(weights.notes());
   request.saving.run(common, [&](SaveOptions options, const RunOptions& run) {
@@ -34,7 +34,7 @@ int convert(const Request& request, const Common& common) {
 }  // namespace
 
 Action declare_convert(const Arguments& arguments) {
-  const auto request = std::make_shared<Request>();
+  const auto request = std::make_shared<ConvertRequest>();
   Target& target = request->target;
   arguments.required("SRC", "PATH", request->source, "A checkpoint or a hub id");
   arguments.required("DST", "PATH", request->destination, "The folder to write");

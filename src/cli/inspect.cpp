@@ -10,7 +10,7 @@
 namespace reloom::cli {
 namespace {
 
-struct Request {
+struct InspectRequest {
   std::optional<std::filesystem::path> lora;
   std::string path;
   bool tensors = false;
@@ -91,7 +91,7 @@ void print_fingerprint(const Json& fingerprint) {
   }
 }
 
-void print_json(const Request& request, const Weights& weights, const Common& common) {
+void print_json(const InspectRequest& request, const Weights& weights, const Common& common) {
   Json facts = parse_json(weights.describe());
   if (request.tensors) {
     Json& list = facts["stored_tensors"] = Json::array();
@@ -104,7 +104,7 @@ void print_json(const Request& request, const Weights& weights, const Common& co
   print_verbatim(json_text(facts));
 }
 
-int inspect(const Request& request, const Common& common) {
+int inspect(const InspectRequest& request, const Common& common) {
   const Weights weights = Weights::open(request.path, common.open);
   common.print_notes(weights.notes());
   if (request.json) {
@@ -124,7 +124,7 @@ int inspect(const Request& request, const Common& common) {
 }  // namespace
 
 Action declare_inspect(const Arguments& arguments) {
-  const auto request = std::make_shared<Request>();
+  const auto request = std::make_shared<InspectRequest>();
   arguments.required("PATH", "", request->path, "A checkpoint or a hub id");
   arguments.flag("--tensors", request->tensors, "List the stored tensors");
   arguments.flag("--fingerprint", request->fingerprint,

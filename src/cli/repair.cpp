@@ -9,7 +9,7 @@
 namespace reloom::cli {
 namespace {
 
-struct Request {
+struct RepairRequest {
   std::string broken;
   std::string destination;
   std::string base;
@@ -27,7 +27,7 @@ void print_repairs(std::span<const Finding> repaired, bool dry_run) {
   for (const std::string& line : summarise(repaired)) print_line("  " + line);
 }
 
-int run_repair(const Request& request, const Common& common) {
+int run_repair(const RepairRequest& request, const Common& common) {
   const Weights broken = open_side(request.broken, common, /*tolerant=*/true);
   const Weights base = open_side(request.base, common, /*tolerant=*/false);
   RepairReport report;
@@ -42,7 +42,7 @@ int run_repair(const Request& request, const Common& common) {
 }  // namespace
 
 Action declare_repair(const Arguments& arguments) {
-  const auto request = std::make_shared<Request>();
+  const auto request = std::make_shared<RepairRequest>();
   arguments.required("BROKEN", "PATH", request->broken, "A checkpoint or a hub id");
   arguments.required("DST", "PATH", request->destination, "The folder to write");
   arguments.required("--like", "BASE", request->base,

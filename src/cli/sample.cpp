@@ -8,7 +8,7 @@
 namespace reloom::cli {
 namespace {
 
-struct Request {
+struct SampleRequest {
   std::string destination;
   SampleOptions sample;
   Saving saving;
@@ -20,7 +20,7 @@ std::uint64_t parse_seed(const std::string& text) {
   return static_cast<std::uint64_t>(*seed);
 }
 
-int write_sample(const Request& request, const Common& common) {
+int write_sample(const SampleRequest& request, const Common& common) {
   if (common.open.config || common.open.carry || !common.open.prefer.empty()) {
     fail(
         "sample reads no checkpoint, so --config and --prefer do not apply; give a config to "
@@ -37,7 +37,7 @@ int write_sample(const Request& request, const Common& common) {
 }  // namespace
 
 Action declare_sample(const Arguments& arguments) {
-  const auto request = std::make_shared<Request>();
+  const auto request = std::make_shared<SampleRequest>();
   SampleOptions& options = request->sample;
   arguments.required("DST", "PATH", request->destination, "The folder to write");
   arguments.required("--model", "MODEL", options.model,

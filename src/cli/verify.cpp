@@ -12,7 +12,7 @@
 namespace reloom::cli {
 namespace {
 
-struct Request {
+struct VerifyRequest {
   std::optional<std::filesystem::path> lora;
   std::string a;
   std::string b;  // Empty to check `a` alone.
@@ -28,7 +28,7 @@ double parse_number(const std::string& text) {
   return number;
 }
 
-std::string headline(const Request& request, const Verdict& verdict) {
+std::string headline(const VerifyRequest& request, const Verdict& verdict) {
   const bool alone = request.b.empty();
   if (!verdict.same && verdict.findings.empty()) return "Different: the logits are too far apart.";
   if (!verdict.same) {
@@ -54,7 +54,7 @@ void print_logits(const LogitsReport& logits) {
 }
 
 // A comparison cannot tell which side is wrong.
-void print_how_to_repair(const Request& request, const OpenOptions& open) {
+void print_how_to_repair(const VerifyRequest& request, const OpenOptions& open) {
   const bool alone = request.b.empty();
   std::vector<std::string> words = {"reloom", "repair", request.a,
                                     "DST",    "--like", alone ? "BASE" : request.b};
@@ -65,7 +65,7 @@ void print_how_to_repair(const Request& request, const OpenOptions& open) {
   print_line("  " + shell_words(words));
 }
 
-void print_text(const Request& request, const Verdict& verdict, const OpenOptions& open) {
+void print_text(const VerifyRequest& request, const Verdict& verdict, const OpenOptions& open) {
   print_line(headline(request, verdict));
   for (const std::string& line : summarise(verdict.findings)) print_line("  " + line);
   if (verdict.logits) {
@@ -78,7 +78,7 @@ void print_text(const Request& request, const Verdict& verdict, const OpenOption
   }
 }
 
-Verdict reach_verdict(const Request& request, const Common& common) {
+Verdict reach_verdict(const VerifyRequest& request, const Common& common) {
   Verdict verdict;
   if (request.b.empty()) {
     OpenOptions options = common.open;
@@ -95,7 +95,7 @@ Verdict reach_verdict(const Request& request, const Common& common) {
   return verdict;
 }
 
-int run_verify(const Request& request, const Common& common) {
+int run_verify(const VerifyRequest& request, const Common& common) {
   const Verdict verdict = reach_verdict(request, common);
   if (request.json) {
     print_verbatim(verdict_json(verdict));
@@ -108,7 +108,7 @@ int run_verify(const Request& request, const Common& common) {
 }  // namespace
 
 Action declare_verify(const Arguments& arguments) {
-  const auto request = std::make_shared<Request>();
+  const auto request = std::make_shared<VerifyRequest>();
   VerifyOptions& options = request->options;
   arguments.required("A", "PATH", request->a, "A checkpoint or a hub id");
   arguments.option("B", "PATH", store_text(request->b),

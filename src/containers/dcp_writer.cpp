@@ -9,7 +9,7 @@ namespace {
 using pickle::Op;
 using Slot = pickle::Writer::Slot;
 
-constexpr std::string_view kModule = "torch.distributed.checkpoint.metadata";
+constexpr std::string_view kMetadataModule = "torch.distributed.checkpoint.metadata";
 
 // A string or a global that is spelled out once.
 struct Name {
@@ -27,7 +27,7 @@ class IndexWriter {
   }
 
   std::string write() && {
-    Name metadata{"Metadata", kModule};
+    Name metadata{"Metadata", kMetadataModule};
     begin_instance(metadata);
     out_.text("state_dict_metadata");
     write_descriptions();
@@ -81,7 +81,7 @@ class IndexWriter {
 
   // The state has five items, the one length that every version of torch accepts.
   void write_properties(DType dtype) {
-    Name type{"TensorProperties", kModule};
+    Name type{"TensorProperties", kMetadataModule};
     new_object(type);
     out_.op(Op::kMark);
     out_.global("torch", info(dtype).torch);
@@ -89,7 +89,7 @@ class IndexWriter {
     out_.text("torch.strided");
     call_with_one();
     out_.boolean(false);  // requires_grad
-    out_.global(kModule, "_MEM_FORMAT_ENCODING");
+    out_.global(kMetadataModule, "_MEM_FORMAT_ENCODING");
     out_.integer(0);  // Contiguous.
     call_with_one();
     out_.boolean(false);  // pin_memory
@@ -169,10 +169,10 @@ class IndexWriter {
   std::vector<Name> object_keys_;
   std::map<DType, Slot> dtypes_;
 
-  Name tensor_type_{"TensorStorageMetadata", kModule};
-  Name bytes_type_{"BytesStorageMetadata", kModule};
-  Name chunk_type_{"ChunkStorageMetadata", kModule};
-  Name index_type_{"MetadataIndex", kModule};
+  Name tensor_type_{"TensorStorageMetadata", kMetadataModule};
+  Name bytes_type_{"BytesStorageMetadata", kMetadataModule};
+  Name chunk_type_{"ChunkStorageMetadata", kMetadataModule};
+  Name index_type_{"MetadataIndex", kMetadataModule};
   Name place_type_{"_StorageInfo", "torch.distributed.checkpoint.filesystem"};
   Name size_type_{"Size", "torch"};
   Name properties_{"properties"};

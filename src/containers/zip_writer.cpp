@@ -8,10 +8,10 @@ namespace {
 
 constexpr int64_t kAlignment = 64;
 constexpr std::uint16_t kPaddingField = 'F' | 'B' << 8;  // The one that torch uses.
-constexpr std::uint16_t kVersion = 45;                   // 4.5 brought ZIP64.
+constexpr std::uint16_t kZipVersion = 45;                // 4.5 brought ZIP64.
 constexpr std::uint16_t kFirstDate = 1 << 5 | 1;         // 1 January 1980.
 
-struct Entry {
+struct WrittenMember {
   std::string_view name;
   int64_t size = 0;
   std::uint32_t crc = 0;
@@ -44,8 +44,8 @@ void pad(std::string& extra, int64_t other_bytes) {
 }
 
 // The fields that both kinds of header have. Returns where the CRC went.
-size_t put_description(std::string& out, const Entry& entry, std::string_view extra) {
-  put(out, kVersion, 2);
+size_t put_description(std::string& out, const WrittenMember& entry, std::string_view extra) {
+  put(out, kZipVersion, 2);
   put(out, entry.streamed ? kDescriptorFlag : 0, 2);
   put(out, 0, 4);  // No compression; midnight.
   put(out, kFirstDate, 2);
@@ -58,7 +58,7 @@ size_t put_description(std::string& out, const Entry& entry, std::string_view ex
   return crc_position;
 }
 
-void put_local_header(std::string& out, Entry entry) {
+void put_local_header(std::string& out, WrittenMember entry) {
   // A ZIP64 field here tells a streaming reader that the descriptor has wide sizes.
   std::string extra = entry.is_large() ? zip64_sizes(0) : "";
   pad(extra, entry.header + kLocalSize + std::ssize(entry.name));
@@ -70,9 +70,9 @@ void put_local_header(std::string& out, Entry entry) {
 }
 
 // Returns where the CRC went.
-size_t put_central_header(std::string& out, const Entry& entry, std::string_view extra) {
+size_t put_central_header(std::string& out, const WrittenMember& entry, std::string_view extra) {
   put(out, kCentralSignature, 4);
-  put(out, kVersion, 2);
+  put(out, kZipVersion, 2);
   const size_t crc_position = put_description(out, entry, extra);
   out.append(10, '\0');  // No comment, disk number or attributes.
   put(out, entry.header, 4);
@@ -85,8 +85,8 @@ size_t put_central_header(std::string& out, const Entry& entry, std::string_view
 void put_end_records(std::string& out, int64_t count, int64_t start, int64_t size) {
   put(out, kEnd64Signature, 4);
   put(out, kEnd64Size - 12, 8);
-  put(out, kVersion, 2);
-  put(out, kVersion, 2);
+  put(out, kZipVersion, 2);
+  put(out, kZipVersion, 2);
   put(out, 0, 8);  // Disk numbers.
   for (const int64_t value : {count, count, size, start}) put(out, value, 8);
 
@@ -111,13 +111,13 @@ Frame frame(std::span<const SmallMember> members, std::string_view last_name, in
   auto& [head, tail, crc_positions] = result;
   std::string directory;
   for (const auto& [name, content] : members) {
-    const Entry entry{name, std::ssize(content), crc32_of(content), std::ssize(head)};
+    const WrittenMember entry{name, std::ssize(content), crc32_of(content), std::ssize(head)};
     put_local_header(head, entry);
     head += content;
     put_central_header(directory, entry, "");
   }
   if (std::ssize(head) >= kSeeZip64) fail("the zip member '{}' is too large", members[0].name);
-  const Entry last{last_name, last_size, 0, std::ssize(head), true};
+  const WrittenMember last{last_name, last_size, 0, std::ssize(head), true};
   put_local_header(head, last);
 
   put(tail, kDescriptorSignature, 4);

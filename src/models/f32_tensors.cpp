@@ -11,7 +11,7 @@ namespace reloom {
 namespace {
 
 // Both lists are words between spaces. A mark is part of a tensor's name, as saved or in memory.
-struct Row {
+struct KeptTensors {
   std::string_view model_types;  // Empty: all.
   std::string_view marks;
   bool only_for_f16 = false;
@@ -19,7 +19,7 @@ struct Row {
 
 // From each class's _keep_in_fp32_modules_strict and _keep_in_fp32_modules, and the tensors that it
 // makes in f32 whatever the dtype.
-constexpr auto kRows = std::to_array<Row>({
+constexpr auto kRows = std::to_array<KeptTensors>({
     {"", "correction_bias expert_bias router_bias balancing_biases inv_freq"},
     {"axk1 axk2 bailing_hybrid beam deepseek_v2 deepseek_v3 deepseek_v32 dots1 dots3_note_text "
      "dots3_note ernie4_5_moe ernie4_5_vl_moe exaone_moe flint glm4_moe glm4_moe_lite glm4v_moe "
@@ -67,7 +67,7 @@ void add_words(std::string_view text, std::vector<std::string_view>& words) {
 F32Tensors::F32Tensors(const Json& config, DType dtype) {
   const std::array own = {config.value("model_type", Json()),
                           text_config(config).value("model_type", Json())};
-  for (const Row& row : kRows) {
+  for (const KeptTensors& row : kRows) {
     std::vector<std::string_view> types;
     add_words(row.model_types, types);
     const bool applies = types.empty() || std::ranges::any_of(types, [&](std::string_view type) {

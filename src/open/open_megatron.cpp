@@ -82,7 +82,7 @@ Embedding stored_embedding(const Model& model, const Container& tensors,
   return {std::max(options.embedding_rows, options.head_rows), std::max<int64_t>(chunks, 1)};
 }
 
-void note_training_state(bool optimizer, Checkpoint& checkpoint) {
+void note_trainer_state(bool optimizer, Checkpoint& checkpoint) {
   if (optimizer) checkpoint.left_behind.emplace_back("the optimizer state");
   if (const auto number = numbered(checkpoint.details.at("iteration"), "iter_"); number > 0) {
     checkpoint.left_behind.push_back(
@@ -140,7 +140,7 @@ void open_torch_dist(const MegatronIteration& iteration, const Supplied& supplie
     ++checkpoint.set_aside[std::string(megatron_set_aside_rule(key))];
   }
   if (!dcp.objects.empty()) checkpoint.set_aside["trainer state"] += std::ssize(dcp.objects);
-  note_training_state(checkpoint.set_aside.contains(std::string(kOptimizerRule)), checkpoint);
+  note_trainer_state(checkpoint.set_aside.contains(std::string(kOptimizerRule)), checkpoint);
 
   const std::vector<StatedSettings> trainer = trainer_settings(folder, dcp);
   const MegatronModel resolved = describe(iteration, trainer, supplied, checkpoint);
@@ -172,7 +172,7 @@ void open_legacy(const MegatronIteration& iteration, const Supplied& supplied,
   checkpoint.details["format"] = "a file for each rank";
   checkpoint.config = std::make_shared<Json>(resolved.config);
   leave_out_padding(legacy.embedding(), resolved.settings[kVocab], trainer, checkpoint);
-  note_training_state(legacy.has_optimizer(), checkpoint);
+  note_trainer_state(legacy.has_optimizer(), checkpoint);
   checkpoint = legacy.join(with_held_mtp(
       {std::make_shared<const Model>(resolved.settings), checkpoint}, legacy.names()));
 }

@@ -9,7 +9,7 @@
 namespace reloom::family {
 namespace {
 
-constexpr std::string_view kReleased = R"({
+constexpr std::string_view kReleasedLatent = R"({
   "num_hidden_layers": 61, "hidden_size": 7168, "intermediate_size": 18432,
   "moe_intermediate_size": 2048, "q_lora_rank": 1536, "kv_lora_rank": 512, "v_head_dim": 128,
   "qk_nope_head_dim": 128, "qk_rope_head_dim": 64})";
@@ -52,7 +52,7 @@ ConfigRow expert_keys(bool written) {
                  key(kRoutedScale), key(kExpertGroups), key(kGroupsPerToken)});
 }
 
-void read_heads(const Json& config, Settings& s) {
+void read_latent_heads(const Json& config, Settings& s) {
   const auto kv_heads = optional_value<int64_t>(config, kKvHeads.name).value_or(s[kHeads]);
   if (kv_heads != s[kHeads]) {
     fail("'num_key_value_heads' is {}; only {} is supported", kv_heads, s[kHeads]);
@@ -62,7 +62,7 @@ void read_heads(const Json& config, Settings& s) {
   s.set(kQueryRank, low_rank ? read_size(config, kQueryRank.name) : 0);
 }
 
-void write_heads(const Settings& s, Json& config) {
+void write_latent_heads(const Settings& s, Json& config) {
   if (!s[kLatent]) fail("it needs latent attention");
   config[kKvHeads.name] = s[kHeads];
   config[kQueryRank.name] = s[kQueryRank] == 0 ? Json() : Json(s[kQueryRank]);
@@ -84,13 +84,13 @@ Family deepseek_v3() {
         "n_shared_experts": 1, "num_experts_per_tok": 8, "norm_topk_prob": true,
         "routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4, "rope_interleave": true})",
       .config = {decoder_keys(), fixed(kLatent, true), key(kHeads),
-                 ConfigRow{read_heads, write_heads}, key(kLatentRank), key(kUnrotatedDim),
-                 key(kRotatedDim), key(kValueDim), key(kInterleavedRotary), attention_bias(),
-                 rope_keys(), silu(), expert_keys(true)},
+                 ConfigRow{read_latent_heads, write_latent_heads}, key(kLatentRank),
+                 key(kUnrotatedDim), key(kRotatedDim), key(kValueDim), key(kInterleavedRotary),
+                 attention_bias(), rope_keys(), silu(), expert_keys(true)},
       .hf = usual_names(),
       .experts = usual_experts(),
       .megatron = {.code = "megatron.bridge.models.deepseek.deepseek_provider."},
-      .presets = {{"deepseek-v3", kReleased, R"({
+      .presets = {{"deepseek-v3", kReleasedLatent, R"({
                      "vocab_size": 129280, "num_attention_heads": 128, "n_routed_experts": 256,
                      "num_nextn_predict_layers": 1, "max_position_embeddings": 163840,
                      "rope_scaling": {"rope_type": "yarn", "factor": 40, "mscale": 1,
@@ -104,7 +104,7 @@ Family kimi_k2() {
   Family kimi = deepseek_v3();
   kimi.model_type = "kimi_k2";
   kimi.megatron.code = "megatron.bridge.models.kimi.kimi_provider.";
-  kimi.presets = {{"kimi-k2", kReleased, R"({
+  kimi.presets = {{"kimi-k2", kReleasedLatent, R"({
                      "vocab_size": 163840, "num_attention_heads": 64, "n_routed_experts": 384,
                      "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1,
                      "routed_scaling_factor": 2.827, "rope_theta": 50000,

@@ -14,10 +14,9 @@ namespace {
 
 using Row = SettingRow;
 
-bool is_grouped(const Settings& s) { return !s[kLatent]; }
 bool has_qk_norm(const Settings& s) { return is_grouped(s) && s[kQkNorm]; }
 
-void build(const Settings& s, ModelBuilder& model) {
+void build_attention(const Settings& s, ModelBuilder& model) {
   const int64_t hidden = s[kHidden];
   const int64_t head = s[kHeadDim];
   const int64_t queries = s[kHeads] * head;
@@ -35,7 +34,7 @@ void build(const Settings& s, ModelBuilder& model) {
   model.matrix("attention.out", hidden, queries, {.bias = s[kOutputBias]});
 }
 
-void check(const Settings& s) {
+void check_attention(const Settings& s) {
   if (s[kHeads] % s[kKvHeads] != 0) {
     fail("'num_attention_heads' ({}) is not a multiple of 'num_key_value_heads' ({})", s[kHeads],
          s[kKvHeads]);
@@ -47,7 +46,7 @@ void check(const Settings& s) {
   check_total(s, s[kHeads], "heads");
 }
 
-void read_heads(const Json& fields, Settings& stated) {
+void read_head_fields(const Json& fields, Settings& stated) {
   if (const auto heads = stated.find(kHeads)) {
     if (*heads < 1) fail("num_attention_heads should be positive, not {}", *heads);
     if (!stated.has(kKvHeads)) stated.set(kKvHeads, *heads);
@@ -65,7 +64,7 @@ void read_heads(const Json& fields, Settings& stated) {
   }
 }
 
-void read_window(const Json& fields, Settings& stated) {
+void read_window_fields(const Json& fields, Settings& stated) {
   stated.set(kLayerTypes, in_every_layer(stated, kFullAttention));
   const Json* window = find_value(fields, "window_size");
   if (window == nullptr) return;
@@ -82,15 +81,15 @@ void read_window(const Json& fields, Settings& stated) {
                                                          stated[kLayers], slides));
 }
 
-void read_fields(const Json& fields, Settings& stated) {
-  read_heads(fields, stated);
+void read_attention_fields(const Json& fields, Settings& stated) {
+  read_head_fields(fields, stated);
   const auto softmax = optional_value<std::string>(fields, "softmax_type").value_or("vanilla");
   if (softmax != "vanilla" && softmax != "learnable") {
     refuse_field("softmax_type", softmax, "another softmax");
   }
   if (!stated.has(kLayers)) return;
   stated.set(kSinks, softmax == "learnable");
-  read_window(fields, stated);
+  read_window_fields(fields, stated);
 }
 
 void write_window(const Settings& s, Launch& launch) {
@@ -107,7 +106,7 @@ void write_window(const Settings& s, Launch& launch) {
   }
 }
 
-void write_fields(const Settings& s, Launch& launch) {
+void write_attention_fields(const Settings& s, Launch& launch) {
   launch.arguments["group_query_attention"] = true;
   if (has_sliding_layers(s)) write_window(s, launch);
   if (s[kSinks]) {
@@ -140,8 +139,8 @@ const Module& modules::attention() {
         .name = "attention",
         .when = is_grouped,
         .in_layer = [](const Settings&, int) { return true; },
-        .build = build,
-        .check = check,
+        .build = build_attention,
+        .check = check_attention,
         .settings =
             {
                 {&kHeads, "num_attention_heads", "--num-attention-heads", Row::kSizeFlag, always},
@@ -159,8 +158,8 @@ const Module& modules::attention() {
                 {nullptr, "window_size", "--window-size"},
                 {nullptr, "window_attn_skip_freq", "--window-attn-skip-freq"},
             },
-        .read_fields = read_fields,
-        .write_fields = write_fields,
+        .read_fields = read_attention_fields,
+        .write_fields = write_attention_fields,
         .megatron =
             {
                 {"self_attention.linear_qkv.layer_norm_weight input_layernorm.weight",

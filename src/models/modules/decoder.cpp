@@ -15,7 +15,7 @@ using Row = SettingRow;
 constexpr int64_t kMostLayers = 4096;
 constexpr int64_t kMostInAll = 1 << 17;
 
-void build(const Settings& s, ModelBuilder& model) {
+void build_decoder(const Settings& s, ModelBuilder& model) {
   model.matrix("embedding", s[kVocab], s[kHidden], {Use::kEmbedding});
   for (int layer = 0; layer < s[kLayers]; ++layer) {
     model.enter(Tower::kMain, layer);
@@ -26,15 +26,15 @@ void build(const Settings& s, ModelBuilder& model) {
   if (!s[kTied]) model.matrix("head", s[kVocab], s[kHidden], {Use::kHead});
 }
 
-void check(const Settings& s) {
+void check_decoder(const Settings& s) {
   if (s[kNormEps] < 0) fail("'rms_norm_eps' is negative: {}", s[kNormEps]);
 }
 
-void read_fields(const Json& /*fields*/, Settings& stated) {
+void read_decoder_fields(const Json& /*fields*/, Settings& stated) {
   if (stated.has(kLayers)) checked_layer_count(stated[kLayers]);
 }
 
-void write_fields(const Settings& s, Launch& launch) {
+void write_decoder_fields(const Settings& s, Launch& launch) {
   launch.fields["normalization"] = "RMSNorm";
   // slime pads --vocab-size itself.
   if (launch.flavor == MegatronFlavor::kSlime) return;
@@ -72,8 +72,8 @@ const Module& modules::decoder() {
   return made_once([] {
     return Module{
         .name = "decoder",
-        .build = build,
-        .check = check,
+        .build = build_decoder,
+        .check = check_decoder,
         .settings =
             {
                 {&kLayers, "num_layers", "--num-layers", Row::kSizeFlag},
@@ -89,8 +89,8 @@ const Module& modules::decoder() {
                 {&kNormEps, "layernorm_epsilon", "--norm-epsilon"},
                 {nullptr, "add_bias_linear", "--disable-bias-linear", Row::kNegated},
             },
-        .read_fields = read_fields,
-        .write_fields = write_fields,
+        .read_fields = read_decoder_fields,
+        .write_fields = write_decoder_fields,
         .megatron = {{"embedding.word_embeddings.weight", "embedding", Split::kVocabulary},
                      {"decoder.final_layernorm.weight", "final_norm"},
                      {"output_layer.weight", "head", Split::kVocabulary}},

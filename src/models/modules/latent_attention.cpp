@@ -14,7 +14,7 @@ using Scaling = Rope::Scaling;
 
 bool is_latent(const Settings& s) { return s[kLatent]; }
 
-void build(const Settings& s, ModelBuilder& model) {
+void build_latent(const Settings& s, ModelBuilder& model) {
   const int64_t hidden = s[kHidden];
   const int64_t heads = s[kHeads];
   const int64_t rank = s[kLatentRank];
@@ -37,7 +37,7 @@ void build(const Settings& s, ModelBuilder& model) {
   model.matrix("attention.out", hidden, heads * s[kValueDim], {.bias = s[kOutputBias]});
 }
 
-void check(const Settings& s) {
+void check_latent(const Settings& s) {
   if (s[kRotatedDim] % 2 != 0) {
     fail(
         "'qk_rope_head_dim' rotates {} values of a head, but rotary embeddings need an even number",
@@ -48,7 +48,7 @@ void check(const Settings& s) {
 
 // It has a RoPE of its own. What Megatron-LM has no flag for may have been set in code, as Kimi-K2
 // needs, so it is stated only if it was recorded.
-void read_rope(const Json& fields, Settings& stated) {
+void read_latent_rope(const Json& fields, Settings& stated) {
   const auto positions = optional_value<std::string>(fields, "position_embedding_type");
   if (!positions) return;
   if (*positions != "rope" && *positions != "none") {
@@ -74,9 +74,9 @@ void read_rope(const Json& fields, Settings& stated) {
   if (factor < 1) stated.set_value(kAttentionFactor, attention_factor_effect(factor, 1));
 }
 
-void read_fields(const Json& fields, Settings& stated) {
+void read_latent_fields(const Json& fields, Settings& stated) {
   if (!is_latent(stated)) return;
-  read_rope(fields, stated);
+  read_latent_rope(fields, stated);
   if (!stated.has(kLayers)) return;
   if (const double share = stated[kRotaryShare]; share != 1) {
     refuse_field("rotary_percent", share, "latent attention rotated in part");
@@ -95,7 +95,7 @@ void read_fields(const Json& fields, Settings& stated) {
                                          required_value<int64_t>(fields, "qk_pos_emb_head_dim")));
 }
 
-void write_yarn(const Rope& rope, Launch& launch) {
+void write_latent_yarn(const Rope& rope, Launch& launch) {
   launch.fields.update({{"original_max_position_embeddings", rope.original_positions},
                         {"beta_fast", rope.beta_fast},
                         {"beta_slow", rope.beta_slow},
@@ -137,7 +137,7 @@ void ask_for_own_spec(const Settings& s, Launch& launch) {
       "\"reloom.megatron.\") of megatron.bridge.utils.instantiate_utils");
 }
 
-void write_fields(const Settings& s, Launch& launch) {
+void write_latent_fields(const Settings& s, Launch& launch) {
   const Rope rope = rope_of(s);
   const bool yarn = rope.scaling == Scaling::kYarn;
   launch.fields.update({{"num_query_groups", s[kHeads]},
@@ -153,12 +153,12 @@ void write_fields(const Settings& s, Launch& launch) {
     launch.refusals.emplace_back(
         "Megatron's latent attention always rotates neighbours, but rope_interleave is false");
   }
-  if (yarn) write_yarn(rope, launch);
+  if (yarn) write_latent_yarn(rope, launch);
   if (has_other_latent_eps(s) || s[kQueryRank] == 0) ask_for_own_spec(s, launch);
 }
 
 // Unlike transformers, Megatron honours an mscale of zero.
-void complete(Settings& s) {
+void complete_latent(Settings& s) {
   if (!has_mscales(s)) return;
   const Rope rope = rope_of(s);
   const double wanted = megatron_yarn_magnitude(rope.factor, rope.mscale, rope.mscale_all_dim);
@@ -178,8 +178,8 @@ const Module& modules::latent_attention() {
         .name = "latent attention",
         .when = is_latent,
         .in_layer = [](const Settings&, int) { return true; },
-        .build = build,
-        .check = check,
+        .build = build_latent,
+        .check = check_latent,
         .settings =
             {
                 {&kHeads, "num_attention_heads", "--num-attention-heads", Row::kSizeFlag, always},
@@ -203,9 +203,9 @@ const Module& modules::latent_attention() {
                 {&kOutputBias, "add_bias_linear", "", 0, always},
                 {nullptr, "qk_layernorm", "--qk-layernorm"},
             },
-        .read_fields = read_fields,
-        .write_fields = write_fields,
-        .complete = complete,
+        .read_fields = read_latent_fields,
+        .write_fields = write_latent_fields,
+        .complete = complete_latent,
         .megatron =
             {
                 {"input_layernorm.weight", "attention.norm"},

@@ -6,6 +6,8 @@
 namespace reloom {
 
 inline constexpr Switch kLatent("latent attention");
+inline bool is_grouped(const Settings& s) { return !s[kLatent]; }
+
 std::string show_query_rank(const SettingValue& value);
 inline constexpr Count kQueryRank("q_lora_rank", show_query_rank);  // 0: one matrix makes them.
 inline constexpr Size kLatentRank("kv_lora_rank");

@@ -12,14 +12,14 @@ namespace {
 
 bool is_clamped(const Settings& s) { return s[kClamped]; }
 
-void build(const Settings& s, ModelBuilder& model) {
+void build_mlp(const Settings& s, ModelBuilder& model) {
   model.norm("mlp.norm", s[kHidden]);
   model.matrix("mlp.gate", s[kDenseWidth], s[kHidden], {.bias = s[kMlpBias]});
   model.matrix("mlp.up", s[kDenseWidth], s[kHidden], {.bias = s[kMlpBias]});
   model.matrix("mlp.down", s[kHidden], s[kDenseWidth], {.bias = s[kMlpBias]});
 }
 
-void read_fields(const Json& fields, Settings& stated) {
+void read_mlp_fields(const Json& fields, Settings& stated) {
   const Json* function = find_value(fields, "activation_func");
   if (function == nullptr) return;
   const std::string path = target_name(*function, "activation_func");
@@ -42,7 +42,7 @@ void read_fields(const Json& fields, Settings& stated) {
   stated.set(kClamped, clamped);
 }
 
-void write_fields(const Settings& s, Launch& launch) {
+void write_mlp_fields(const Settings& s, Launch& launch) {
   launch.fields["gated_linear_unit"] = true;
   launch.arguments[s[kClamped] ? "quick_geglu" : "swiglu"] = true;
   launch.provider["activation_func"] =
@@ -70,7 +70,7 @@ const Module& modules::mlp() {
     return Module{
         .name = "MLP",
         .in_layer = [](const Settings& s, int layer) { return !is_moe_layer(s, layer); },
-        .build = build,
+        .build = build_mlp,
         .settings =
             {
                 {&kMoeLayers},
@@ -82,8 +82,8 @@ const Module& modules::mlp() {
                 {&kSwiGluLimit, "activation_func_clamp_value", "--activation-func-clamp-value", 0,
                  is_clamped},
             },
-        .read_fields = read_fields,
-        .write_fields = write_fields,
+        .read_fields = read_mlp_fields,
+        .write_fields = write_mlp_fields,
         .megatron = {{.names = "mlp.linear_fc1.layer_norm_weight pre_mlp_layernorm.weight",
                       .parts = "mlp.norm",
                       .local_first = true},

@@ -15,7 +15,7 @@ bool limits_groups(const Settings& s) { return s[kGroupsPerToken] < s[kExpertGro
 SettingValue groups(const Settings& s) { return limits_groups(s) ? s[kExpertGroups] : 1; }
 SettingValue kept_groups(const Settings& s) { return limits_groups(s) ? s[kGroupsPerToken] : 1; }
 
-void build(const Settings& s, ModelBuilder& model) {
+void build_moe(const Settings& s, ModelBuilder& model) {
   const int64_t hidden = s[kHidden];
   model.norm("mlp.norm", hidden);
   model.matrix("router", s[kExperts], hidden, {Use::kRouter, s[kRouterBias]});
@@ -49,7 +49,7 @@ void check_groups(const Settings& s) {
   }
 }
 
-void check(const Settings& s) {
+void check_moe(const Settings& s) {
   if (s.has(kExpertGroups)) check_groups(s);
   if (s[kExpertsPerToken] > s[kExperts]) {
     fail("'num_experts_per_tok' is {}, but there are {} experts", s[kExpertsPerToken], s[kExperts]);
@@ -89,7 +89,7 @@ void read_sigmoid_router(const Json& fields, Settings& stated) {
   stated.set(kGroupsPerToken, limited ? kept : 1);
 }
 
-void read_fields(const Json& fields, Settings& stated) {
+void read_moe_fields(const Json& fields, Settings& stated) {
   // A dense model stores the rest unused. Settings that leave the layers out may be an MoE model's.
   if (stated.has(kLayers) && stated[kExperts] == 0) {
     return stated.set(kMoeLayers, in_every_layer(stated, 0));
@@ -135,7 +135,7 @@ void write_sigmoid_router(const Settings& s, Launch& launch) {
   }
 }
 
-void write_fields(const Settings& s, Launch& launch) {
+void write_moe_fields(const Settings& s, Launch& launch) {
   launch.fields["moe_router_pre_softmax"] = !s[kNormalizeTopK];
   if (has_sigmoid_router(s)) write_sigmoid_router(s, launch);
   // Experts add their own bias, which leaves none for the fused kernel.
@@ -157,7 +157,7 @@ void write_fields(const Settings& s, Launch& launch) {
   }
 }
 
-void complete(Settings& s) {
+void complete_moe(Settings& s) {
   if (!s.has(kDenseWidth)) s.set(kDenseWidth, s[kExpertWidth]);
 }
 
@@ -169,8 +169,8 @@ const Module& modules::moe() {
         .name = "MoE",
         .when = has_moe_layers,
         .in_layer = is_moe_layer,
-        .build = build,
-        .check = check,
+        .build = build_moe,
+        .check = check_moe,
         .settings =
             {
                 {&kExperts, "num_moe_experts", "--num-experts"},
@@ -193,9 +193,9 @@ const Module& modules::moe() {
                  "--moe-shared-expert-intermediate-size", Row::kOffIfAbsent | Row::kOnlyIfOn,
                  has_sigmoid_router},
             },
-        .read_fields = read_fields,
-        .write_fields = write_fields,
-        .complete = complete,
+        .read_fields = read_moe_fields,
+        .write_fields = write_moe_fields,
+        .complete = complete_moe,
         .megatron =
             {
                 {"pre_mlp_layernorm.weight", "mlp.norm"},

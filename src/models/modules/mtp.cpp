@@ -9,7 +9,7 @@
 namespace reloom {
 namespace {
 
-void build(const Settings& s, ModelBuilder& model) {
+void build_mtp(const Settings& s, ModelBuilder& model) {
   const int64_t hidden = s[kHidden];
   const auto add_copy = [&](std::string_view name, Use use, std::string_view of) {
     if (!s[kMtpVocabulary]) return;
@@ -28,7 +28,7 @@ void build(const Settings& s, ModelBuilder& model) {
   }
 }
 
-void write_fields(const Settings& s, Launch& launch) {
+void write_mtp_fields(const Settings& s, Launch& launch) {
   launch.fields["mtp_num_layers"] = s[kMtpLayers];
   if (!is_moe_layer(s, static_cast<int>(s[kLayers]) - 1)) {
     launch.refusals.emplace_back(
@@ -47,9 +47,9 @@ const Module& modules::mtp() {
     return Module{
         .name = "multi-token prediction",
         .when = [](const Settings& s) { return s[kMtpLayers] > 0; },
-        .build = build,
+        .build = build_mtp,
         .settings = {{nullptr, "mtp_num_layers", "--mtp-num-layers", SettingRow::kLateFlag}},
-        .write_fields = write_fields,
+        .write_fields = write_mtp_fields,
         .megatron =
             {
                 {"enorm.weight", "mtp.embedding_norm"},

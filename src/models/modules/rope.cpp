@@ -14,7 +14,6 @@ namespace {
 using Row = SettingRow;
 using Scaling = Rope::Scaling;
 
-bool is_grouped(const Settings& s) { return !s[kLatent]; }
 bool is_scaled(const Settings& s) { return s[kRopeType] != "default"; }
 bool is_yarn(const Settings& s) { return s[kRopeType] == "yarn"; }
 bool is_llama3(const Settings& s) { return s[kRopeType] == "llama3"; }
@@ -27,7 +26,7 @@ SettingValue attention_factor(const Settings& s) {
 
 SettingValue mscale(const Settings& s) { return megatron_mscale(rope_of(s)); }
 
-void check(const Settings& s) {
+void check_rope(const Settings& s) {
   if (!is_grouped(s)) return;
   const int64_t rotated = rotary_dim(s[kHeadDim], s[kRotaryShare]);
   if (rotated % 2 == 0) return;
@@ -40,7 +39,7 @@ void check(const Settings& s) {
       rotated);
 }
 
-void read_yarn(const Json& fields, Settings& stated) {
+void read_yarn_fields(const Json& fields, Settings& stated) {
   stated.set(kRopeType, "yarn");
   copy_setting(fields, "yarn_original_max_position_embeddings", kOriginalPositions, stated);
   copy_setting(fields, "yarn_beta_fast", kBetaFast, stated);
@@ -78,14 +77,14 @@ void read_plain(const Json& fields, Settings& stated) {
   stated.set(kHighFreqFactor, optional_value<double>(fields, "high_freq_factor").value_or(4));
 }
 
-void read_fields(const Json& fields, Settings& stated) {
+void read_rope_fields(const Json& fields, Settings& stated) {
   if (!is_grouped(stated)) return;
   if (stated.has(kRotaryShare) && stated.has(kHeadDim)) {
     stated.set(kRotaryShare, plain_rotary_share(stated[kHeadDim], stated[kRotaryShare]));
   }
   const auto type = optional_value<std::string>(fields, "position_embedding_type");
   if (!type) return;
-  if (*type == "yarn") return read_yarn(fields, stated);
+  if (*type == "yarn") return read_yarn_fields(fields, stated);
   if (*type != "rope") refuse_field("position_embedding_type", *type, "positions without RoPE");
   read_plain(fields, stated);
 }
@@ -99,7 +98,7 @@ void require_whole(std::string_view setting, double value, std::string_view flag
       setting, value, flag));
 }
 
-void write_yarn(const Rope& rope, Json& fields) {
+void write_yarn_fields(const Rope& rope, Json& fields) {
   fields.update({{"position_embedding_type", "yarn"},
                  {"yarn_rotary_scaling_factor", rope.factor},
                  {"yarn_original_max_position_embeddings", rope.original_positions},
@@ -130,7 +129,7 @@ void write_llama3(const Rope& rope, Launch& launch) {
       rope.low_freq_factor, rope.high_freq_factor, rope.original_positions));
 }
 
-void write_fields(const Settings& s, Launch& launch) {
+void write_rope_fields(const Settings& s, Launch& launch) {
   const Rope rope = rope_of(s);
   if (is_yarn(s) && rope.factor <= 1 && rope.magnitude() != 1) {
     launch.refusals.push_back(fmt::format(
@@ -141,7 +140,7 @@ void write_fields(const Settings& s, Launch& launch) {
   if (!is_grouped(s)) return;
   launch.fields["position_embedding_type"] = "rope";
   launch.fields["rope_scaling"] = is_llama3(s);
-  if (is_yarn(s)) write_yarn(rope, launch.fields);
+  if (is_yarn(s)) write_yarn_fields(rope, launch.fields);
   if (is_llama3(s)) write_llama3(rope, launch);
   if (rope.scaling == Scaling::kLinear) {
     launch.fields["seq_len_interpolation_factor"] = rope.factor;
@@ -163,7 +162,7 @@ const Module& modules::rope() {
   return made_once([] {
     return Module{
         .name = "RoPE",
-        .check = check,
+        .check = check_rope,
         .settings =
             {
                 {nullptr, "position_embedding_type", "--position-embedding-type"},
@@ -196,8 +195,8 @@ const Module& modules::rope() {
                 {nullptr, "yarn_mscale", "--mscale"},
                 {nullptr, "yarn_mscale_all_dim", "--mscale-all-dim"},
             },
-        .read_fields = read_fields,
-        .write_fields = write_fields,
+        .read_fields = read_rope_fields,
+        .write_fields = write_rope_fields,
     };
   });
 }
