@@ -1,7 +1,6 @@
 #include "adapters/completeness.h"
 
 #include <algorithm>
-#include <array>
 #include <set>
 #include <string>
 #include <vector>
@@ -11,10 +10,6 @@
 
 namespace reloom {
 namespace {
-
-// PEFT takes q_proj and v_proj of these, if it is told nothing.
-constexpr auto kFamiliesWithDefaults =
-    std::to_array<std::string_view>({"llama", "mistral", "mixtral", "qwen2", "qwen3"});
 
 // The experts' shares of parameters that some change reaches. A matrix is known by these, since it
 // may have several names.
@@ -51,9 +46,8 @@ Targets::Module describe_module(const StoredTensor& tensor, const Parameter& par
   // Where transformers 4 had a module for each expert, the router was a linear layer too.
   const bool linear_router =
       parameter.use == Use::kRouter && family.find(ExpertForm::kInMemory) != nullptr;
-  const bool has_defaults = std::ranges::count(kFamiliesWithDefaults, family.model_type) != 0;
   return {module_of(tensor.name), parameter.is_projection() || linear_router,
-          has_defaults &&
+          family.peft_defaults &&
               (parameter.local_name() == "attention.q" || parameter.local_name() == "attention.v")};
 }
 

@@ -72,6 +72,7 @@ struct Family {
   std::vector<ExpertRows> experts{};  // kSaved first. They come before `hf`.
   std::array<Stem, kTowers> stems = {
       {{.layers = "model.layers."}, {.layers = "model.layers.", .numbered_on = true}, {}}};
+  bool peft_defaults = false;  // PEFT adapts its q and v if it is told nothing.
   FamilyInMegatron megatron{};
   std::vector<Preset> presets{};
 

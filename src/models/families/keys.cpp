@@ -138,7 +138,7 @@ ConfigRow window_everywhere() {
             s.set(kLayerTypes, in_every_layer(s, kSlidingAttention));
           },
           [](const Settings& s, Json& config) {
-            config[kWindow.name] = has_sliding_layers(s) ? Json(s[kWindow]) : Json();
+            config[kWindow.name] = s[kWindow] == 0 ? Json() : Json(s[kWindow]);
           }};
 }
 

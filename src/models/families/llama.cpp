@@ -10,6 +10,7 @@ Family llama() {
       .defaults = R"({"max_position_embeddings": 2048, "rms_norm_eps": 1e-6})",
       .config = {llama_keys(), attention_bias(), key(kMlpBias)},
       .hf = usual_names(),
+      .peft_defaults = true,
       .megatron = {.code = "megatron.bridge.models.llama.llama_provider.",
                    .provider = R"({"apply_rope_fusion": true, "bias_activation_fusion": true,
                                    "bias_dropout_fusion": true, "persist_layer_norm": true})"},

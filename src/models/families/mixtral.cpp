@@ -19,6 +19,7 @@ Family mixtral() {
                  experts_everywhere("num_local_experts num_experts"), fixed(kNormalizeTopK, true)},
       .hf = usual_names(),
       .experts = experts,
+      .peft_defaults = true,
       .presets = {{"mixtral-8x7b", "{}", R"({
                      "num_hidden_layers": 32, "vocab_size": 32000, "hidden_size": 4096,
                      "intermediate_size": 14336, "num_attention_heads": 32, "num_local_experts": 8,

@@ -67,6 +67,7 @@ Family qwen2() {
       .config = {llama_keys(), window(true), layer_types(has_sliding_layers),
                  fixed(kQkvBias, true)},
       .hf = usual_names(),
+      .peft_defaults = true,
       .megatron = {.code = kCode, .provider = kAutocast},
       .presets = {{"tiny-qwen2", kTiny, "{}"}},
   };
@@ -82,6 +83,7 @@ Family qwen3() {
       .config = {llama_keys(), window(true), layer_types(has_sliding_layers), attention_bias(),
                  fixed(kQkNorm, true)},
       .hf = usual_names(),
+      .peft_defaults = true,
       .megatron = {.code = kCode, .provider = kAutocast},
       .presets = {{"tiny-qwen3", kTiny, R"({"tie_word_embeddings": true})"}},
   };
