@@ -11,6 +11,7 @@ Family glm4_moe();
 Family gpt_oss();
 Family kimi_k2();
 Family llama();
+Family mistral();
 Family mixtral();
 Family qwen2();
 Family qwen3();
@@ -21,9 +22,9 @@ Family qwen3_moe();
 std::span<const Family> families() {
   return made_once([] {
     return std::vector{
-        family::gpt_oss(),     family::qwen3_moe(), family::llama(),
-        family::qwen2(),       family::qwen3(),     family::mixtral(),
-        family::deepseek_v3(), family::kimi_k2(),   family::glm4_moe(),
+        family::gpt_oss(),  family::qwen3_moe(), family::llama(),       family::qwen2(),
+        family::qwen3(),    family::mixtral(),   family::deepseek_v3(), family::kimi_k2(),
+        family::glm4_moe(), family::mistral(),
     };
   });
 }
