@@ -13,6 +13,7 @@ Family kimi_k2();
 Family llama();
 Family mistral();
 Family mixtral();
+Family olmoe();
 Family qwen2();
 Family qwen3();
 Family qwen3_moe();
@@ -24,7 +25,7 @@ std::span<const Family> families() {
     return std::vector{
         family::gpt_oss(),  family::qwen3_moe(), family::llama(),       family::qwen2(),
         family::qwen3(),    family::mixtral(),   family::deepseek_v3(), family::kimi_k2(),
-        family::glm4_moe(), family::mistral(),
+        family::glm4_moe(), family::mistral(),   family::olmoe(),
     };
   });
 }
