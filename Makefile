@@ -33,7 +33,7 @@ CXX_FILES = $(shell find include src tests bench fuzz cmake -name '*.h' -o -name
 
 .NOTPARALLEL:
 .PHONY: command demo package wheel gpu-kit test test-cpp test-python test-install test-peers \
-        test-peer-real test-gpu-kit test-sanitized fuzz bench lint format stub clean \
+        test-peer-real test-gpu-kit test-sanitized fuzz bench lint format stub docs clean \
         build-packages test-packages configured sanitized
 
 command: build-packages
@@ -113,6 +113,10 @@ format:
 
 stub: package
 	$(call python,test) -m nanobind.stubgen --quiet -m reloom._core -o python/reloom/_core.pyi
+
+docs: configured
+	cmake --build build --target layouts_test
+	RELOOM_WRITE_DOCS=1 build/layouts_test --gtest_filter='Docs.*'
 
 clean:
 	rm -rf build build-lint build-address build-thread build-wheel dist

@@ -1,4 +1,4 @@
-"""DeepSeek-V3, Kimi-K2, GLM-4.5 and Mixtral, judged by transformers and by megatron-core."""
+"""The families of LARGE_FAMILIES, judged by transformers and by megatron-core."""
 
 import argparse
 import json
@@ -19,7 +19,13 @@ from judges.hf_models import (
     load_model,
     make_reference,
 )
-from judges.megatron import Load, Parallel, assert_megatron_agrees, iteration_folder
+from judges.megatron import (
+    Load,
+    Parallel,
+    assert_megatron_agrees,
+    iteration_folder,
+    save_with_megatron,
+)
 from judges.megatron_ranks import Spec, launch
 from judges.tensors import assert_same_bits, edit_config, read_config, read_tensors
 from reloom.distributed import LiveModel
@@ -35,6 +41,12 @@ each_family = pytest.mark.parametrize("name", LARGE_FAMILIES)
 def references(tmp_path_factory):
     home = tmp_path_factory.mktemp("families")
     return {name: make_reference(home / name, name) for name in LARGE_FAMILIES}
+
+
+@pytest.fixture(scope="module")
+def in_core(references):
+    """Those that SPREAD can hold. tests/peers/bridge judges OLMoE, which only Bridge builds."""
+    return {name: each for name, each in references.items() if name not in ("mistral", "olmoe")}
 
 
 def assert_logits(logits, reference):
@@ -80,12 +92,68 @@ def test_the_forward_pass_and_the_hf_layout(references, tmp_path, name):
         ("deepseek-v3", {"rope_scaling": YARN | {"mscale_all_dim": 2.0}, "fused": True}),
         ("glm-4.5", {"rope_scaling": YARN, "partial_rotary_factor": 0.5, "use_qk_norm": False}),
         ("mixtral", {"sliding_window": 5, "intermediate_size": 32, "fused": True}),
+        ("mistral", {"sliding_window": None, "rope_scaling": YARN}),
+        ("olmoe", {"attention_bias": True, "norm_topk_prob": True, "intermediate_size": 64}),
+        ("olmoe", {"num_key_value_heads": 8, "tie_word_embeddings": True, "fused": True}),
     ],
 )
 def test_other_settings(tmp_path, name, settings):
     reference = make_reference(tmp_path / "hf", name, **settings)
     assert_reloom_agrees(reference.folder, reference)
     assert_transformers_agrees(converted(reference.folder, tmp_path / "out", "hf"), reference)
+
+
+@pytest.mark.parametrize("sliding", [(0, 2), ()])
+def test_a_mistral_with_layer_types_slides_where_transformers_does(references, tmp_path, sliding):
+    reference = references["mistral"]
+    folder = folders.copy(reference.folder, tmp_path / "hf")
+    types = ["sliding_attention" if n in sliding else "full_attention" for n in range(4)]
+    edit_config(folder, layer_types=types)
+    with torch.no_grad():
+        logits = load_model(folder)(reference.input_ids).logits
+    assert (logits - reference.logits).abs().max() > 100 * TOLERANCE
+    expected = Reference(folder, reference.input_ids, logits)
+    assert_reloom_agrees(folder, expected)
+    assert_transformers_agrees(converted(folder, tmp_path / "out", "hf"), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "key"),
+    [
+        ("mistral", {"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}}, "rope_scaling"),
+        ("mixtral", {"hidden_act": "gelu"}, "hidden_act"),
+        ("olmoe", {"clip_qkv": 0.5}, "clip_qkv"),
+    ],
+)
+def test_foreign_maths_refuses_only_what_would_compute_it(tmp_path, name, settings, key):
+    reference = make_reference(tmp_path / "hf", name, max_position_embeddings=8, **settings)
+    out = converted(reference.folder, tmp_path / "out", "hf", max_shard_size="50KB")
+    assert_transformers_agrees(out, reference)
+    assert reloom.verify(out, reference.folder).same
+    plain = make_reference(tmp_path / "plain", name, max_position_embeddings=8)
+    found = reloom.verify(out, plain.folder).findings
+    assert [(each.parameter, each.cause) for each in found] == [(key, "config")]
+    weights = reloom.open(out)
+    assert dict(weights.tensors("vllm")).keys() == read_tensors(out).keys()
+    for layout in ("megatron", "hooked"):
+        with pytest.raises(reloom.Error, match=f"'{key}' is .* not supported by"):
+            weights.save(tmp_path / layout, layout)
+    with pytest.raises(reloom.Error, match=f"'{key}' is .* forward pass"):
+        weights.logits(reference.input_ids)
+
+    trained = converted(plain.folder, tmp_path / "trained", "megatron-bridge")
+    (trained / "iter_0000000/hf/config.json").unlink()
+    with pytest.raises(reloom.Error, match=f"{key} is .* --prefer config"):
+        reloom.open(trained, out)
+    reloom.open(trained, out, prefer="config").save(tmp_path / "back", "hf", fsync=False)
+    assert_transformers_agrees(tmp_path / "back", reference)
+
+
+def test_olmoe_has_no_flags_since_they_would_norm_each_head(references, tmp_path):
+    weights = reloom.open(references["olmoe"].folder)
+    assert not weights.save(tmp_path / "out", "megatron", fsync=False).megatron_args
+    with pytest.raises(reloom.Error, match=r"across all heads\. --to megatron-bridge"):
+        weights.save(tmp_path / "slime", "slime")
 
 
 def test_kimi_k2_is_deepseek_v3_under_its_own_name(references, tmp_path):
@@ -172,7 +240,7 @@ def test_automodels_names_in_memory(references):
     assert_reloom_agrees(model, reference)
 
 
-@each_family
+@pytest.mark.parametrize("name", [name for name in LARGE_FAMILIES if name != "mistral"])
 @pytest.mark.parametrize("layout", ["openai", "hooked"])
 def test_layouts_that_cannot_hold_a_family_refuse_it(references, tmp_path, name, layout):
     with pytest.raises(reloom.Error, match=r"GPT-OSS only|HookedTransformer cannot compute"):
@@ -186,16 +254,17 @@ def for_megatron(references, tmp_path_factory):
     return {name: converted(r.folder, home / name, "megatron") for name, r in references.items()}
 
 
-def test_megatron_loads_what_reloom_wrote(references, for_megatron):
+def test_megatron_loads_what_reloom_wrote(in_core, for_megatron):
     loads = [
         Load(for_megatron[name], reference, {"per_layer_keys": spec_of(reference).per_layer_keys})
-        for name, reference in references.items()
+        for name, reference in in_core.items()
     ]
     assert_megatron_agrees(loads, SPREAD)
 
 
 def test_megatron_lm_builds_the_model_from_the_flags(references, for_megatron, tmp_path):
-    references = {name: each for name, each in references.items() if name != "deepseek-v3-plain"}
+    flagless = ("deepseek-v3-plain", "olmoe")
+    references = {name: each for name, each in references.items() if name not in flagless}
     cases = [
         {
             "spec": spec_of(reference),
@@ -220,6 +289,10 @@ def test_megatron_lm_builds_the_model_from_the_flags(references, for_megatron, t
             config.write_text(json.dumps({"rope_scaling": {"beta_fast": 1, "beta_slow": 1}}))
             assert reloom.open(trained, config).config["rope_scaling"]["beta_fast"] == 1
             config.write_text(json.dumps({"rope_scaling": {"beta_fast": 32, "beta_slow": 1}}))
+        if name == "mistral":  # Settings alone never name it.
+            with pytest.raises(reloom.Error, match="Pass --config"):
+                reloom.open(trained)
+            config = reference.folder
         reloom.open(trained, config).save(tmp_path / f"{name}-hf", "hf", fsync=False)
         assert_transformers_agrees(tmp_path / f"{name}-hf", reference)
 
@@ -241,7 +314,8 @@ def test_bridges_providers_of_these_families_are_read(references, tmp_path, name
     assert_reloom_agrees(out, references[name])
 
 
-def test_reloom_reads_what_megatron_saved(references, tmp_path):
+def test_reloom_reads_what_megatron_saved(in_core, tmp_path):
+    references = in_core
     cases = [
         {
             "spec": spec_of(reference),
@@ -262,7 +336,8 @@ def test_reloom_reads_what_megatron_saved(references, tmp_path):
         assert_same_bits(tmp_path / f"{name}-hf", reference.folder)
 
 
-def test_live_megatron_ranks_are_exported_and_loaded(references):
+def test_live_megatron_ranks_are_exported_and_loaded(in_core):
+    references = in_core
     cases = []
     for reference in references.values():
         case = {"spec": spec_of(reference), "twin": reference.folder}
@@ -275,6 +350,14 @@ def test_live_megatron_ranks_are_exported_and_loaded(references):
         assert_same_bits(next(results)[0], reference.folder)
         assert_logits(next(results)[0][0], reference)
     assert_same_bits(next(results)[0], glm.folder)
+
+
+def test_mistral_goes_to_and_from_megatron(references, for_megatron, tmp_path):
+    reference, spread = references["mistral"], Parallel(tp=2)
+    assert_megatron_agrees([Load(for_megatron["mistral"], reference)], spread)
+    saved = reloom.open(save_with_megatron(tmp_path / "saved", reference, spread), reference.folder)
+    saved.save(tmp_path / "out", "hf", fsync=False)
+    assert_same_bits(tmp_path / "out", reference.folder)
 
 
 def test_transformer_engines_norm_keys_are_written_too(for_megatron):
@@ -336,7 +419,9 @@ def test_faults_in_the_new_parameters_are_named_and_repaired(references, tmp_pat
     assert_same_bits(tmp_path / "mended", base)
 
 
-@pytest.mark.parametrize("preset", ["tiny-deepseek-v3", "tiny-glm-4.5", "tiny-mixtral"])
+@pytest.mark.parametrize(
+    "preset", ["tiny-deepseek-v3", "tiny-glm-4.5", "tiny-mixtral", "tiny-mistral", "tiny-olmoe"]
+)
 def test_transformers_runs_the_samples(run, tmp_path, preset):
     run("sample", tmp_path / "sample", "--model", preset, "--layers", 3, "--no-fsync")
     input_ids = torch.arange(12)[None]

@@ -31,6 +31,9 @@ VARIANTS = {
     ),
     "qwen3-yarn": ("qwen3-tied", {"rope_scaling": YARN, "initializer_range": 0.01}),
     "qwen3-yarn-magnitude": ("qwen3-tied", {"rope_scaling": YARN | {"attention_factor": 1.5}}),
+    "mistral": ("mistral", {}),
+    "olmoe": ("olmoe", {"num_key_value_heads": 8}),  # Bridge's norm of k is as wide as that of q.
+    "olmoe-square": ("olmoe", {"num_key_value_heads": 8, "intermediate_size": 64}),
     "qwen3-moe-top-1": ("qwen3-moe", {"num_experts_per_tok": 1, "norm_topk_prob": False}),
 }
 
@@ -42,6 +45,9 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     if "any_model" in metafunc.fixturenames:
         metafunc.parametrize("any_model", [*hf_models.MODELS, *VARIANTS])
+    if "flagged_model" in metafunc.fixturenames:  # No flags build OLMoE.
+        names = [name for name in [*hf_models.MODELS, *VARIANTS] if not name.startswith("olmoe")]
+        metafunc.parametrize("flagged_model", names)
 
 
 @pytest.fixture(scope="session", autouse=True)

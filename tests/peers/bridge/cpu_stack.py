@@ -9,7 +9,7 @@ import importlib.machinery
 import re
 import sys
 import types
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 import torch
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
@@ -20,8 +20,8 @@ from judges import megatron_cpu
 _ABSENT = re.compile(
     r"(transformer_engine|modelopt|megatron\.bridge\.diffusion)(\.|$)"
     r"|megatron\.bridge\.models\.(?!(conversion|common|decorators|gpt|gpt_oss|gpt_provider"
-    r"|gpt_full_te_layer_autocast_spec|hf_pretrained|llama|logit_dtype|mla_provider|model_provider"
-    r"|qwen|transformer_config)(\.|$))"
+    r"|gpt_full_te_layer_autocast_spec|hf_pretrained|llama|logit_dtype|mistral|mla_provider"
+    r"|model_provider|olmoe|qwen|transformer_config)(\.|$))"
 )
 
 # The settings that only choose GPU kernels, at the values that choose none.
@@ -82,9 +82,20 @@ def join(store):
 def local_layers(config, spec=None):
     """The layers that `spec` gives, in plain torch but under Transformer Engine's keys."""
     from megatron.bridge.models import gpt_provider
+    from megatron.bridge.models.olmoe import olmoe_provider
 
     if spec is gpt_provider.default_layer_spec:
         built = gpt_provider.local_layer_spec(config)
+        layers = [built]
+    elif spec is olmoe_provider.olmoe_layer_spec:
+        local = gpt_provider.local_layer_spec(config)
+        with (
+            patch.object(olmoe_provider, "default_layer_spec", return_value=local),
+            patch.object(
+                olmoe_provider.gpt_builder, "transformer_engine_layer_spec", return_value=local
+            ),
+        ):
+            built = spec(config)
         layers = [built]
     else:
         built = (spec or get_gpt_decoder_block_spec)(

@@ -58,8 +58,8 @@ def printed_flags(output):
     return shlex.split(output[output.index("--num-layers") :].replace("\\\n", " ").splitlines()[0])
 
 
-def test_flags_build_the_model(any_model, reference, reloom, launch, tmp_path):
-    source, root = reference(any_model), tmp_path / "out"
+def test_flags_build_the_model(flagged_model, reference, reloom, launch, tmp_path):
+    source, root = reference(flagged_model), tmp_path / "out"
     output = reloom("convert", source.folder, root, "--to", "megatron", "--dtype", "f32")
     assert cpu_stack.logit_error(launch(printed_flags(output), root), source) < hf_models.TOLERANCE
 

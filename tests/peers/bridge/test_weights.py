@@ -5,10 +5,32 @@ import functools
 import cpu_stack
 import pytest
 from megatron.bridge import AutoBridge
+from megatron.bridge.models.conversion.mapping_registry import MegatronMappingRegistry
+from megatron.bridge.models.conversion.param_mapping import AutoMapping, GatedMLPMapping
 from megatron.bridge.models.gpt_provider import default_layer_spec
+from megatron.bridge.models.olmoe import olmoe_provider
+from megatron.bridge.models.olmoe.olmoe_bridge import OlMoEBridge
 from megatron.bridge.training.model_load_save import load_model_config
 
 from judges import hf_models
+
+
+@pytest.fixture(autouse=True)
+def _sequential_olmoe_experts(monkeypatch):
+    """Bridge names OLMoE's experts only as Transformer Engine groups them, which needs a GPU."""
+    grouped = OlMoEBridge.mapping_registry
+    ours, theirs = "decoder.layers.*.mlp.experts.local_experts.*.", "model.layers.*.mlp.experts.*."
+    sequential = [
+        GatedMLPMapping(
+            ours + "linear_fc1.weight", theirs + "gate_proj.weight", theirs + "up_proj.weight"
+        ),
+        AutoMapping(ours + "linear_fc2.weight", theirs + "down_proj.weight"),
+    ]
+    monkeypatch.setattr(
+        OlMoEBridge,
+        "mapping_registry",
+        lambda self: MegatronMappingRegistry(*grouped(self).mappings, *sequential),
+    )
 
 
 def load(source, root):
@@ -42,7 +64,7 @@ MAPPED = [
     "qwen3-moe-square",
     "qwen3-moe-half",
 ]
-MAPPED += ["llama", "qwen2", "qwen3-tied"]
+MAPPED += ["llama", "qwen2", "qwen3-tied", "mistral", "olmoe", "olmoe-square"]
 
 
 @pytest.mark.parametrize("name", MAPPED)
@@ -57,12 +79,11 @@ def test_bridge_exports_the_source(name, reference, reloom, tmp_path):
 def import_by_provider(bridge):
     provider = bridge.to_megatron_provider()
     vars(provider).update(cpu_stack.CPU_SETTINGS)
-    provider.transformer_layer_spec = functools.partial(
-        cpu_stack.local_layers, spec=default_layer_spec
-    )
+    saved_spec = provider.transformer_layer_spec
+    provider.transformer_layer_spec = functools.partial(cpu_stack.local_layers, spec=saved_spec)
     provider.finalize()
     model = provider.provide_distributed_model(wrap_with_ddp=False, use_cpu_initialization=True)
-    provider.transformer_layer_spec = default_layer_spec
+    provider.transformer_layer_spec = saved_spec
     return model
 
 
@@ -71,9 +92,8 @@ def import_by_builder(bridge):
     config = bridge.get_model_config()
     vars(config.transformer).update(cpu_stack.CPU_SETTINGS)
     saved_spec = config.transformer_layer_spec
-    config.transformer_layer_spec = lambda _: cpu_stack.local_layers(
-        config.transformer, default_layer_spec
-    )
+    spec = saved_spec if saved_spec is olmoe_provider.olmoe_layer_spec else default_layer_spec
+    config.transformer_layer_spec = lambda _: cpu_stack.local_layers(config.transformer, spec)
     model = bridge.get_model(config, wrap_with_ddp=False, mixed_precision_wrapper=None)
     config.transformer_layer_spec = saved_spec
     return model
@@ -86,6 +106,9 @@ def test_reloom_reads_what_bridge_saved(name, importer, reference, reloom, tmp_p
     bridge = AutoBridge.from_hf_pretrained(source.folder)
     bridge.save_megatron_model(importer(bridge), tmp_path / "saved")
     # The builder leaves plain torch norms in fp32.
-    reloom("convert", tmp_path / "saved", tmp_path / "out", "--to", "hf", "--dtype", "bf16")
+    options = ["--to", "hf", "--dtype", "bf16"]
+    if (name, importer) == ("mistral", import_by_builder):  # It saves no sign of the family.
+        options += ["--config", source.folder]
+    reloom("convert", tmp_path / "saved", tmp_path / "out", *options)
     hf_models.assert_transformers_agrees(tmp_path / "out", source)
     hf_models.assert_same_bits(tmp_path / "out", source.folder)

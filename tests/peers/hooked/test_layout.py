@@ -45,6 +45,7 @@ def test_a_saved_fixture_gives_its_reference_logits(gpt_oss_fixture, tmp_path):
         ("llama", {}),
         ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 3.0}}),
         ("llama-biased-tied", {"mlp_bias": False, "num_key_value_heads": 8}),
+        ("mistral", {}),
         ("qwen2", WINDOWED),
         ("qwen3-tied", {"rope_scaling": YARN}),
     ],

@@ -134,6 +134,11 @@ LARGE_FAMILIES = {
     "mixtral": _COMMON
     | {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 3}
     | {"intermediate_size": 64, "rope_theta": 600000.0},
+    "mistral": _COMMON | {"model_type": "mistral", "sliding_window": 7, "rope_theta": 800000.0},
+    # transformers sizes the norms of q and k by hidden_size, so the heads must add up to that.
+    "olmoe": {key: value for key, value in _COMMON.items() if key != "head_dim"}
+    | {"model_type": "olmoe", "num_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 40}
+    | {"rope_theta": 900000.0},
 }
 
 

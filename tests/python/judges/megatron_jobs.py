@@ -83,5 +83,6 @@ def run_from_flags(parallel, spec, checkpoint, flags, input_ids):
         rotary_percent=args.rotary_percent,
     )
     load(chunks, spec, checkpoint)
-    plain = {k: v for k, v in vars(saved).items() if isinstance(v, int | float | str | list | None)}
+    types = int | float | str | list | tuple | None
+    plain = {k: v for k, v in vars(saved).items() if isinstance(v, types)}
     return megatron_model.forward(chunks, input_ids, spec.config["vocab_size"]), plain

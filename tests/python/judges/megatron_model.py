@@ -86,8 +86,9 @@ def _family_settings(hf):
     if family == "glm4_moe":
         attention = {"add_qkv_bias": hf["attention_bias"], "qk_layernorm": hf["use_qk_norm"]}
         return _sigmoid_settings(hf) | attention
-    assert family in ("llama", "mixtral", "qwen2", "qwen3", "qwen3_moe"), family
+    assert family in ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"), family
     return {
+        "window_size": (hf["sliding_window"] - 1, 0) if family == "mistral" else None,
         "activation_func": torch.nn.functional.silu,
         "add_bias_linear": hf.get("mlp_bias", False),
         "add_qkv_bias": family == "qwen2",
