@@ -75,9 +75,10 @@ class Mender {
     const Model& model = source_.model();
     for (int64_t expert = 0; expert < model[parameter].size[kExpert]; ++expert) {
       const Match match = found ? found->experts[static_cast<size_t>(expert)] : Match{0, expert};
-      const Misreading& misreading = match.misreading == 0 || !found
-                                         ? in_place(parameter)
-                                         : (*found->misreadings)[match.misreading];
+      const Misreading& misreading =
+          match.misreading == 0 || !found
+              ? in_place(parameter)
+              : narrowed((*found->misreadings)[match.misreading], parameter);
       // Parameters with one fault share a tensor, and so their reads.
       const auto [entry, is_new] = shared_.try_emplace({&misreading, expert, match.expert});
       if (is_new) entry->second = add_tensor(misreading, expert, match.expert);
@@ -100,6 +101,30 @@ class Mender {
     const auto [entry, is_new] = in_place_.try_emplace(parts.front());
     if (is_new) entry->second = no_misreading(model, parts, interleaved);
     return entry->second;
+  }
+
+  // Where a quantized parameter only traded places with another, the two alone. Joined to others,
+  // its blocks might not be whole.
+  const Misreading& narrowed(const Misreading& misreading, size_t parameter) {
+    const Model& model = source_.model();
+    const Storage& storage = source_.storage(parameter);
+    const auto& [taken, actual, swaps_nibbles, causes, detail] = misreading;
+    if (!storage.origin.codec || storage.interleaved || swaps_nibbles ||
+        taken.transposed != actual.transposed) {
+      return misreading;
+    }
+    const auto is_whole = [&](const RowRun& run) {
+      return run.rows == model[run.parameter].whole()[kRow] && run.step == 1;
+    };
+    const auto own = std::ranges::find(actual.rows, parameter, &RowRun::parameter);
+    if (own == actual.rows.end() || !is_whole(*own)) return misreading;
+    const auto other = std::ranges::find(taken.rows, own->position, &RowRun::position);
+    if (other == taken.rows.end() || !is_whole(*other) || other->rows != own->rows) {
+      return misreading;
+    }
+    const Misreading alone{{concatenated(model, {other->parameter})},
+                           {concatenated(model, {parameter})}};
+    return traded_.try_emplace({other->parameter, parameter}, alone).first->second;
   }
 
   // Empty unless the source's cells can stand for the values in their right places.
@@ -160,6 +185,7 @@ class Mender {
   const Source& source_;
   std::shared_ptr<WorkerPool> pool_;
   std::map<size_t, Misreading> in_place_;
+  std::map<std::pair<size_t, size_t>, Misreading> traded_;
   std::map<std::tuple<const Misreading*, int64_t, int64_t>, std::pair<size_t, std::vector<Piece>>>
       shared_;
   Layout layout_;

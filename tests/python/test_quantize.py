@@ -374,6 +374,18 @@ def test_repair_keeps_fp8(tmp_path):
     torch.testing.assert_close(quantizers.decoded(found), quantizers.decoded(expected))
 
 
+def test_repair_copies_the_blocks_that_stay_whole(qwen, tmp_path):
+    """The scales are bf16, so that encoding again would show. Gate and up end within blocks."""
+    source = fp8_copy(qwen, tmp_path / "fp8", scale_dtype=torch.bfloat16)
+    tensors = read_tensors(source)
+    gates = [name for name in tensors if "experts" in name and "gate_proj" in name]
+    pairs = [(gate, gate.replace("gate_proj", "up_proj")) for gate in gates]
+    broken = folders.copy(source, tmp_path / "broken")
+    folders.edit_tensors(broken, {a: tensors[b] for pair in pairs for a, b in (pair, pair[::-1])})
+    assert reloom.repair(broken, tmp_path / "out", like=qwen).repaired
+    assert_same_bits(tmp_path / "out", tensors)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_a_live_model_is_sent_in_mxfp4(gpt_oss, dtype):
     model = load_model(gpt_oss).to(dtype)

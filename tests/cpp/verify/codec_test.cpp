@@ -128,7 +128,8 @@ class Codecs : public testing::Test {
     std::vector<SafetensorsEntry> entries;
     encoded_.clear();
     for (const OutputTensor& tensor : tensors) {
-      entries.push_back({tensor.name(), tensor.dtype, tensor.shape()});
+      const Dims shape = tensor.shape();
+      entries.push_back({tensor.name(), tensor.dtype, {shape.begin(), shape.end()}});
       if (tensor.encodes && tensor.plane == 0) encoded_.push_back(tensor.stored->name);
     }
     std::vector<PlannedFile> files = {{"model.safetensors", safetensors_header(entries)}};
@@ -171,7 +172,6 @@ class Codecs : public testing::Test {
 };
 
 TEST_F(Codecs, ANewOneIsEncodedReadCopiedAndVerified) {
-  // Experts of 48 and 144 rows, so that a word of zero points is never the whole matrix.
   const Checkpoint plain = sample("tiny-qwen3-moe", {{"hidden_size", 144}, {"num_experts", 3}});
   const Checkpoint packed = saved(plain, {.layout = "hf", .quant = "test-int4"});
   const SaveReport report = report_;
@@ -378,7 +378,8 @@ TEST_F(Codecs, CellsAreCopiedBetweenAnyFormsThatKeepTheirBlocks) {
     const auto to = pick(5) == 0 ? from : static_cast<Form>(pick(6));
     const bool transposes = from == Form::kTransposed || to == Form::kTransposed;
     const int64_t rows = transposes ? 16 * (1 + pick(2)) : 4 * (1 + pick(8));
-    const std::array<std::pair<CodecPtr, int64_t>, 5> choices = {{{int4_codec(), 8},
+    // With the rows of their tallest blocks. A shape or a global scale belongs to a whole matrix.
+    const std::array<std::pair<CodecPtr, int64_t>, 5> choices = {{{int4_codec(), Block::kAll},
                                                                   {global_codec(), Block::kAll},
                                                                   {mxfp4_codec(), 1},
                                                                   {fp8_codec(1, 24), 1},
