@@ -38,7 +38,7 @@ struct CodecTraits {
   // The end of a tensor's name that the suffixes replace, such as "weight".
   std::string replaces{};
   Writing writing = Writing::kByEncoding;
-  Peak peak = Peak::kNone;
+  Peak peak_of = Peak::kNone;
   bool ragged = true;      // A row may end within a block.
   bool sums_loss = false;  // Otherwise the loss is measured by decoding.
   // Only the tensors that a family's rows give it can hold it. Others suit any projection.
@@ -85,8 +85,9 @@ class Codec : public CodecTraits {
   // Writes f32 lines at any alignment. The window may start at any row. Its columns are whole
   // blocks of each plane, but for a plane whose blocks take all columns.
   virtual void decode(const Window& window, const Lines<std::byte>& out) const = 0;
-  // Fills the window's cells, which are whole block()s, from bf16 or f32 lines. `peak` is as the
-  // traits ask, and `loss` is null unless they say `sums_loss`. False if a value cannot be held.
+  // Fills the window's cells, which are whole block()s, from bf16 or f32 lines. `peak` is as
+  // `peak_of` asks, and `loss` is null unless they say `sums_loss`. False if a value cannot be
+  // held.
   [[nodiscard]] virtual bool encode(const SourceLines& in, float peak, const Window& window,
                                     Loss* loss) const;
 

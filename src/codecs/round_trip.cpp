@@ -34,7 +34,8 @@ bool round_rows(const Format& format, std::span<float> values, int64_t columns) 
     planes[plane].resize(static_cast<size_t>(grid.rows * grid.line_bytes()));
     window.planes[plane] = {planes[plane].data(), grid.line_bytes(), dtype, grid.block.rows};
   }
-  const float peak = codec.peak == Codec::Peak::kNone ? 0 : largest_magnitude(bytes, DType::kF32);
+  const float peak =
+      codec.peak_of == Codec::Peak::kNone ? 0 : largest_magnitude(bytes, DType::kF32);
   const int64_t stride = columns * size_of(DType::kF32);
   if (!std::isfinite(peak) ||
       !codec.encode({Encoding::kF32, {{bytes.data()}, stride}, {}, rows, columns}, peak, window,

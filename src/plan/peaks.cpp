@@ -18,11 +18,11 @@ using Matrices = std::set<std::pair<size_t, int64_t>>;
 
 // Those whose values decide the scale of this part of a tensor.
 void add_matrices(const Model& model, const StoredTensor& stored, const Box& box, Matrices& all) {
-  if (stored.codec->peak == Codec::Peak::kNone) return;
+  if (stored.codec->peak_of == Codec::Peak::kNone) return;
   for (const Piece& piece : stored.pieces_in(box)) {
     if (piece.parameter == Piece::kPadding) continue;
     const Range experts = piece.region[kExpert];
-    for (const size_t parameter : stored.codec->peak == Codec::Peak::kFusedMatrices
+    for (const size_t parameter : stored.codec->peak_of == Codec::Peak::kFusedMatrices
                                       ? fused_with(model, piece.parameter)
                                       : std::vector{piece.parameter}) {
       for (int64_t expert = experts.begin; expert < experts.end(); ++expert) {

@@ -1,7 +1,7 @@
 #include "source/source.h"
 
-#include <set>
 #include <tuple>
+#include <unordered_set>
 
 #include "base/text.h"
 #include "source/decoded_blob.h"
@@ -91,7 +91,8 @@ Source::Source(std::shared_ptr<const Model> model, Layout layout, Container cont
     fragments_.emplace_back(static_cast<size_t>(parameter.size[kExpert]));
   }
   for (const StoredTensor& tensor : layout_) {
-    const std::vector<std::string> keys = tensor.keys();
+    // Only a tolerant source has got here with any missing.
+    const auto keys = tolerant_ ? tensor.keys() : std::vector<std::string>();
     const auto lacking = std::ranges::find_if_not(
         keys, [&](const std::string& key) { return container_.contains(key); });
     if (lacking != keys.end()) {
@@ -130,11 +131,11 @@ void Source::note_flaw(const StoredTensor& tensor, std::string Flaws::*flaw,
 
 void Source::check_names() {
   std::vector<std::string> missing;
-  std::set<std::string_view> expected;
+  std::unordered_set<const ContainerTensor*> expected;
   for (const StoredTensor& tensor : layout_) {
     for (std::string& key : tensor.keys()) {
       if (const auto found = container_.find(key); found != container_.end()) {
-        expected.insert(found->first);
+        expected.insert(&found->second);
       } else {
         missing.push_back(std::move(key));
       }
@@ -142,7 +143,7 @@ void Source::check_names() {
   }
   std::vector<std::string> unknown;
   for (const auto& [name, tensor] : container_) {
-    if (!expected.contains(name)) unknown.push_back(name);
+    if (!expected.contains(&tensor)) unknown.push_back(name);
   }
   const std::string faults = name_faults(missing, unknown);
   if (faults.empty()) return;
@@ -217,7 +218,7 @@ void Source::bind_coded(const StoredTensor& tensor) {
   const Dims& shape = coded.stored->shape;
   std::vector<DecodedBlob::StoredPlane> planes;
   for (size_t plane = 0; plane < codec.planes.size(); ++plane) {
-    const auto& entry = entry_of(plane);
+    const auto& entry = plane == 0 ? codes : entry_of(plane);
     const Grid grid = check_plane(*coded.stored, plane, entry);
     const Chunk& chunk = entry.second.chunks.front();
     coded.planes.push_back({&chunks_.emplace_back(entry, chunk, chunks_.size()), grid});

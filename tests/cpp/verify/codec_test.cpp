@@ -250,7 +250,7 @@ TEST_F(Codecs, OneModelMixesFour) {
   EXPECT_FALSE(wide.config->contains("quantization_config"));
   const Verdict verdict = verify_pair(mixed, wide, {.logits = true}, {});
   EXPECT_TRUE(verdict.same && verdict.findings.empty());
-  EXPECT_EQ(verdict.logits.value_or(LogitsReport{.max_abs = 1}).max_abs, 0);
+  EXPECT_TRUE(verdict.logits && verdict.logits->max_abs == 0);
 
   std::ranges::find(layout, kQuery, &StoredTensor::name)->codec = nullptr;
   EXPECT_THAT([&] { quantization_config(sampled.model(), layout); },

@@ -59,21 +59,21 @@ class Int4 final : public Codec {
                .ragged = false}) {}
 
   void decode(const Window& window, const Lines<std::byte>& out) const override {
-    const auto& planes = window.planes;
+    const auto& cells = window.planes;
     for (int64_t row = 0; row < window.rows.size; ++row) {
       for (int64_t at = 0; at < window.columns.size; ++at) {
-        const int zero = nibble(planes[2].row(row), at / kGroup, (window.rows.begin + row) % 8);
-        const auto steps = static_cast<float>(nibble(planes[0].row(row), at / 8, at % 8) - zero);
-        put(out.line(row), at, steps * get<float>(planes[1].row(row), at / kGroup));
+        const int zero = nibble(cells[2].row(row), at / kGroup, (window.rows.begin + row) % 8);
+        const auto steps = static_cast<float>(nibble(cells[0].row(row), at / 8, at % 8) - zero);
+        put(out.line(row), at, steps * get<float>(cells[1].row(row), at / kGroup));
       }
     }
   }
 
   bool encode(const SourceLines& in, float /*peak*/, const Window& window,
               Loss* /*loss*/) const override {
-    const auto& planes = window.planes;
-    put(planes[3].first, 0, window.matrix.rows);
-    put(planes[3].first, 1, window.matrix.columns);
+    const auto& cells = window.planes;
+    put(cells[3].first, 0, window.matrix.rows);
+    put(cells[3].first, 1, window.matrix.columns);
     for (int64_t row = 0; row < in.count; ++row) {
       const std::vector<float> values = floats_of(in, row);
       if (!std::ranges::all_of(values, [](float x) { return std::isfinite(x); })) return false;
@@ -82,10 +82,10 @@ class Int4 final : public Codec {
         const float low = std::min(least, 0.F);
         const float scale = std::max((std::max(most, 0.F) - low) / 15, 1e-30F);
         const float zero = std::round(-low / scale);
-        put(planes[1].row(row), first / kGroup, scale);
-        put_nibble(planes[2].row(row), first / kGroup, row % 8, zero);
+        put(cells[1].row(row), first / kGroup, scale);
+        put_nibble(cells[2].row(row), first / kGroup, row % 8, zero);
         for (int64_t at = first; at < first + kGroup; ++at) {
-          put_nibble(planes[0].row(row), at / 8, at % 8, std::round(values[at] / scale) + zero);
+          put_nibble(cells[0].row(row), at / 8, at % 8, std::round(values[at] / scale) + zero);
         }
       }
     }
@@ -126,7 +126,7 @@ class Global final : public Codec {
                .precision = "int8",
                .label = "INT8 weights",
                .planes = {{"", {DType::kI8}, {1, 1}}, {"_global", {DType::kF32}, kWholeMatrix}},
-               .peak = Peak::kFusedMatrices}) {}
+               .peak_of = Peak::kFusedMatrices}) {}
 
   void decode(const Window& window, const Lines<std::byte>& out) const override {
     for (int64_t row = 0; row < window.rows.size; ++row) {
@@ -176,12 +176,12 @@ class Reordered final : public Codec {
                .writing = Writing::kNever}) {}
 
   void decode(const Window& window, const Lines<std::byte>& out) const override {
-    const auto& planes = window.planes;
+    const auto& cells = window.planes;
     for (int64_t row = 0; row < window.rows.size; ++row) {
       for (int64_t at = 0; at < window.columns.size; ++at) {
-        const auto scale = get<float>(planes[1].row(row), get<std::int32_t>(planes[2].first, at));
+        const auto scale = get<float>(cells[1].row(row), get<std::int32_t>(cells[2].first, at));
         put(out.line(row), at,
-            scale * static_cast<float>(nibble(planes[0].row(row), at / 8, at % 8) - 8));
+            scale * static_cast<float>(nibble(cells[0].row(row), at / 8, at % 8) - 8));
       }
     }
   }
