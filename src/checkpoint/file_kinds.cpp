@@ -109,7 +109,8 @@ std::string_view folder_part(std::string_view name) { return name.substr(0, name
 
 bool is_vocabulary(std::string_view name) {
   return is_usual_vocabulary(name) ||
-         is_any(name, {"tekken.json", "vocab.txt", "spiece.model", "sentencepiece.bpe.model"}) ||
+         is_any(name, {"tekken.json", "vocab.txt", "spiece.model", "sentencepiece.bpe.model",
+                       "sentencepiece.model", "spm.model", "source.spm", "target.spm"}) ||
          (is_at_top(name) &&
           (name.ends_with(".tiktoken") || name.starts_with("tokenizer.model.v")));
 }

@@ -23,8 +23,8 @@ std::uint64_t parse_seed(const std::string& text) {
 int write_sample(const SampleRequest& request, const Common& common) {
   if (common.open.config || common.open.carry || !common.open.prefer.empty()) {
     fail(
-        "sample reads no checkpoint, so --config and --prefer do not apply; give a config to "
-        "--model");
+        "sample reads no checkpoint, so --config and --prefer do not apply, nor --carry; give a "
+        "config to --model");
   }
   SampleOptions what = request.sample;
   what.download = common.open.download;

@@ -41,12 +41,15 @@ Payload locate_payload(const Chunk& chunk, DType dtype) {
   });
 }
 
-ContainerTensor folded(const ContainerTensor& tensor, const Dims& shape) {
+ContainerTensor folded(const ContainerTensor& tensor, const Dims& shape, int64_t& cuts) {
+  constexpr int64_t kMostCuts = 1 << 20;
   ContainerTensor result{tensor.dtype, shape, {}, tensor.computed_from};
   for (const Chunk& chunk : tensor.chunks) {
     const Payload payload = locate_payload(chunk, tensor.dtype);
-    for (const auto& [box, offset, strides] :
-         fold_box(chunk.box, payload.strides, tensor.shape, shape)) {
+    const auto parts = fold_box(chunk.box, payload.strides, tensor.shape, shape);
+    cuts += std::max<int64_t>(std::ssize(parts) - 1, 0);
+    if (cuts > kMostCuts) fail("the chunks fall into more parts than the limit of {}", kMostCuts);
+    for (const auto& [box, offset, strides] : parts) {
       result.chunks.push_back({box, chunk.blob, payload.offset + offset * size_of(tensor.dtype),
                                byte_extent(tensor.dtype, box.shape, strides), Chunk::Framing::kNone,
                                strides == row_major_strides(box.shape) ? Dims() : strides,

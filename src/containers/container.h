@@ -67,8 +67,8 @@ struct Payload {
 Payload locate_payload(const Chunk& chunk, DType dtype);
 
 // The same elements under a shape that joins neighbouring axes, as in tensor/fold.h. It reads the
-// chunks' framing.
-ContainerTensor folded(const ContainerTensor& tensor, const Dims& shape);
+// chunks' framing. `cuts` counts the chunks that this adds, of which too many are an error.
+ContainerTensor folded(const ContainerTensor& tensor, const Dims& shape, int64_t& cuts);
 
 // The bytes that a writer puts around a row-major payload.
 struct Frame {

@@ -234,6 +234,8 @@ const std::string& checked_name(const std::string& name) {
 
 }  // namespace
 
+bool SafetensorsFile::may_hold_pieces() const { return metadata.contains(std::string(kPiecesKey)); }
+
 SafetensorsFile read_safetensors(const BlobPtr& blob) {
   return in_context(blob->name(), [&] {
     const std::string text = read_header(*blob);

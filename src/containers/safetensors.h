@@ -13,6 +13,9 @@ namespace reloom {
 struct SafetensorsFile {
   Container tensors;  // One chunk each.
   std::map<std::string, std::string> metadata;
+
+  // Whether torch's distributed checkpoint wrote it, so that its tensors may be boxes of others.
+  [[nodiscard]] bool may_hold_pieces() const;
 };
 
 // Reads the header, and checks that the tensors fill the rest of the file exactly.

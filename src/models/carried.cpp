@@ -12,6 +12,10 @@ namespace reloom {
 namespace {
 
 constexpr std::string_view kDigits = "0123456789";
+// transformers 5 writes Infinity as an object with this key.
+constexpr std::string_view kFloatTag = "__float__";
+// Each costs memory, though a file's header states a thousand in a few bytes.
+constexpr int64_t kMostMatrices = 1 << 21;
 constexpr std::array kDtypeKeys = {"dtype", "torch_dtype"};
 // The second is MLX's, and the third an early spelling of compressed-tensors'.
 constexpr std::array kQuantizationKeys = {"quantization_config", "quantization",
@@ -58,6 +62,9 @@ std::string spelled(const std::string& prefix, const std::string& key) {
 // So that 1e6 and 1000000 are one value.
 std::string value_text(const Json& value) {
   if (value.is_number_float()) return fmt::format("{}", value.get<double>());
+  if (const Json* word = find_value(value, kFloatTag); word != nullptr && word->is_string()) {
+    return word->get<std::string>();
+  }
   std::string text;
   if (value.is_array()) {
     for (const Json& item : value) text += (text.empty() ? "" : ", ") + value_text(item);
@@ -74,7 +81,7 @@ void add_keys(const Json& object, const std::string& prefix,
     const Json& value = item.value();
     if (value.is_null() || is_incidental(item.key())) continue;
     const std::string key = spelled(prefix, item.key());
-    if (value.is_object()) {
+    if (value.is_object() && !value.contains(kFloatTag)) {
       add_keys(value, key + ".", keys);
     } else if (!key.ends_with("rope_scaling.rope_type") || value != "default") {
       // Two spellings that disagree both count.
@@ -107,12 +114,17 @@ std::shared_ptr<const Model> carried_model(const Json& config, std::vector<Carri
   for (CarriedTensor& tensor : tensors) order.emplace(sorting_key(tensor.name), &tensor);
   std::vector<Parameter> parameters;
   parameters.reserve(tensors.size());
+  int64_t matrices = 0;
   for (const auto& [key, tensor] : order) {
     Parameter& parameter = parameters.emplace_back();
     parameter.name = std::move(tensor->name);
     parameter.shape = tensor->shape;
     parameter.size = fold(tensor->shape);
     parameter.per_expert = parameter.size[kExpert] > 1;
+    matrices += parameter.size[kExpert];
+  }
+  if (matrices > kMostMatrices) {
+    fail("its tensors hold {} matrices, over the limit of {}", matrices, kMostMatrices);
   }
   return std::make_shared<const Model>(
       optional_value<std::string>(config, "model_type").value_or("unnamed"),

@@ -6,6 +6,7 @@
 
 #include "base/json_fwd.h"
 #include "models/model.h"
+#include "tensor/dtype.h"
 
 // A carried model has no family: each of its tensors is a parameter, under its own name.
 namespace reloom {
@@ -35,6 +36,11 @@ bool declares_quantization(const Json& config);
 void erase_quantization(Json& config);
 // Makes `config` say of that what `stored` does.
 void take_quantization(const Json& stored, Json& config);
+
+// Masks, positions and tables of tokens have the other dtypes that are not computed with.
+inline bool may_hold_codes(DType dtype) {
+  return !is_weight_dtype(dtype) && dtype != DType::kBool && size_of(dtype) < 8;
+}
 
 // States the dtype, also in each nested config that states one.
 void write_dtype(std::string_view dtype, Json& config);

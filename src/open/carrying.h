@@ -15,6 +15,9 @@ std::string reason_to_carry(const StatedSettings& config, const Supplied& suppli
 std::string reason_not_to_decode(const fs::path& folder, const Container& container,
                                  const StatedSettings& stored, const Json& config);
 
+// Whether any tensor looks quantized, by its dtype or its name.
+bool holds_codes(const Container& container);
+
 // How a container came about.
 enum class SavedBy : std::uint8_t {
   kExport,   // As a loader expects it.
@@ -24,10 +27,5 @@ enum class SavedBy : std::uint8_t {
 // Sets the checkpoint's source, config, inputs and what is said of it.
 void bind_carried(Checkpoint& checkpoint, Json config, Container container, SavedBy saved_by,
                   const std::string& reason, const Supplied& supplied);
-
-// Whether usual models give this name to their table of tokens.
-bool is_embedding_name(std::string_view name);
-
-constexpr std::string_view kHeadName = "lm_head.weight";
 
 }  // namespace reloom

@@ -8,7 +8,7 @@
 #include "base/text.h"
 #include "containers/dcp.h"
 #include "layouts/shard.h"
-#include "open/carrying.h"
+#include "open/carried_names.h"
 
 namespace reloom {
 namespace {

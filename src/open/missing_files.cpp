@@ -8,9 +8,10 @@
 
 #include "base/text.h"
 #include "checkpoint/folder.h"
+#include "containers/safetensors.h"
 #include "models/carried.h"
 #include "open/automodel_run.h"
-#include "open/carrying.h"
+#include "open/carried_names.h"
 
 namespace reloom {
 namespace {
@@ -49,6 +50,13 @@ std::string gap_in_series(const std::set<std::string>& names) {
     }
   }
   return "";
+}
+
+std::optional<int64_t> stated_bytes(const fs::path& folder) {
+  if (!is_present(folder / kIndexFile)) return std::nullopt;
+  const Json index = read_json_object(folder / kIndexFile);
+  const Json* metadata = find_value(index, "metadata");
+  return metadata == nullptr ? std::nullopt : optional_value<int64_t>(*metadata, "total_size");
 }
 
 std::string file_of(const Chunk& chunk) { return fs::path(chunk.blob->name()).filename(); }
@@ -251,6 +259,15 @@ void require_every_shard(const fs::path& folder, const Container& container) {
     if (blobs.insert(tensor.chunks[0].blob.get()).second) files.insert(file_of(tensor.chunks[0]));
     bytes += tensor.chunks[0].length;
   }
+  // Unless told that several ranks save, torch has them all write the same files.
+  if (!container.empty() &&
+      read_safetensors(container.begin()->second.chunks[0].blob).may_hold_pieces() &&
+      stated_bytes(folder) != bytes) {
+    fail(
+        "{} may hold one rank's pieces only: torch's distributed checkpoint wrote it, and no {} "
+        "gives its size as the total. Save with save_distributed=True, and give all ranks' files",
+        folder.string(), kIndexFile);
+  }
   const std::string gap = gap_in_series(files);
   if (!is_present(folder / kIndexFile)) {
     if (!gap.empty()) fail("{}: {}; copy or download it", folder.string(), gap);
@@ -263,11 +280,8 @@ void require_every_shard(const fs::path& folder, const Container& container) {
         "index or, if that file is the whole model, name it {}",
         folder.string(), kIndexFile, *unnumbered, kSingleWeightsFile);
   }
-  if (gap.empty()) return;
   // Releases' totals are often wrong, so one counts only where the numbers raise a doubt.
-  const Json index = read_json_object(folder / kIndexFile);
-  const Json* metadata = find_value(index, "metadata");
-  if (metadata != nullptr && optional_value<int64_t>(*metadata, "total_size") == bytes) return;
+  if (gap.empty() || stated_bytes(folder) == bytes) return;
   fail("{}: {} from {}. If the model is whole without it, set metadata.total_size there to {}",
        folder.string(), gap, kIndexFile, bytes);
 }

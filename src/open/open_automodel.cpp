@@ -96,7 +96,7 @@ std::optional<Checkpoint> open_automodel(const fs::path& path, const Supplied& s
   const auto config = merge_configs(home == places.end() ? std::nullopt : read_config_in(*home),
                                     supplied, checkpoint.notes);
   // Megatron's opener says what is wrong with an unfinished save of its own.
-  const std::string reason = config ? reason_to_carry(*config, supplied) : "";
+  std::string reason = config ? reason_to_carry(*config, supplied) : "";
   if (!sharded && (!config || !reason.empty()) && has_megatron_keys(folder)) return std::nullopt;
   if (!config) {
     fail("{} has no {}; give the model's with --config", folder.string(), kConfigFile);
@@ -110,6 +110,10 @@ std::optional<Checkpoint> open_automodel(const fs::path& path, const Supplied& s
   }
   if (!container) return std::nullopt;
   note_training_state(*saved, checkpoint);
+  // The config may be that of the quantized model that training started from.
+  if (reason.empty() && holds_codes(*container)) {
+    reason = reason_not_to_decode(folder, *container, *config, config->values);
+  }
   if (reason.empty()) {
     bind_family(*config, std::move(*container), sharded, supplied, checkpoint);
   } else {

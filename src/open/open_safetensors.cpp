@@ -157,10 +157,7 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
   Checkpoint checkpoint;
   checkpoint.path = folder;
   std::optional<StatedSettings> own = read_config_in(folder);
-  if (own && supplied.carry && (is_hooked_config(own->values) || is_openai_config(own->values))) {
-    fail("{} does not have Hugging Face's names, so it needs its family and cannot be carried",
-         folder.string());
-  }
+  const bool renamed = own && (is_hooked_config(own->values) || is_openai_config(own->values));
   if (own && is_hooked_config(own->values)) own = check_hooked(*own, folder, supplied);
   if (own && is_openai_config(own->values)) own = translate_openai(*own, folder);
   const auto config = merge_configs(own, supplied, checkpoint.notes);
@@ -172,6 +169,10 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
   std::string reason = reason_to_carry(*config, supplied);
   if (reason.empty()) reason = reason_not_to_decode(folder, container, describing, config->values);
   if (!reason.empty()) {
+    if (renamed) {
+      fail("{} does not have Hugging Face's names, so it needs its family and cannot be carried",
+           folder.string());
+    }
     Json settings = config->values;
     take_quantization(describing.values, settings);
     open_carried(std::move(settings), std::move(container), reason, supplied, named, checkpoint);

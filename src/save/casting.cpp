@@ -19,11 +19,6 @@ std::string_view module_of(std::string_view name) {
   return name.substr(0, end == std::string_view::npos ? 0 : end);
 }
 
-// Masks, positions and tables of tokens have the other dtypes.
-bool may_hold_codes(DType dtype) {
-  return !is_weight_dtype(dtype) && dtype != DType::kBool && size_of(dtype) < 8;
-}
-
 bool is_narrow_float(DType dtype) { return size_of(dtype) == 1 && name_of(dtype).starts_with('f'); }
 
 // Some tools leave config.json as it was.

@@ -169,8 +169,9 @@ const Container::value_type& Source::in_own_shape(const StoredTensor& tensor,
   const auto& [name, stored] = entry;
   if (!tensor.declared || (stored.computed_from && stored.shape == tensor.shape)) return entry;
   if (stored.shape != *tensor.declared) throw_error(shape_fault(entry, *tensor.declared));
-  return folded_.emplace_back(
-      name, in_context("tensor " + name, [&] { return folded(entry.second, tensor.shape); }));
+  return folded_.emplace_back(name, in_context("tensor " + name, [&] {
+                                return folded(entry.second, tensor.shape, cuts_);
+                              }));
 }
 
 void Source::bind_plain(const StoredTensor& tensor) {

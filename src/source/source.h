@@ -142,6 +142,7 @@ class Source {
   std::vector<const Blob*> computed_blobs_;
   std::vector<Storage> storage_;
   std::vector<Flaws> flaws_;
+  int64_t cuts_ = 0;  // The chunks that folding has added.
   bool tolerant_;
   std::string first_fault_;
 };

@@ -8,7 +8,7 @@ namespace {
 
 // Each expert costs a fragment, and a read of its own.
 constexpr int64_t kMostExperts = 1024;
-constexpr int64_t kLeastMatrix = 64;
+constexpr int64_t kLeastMatrix = 256;
 constexpr int64_t kMostBoxes = 1 << 16;
 
 // For each folded axis, the declared ones that it joins, innermost first and without those of

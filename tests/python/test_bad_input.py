@@ -128,14 +128,14 @@ def test_transposed_matrix_is_not_turned_back(refused, qwen):
     refused(qwen, name, "64", "24")
 
 
-def test_unsupported_family(refused, qwen):
+def test_an_unknown_family_cannot_go_to_megatron(refused, qwen):
     edit_config(qwen, model_type="mamba", architectures=["MambaForCausalLM"])
-    refused(qwen, "mamba", "qwen3_moe")
+    refused(qwen, "mamba", "qwen3_moe", layouts=["megatron"])
 
 
-def test_unsupported_quantization(refused, qwen):
+def test_an_unknown_quantization_cannot_go_to_megatron(refused, qwen):
     edit_config(qwen, quantization_config={"quant_method": "gptq", "bits": 4})
-    refused(qwen, "gptq")
+    refused(qwen, "gptq", layouts=["megatron"])
 
 
 def test_a_family_that_the_layout_cannot_hold(refused, qwen):

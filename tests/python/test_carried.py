@@ -21,8 +21,8 @@ DTYPES = [
     *("uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"),
 ]
 SHAPES = [
-    *[(), (1,), (37,), (5, 1), (1, 9), (33, 17), (3, 20, 7), (1, 12, 12), (1500, 1, 4)],
-    *[(1100, 9, 8), (4, 3, 2, 5, 5), (2, 1, 3, 1, 2, 2, 1, 3), (0,), (4, 0, 3)],
+    *[(), (1,), (37,), (5, 1), (1, 9), (33, 17), (3, 20, 17), (3, 4, 5), (1, 22, 12), (1500, 1, 4)],
+    *[(1100, 2, 3), (4, 3, 4, 5, 5), (2, 1, 3, 1, 2, 2, 1, 3), (0,), (4, 0, 3)],
 ]
 
 
@@ -332,9 +332,11 @@ def test_a_supplied_config(run, refuses, plain, tmp_path, out):
         run("convert", plain, out, *SMALL, "--overwrite", *options)
         return read_config(out)
 
+    edit_config(plain, limit=[0.0, float("inf")])
     own = read_config(plain)
     respelled = {"model_type": "novel", "hidden_size": 64, "use_cache": False, "dtype": "bfloat16"}
     respelled["rope_parameters"] = {"rope_theta": 1000000, "rope_type": "default"}
+    respelled["limit"] = [0, {"__float__": "Infinity"}]
     assert converted(*supplied(respelled)) == own
     for other in (own | {"rope_theta": 5.0}, {"rope_theta": 5.0}):
         refuses(plain, *supplied(other), naming=["rope_theta", "--prefer"])
@@ -361,8 +363,22 @@ def test_parts_and_resuming_give_the_same_bytes(run, command, tmp_path, out):
     assert folders.snapshot(out) == folders.snapshot(tmp_path / "parts") == expected
 
 
+def test_too_many_matrices_are_refused_at_once(run, tmp_path):
+    size = 1024 * 256
+    header = {
+        f"w{n}": {
+            "dtype": "U8",
+            "shape": [1024, 16, 16],
+            "data_offsets": [n * size, (n + 1) * size],
+        }
+        for n in range(2049)
+    }
+    source = write_header(tmp_path / "in", header, size=2049 * size)
+    assert "over the limit" in run("inspect", source, code=2).stderr
+
+
 def test_a_huge_first_axis_costs_no_memory(command, tmp_path, out):
-    shape = [4_000_000, 4, 16]
+    shape = [1_000_000, 16, 16]
     entry = {"dtype": "U8", "shape": shape, "data_offsets": [0, 256_000_000]}
     source = write_header(tmp_path / "in", {"w": entry}, size=256_000_000)
     options = ["--to", "hf", "--no-fsync", "--max-memory", "16MB"]

@@ -62,7 +62,7 @@ def own():
 @pytest.mark.parametrize("form", ["dcp", "ranks"])
 @pytest.mark.parametrize("name", TYPES)
 def test_ranks_consolidate(run, home, out, name, form):
-    config = ["--config", home / name / "hf/config.json"]
+    config = ["--config", home / name / ("hf" if form == "dcp" else "hf/config.json")]
     run("convert", home / name / form, out, *HF, *config, "--max-shard-size", "100kB")
     any_model.assert_same_model(out, home / name / "hf")
     if name == "gpt2":  # Its names in memory are its saved ones.
@@ -139,6 +139,27 @@ def test_a_save_of_part_of_the_base(run, refuses, home, saved, out):
     run("convert", source, out, *HF, "--config", base / "config.json")
 
 
+def test_names_are_measured_by_the_bases(run, refuses, home, saved, out):
+    base = home / "gpt2/hf"
+    tensors, config = read_tensors(base), read_config(base)
+    other = {f"{number}.kernel": t for number, t in enumerate(tensors.values())}
+    refuses(saved(other, **config), "--config", base, naming=["not like those"])
+    joined = {f"state.net.{name}": t for name, t in tensors.items()}
+    run("convert", saved(joined, **config), out, *HF, "--config", base)
+    assert_same_bits(out, base)
+
+
+def test_a_familys_save_in_a_quantization_that_cannot_be_decoded(run, fixtures, saved, out):
+    base = fixtures / "hf/automodel-qwen3-moe/hf"
+    config = read_config(base) | {"quantization_config": {"quant_method": "awq"}}
+    tensors = read_tensors(base)
+    assert "carried" not in run("inspect", saved(tensors, **config)).stdout
+    tensors["model.layers.0.self_attn.q_proj.qweight"] = torch.arange(12, dtype=torch.int32)
+    run("convert", saved(tensors, **config), out, "--to", "hf", "--no-fsync")
+    assert_same_bits(out, tensors)
+    assert read_config(out)["quantization_config"] == config["quantization_config"]
+
+
 @pytest.mark.parametrize("lost", ["1-*", "2-*", "4-*", "[34]-*", "[234]-*", "4-model-00002-*"])
 def test_a_missing_rank(refuses, home, tmp_path, lost):
     source = folders.copy(home / "qwen3_next/ranks", tmp_path / "in")
@@ -146,6 +167,27 @@ def test_a_missing_rank(refuses, home, tmp_path, lost):
         file.unlink()
     for config in ("hf", "hf/config.json"):
         refuses(source, "--config", home / "qwen3_next" / config, naming=["may lack a rank"])
+
+
+def test_ranks_that_wrote_over_each_other(run, refuses, home, tmp_path, out):
+    base = home / "gpt2/hf"
+    writer = dcp.HuggingFaceStorageWriter(tmp_path / "alone")
+    dcp.save(read_tensors(base), storage_writer=writer, no_dist=True)
+    run("convert", tmp_path / "alone", out, *HF, "--config", base)
+    assert_same_bits(out, base)
+    # The index counts every rank's bytes, and the file holds those of the last to write it.
+    index = (tmp_path / "alone/model.safetensors.index.json").read_text()
+    pieces = {name: t.chunk(2)[0].clone() for name, t in read_tensors(base).items()}
+    dcp.save(pieces, storage_writer=dcp.HuggingFaceStorageWriter(tmp_path / "clash"), no_dist=True)
+    (tmp_path / "clash/model.safetensors.index.json").write_text(index)
+    refuses(tmp_path / "clash", "--config", base, naming=["one rank's pieces"])
+
+
+def test_automodels_layout_is_written_and_read(run, fixtures, tmp_path, out):
+    base = fixtures / "hf/automodel-qwen3-moe/hf"
+    run("convert", base, tmp_path / "one", "--to", "automodel", "--carry", "--no-fsync")
+    run("convert", tmp_path / "one", out, *HF)
+    assert_same_bits(out, base)
 
 
 def test_ranks_with_no_evidence_need_a_whole_copy(run, refuses, home, tmp_path, out):

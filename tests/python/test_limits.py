@@ -131,7 +131,8 @@ def test_a_configs_text_is_escaped(run, qwen, tmp_path):
     assert json.loads((out / "config.json").read_text())[ESCAPES] == ESCAPES
     assert (out / "config.json").read_text().replace("\n", "").isprintable()
     edit_config(qwen, model_type=ESCAPES)
-    assert_inert(run("inspect", qwen, code=2))
+    assert_inert(run("inspect", qwen))
+    assert_inert(run("inspect", qwen, "--megatron-args", code=2))
 
 
 @pytest.mark.parametrize("more", [[], ["--json"]])

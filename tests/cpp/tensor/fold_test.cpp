@@ -37,7 +37,7 @@ TEST(Fold, MakesExpertsOfFewLargeMatricesOnly) {
   EXPECT_EQ(fold({8, 0, 3}), (Size{1, 0, 1}));
   EXPECT_EQ(fold({8, 32, 4, 16}), (Size{8, 32, 64}));
   EXPECT_EQ(fold({512, 1, 4}), (Size{1, 512, 4}));
-  EXPECT_EQ(fold({1'000'000, 8, 16}), (Size{1, 1'000'000, 128}));
+  EXPECT_EQ(fold({1'000'000, 32, 16}), (Size{1, 1'000'000, 512}));
 }
 
 TEST(Fold, AnyBoxInAnyOrderKeepsItsElements) {
@@ -47,7 +47,7 @@ TEST(Fold, AnyBoxInAnyOrderKeepsItsElements) {
     Dims shape;
     Box box;
     for (int64_t axis = up_to(5); axis > 0; --axis) {
-      shape.push_back(1 + up_to(4));
+      shape.push_back(1 + up_to(seed % 5 == 0 ? 7 : 4));
       const bool whole = up_to(1) == 0;
       box.origin.push_back(whole ? 0 : up_to(shape.back() - 1));
       box.shape.push_back(whole ? shape.back() : 1 + up_to(shape.back() - box.origin.back() - 1));
@@ -85,6 +85,7 @@ TEST(Fold, CutsOnlyWhereItMust) {
   EXPECT_EQ(count({500, 3, 40, 16}), 1);
   EXPECT_EQ(count({500, 2, 40, 16}), 1);
   EXPECT_EQ(count({500, 3, 20, 16}), 3);
+  EXPECT_THAT([] { unfold_box({{3}, {4}}, {12}, {3, 4}); }, fails_with("is no box"));
   EXPECT_THAT(
       [] {
         fold_box(Box::whole({70'000, 1}), {1, 1}, {70'000, 2}, {140'000});

@@ -28,6 +28,7 @@ def save_all(rank, home, models):
         weights, state = get_state_dict(model, torch.optim.AdamW(model.parameters(), lr=0))
         app = {"model": weights, "optim": state, "step": torch.tensor(7), "note": "text"}
         dcp.save({"app": app}, checkpoint_id=home / name / "dcp")
+        weights = {key: tensor.clone() for key, tensor in weights.items()}  # None may be shared.
         files = {key: 1 + ("layers.0." in key) for key in weights}
         writer = dcp.HuggingFaceStorageWriter(home / name / "ranks", files, save_distributed=True)
         dcp.save(weights, storage_writer=writer)

@@ -1,0 +1,193 @@
+#include "open/carried_names.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "base/text.h"
+#include "checkpoint/folder.h"
+#include "models/carried.h"
+
+namespace reloom {
+namespace {
+
+using NameSet = std::set<std::string, std::less<>>;
+
+// Each costs a pass, and no trainer nests more.
+constexpr int kMostPrefixes = 4;
+
+bool all_start_with(const Container& container, std::string_view prefix) {
+  return !container.empty() && container.begin()->first.starts_with(prefix) &&
+         container.rbegin()->first.starts_with(prefix);
+}
+
+// True if any name changed.
+template <typename Rename>
+bool rename_all(Container& container, Rename rename) {
+  Container renamed;
+  bool changed = false;
+  while (!container.empty()) {
+    auto node = container.extract(container.begin());
+    std::string name = rename(node.key());
+    changed |= name != node.key();
+    node.key() = std::move(name);
+    if (const auto result = renamed.insert(std::move(node)); !result.inserted) {
+      fail("it holds the tensor {} under two names", result.position->first);
+    }
+  }
+  container = std::move(renamed);
+  return changed;
+}
+
+bool remove_prefix(Container& container, std::string_view prefix) {
+  return all_start_with(container, prefix) &&
+         rename_all(container, [&](const std::string& name) { return name.substr(prefix.size()); });
+}
+
+// Names that a trainer's own model has, and no loader of Hugging Face folders.
+void refuse_trainers_own_names(const Container& container) {
+  for (const auto& [name, tensor] : container) {
+    if (name != "tok_embeddings.weight" && !name.ends_with(".experts.gate_and_up_projs")) continue;
+    fail(
+        "its names, such as {}, are a trainer's own and not Hugging Face's, and only a family "
+        "could translate them. Export it with that trainer",
+        name);
+  }
+}
+
+// As "q_proj.weight", which stays when a tower or a block is renamed.
+std::string_view ending_of(std::string_view name) {
+  const size_t dot = name.rfind('.');
+  return dot == std::string_view::npos || dot == 0 ? name
+                                                   : name.substr(name.rfind('.', dot - 1) + 1);
+}
+
+// Whether all the names are in `base` once a prefix, which may be empty, is removed. Then it is.
+bool fit_to_base(Container& container, const NameSet& base, bool tied) {
+  const std::string first = container.begin()->first;
+  size_t length = 0;
+  for (int depth = 0; depth <= kMostPrefixes; ++depth) {
+    const std::string prefix = first.substr(0, length);
+    const auto fits = [&](const auto& entry) {
+      const std::string_view name = std::string_view{entry.first}.substr(length);
+      return base.contains(name) || (tied && name == kHeadName);
+    };
+    if (!all_start_with(container, prefix)) return false;
+    if (std::ranges::all_of(container, fits)) {
+      remove_prefix(container, prefix);
+      return true;
+    }
+    length = first.find('.', length) + 1;
+    if (length == 0) return false;
+  }
+  return false;
+}
+
+// What releases hold and transformers does not load, such as multi-token prediction.
+bool may_be_absent(std::string_view name, const Json& config) {
+  constexpr std::string_view kLayer = "layers.";
+  const std::string_view rest = name.substr(std::min(name.find(kLayer), name.size()));
+  const auto layer = numbered(rest.substr(0, rest.find('.', kLayer.size())), kLayer);
+  const Json* layers = find_value(text_config(config), "num_hidden_layers");
+  return name.find("mtp") != std::string_view::npos ||
+         (layer && layers != nullptr && layers->is_number() && *layers <= *layer) ||
+         name.ends_with("inv_freq") || name.ends_with("scale_inv") ||
+         name.ends_with("position_ids") || name.ends_with(".masked_bias") ||
+         (name == kHeadName && ties_head(config));
+}
+
+// As when a trainer saves only what it trained.
+void refuse_part(const Container& container, const NameSet& base, const Json& config,
+                 const fs::path& folder) {
+  std::vector<std::string> missing;
+  for (const std::string& name : base) {
+    if (!container.contains(name) && !may_be_absent(name, config)) missing.push_back(name);
+  }
+  if (missing.empty()) return;
+  fail(
+      "it lacks {}, which the model in {} has. Save the whole model or, if it needs none of those, "
+      "give --config that folder's {} alone",
+      list_some(missing), folder.string(), kConfigFile);
+}
+
+// transformers' names in memory differ from its saved ones in a few modules, and another stack's
+// in most.
+void judge_other_names(const Container& container, const NameSet& base, const fs::path& folder,
+                       Checkpoint& checkpoint) {
+  std::set<std::string_view> endings;
+  for (const std::string& name : base) endings.insert(ending_of(name));
+  std::vector<std::string> others;
+  size_t alike = 0;
+  for (const auto& [name, tensor] : container) {
+    if (!base.contains(name)) others.push_back(name);
+    alike += endings.count(ending_of(name));
+  }
+  if (4 * alike < container.size()) {
+    fail(
+        "its names, such as {}, are not like those of the model in {}. Export it with its trainer "
+        "or, if transformers loads these, give --config that folder's {} alone",
+        others.front(), folder.string(), kConfigFile);
+  }
+  checkpoint.notes.push_back(printable(fmt::format(
+      "warning: the names stay as they were in memory, and {} lacks {}. transformers 5 loads its "
+      "own models under those, but an engine may not",
+      folder.string(), list_some(others))));
+}
+
+}  // namespace
+
+bool is_embedding_name(std::string_view name) {
+  constexpr std::string_view kSuffix = ".weight";
+  if (!name.ends_with(kSuffix)) return false;
+  name.remove_suffix(kSuffix.size());
+  name.remove_prefix(name.rfind('.') + 1);
+  return name == "embed_tokens" || name == "wte" || name == "word_embeddings" ||
+         name == "embeddings" || name == "embed_in" || name == "tok_embeddings" ||
+         name == "shared" || name == "embed";
+}
+
+void remove_wrappers(Container& container, Checkpoint& checkpoint) {
+  bool changed = rename_all(container, [](std::string name) {
+    name.insert(0, ".");
+    for (const std::string_view part :
+         {"._orig_mod.", "._checkpoint_wrapped_module.", "._fsdp_wrapped_module."}) {
+      for (size_t at = name.find(part); at != std::string::npos; at = name.find(part, at)) {
+        name.erase(at, part.size() - 1);
+      }
+    }
+    return name.substr(1);
+  });
+  // Further in, this may be a name of the model's own.
+  for (int depth = 0; depth < kMostPrefixes && remove_prefix(container, "module."); ++depth) {
+    changed = true;
+  }
+  if (changed) {
+    checkpoint.notes.emplace_back("what wrappers add to names, such as _orig_mod, is removed");
+  }
+  if (all_start_with(container, "base_model.model.")) {
+    fail(
+        "its names, such as {}, are those of a model inside PEFT's wrapper, which no loader takes. "
+        "Save the adapter with save_pretrained and give it with --lora, or merge it first",
+        container.begin()->first);
+  }
+}
+
+void check_trainers_names(Container& container, const Json& config, const Supplied& supplied,
+                          Checkpoint& checkpoint) {
+  // Transformer Engine's record of scaling, which no loader takes.
+  const auto extra = std::erase_if(
+      container, [](const auto& entry) { return entry.first.ends_with("._extra_state"); });
+  if (extra > 0) checkpoint.set_aside["extra state"] = static_cast<int64_t>(extra);
+  refuse_trainers_own_names(container);
+  if (!supplied.base || container.empty()) return;
+  const std::vector<std::string> names = supplied.tensor_names();
+  if (names.empty()) return;
+  const NameSet base(names.begin(), names.end());
+  if (!fit_to_base(container, base, ties_head(config))) {
+    judge_other_names(container, base, supplied.folder, checkpoint);
+  } else if (!supplied.tolerant) {  // A comparison must see what is missing.
+    refuse_part(container, base, config, supplied.folder);
+  }
+}
+
+}  // namespace reloom
