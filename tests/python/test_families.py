@@ -115,6 +115,7 @@ def test_a_mistral_with_layer_types_slides_where_transformers_does(references, t
     expected = Reference(folder, reference.input_ids, logits)
     assert_reloom_agrees(folder, expected)
     assert_transformers_agrees(converted(folder, tmp_path / "out", "hf"), expected)
+    assert_logits(reloom.torch.load(folder, dtype="f32")(reference.input_ids).logits, expected)
 
 
 @pytest.mark.parametrize(

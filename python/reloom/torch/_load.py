@@ -109,6 +109,8 @@ def _skeleton(weights: Weights, dtype: torch.dtype, layers: int | None, attentio
         settings.pop(key, None)
     if settings["model_type"] == "kimi_k2":  # transformers has the class, but not this name.
         settings["model_type"] = "deepseek_v3"
+    if settings["model_type"] == "mistral" and "layer_types" in settings:
+        settings["model_type"] = "ministral"  # As transformers reads it from a folder.
     if layers is not None:
         _keep_layers(settings, layers)
     config = transformers.AutoConfig.for_model(**settings)
