@@ -11,10 +11,13 @@ namespace reloom {
 // Adds scale * rows * columns^T to each of these experts' shares of a parameter.
 struct Update {
   size_t parameter = 0;
-  Range experts;  // The factors count theirs from the first of these.
+  Range experts;
   float scale = 1;
   Factor rows;
   Factor columns;
+  int64_t first_expert = 0;  // The factors' number for the first of `experts`.
+  // The factors are a convolution's: of its first axis, and of all the others in row-major order.
+  bool flat = false;
 };
 
 // Values that an adapter holds in full, such as modules_to_save and trained biases.

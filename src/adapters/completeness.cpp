@@ -62,6 +62,13 @@ void refuse_if_any(std::span<const std::string> names, std::string_view setting,
 
 }  // namespace
 
+void Omissions::refuse_any() const {
+  refuse_if_any(modules, "target_modules", "factors",
+                "say so with layers_to_transform or exclude_modules");
+  refuse_if_any(parameters, "target_parameters", "factors", "name the trained ones in full");
+  refuse_if_any(saved, "modules_to_save", "values", "name the trained ones in full");
+}
+
 void require_complete(const Targets& targets, const Model& model,
                       std::span<const StoredTensor* const> tensors, const Changes& changes) {
   Reached updated(model);
@@ -73,9 +80,7 @@ void require_complete(const Targets& targets, const Model& model,
     }
   }
   const Family& family = model.family("an adapter");
-  std::vector<std::string> modules;
-  std::vector<std::string> parameters;
-  std::vector<std::string> saved;
+  Omissions omitted;
   for (const StoredTensor* tensor : tensors) {
     const Piece& piece = tensor->pieces.front();
     const Parameter& parameter = model[piece.parameter];
@@ -88,22 +93,19 @@ void require_complete(const Targets& targets, const Model& model,
       const bool by_leaf = targets.saves_module(module.substr(module.rfind('.') + 1));
       const bool optional =
           parameter.keep_f32 || (is_one_expert && by_leaf && !replaced.has_experts());
-      if (!optional && !replaced.has_all(*tensor)) saved.push_back(tensor->name);
+      if (!optional && !replaced.has_all(*tensor)) omitted.saved.push_back(tensor->name);
     } else if (targets.has_parameter(tensor->name)) {
-      parameters.push_back(tensor->name);
+      omitted.parameters.push_back(tensor->name);
     } else if (is_module) {
       // Where no expert has factors, the first stands for the others against a slow pattern.
       const bool spared = is_one_expert && targets.is_pattern() && !updated.has_experts() &&
                           piece.region[kExpert].begin > 0;
       if (!spared && targets.has_module(describe_module(*tensor, parameter, family))) {
-        modules.push_back(module_of(tensor->name));
+        omitted.modules.push_back(module_of(tensor->name));
       }
     }
   }
-  refuse_if_any(modules, "target_modules", "factors",
-                "say so with layers_to_transform or exclude_modules");
-  refuse_if_any(parameters, "target_parameters", "factors", "name the trained ones in full");
-  refuse_if_any(saved, "modules_to_save", "values", "name the trained ones in full");
+  omitted.refuse_any();
 }
 
 }  // namespace reloom

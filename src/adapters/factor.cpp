@@ -132,7 +132,10 @@ std::shared_ptr<const FactorBlock> FactorCache::block(const Factor& factor, int6
   const Range indices = indices_with(factor, index);
   const int64_t values = experts.size * factor.rank * (indices.size + 2 * kCacheLine);
   const std::shared_ptr<Entry> entry =
-      entry_for({&factor, experts.begin, indices.begin}, values * size_of(DType::kF32));
+      entry_for({factor.blob.get(),
+                 {factor.offset, factor.length, factor.rank, factor.expert_step, factor.index_step,
+                  factor.rank_step, experts.begin, indices.begin}},
+                values * size_of(DType::kF32));
   const std::scoped_lock lock(entry->loading);
   if (!entry->block) entry->block = std::make_shared<FactorBlock>(factor, experts, indices);
   return entry->block;

@@ -1,11 +1,12 @@
 #pragma once
 
+#include <array>
 #include <list>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <string>
-#include <tuple>
+#include <utility>
 #include <vector>
 
 #include "base/fork.h"
@@ -62,11 +63,11 @@ bool have_same_values(const Factor& a, const Factor& b);
 // Reads blocks on demand, for any thread, and keeps the latest within a fixed amount of memory.
 class FactorCache {
  public:
-  // The block that holds this index of this expert. Factors are told apart by their addresses.
+  // The block that holds this index of this expert. Equal views of one tensor share their blocks.
   std::shared_ptr<const FactorBlock> block(const Factor& factor, int64_t expert, int64_t index);
 
  private:
-  using Key = std::tuple<const Factor*, int64_t, int64_t>;
+  using Key = std::pair<const Blob*, std::array<int64_t, 8>>;
   struct Entry {
     Key key;
     int64_t bytes = 0;

@@ -1,5 +1,6 @@
 #include "adapters/merge.h"
 
+#include "adapters/carried_tying.h"
 #include "adapters/merged_source.h"
 #include "adapters/tying.h"
 #include "checkpoint/folder.h"
@@ -11,16 +12,16 @@ namespace {
 // Unties `checkpoint` if the changes need that.
 Changes fit_changes(const AdapterSettings& settings, const Container& tensors,
                     Checkpoint& checkpoint) {
+  if (checkpoint.model().is_carried()) return fit_carried_changes(settings, tensors, checkpoint);
   if (!checkpoint.model().is_tied()) {
     return find_changes(settings, tensors, checkpoint);
   }
   Checkpoint apart = untied(checkpoint);
   Changes changes = find_changes(settings, tensors, apart);
-  spread_over_tie(apart.model(), settings, changes);
+  spread_over_tie(apart.model().embedding(), apart.model().head(), settings, changes);
   if (auto tied = retie(changes, apart.model(), checkpoint.model())) return std::move(*tied);
   checkpoint = std::move(apart);
-  checkpoint.notes.emplace_back(
-      "the adapter changes the tied embedding and head differently, so they are no longer tied");
+  checkpoint.notes.emplace_back(kUntiedNote);
   return changes;
 }
 

@@ -1,6 +1,7 @@
 #include "adapters/merged_source.h"
 
 #include "adapters/merged_tensor.h"
+#include "layouts/carried.h"
 #include "layouts/resolver.h"
 #include "source/replicas.h"
 
@@ -26,6 +27,12 @@ class Overlay {
     }
     container_.emplace(place.name, std::move(values));
     layout_.push_back(std::move(place));
+  }
+
+  // `blob` holds its values in f32.
+  void add_computed(StoredTensor place, const BlobPtr& blob) {
+    const Dims shape = place.shape;
+    add(std::move(place), {DType::kF32, shape, {{Box::whole(shape), blob, 0, blob->size()}}});
   }
 
   std::shared_ptr<const Source> finish() && {
@@ -102,6 +109,14 @@ std::shared_ptr<const Source> with_updates(const std::shared_ptr<const Source>& 
   for (size_t parameter = 0; parameter < by_parameter.size(); ++parameter) {
     std::vector<Update>& own = by_parameter[parameter];
     if (own.empty()) continue;
+    if (model.is_carried()) {
+      StoredTensor place = carried_tensor(model, parameter, model[parameter].name + " (merged)");
+      const BlobPtr blob = own[0].flat
+                               ? merged_kernel(shared, std::move(own[0]))
+                               : std::make_shared<MergedTensor>(shared, place, std::move(own));
+      overlay.add_computed(std::move(place), blob);
+      continue;
+    }
     const Storage& storage = base->storage(parameter);
     // Each tensor is laid out as the base is, so that a read of it is a plain read of that.
     Rows rows = concatenated(model, {parameter});
@@ -117,9 +132,7 @@ std::shared_ptr<const Source> with_updates(const std::shared_ptr<const Source>& 
     StoredTensor place = join_rows(model, model[parameter].name + " (merged)", rows,
                                    {.transposed = storage.transposed});
     const BlobPtr blob = std::make_shared<MergedTensor>(shared, place, std::move(own));
-    const Dims shape = place.shape;
-    overlay.add(std::move(place),
-                {DType::kF32, shape, {{Box::whole(shape), blob, 0, blob->size()}}});
+    overlay.add_computed(std::move(place), blob);
   }
   return std::move(overlay).finish();
 }
@@ -127,6 +140,7 @@ std::shared_ptr<const Source> with_updates(const std::shared_ptr<const Source>& 
 }  // namespace
 
 bool is_changed(const Source& merged, const Source& base, const std::string& name, int64_t expert) {
+  if (base.model()[base.model().index(name)].values() == 0) return false;
   // An adapter's tensors hold whole matrices, so the first fragment tells.
   const auto blob_in = [&](const Source& source) {
     return &source.fragments(source.model().index(name), expert).front().stored().blob();

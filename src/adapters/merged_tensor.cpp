@@ -11,6 +11,7 @@
 #include "base/made_once.h"
 #include "kernels/low_rank.h"
 #include "plan/output_tensor.h"
+#include "source/flat.h"
 #include "source/worker_pool.h"
 
 namespace reloom {
@@ -24,13 +25,13 @@ class MergeBase {
   [[nodiscard]] const Source& source() const { return *source_; }
   FactorCache& factors() { return factors_; }
 
-  void gather(const OutputTensor& tensor, const Box& box, std::byte* out) {
+  // Calls action(worker).
+  template <typename Action>
+  void gather(const Action& action) {
     const std::shared_lock lock(reading_.mutex());
     unsettled_ = true;
     Worker worker = pool_.take();
-    worker.requests.clear();
-    tensor.request(box, out, worker.requests);
-    noting_failure([&] { worker.gatherer.gather(worker.requests); });
+    noting_failure([&] { action(worker); });
     pool_.give_back(std::move(worker));
   }
 
@@ -120,7 +121,67 @@ std::vector<Probe> probed(const Factor& factor, int64_t expert, FactorCache& cac
   return products;
 }
 
+void add_product(FactorCache& cache, const Factor& by_line, const Factor& by_value, int64_t expert,
+                 float scale, Range lines, Range values, std::byte* to) {
+  const int64_t stride = values.size * kValueBytes;
+  for (int64_t line = lines.begin; line < lines.end();) {
+    const auto left = cache.block(by_line, expert, line);
+    const int64_t count = intersect(lines, left->indices()).size;
+    for (int64_t value = values.begin; value < values.end();) {
+      const auto right = cache.block(by_value, expert, value);
+      const int64_t length = intersect(values, right->indices()).size;
+      add_low_rank({left->at(expert, line), left->stride(), right->at(expert, value),
+                    right->stride(), by_line.rank, scale},
+                   {to + (line - lines.begin) * stride + (value - values.begin) * kValueBytes,
+                    stride, count, length});
+      value += length;
+    }
+    line += count;
+  }
+}
+
+// The range of values that a read covers.
+Range values_read(const Blob& blob, int64_t offset, std::span<std::byte> out) {
+  if (offset % kValueBytes != 0 || std::ssize(out) % kValueBytes != 0) {
+    fail("internal error: {} was read from within a value", blob.name());
+  }
+  return {offset / kValueBytes, std::ssize(out) / kValueBytes};
+}
+
+class MergedKernel final : public Blob {
+ public:
+  MergedKernel(std::shared_ptr<MergeBase> base, Update update)
+      : Blob(base->source().model()[update.parameter].name + " (merged)",
+             update.rows.length * update.columns.length * kValueBytes),
+        base_(std::move(base)),
+        update_(std::move(update)) {}
+
+  void settle(const Runner* runner) const override { base_->settle(runner); }
+
+ private:
+  void read_checked(int64_t offset, std::span<std::byte> out) const override {
+    const Range all = values_read(*this, offset, out);
+    base_->gather([&](Worker& worker) {
+      gather_flat(worker, base_->source().model(), update_.parameter, all, DType::kF32, out.data());
+    });
+    const int64_t length = update_.columns.length;
+    for (int64_t at = all.begin; at < all.end();) {
+      const Range values{at % length, std::min(length - at % length, all.end() - at)};
+      add_product(base_->factors(), update_.rows, update_.columns, 0, update_.scale,
+                  {at / length, 1}, values, out.data() + (at - all.begin) * kValueBytes);
+      at += values.size;
+    }
+  }
+
+  std::shared_ptr<MergeBase> base_;
+  Update update_;
+};
+
 }  // namespace
+
+BlobPtr merged_kernel(std::shared_ptr<MergeBase> base, Update update) {
+  return std::make_shared<MergedKernel>(std::move(base), std::move(update));
+}
 
 StackedLines::StackedLines(const StoredTensor& tensor)
     : has_experts(tensor.pieces.front().along[kExpert].axis != Along::kNowhere),
@@ -164,11 +225,8 @@ void MergedTensor::settle(const Runner* runner) const { base_->settle(runner); }
 const Source& MergedTensor::base() const { return base_->source(); }
 
 void MergedTensor::read_checked(int64_t offset, std::span<std::byte> out) const {
-  if (offset % kValueBytes != 0 || std::ssize(out) % kValueBytes != 0) {
-    fail("internal error: {} was read from within a value", name());
-  }
   const int64_t length = stack_.length;
-  const int64_t end = (offset + std::ssize(out)) / kValueBytes;
+  const int64_t end = values_read(*this, offset, out).end();
   std::byte* to = out.data();
   for (int64_t at = offset / kValueBytes; at < end;) {
     const int64_t expert = at / length / stack_.lines;
@@ -178,7 +236,12 @@ void MergedTensor::read_checked(int64_t offset, std::span<std::byte> out) const 
       lines.size = std::clamp(std::min(end - at, kSlabValues) / length, int64_t{1},
                               stack_.lines - lines.begin);
     }
-    base_->gather({&stored_, DType::kF32}, stack_.box(expert, lines, values), to);
+    base_->gather([&](Worker& worker) {
+      worker.requests.clear();
+      OutputTensor{&stored_, DType::kF32}.request(stack_.box(expert, lines, values), to,
+                                                  worker.requests);
+      worker.gatherer.gather(worker.requests);
+    });
     if (updates(expert)) add_update(expert, lines, values, to);
     at += lines.size * values.size;
     to += lines.size * values.size * kValueBytes;
@@ -187,29 +250,15 @@ void MergedTensor::read_checked(int64_t offset, std::span<std::byte> out) const 
 
 void MergedTensor::add_update(int64_t expert, Range lines, Range values, std::byte* to) const {
   const Update& update = *update_of(expert);
-  const int64_t own = expert - update.experts.begin;
+  const int64_t own = expert - update.experts.begin + update.first_expert;
   const Factor& by_line = stack_.are_rows ? update.rows : update.columns;
   const Factor& by_value = stack_.are_rows ? update.columns : update.rows;
-  const int64_t stride = values.size * kValueBytes;
-  for (int64_t line = lines.begin; line < lines.end();) {
-    const auto left = base_->factors().block(by_line, own, line);
-    const int64_t count = intersect(lines, left->indices()).size;
-    for (int64_t value = values.begin; value < values.end();) {
-      const auto right = base_->factors().block(by_value, own, value);
-      const int64_t length = intersect(values, right->indices()).size;
-      add_low_rank({left->at(own, line), left->stride(), right->at(own, value), right->stride(),
-                    by_line.rank, update.scale},
-                   {to + (line - lines.begin) * stride + (value - values.begin) * kValueBytes,
-                    stride, count, length});
-      value += length;
-    }
-    line += count;
-  }
+  add_product(base_->factors(), by_line, by_value, own, update.scale, lines, values, to);
 }
 
 std::vector<double> MergedTensor::update_energies(int64_t expert) const {
   const Update& update = *update_of(expert);
-  const int64_t own = expert - update.experts.begin;
+  const int64_t own = expert - update.experts.begin + update.first_expert;
   const Factor& by_line = stack_.are_rows ? update.rows : update.columns;
   const std::vector<Probe> products =
       probed(stack_.are_rows ? update.columns : update.rows, own, base_->factors());

@@ -26,6 +26,9 @@ struct StackedLines {
 class MergeBase;
 std::shared_ptr<MergeBase> make_merge_base(std::shared_ptr<const Source> source);
 
+// The f32 bytes of a parameter in row-major order, plus an update that is flat.
+BlobPtr merged_kernel(std::shared_ptr<MergeBase> base, Update update);
+
 // The f32 bytes of a tensor from join_rows: the base's values plus the updates, computed on each
 // read. The updates' rows are the tensor's, and no two have an expert in common.
 class MergedTensor final : public Blob {

@@ -13,14 +13,12 @@ namespace reloom {
 namespace {
 
 constexpr std::string_view kAutomodelAdapterFile = "automodel_peft_config.json";
-constexpr std::string_view kWayOut =
-    "Merge this adapter with PEFT's merge_and_unload, and convert the result";
 
 // clang-format off
 constexpr auto kKnownKeys = std::to_array<std::string_view>({
     // Read here.
-    "alpha_pattern", "ensure_weight_tying", "init_lora_weights", "lora_alpha", "lora_bias",
-    "peft_type", "peft_version", "r", "rank_pattern", "use_rslora",
+    "alpha_pattern", "ensure_weight_tying", "fan_in_fan_out", "init_lora_weights", "lora_alpha",
+    "lora_bias", "peft_type", "peft_version", "r", "rank_pattern", "use_rslora",
     // Read by Targets.
     "exclude_modules", "layers_pattern", "layers_to_transform", "modules_to_save",
     "target_modules", "target_parameters",
@@ -37,13 +35,13 @@ constexpr auto kInitsThatKeepTheBase =
 
 void refuse_variants(const Json& config) {
   if (const auto type = required_value<std::string>(config, "peft_type"); type != "LORA") {
-    fail("peft_type is {}, and only LORA is supported. {}", type, kWayOut);
+    fail("peft_type is {}, and only LORA is supported. {}", type, kMergeWithPeft);
   }
   for (const auto& item : config.items()) {
     const Json& value = item.value();
     const bool is_off = value.is_boolean() ? !value.get<bool>() : value.empty();
     if (is_off || std::ranges::count(kKnownKeys, item.key()) != 0) continue;
-    fail("'{}' is {}, which is not supported. {}", item.key(), json_brief(value), kWayOut);
+    fail("'{}' is {}, which is not supported. {}", item.key(), json_brief(value), kMergeWithPeft);
   }
   const Json* init = find_value(config, "init_lora_weights");
   if (init == nullptr || init->is_boolean()) return;
@@ -52,7 +50,7 @@ void refuse_variants(const Json& config) {
     fail(
         "init_lora_weights is '{}', so the adapter may belong to an altered base. Save it as a "
         "plain LoRA with path_initial_model_for_weight_conversion. Or: {}",
-        name, kWayOut);
+        name, kMergeWithPeft);
   }
 }
 
@@ -96,6 +94,7 @@ AdapterSettings read_peft(const Json& config) {
   if (const auto version = optional_value<std::string>(config, "peft_version")) {
     settings.expert_rule = rule_of_version(*version);
   }
+  settings.fan_in_fan_out = optional_value<bool>(config, "fan_in_fan_out").value_or(false);
   settings.has_bias = optional_value<bool>(config, "lora_bias").value_or(false);
   settings.targets = Targets(config);
   return settings;

@@ -14,6 +14,9 @@ namespace reloom {
 constexpr std::string_view kAdapterConfigFile = "adapter_config.json";
 constexpr std::string_view kAdapterWeightsFile = "adapter_model.safetensors";
 
+constexpr std::string_view kMergeWithPeft =
+    "Merge this adapter with PEFT's merge_and_unload, and convert the result";
+
 // Which axis of an expert's matrix lora_A runs along, where one adapter serves all the experts.
 // PEFT has changed this twice, and a square matrix does not show it.
 enum class ExpertRule : std::uint8_t {
@@ -32,6 +35,7 @@ struct AdapterSettings {
   bool ensures_tying = false;
   bool divides_expert_rank = false;  // By the number of experts for each token.
   ExpertRule expert_rule = ExpertRule::kUnversioned;
+  bool fan_in_fan_out = false;
   bool has_bias = false;  // lora_B has one.
   Targets targets;
 };

@@ -11,7 +11,8 @@
 #include "adapters/merged_source.h"
 #include "adapters/merged_tensor.h"
 #include "codecs/round_trip.h"
-#include "source/gatherer.h"
+#include "layouts/carried.h"
+#include "source/flat.h"
 
 namespace reloom {
 namespace {
@@ -197,6 +198,7 @@ class Patches {
       : merged_(merged), base_(base), roundings_(roundings) {
     std::vector<bool> covered(roundings.size());
     for (const StoredTensor& tensor : merged.layout()) {
+      if (tensor.codec) continue;
       const std::vector<Chunk>& chunks = merged.container().at(tensor.name).chunks;
       const auto* factored =
           chunks.empty() ? nullptr : dynamic_cast<const MergedTensor*>(chunks.front().blob.get());
@@ -230,7 +232,7 @@ class Patches {
 
   void add_replaced(size_t parameter) {
     const std::optional<Format>& rounding = roundings_[parameter];
-    if (!rounding) return;
+    if (!rounding || is_opaque(base_, parameter)) return;
     const Model& model = merged_.model();
     const std::string& name = model[parameter].name;
     const StoredTensor* tensor = nullptr;
@@ -238,8 +240,9 @@ class Patches {
       if (!is_changed(merged_, base_, name, expert)) continue;
       if (tensor == nullptr) {
         tensor = &tensors_.emplace_back(
-            join_rows(model, name, concatenated(model, {parameter}),
-                      {.transposed = merged_.storage(parameter).transposed}));
+            model.is_carried() ? carried_tensor(model, parameter, name)
+                               : join_rows(model, name, concatenated(model, {parameter}),
+                                           {.transposed = merged_.storage(parameter).transposed}));
       }
       add_whole(*tensor, *rounding, expert);
     }

@@ -82,6 +82,12 @@ bool Targets::has_parameter(std::string_view name) const {
   return ends_with_any(name, parameters_);
 }
 
+std::set<std::string> Targets::parameter_leaves() const {
+  std::set<std::string> leaves;
+  for (const std::string& name : parameters_) leaves.insert(name.substr(name.rfind('.') + 1));
+  return leaves;
+}
+
 bool Targets::saves_module(std::string_view name) const {
   while (!ends_with_any(name, saved_)) {
     const size_t dot = name.rfind('.');

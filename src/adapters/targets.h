@@ -29,6 +29,8 @@ class Targets {
 
   [[nodiscard]] bool has_module(const Module& module) const;
   [[nodiscard]] bool has_parameter(std::string_view name) const;
+  // The last parts of the names in target_parameters.
+  [[nodiscard]] std::set<std::string> parameter_leaves() const;
   // Whether modules_to_save names it, or a module that holds it.
   [[nodiscard]] bool saves_module(std::string_view name) const;
   // Testing a name is slow then.

@@ -53,11 +53,9 @@ bool are_alike(const Replacement& a, const Replacement& b) {
   return true;
 }
 
-// Removes the change to the head, and says whether it was the same as the embedding's.
 template <typename Change>
-bool drop_head(std::vector<Change>& changes, const Model& model) {
-  const size_t head = model.head();
-  const auto ours = change_to(changes, model.embedding());
+bool drop_change(std::vector<Change>& changes, size_t embedding, size_t head) {
+  const auto ours = change_to(changes, embedding);
   const auto theirs = change_to(changes, head);
   std::erase_if(changes, [&](const Change& change) { return parameter_of(change) == head; });
   return ours && theirs ? are_alike(*ours, *theirs) : !ours && !theirs;
@@ -65,30 +63,35 @@ bool drop_head(std::vector<Change>& changes, const Model& model) {
 
 }  // namespace
 
-Checkpoint untied(const Checkpoint& tied) {
-  Settings settings = tied.model().settings();
-  settings.set(kTied, false);
-  const auto model = std::make_shared<const Model>(settings);
+Checkpoint with_tied_copy(const Checkpoint& tied, const std::shared_ptr<const Model>& model,
+                          size_t embedding, size_t head) {
   Layout layout;
   Container container = tied.source->container();
   for (StoredTensor tensor : tied.source->layout()) {
     renumber(tensor, tied.model(), *model);
-    StoredTensor head = as_other(tensor, model->embedding(), model->head());
-    if (!head.pieces.empty()) {
-      container.emplace(head.name, container.at(tensor.name));
-      layout.push_back(std::move(head));
+    StoredTensor copy = as_other(tensor, embedding, head);
+    if (!copy.pieces.empty()) {
+      container.emplace(copy.name, container.at(tensor.name));
+      layout.push_back(std::move(copy));
     }
     layout.push_back(std::move(tensor));
   }
   Checkpoint checkpoint = tied;
   checkpoint.source = std::make_shared<Source>(model, std::move(layout), std::move(container));
+  return checkpoint;
+}
+
+Checkpoint untied(const Checkpoint& tied) {
+  Settings settings = tied.model().settings();
+  settings.set(kTied, false);
+  const auto model = std::make_shared<const Model>(settings);
+  Checkpoint checkpoint = with_tied_copy(tied, model, model->embedding(), model->head());
   checkpoint.config = std::make_shared<Json>(write_config(settings, *tied.config));
   return checkpoint;
 }
 
-void spread_over_tie(const Model& model, const AdapterSettings& settings, Changes& changes) {
-  const size_t embedding = model.embedding();
-  const size_t head = model.head();
+void spread_over_tie(size_t embedding, size_t head, const AdapterSettings& settings,
+                     Changes& changes) {
   for (const auto& [from, to] : {std::pair{embedding, head}, {head, embedding}}) {
     auto replacement = change_to(changes.replacements, from);
     if (replacement && (replacement->frozen || settings.ensures_tying) &&
@@ -99,10 +102,13 @@ void spread_over_tie(const Model& model, const AdapterSettings& settings, Change
   }
 }
 
+bool drop_head(Changes& changes, size_t embedding, size_t head) {
+  return drop_change(changes.updates, embedding, head) &&
+         drop_change(changes.replacements, embedding, head);
+}
+
 std::optional<Changes> retie(Changes changes, const Model& model, const Model& tied) {
-  if (!drop_head(changes.updates, model) || !drop_head(changes.replacements, model)) {
-    return std::nullopt;
-  }
+  if (!drop_head(changes, model.embedding(), model.head())) return std::nullopt;
   for (Update& update : changes.updates)
     update.parameter = tied.index(model[update.parameter].name);
   for (Replacement& replacement : changes.replacements) renumber(replacement.place, model, tied);

@@ -9,6 +9,7 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "cli/output.h"
+#include "models/tensor_names.h"
 #include "verify/causes.h"
 
 namespace reloom::cli {
@@ -41,15 +42,13 @@ struct Group {
   }
 };
 
-// Splits "layers.3.experts.down". A name outside the layers is left whole.
+// Splits "layers.3.experts.down", and a carried model's "h.3.ln_1.bias" as "h.N.ln_1.bias". A name
+// outside the layers is left whole.
 std::pair<std::optional<std::int64_t>, std::string> split_layer(const std::string& parameter) {
-  constexpr std::string_view kPrefix = "layers.";
-  const size_t dot = parameter.find('.', kPrefix.size());
-  if (parameter.starts_with(kPrefix) && dot != std::string::npos) {
-    const auto layer = parse_count(parameter.substr(kPrefix.size(), dot - kPrefix.size()));
-    if (layer) return {layer, parameter.substr(dot + 1)};
-  }
-  return {std::nullopt, parameter};
+  const std::optional<LayerName> layer = split_at_layer(parameter);
+  if (!layer) return {std::nullopt, parameter};
+  if (layer->list == "layers.") return {layer->number, std::string(layer->rest.substr(1))};
+  return {layer->number, fmt::format("{}N{}", layer->list, layer->rest)};
 }
 
 std::vector<Group> join_layers(std::span<const Finding> findings) {

@@ -7,6 +7,7 @@
 #include "cli/findings.h"
 #include "cli/output.h"
 #include "cli/subcommand.h"
+#include "base/json.h"
 #include "verify/causes.h"
 
 namespace reloom::cli {
@@ -28,11 +29,14 @@ double parse_number(const std::string& text) {
   return number;
 }
 
-std::string headline(const VerifyRequest& request, const Verdict& verdict) {
+std::string headline(const VerifyRequest& request, const Verdict& verdict, bool carried) {
   const bool alone = request.b.empty();
   if (!verdict.same && verdict.findings.empty()) return "Different: the logits are too far apart.";
   if (!verdict.same) {
     return (alone ? "Faulty: " : "Different: ") + count_of(std::ssize(verdict.findings), "finding");
+  }
+  if (alone && carried) {
+    return "Sound, as far as a carried model shows: no NaN, and no infinity in a weight matrix.";
   }
   if (alone) return "Sound: it is complete, with no NaN, no infinity and no tensor of zeros.";
   const auto differs = [](const Finding& finding) { return finding.cause != cause::kExpertsAlike; };
@@ -59,14 +63,15 @@ void print_how_to_repair(const VerifyRequest& request, const OpenOptions& open) 
   std::vector<std::string> words = {"reloom", "repair", request.a,
                                     "DST",    "--like", alone ? "BASE" : request.b};
   if (open.config) words.insert(words.end(), {"--config", open.config->string()});
+  if (open.carry) words.emplace_back("--carry");
   if (!open.prefer.empty()) words.insert(words.end(), {"--prefer", open.prefer});
   print_line(alone ? "To undo faults of arrangement, given the model that it was trained from:"
                    : "To undo faults of arrangement, if the first has them (or swap the two):");
   print_line("  " + shell_words(words));
 }
 
-void print_text(const VerifyRequest& request, const Verdict& verdict, const OpenOptions& open) {
-  print_line(headline(request, verdict));
+void print_text(const VerifyRequest& request, const Verdict& verdict, bool carried, const OpenOptions& open) {
+  print_line(headline(request, verdict, carried));
   for (const std::string& line : summarise(verdict.findings)) print_line("  " + line);
   if (verdict.logits) {
     print_logits(*verdict.logits);
@@ -78,29 +83,32 @@ void print_text(const VerifyRequest& request, const Verdict& verdict, const Open
   }
 }
 
-Verdict reach_verdict(const VerifyRequest& request, const Common& common) {
+// And whether it is of one carried model.
+std::pair<Verdict, bool> reach_verdict(const VerifyRequest& request, const Common& common) {
   Verdict verdict;
+  bool carried = false;
   if (request.b.empty()) {
     OpenOptions options = common.open;
     options.tolerant = true;
     options.lora = request.lora;
     const Weights weights = Weights::open(request.a, options);
     common.print_notes(weights.notes());
+    carried = optional_value<bool>(parse_json(weights.describe()), "carried").value_or(false);
     common.run([&](const RunOptions& run) { verdict = verify(weights, request.options, run); });
   } else {
     const Weights a = open_side(request.a, common.with_lora(request.lora), /*tolerant=*/true);
     const Weights b = open_side(request.b, common, /*tolerant=*/true);
     common.run([&](const RunOptions& run) { verdict = verify(a, b, request.options, run); });
   }
-  return verdict;
+  return {std::move(verdict), carried};
 }
 
 int run_verify(const VerifyRequest& request, const Common& common) {
-  const Verdict verdict = reach_verdict(request, common);
+  const auto [verdict, carried] = reach_verdict(request, common);
   if (request.json) {
     print_verbatim(verdict_json(verdict));
   } else {
-    print_text(request, verdict, common.open);
+    print_text(request, verdict, carried, common.open);
   }
   return verdict.same ? kDone : kDifferent;
 }

@@ -6,6 +6,7 @@
 
 #include "base/text.h"
 #include "checkpoint/folder.h"
+#include "models/tensor_names.h"
 #include "models/carried.h"
 
 namespace reloom {
@@ -135,16 +136,6 @@ void judge_other_names(const Container& container, const NameSet& base, const fs
 }
 
 }  // namespace
-
-bool is_embedding_name(std::string_view name) {
-  constexpr std::string_view kSuffix = ".weight";
-  if (!name.ends_with(kSuffix)) return false;
-  name.remove_suffix(kSuffix.size());
-  name.remove_prefix(name.rfind('.') + 1);
-  return name == "embed_tokens" || name == "wte" || name == "word_embeddings" ||
-         name == "embeddings" || name == "embed_in" || name == "tok_embeddings" ||
-         name == "shared" || name == "embed";
-}
 
 void remove_wrappers(Container& container, Checkpoint& checkpoint) {
   bool changed = rename_all(container, [](std::string name) {

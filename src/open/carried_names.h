@@ -1,16 +1,9 @@
 #pragma once
 
-#include <string_view>
-
 #include "open/opening.h"
 
 // What can be told of a carried model's names without its family.
 namespace reloom {
-
-constexpr std::string_view kHeadName = "lm_head.weight";
-
-// Whether usual models give this name to their table of tokens.
-bool is_embedding_name(std::string_view name);
 
 // Removes what torch's wrappers add to names. PEFT's wrapper is an error.
 void remove_wrappers(Container& container, Checkpoint& checkpoint);

@@ -11,6 +11,7 @@
 #include "models/carried.h"
 #include "models/family.h"
 #include "models/quantization.h"
+#include "models/tensor_names.h"
 #include "open/carried_names.h"
 
 namespace reloom {

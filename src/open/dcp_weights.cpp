@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "containers/dcp.h"
 #include "layouts/shard.h"
+#include "models/tensor_names.h"
 #include "open/carried_names.h"
 
 namespace reloom {

@@ -10,6 +10,7 @@
 #include "checkpoint/folder.h"
 #include "containers/safetensors.h"
 #include "models/carried.h"
+#include "models/tensor_names.h"
 #include "open/automodel_run.h"
 #include "open/carried_names.h"
 

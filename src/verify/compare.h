@@ -35,13 +35,14 @@ struct Difference {
   // On each side, whether or not the other has them too.
   std::array<int64_t, 2> non_finite{};
   std::array<int64_t, 2> huge{};
+  bool has_bounds = false;                  // Some such values are meant, and are not counted.
   double lowest_correlation = 1;            // Of any expert.
   std::vector<ExpertDifference> experts{};  // Empty if no value differs.
   // Set if every value on one side is the other side's, rounded to this dtype.
   std::optional<DType> rounded_to{};
 
   [[nodiscard]] bool is_ordinary() const {
-    return non_finite[0] + non_finite[1] + huge[0] + huge[1] == 0;
+    return !has_bounds && non_finite[0] + non_finite[1] + huge[0] + huge[1] == 0;
   }
 };
 

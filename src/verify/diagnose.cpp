@@ -4,6 +4,7 @@
 
 #include "layouts/resolver.h"
 #include "models/comparing.h"
+#include "verify/bounds.h"
 #include "verify/causes.h"
 #include "verify/copies.h"
 #include "verify/likeness.h"
@@ -18,8 +19,9 @@ double lowest_correlation(std::span<const Match> matches) {
 }
 
 // Biases and sinks may start at zero, and be trained from there.
-bool needs_values(const Parameter& parameter) {
-  return parameter.is_matrix() || parameter.use == Use::kNorm;
+// A carried model does not say which are those.
+bool needs_values(const Model& model, const Parameter& parameter) {
+  return model.is_carried() || parameter.is_matrix() || parameter.use == Use::kNorm;
 }
 
 class Diagnoser {
@@ -43,7 +45,8 @@ class Diagnoser {
     add_all(pairing.findings);
     diagnosis_.alike = pairing.alike;
     const std::vector<ParameterPair>& pairs = pairing.pairs;
-    const std::vector<Difference> differences = compare_values(first_, second_, pairs, runner_);
+    std::vector<Difference> differences = compare_values(first_, second_, pairs, runner_);
+    if (model_.is_carried()) excuse_bounds(first_, second_, pairs, differences, runner_);
     for (size_t pair = 0; pair < pairs.size(); ++pair) {
       differences_[pairs[pair].first] = &differences[pair];
     }
@@ -71,6 +74,7 @@ class Diagnoser {
 
   // A vector with a value for each of its rows: a router's correction, or a bias.
   [[nodiscard]] std::optional<size_t> follower_of(size_t weight) const {
+    if (model_.is_carried()) return std::nullopt;
     const bool router = model_[weight].use == Use::kRouter;
     const auto correction = router ? model_.beside(weight, "router.correction") : std::nullopt;
     const std::optional<size_t> follower = correction ? correction : model_.bias_of(weight);
@@ -151,7 +155,7 @@ class Diagnoser {
     if (!found) return false;
     const Match& match = found->experts[static_cast<size_t>(expert)];
     return match.misreading != 0 || match.expert != expert || match.scale ||
-           (match.zeroed && needs_values(model_[pair.first]));
+           (match.zeroed && needs_values(model_, model_[pair.first]));
   }
 
   void explain(const ParameterPair& pair, const Difference& difference,
@@ -159,7 +163,7 @@ class Diagnoser {
     const Parameter& parameter = model_[pair.first];
     const std::string name = parameter.name;
     // Copies on one side that are like their counterparts are just where its training began.
-    for (size_t side = 0; side < 2; ++side) {
+    for (size_t side = 0; side < 2 && !model_.is_carried(); ++side) {
       const Copies& copies = copies_of(pair, side);
       const bool shared = copies == copies_of(pair, 1 - side);
       if (!copies.any() || overwritten_[pair.first][side] || (shared ? side == 1 : unlike.empty()))
@@ -275,7 +279,7 @@ class Diagnoser {
       if (match.zeroed) experts.push_back(expert);
       ++expert;
     }
-    if (experts.empty() || !needs_values(parameter)) return;
+    if (experts.empty() || !needs_values(model_, parameter)) return;
     add(parameter.name, cause::kAllZero,
         which_experts(parameter, experts) + "on one side, in every value sampled");
   }

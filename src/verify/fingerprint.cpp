@@ -1,6 +1,7 @@
 #include "verify/fingerprint.h"
 
 #include "source/replicas.h"
+#include "verify/opaque.h"
 #include "verify/tiles.h"
 
 namespace reloom {
@@ -59,6 +60,10 @@ Fingerprint take_fingerprint(CheckedReader& reader, Runner& runner) {
   Fingerprint fingerprint{kVersion, {}};
   for (size_t index = 0; index < digests.size(); ++index) {
     fingerprint.parameters[source.model()[index].name] = digests[index];
+  }
+  const std::vector<size_t> opaque = opaque_parameters(source);
+  for (size_t index = 0; const uint64_t digest : digest_opaque(reader, opaque, runner)) {
+    fingerprint.parameters[source.model()[opaque[index++]].name] = digest;
   }
   return fingerprint;
 }

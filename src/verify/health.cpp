@@ -4,7 +4,10 @@
 #include <numeric>
 
 #include "base/text.h"
+#include "source/flat.h"
+#include "verify/bounds.h"
 #include "verify/causes.h"
+#include "verify/opaque.h"
 #include "verify/tiles.h"
 
 namespace reloom {
@@ -31,7 +34,19 @@ struct Condition {
 };
 
 bool is_non_finite(float value) { return !std::isfinite(value); }
+bool is_nan(float value) { return std::isnan(value); }
 bool is_huge(float value) { return std::isfinite(value) && std::abs(value) >= kHuge; }
+
+bool has_bounds(const Parameter& parameter) {
+  return parameter.use == Use::kRaw && may_hold_bounds(parameter);
+}
+
+int64_t count_nans(const Values& values, size_t parity) {
+  int64_t count = 0;
+  for (auto i = static_cast<int64_t>(parity); i < values.count; i += 2)
+    count += is_nan(values[i]) ? 1 : 0;
+  return count;
+}
 
 // Finds the first in row-major order, whatever order the tile has.
 Offenders locate(int64_t count, bool (*offends)(float), const LoadedTile& loaded,
@@ -47,6 +62,10 @@ Offenders locate(int64_t count, bool (*offends)(float), const LoadedTile& loaded
 }
 
 std::string describe(const Parameter& parameter, const Position& position) {
+  if (parameter.use == Use::kRaw) {
+    const int64_t row = position[kExpert] * parameter.size[kRow] + position[kRow];
+    return describe_position(parameter.shape, row * parameter.size[kColumn] + position[kColumn]);
+  }
   const bool matrix = parameter.is_matrix();
   return fmt::format("{}{} {}{}",
                      parameter.per_expert ? fmt::format("expert {}, ", position[kExpert]) : "",
@@ -67,9 +86,11 @@ void report(const Parameter& parameter, const Flaws& flaws, const Condition& con
         fmt::format("{} of {} values {} {}, the first at {}", found.count, parameter.values(),
                     found.count == 1 ? "is" : "are", what, describe(parameter, found.first)));
   };
-  add_any(cause::kNonFinite, condition.non_finite, "NaN or infinite");
+  add_any(cause::kNonFinite, condition.non_finite,
+          has_bounds(parameter) ? "NaN" : "NaN or infinite");
   if (condition.non_finite.count == 0)
     add_any(cause::kOutOfRange, condition.huge, fmt::format("beyond {:.0e}", kHuge));
+  if (parameter.use == Use::kRaw) return;  // Its zeros may be meant.
   std::vector<int64_t> zero;
   for (int64_t expert = 0; expert < parameter.size[kExpert]; ++expert) {
     if (!condition.non_zero[static_cast<size_t>(expert)]) zero.push_back(expert);
@@ -87,7 +108,11 @@ void report(const Parameter& parameter, const Flaws& flaws, const Condition& con
 std::vector<Finding> check_health(CheckedReader& reader, Runner& runner) {
   std::vector<size_t> all(reader.source().model().parameters().size());
   std::iota(all.begin(), all.end(), 0);
-  return check_health(reader, all, runner);
+  std::vector<Finding> findings = check_health(reader, all, runner);
+  for (Finding& finding : check_opaque(reader, opaque_parameters(reader.source()), runner)) {
+    findings.push_back(std::move(finding));
+  }
+  return findings;
 }
 
 std::vector<Finding> check_health(CheckedReader& reader, std::span<const size_t> parameters,
@@ -98,16 +123,24 @@ std::vector<Finding> check_health(CheckedReader& reader, std::span<const size_t>
   std::vector<ParameterPair> readable;
   for (const size_t index : parameters) {
     conditions[index].non_zero.resize(static_cast<size_t>(model[index].size[kExpert]));
-    if (source.flaws(index).missing.empty()) readable.push_back({index, index});
+    if (source.flaws(index).missing.empty() && !is_opaque(source, index))
+      readable.push_back({index, index});
   }
   std::mutex mutex;
   Tiling(source, source, readable, runner.memory())
       .scan(reader, runner, [&](const Tile& tile, const LoadedTile& loaded) {
         for (const Stretch& stretch : tile.stretches()) {
-          for (size_t parity = 0; const Census& census : count_values(loaded.values(stretch))) {
-            const size_t way = stretch.way[parity++];
-            const Offenders non_finite =
-                locate(census.non_finite, is_non_finite, loaded, stretch.region, way);
+          for (size_t parity = 0; Census census : count_values(loaded.values(stretch))) {
+            const size_t way = stretch.way[parity];
+            const bool bounded = has_bounds(model[tile.parameter[0][way]]);
+            if (bounded) {
+              census.huge = 0;
+              if (census.non_finite != 0)
+                census.non_finite = count_nans(loaded.values(stretch), parity);
+            }
+            ++parity;
+            const Offenders non_finite = locate(census.non_finite, bounded ? is_nan : is_non_finite,
+                                                loaded, stretch.region, way);
             const Offenders huge = locate(census.huge, is_huge, loaded, stretch.region, way);
             const std::scoped_lock lock(mutex);
             Condition& condition = conditions[tile.parameter[0][way]];

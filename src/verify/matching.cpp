@@ -8,7 +8,6 @@
 #include "base/stop_point.h"
 #include "base/text.h"
 #include "kernels/reductions.h"
-#include "models/modules/moe.h"
 #include "verify/causes.h"
 #include "verify/lookalikes.h"
 #include "verify/probe.h"
@@ -87,9 +86,13 @@ struct Evidence {
   }
 
   [[nodiscard]] Match match_at(size_t expert, const Candidate& place, const Sample& found) const {
-    return {first_misreading[place.view], static_cast<int64_t>(place.expert),
-            found.correlation(base[expert]), found.scale_from(base[expert]),
-            found.is_zero() != base[expert].is_zero()};
+    return {first_misreading[place.view],
+            static_cast<int64_t>(place.expert),
+            found.correlation(base[expert]),
+            found.scale_from(base[expert]),
+            found.is_zero() != base[expert].is_zero(),
+            {},
+            base[expert].is_zero()};
   }
 
   // Returns the correlation.
@@ -430,7 +433,10 @@ std::vector<ParameterMatch> match_parameters(const MatchJob& job, const Source& 
 int64_t matching_memory(const Model& model) {
   // The base's samples of a gate and its up, or the rows of both routers.
   const int64_t each = kSampleSize * int64_t{sizeof(float)} + int64_t{sizeof(Contest)};
-  const int64_t experts = model.settings()[kExperts];
+  int64_t experts = 0;
+  for (const Parameter& parameter : model.parameters()) {
+    experts = std::max(experts, parameter.size[kExpert]);
+  }
   // The rest is mostly where to find the elements of a hundred views.
   return 2 * (experts * each + Lookalikes::bytes_for(experts) + Gatherer::kScratch) + 6 * kMiB;
 }

@@ -27,6 +27,7 @@ struct Match {
   bool zeroed = false;  // On one side only.
   // Why the evidence does not settle it. The match is then the one with no fault.
   std::string doubt{};
+  bool base_is_zero = false;
 };
 
 struct ParameterMatch {

@@ -7,6 +7,8 @@
 #include "save/arrangement.h"
 #include "save/save.h"
 #include "source/replicas.h"
+#include "verify/carried.h"
+#include "verify/carried_views.h"
 #include "verify/causes.h"
 #include "verify/diagnose.h"
 #include "verify/likeness.h"
@@ -87,14 +89,14 @@ void refuse_any(std::span<const Finding> findings, std::initializer_list<std::st
   }
 }
 
-void refuse_unless_certain(const Model& model, const Diagnosis& diagnosis) {
+void refuse_unless_certain(const Model& model, const Diagnosis& diagnosis,
+                           std::vector<std::string> doubts) {
   refuse_any(diagnosis.findings, {cause::kMissing, cause::kNonFinite, cause::kAllZero});
   // Beside unrelated values, the base is more likely to be the wrong one, which is said below.
   if (std::ranges::count(diagnosis.findings, cause::kUnrelated, &Finding::cause) == 0) {
     refuse_any(diagnosis.findings, {cause::kOutOfRange});
   }
   if (!diagnosis.alike) refuse_any(diagnosis.findings, {cause::kConfig});
-  std::vector<std::string> doubts = doubts_about_partners(model, diagnosis);
   for (const std::optional<ParameterMatch>& found : diagnosis.matches) {
     if (!found) continue;
     const auto unsure = std::ranges::find_if(
@@ -115,6 +117,13 @@ void refuse_unless_certain(const Model& model, const Diagnosis& diagnosis) {
   refuse_any(diagnosis.findings, {cause::kUnrelated, cause::kExpertsCopied});
 }
 
+bool moves_values(const ParameterMatch& found) {
+  for (int64_t expert = 0; const Match& match : found.experts) {
+    if (match.misreading != 0 || match.expert != expert++) return true;
+  }
+  return false;
+}
+
 // A sample chose each arrangement. This holds every value that it moves against the base.
 void check_mended(const Source& mended, CheckedReader& base, const Diagnosis& diagnosis,
                   Runner& runner) {
@@ -123,13 +132,8 @@ void check_mended(const Source& mended, CheckedReader& base, const Diagnosis& di
   for (const std::optional<ParameterMatch>& found : diagnosis.matches) {
     if (!found) continue;
     const Parameter& parameter = model[found->parameter];
-    bool moves = false;
-    for (int64_t expert = 0; const Match& match : found->experts) {
-      moves |= match.misreading != 0 || match.expert != expert;
-      ++expert;
-    }
     // A router's rows were each looked for already.
-    if (moves && (parameter.use != Use::kRouter || parameter.keep_f32)) {
+    if (moves_values(*found) && (parameter.use != Use::kRouter || parameter.keep_f32)) {
       pairs.push_back({found->parameter, base.source().model().index(parameter.name)});
     }
   }
@@ -144,30 +148,9 @@ void check_mended(const Source& mended, CheckedReader& base, const Diagnosis& di
   }
 }
 
-}  // namespace
-
-RepairReport repair_checkpoint(const Checkpoint& broken, const Checkpoint& base,
-                               const fs::path& destination, Target target,
-                               const SaveOptions& options, const RunOptions& run) {
-  base.source->require_flawless();
-  if (target.layout.empty()) keep_layout(broken, target);
-  Checkpoint mended = broken;
-  mended.inputs.insert(mended.inputs.end(), base.inputs.begin(), base.inputs.end());
-  // Now, so that a wrong argument does not wait for the diagnosis.
-  (void)Arrangement(broken, target);
-  (void)Destination(destination, options.overwrite, mended.inputs);
-
-  Runner runner(run);
-  CheckedReader broken_reader(*broken.source);
-  CheckedReader base_reader(*base.source);
-  check_replicas(broken_reader, runner);
-  // It reads every value, so all CRCs have passed before any is written.
-  const Diagnosis diagnosis = diagnose(broken_reader, base_reader, Search::kThorough, runner);
-  refuse_unless_certain(broken.model(), diagnosis);
-  mended.source = mended_source(broken_reader, diagnosis.matches);
-  check_mended(*mended.source, base_reader, diagnosis, runner);
-
-  RepairReport report{save_checkpoint(mended, destination, target, options, run), {}};
+RepairReport report_of(SaveReport saved, const Diagnosis& diagnosis,
+                       std::span<const std::string> unrecognised) {
+  RepairReport report{std::move(saved), {}};
   std::vector<std::string> kept;
   for (const Finding& finding : diagnosis.findings) {
     if (finding.cause == cause::kScaled || finding.cause == cause::kConfig ||
@@ -181,13 +164,77 @@ RepairReport repair_checkpoint(const Checkpoint& broken, const Checkpoint& base,
     report.saved.notes.push_back(
         "warning: these findings are not faults of arrangement, and were kept: " + list_some(kept));
   }
-  if (const auto names = unrecognised_vectors(broken.model(), diagnosis); !names.empty()) {
+  if (!unrecognised.empty()) {
     report.saved.notes.push_back(
         "warning: these vectors bear little likeness to the base's, so a fault in them would go "
         "unseen; they were kept: " +
-        list_some(names));
+        list_some(unrecognised));
   }
   return report;
+}
+
+using Save = std::function<SaveReport(std::shared_ptr<const Source>)>;
+
+RepairReport repair_family(const Checkpoint& broken, const Checkpoint& base, const Save& save,
+                           Runner& runner) {
+  CheckedReader broken_reader(*broken.source);
+  CheckedReader base_reader(*base.source);
+  check_replicas(broken_reader, runner);
+  // It reads every value, so all CRCs have passed before any is written.
+  const Diagnosis diagnosis = diagnose(broken_reader, base_reader, Search::kThorough, runner);
+  refuse_unless_certain(broken.model(), diagnosis,
+                        doubts_about_partners(broken.model(), diagnosis));
+  const std::shared_ptr<const Source> mended = mended_source(broken_reader, diagnosis.matches);
+  check_mended(*mended, base_reader, diagnosis, runner);
+  return report_of(save(mended), diagnosis, unrecognised_vectors(broken.model(), diagnosis));
+}
+
+RepairReport repair_carried(const Checkpoint& broken, const Checkpoint& base, const Save& save,
+                            Runner& runner) {
+  CarriedComparison comparison(broken, base, Search::kThorough, runner);
+  const Model& viewed = comparison.view(0).source().model();
+  Diagnosis diagnosis = comparison.diagnosis();
+  std::vector<size_t> moved;
+  for (const std::optional<ParameterMatch>& found : diagnosis.matches) {
+    if (!found) continue;
+    if (moves_values(*found)) moved.push_back(found->parameter);
+    // A bias, or a norm that is centred on zero, may have been trained from there.
+    if (viewed[found->parameter].is_matrix() || !found->experts[0].base_is_zero) continue;
+    std::erase_if(diagnosis.findings, [&](const Finding& finding) {
+      return finding.cause == cause::kAllZero && finding.parameter == viewed[found->parameter].name;
+    });
+  }
+  refuse_unless_certain(viewed, diagnosis, comparison.doubts());
+  const std::shared_ptr<const Source> mended = mended_source(comparison.view(0), diagnosis.matches);
+  check_mended(*mended, comparison.view(1), diagnosis, runner);
+  std::vector<std::string> unrecognised = unrecognised_vectors(viewed, diagnosis);
+  for (std::string& name : comparison.changed_opaque()) unrecognised.push_back(std::move(name));
+  CheckedReader reader(*mended);
+  return report_of(save(with_values_of(comparison.turned(), reader, moved)), diagnosis,
+                   unrecognised);
+}
+
+}  // namespace
+
+RepairReport repair_checkpoint(const Checkpoint& broken, const Checkpoint& base,
+                               const fs::path& destination, Target target,
+                               const SaveOptions& options, const RunOptions& run) {
+  base.source->require_flawless();
+  const bool carried = are_carried(broken, base);
+  if (target.layout.empty()) keep_layout(broken, target);
+  Checkpoint mended = broken;
+  mended.inputs.insert(mended.inputs.end(), base.inputs.begin(), base.inputs.end());
+  // Now, so that a wrong argument does not wait for the diagnosis.
+  (void)Arrangement(broken, target);
+  (void)Destination(destination, options.overwrite, mended.inputs);
+
+  Runner runner(run);
+  const Save save = [&](std::shared_ptr<const Source> source) {
+    mended.source = std::move(source);
+    return save_checkpoint(mended, destination, target, options, run);
+  };
+  return carried ? repair_carried(broken, base, save, runner)
+                 : repair_family(broken, base, save, runner);
 }
 
 }  // namespace reloom

@@ -1,5 +1,6 @@
 #include "verify/tiles.h"
 #include "layouts/resolver.h"
+#include "source/flat.h"
 
 namespace reloom {
 namespace {
@@ -48,7 +49,8 @@ Tile arrange(const std::array<const Source*, 2>& sources, std::span<const Parame
 std::vector<ParameterPair> readable_parameters(const Source& source) {
   std::vector<ParameterPair> pairs;
   for (size_t index = 0; index < source.model().parameters().size(); ++index) {
-    if (source.flaws(index).missing.empty()) pairs.push_back({index, index});
+    if (source.flaws(index).missing.empty() && !is_opaque(source, index))
+      pairs.push_back({index, index});
   }
   return pairs;
 }

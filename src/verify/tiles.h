@@ -73,7 +73,7 @@ class Tiling {
   // Of one expert's share of one pair.
   Tiling(const Source& first, const Source& second, const ParameterPair& pair, int64_t expert,
          int64_t memory);
-  // Of every parameter that is not missing.
+  // Of every parameter that is neither missing nor opaque.
   Tiling(const Source& source, int64_t memory);
 
   [[nodiscard]] size_t size() const { return count_; }

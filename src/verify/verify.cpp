@@ -7,6 +7,7 @@
 #include "models/modules/decoder.h"
 #include "models/modules/mtp.h"
 #include "source/replicas.h"
+#include "verify/carried.h"
 #include "verify/causes.h"
 #include "verify/copies.h"
 #include "verify/diagnose.h"
@@ -100,7 +101,14 @@ Verdict verify_pair(const Checkpoint& first, const Checkpoint& second, const Ver
                     const RunOptions& run) {
   if (options.against) fail("--against compares one checkpoint with recorded logits, not two");
   check_gate(options);
+  if (options.logits) {
+    for (const Checkpoint* side : {&first, &second}) (void)side->model().family("--logits");
+  }
   Runner runner(run);
+  if (are_carried(first, second)) {
+    const CarriedComparison comparison(first, second, Search::kQuick, runner);
+    return judge(comparison.diagnosis().findings, std::nullopt, options);
+  }
   CheckedReader first_reader(*first.source);
   CheckedReader second_reader(*second.source);
   check_replicas(first_reader, runner);
@@ -119,6 +127,9 @@ Verdict verify_pair(const Checkpoint& first, const Checkpoint& second, const Ver
 
 Verdict verify_alone(const Checkpoint& checkpoint, const VerifyOptions& options,
                      const RunOptions& run) {
+  if (options.logits || options.against) {
+    (void)checkpoint.model().family(options.against ? "--against" : "--logits");
+  }
   if (options.logits && !options.against) {
     fail("--logits needs a second checkpoint; to compare one with recorded logits, use --against");
   }
@@ -132,6 +143,7 @@ Verdict verify_alone(const Checkpoint& checkpoint, const VerifyOptions& options,
   }
   check_replicas(reader, runner);
   std::vector<Finding> findings = check_health(reader, runner);
+  if (checkpoint.model().is_carried()) return judge(std::move(findings), logits, options);
   add_copies(reader, logits.has_value(), runner, findings);
   const int64_t held = checkpoint.model().layers(Tower::kMtp);
   if (const int64_t declared = declared_mtp_layers(checkpoint); declared > held) {

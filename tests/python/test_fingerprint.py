@@ -10,7 +10,7 @@ import torch
 
 import reloom
 from judges import folders
-from judges.tensors import edit_config, read_tensors
+from judges.tensors import edit_config, read_config, read_tensors
 
 TESTS = Path(__file__).resolve().parents[1]
 DOC = (TESTS.parent / "docs/fingerprint.md").read_text()
@@ -34,7 +34,10 @@ RENAMED = {
 
 def hashes(index, values):
     bits = np.where(values == 0, 0, values.view(np.uint32))
-    bits = np.where(np.isnan(values), 0x7FC00000, bits).astype(np.uint64)
+    return hashes_of_bits(index, np.where(np.isnan(values), 0x7FC00000, bits).astype(np.uint64))
+
+
+def hashes_of_bits(index, bits):
     x = (index + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     x = ((x ^ (x >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)) ^ bits
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -174,3 +177,27 @@ def test_a_tied_head_counts_once_and_must_be_equal(run, fixtures, fingerprint, t
     folders.edit_tensors(folder, {"lm_head.weight": embedding})
     untied = GOLDEN["qwen3-moe"]["parameters"]
     assert fingerprint(folder)["parameters"] == {k: v for k, v in untied.items() if k != "head"}
+
+
+def test_the_table_of_names_is_what_the_families_have(run, fingerprint, tmp_path):
+    table = DOC[DOC.index("| Within |") :].split("\n\n")[0].splitlines()[2:]
+    documented = {
+        within.strip(" `") + name
+        for _, within, names, *_ in (row.split("|") for row in table)
+        for name in re.findall(r"`(.+?)`", names)
+    }
+    found, types = set(), set()
+    for preset in re.findall(r"tiny-[\w.-]*\w", run("sample", "--help").stdout):
+        run("sample", tmp_path / preset, "--model", preset, "--no-fsync")
+        config = read_config(tmp_path / preset)
+        types.add(config["model_type"])
+        found |= fingerprint(tmp_path / preset)["parameters"].keys()
+        if "num_nextn_predict_layers" in config:
+            edit_config(tmp_path / preset, num_nextn_predict_layers=1)
+            deeper = tmp_path / f"{preset}-mtp"
+            run("sample", deeper, "--model", tmp_path / preset / "config.json", "--no-fsync")
+            found |= fingerprint(deeper)["parameters"].keys()
+    assert {re.sub(r"\.\d+\.", ".N.", name).removesuffix(".bias") for name in found} == documented
+    # A family without a tiny preset would escape that.
+    refusal = run("verify", tmp_path / preset, "--carry", "--logits", code=2).stderr
+    assert set(refusal.split("The families are ")[1].strip().split(", ")) == types

@@ -1,0 +1,129 @@
+#include "adapters/adapter_tensors.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+#include <span>
+#include <vector>
+
+#include "base/error.h"
+
+namespace reloom {
+
+std::string without_layer_wrappers(std::string name) {
+  for (size_t at = 0; (at = name.find(kLayerWrapper, at)) != std::string::npos;) {
+    name.erase(at, kLayerWrapper.size());
+  }
+  return name;
+}
+
+AdapterTensors::AdapterTensors(const Container& tensors) {
+  // PEFT's wrapper around the model.
+  constexpr std::string_view kModelWrapper = "base_model.model.";
+  if (tensors.empty()) fail("it holds no tensors");
+  for (const Entry& entry : tensors) {
+    const std::string& name = entry.first;
+    if (volume(entry.second.shape) == 0) {
+      fail(
+          "tensor {} has no values. ZeRO-3 saves such placeholders unless its parameters are "
+          "gathered first; save the adapter again",
+          name);
+    }
+    const size_t start = name.starts_with(kModelWrapper) ? kModelWrapper.size() : 0;
+    if (!unused_.emplace(name.substr(start), &entry).second) fail("{} is there twice", name);
+  }
+}
+
+const AdapterTensors::Entry* AdapterTensors::take(const std::string& name) {
+  const auto node = unused_.extract(name);
+  return node ? node.mapped() : nullptr;
+}
+
+AdapterTensors::Pair AdapterTensors::take_pair(const std::string& a, const std::string& b) {
+  const std::pair pair{take(a), take(b)};
+  if ((pair.first == nullptr) != (pair.second == nullptr)) {
+    fail("missing tensor {}; the adapter is incomplete", pair.first == nullptr ? a : b);
+  }
+  return pair;
+}
+
+// With bias="all", PEFT saves a module of modules_to_save and then, once more, the biases of its
+// trained and its retired copy.
+std::map<std::string, const AdapterTensors::Entry*> AdapterTensors::left() const {
+  std::map<std::string, const Entry*> left = unused_;
+  std::erase_if(left, [&](const auto& entry) {
+    const std::string& name = entry.first;
+    return (name.ends_with(".modules_to_save.bias") || name.ends_with(".original_module.bias")) &&
+           unused_.contains(module_of(module_of(name)) + ".bias");
+  });
+  return left;
+}
+
+void require_shape(const AdapterTensors::Entry& entry, const Dims& shape, std::string_view advice) {
+  const auto& [name, tensor] = entry;
+  if (!is_weight_dtype(tensor.dtype)) {
+    fail("tensor {} is {}, but an adapter must be bf16, f16 or f32", name, name_of(tensor.dtype));
+  }
+  if (tensor.shape == shape) return;
+  fail(
+      "tensor {} has shape {}, but the model and the adapter's config imply {}. Check that the "
+      "adapter was trained on this model{}",
+      name, to_string(tensor.shape), to_string(shape), advice);
+}
+
+Factor view_factor(const AdapterTensors::Entry& entry, Packing packing, int64_t experts,
+                   int64_t length, int64_t rank, std::string_view advice) {
+  const int64_t joined = checked_mul(experts, rank);
+  const int64_t each = checked_mul(length, rank);
+  const auto with = [&](const Dims& shape, int64_t by_expert, int64_t by_index, int64_t by_rank) {
+    require_shape(entry, shape, advice);
+    const Chunk& chunk = entry.second.chunks.front();
+    return Factor{entry.first, chunk.blob, entry.second.dtype, chunk.offset, experts,
+                  length,      rank,       by_expert,          by_index,     by_rank};
+  };
+  if (packing == Packing::kLoraA) return with({joined, length}, each, 1, length);
+  if (packing == Packing::kLoraB) return with({length, joined}, 1, joined, experts);
+  if (packing == Packing::kStackedA) return with({experts, length, rank}, each, rank, 1);
+  if (packing == Packing::kStackedB) return with({experts, rank, length}, each, 1, length);
+  return with({length}, 0, 1, 0);
+}
+
+Factor just_one() {
+  static constexpr float kOne = 1;
+  return {"one", memory_blob("one", std::as_bytes(std::span(&kOne, 1)), {}), DType::kF32, 0, 1, 1,
+          1};
+}
+
+float scale_of(const AdapterSettings& settings, const std::string& key, int64_t found,
+               int64_t divisor) {
+  std::vector<double> ranks = settings.ranks(key);
+  for (double& rank : ranks)
+    rank = divisor > 1 ? std::floor(rank / static_cast<double>(divisor)) : rank;
+  const auto rank = static_cast<double>(found);
+  if (found < 1 || std::ranges::count(ranks, rank) == 0) {
+    fail(
+        "the tensors for {} have rank {} but the config gives {}, so the scale that they were "
+        "trained with is unknown. Check that the adapter is this model's, then state it in "
+        "rank_pattern and alpha_pattern",
+        key, found, ranks.front());
+  }
+  // PEFT takes the first pattern that matches, but sorts the patterns when it saves them.
+  const std::vector<double> alphas = settings.alphas(key);
+  if (alphas.size() > 1) {
+    fail("alpha_pattern gives {} both {} and {}; keep the pattern that came first in training", key,
+         alphas[0], alphas[1]);
+  }
+  const double scale = alphas[0] / (settings.rank_stabilized ? std::sqrt(rank) : rank);
+  if (std::abs(scale) > std::numeric_limits<float>::max())
+    fail("the alpha of {} is too large", key);
+  if (static_cast<float>(scale) == 0) {
+    fail(
+        "the alpha of {} is {}, so its factors would change nothing. Set lora_alpha and "
+        "alpha_pattern in adapter_config.json to what training used",
+        key, alphas[0]);
+  }
+  return static_cast<float>(scale);
+}
+
+}  // namespace reloom
