@@ -160,6 +160,18 @@ class Inputs:
         return self._sample("qwen", QWEN3_30B)
 
     @functools.cached_property
+    def qwen_carried(self) -> Path:
+        """The very same files, under a model type that has no family."""
+        folder = self.home / "qwen-carried"
+        folder.mkdir()
+        for file in self.qwen.glob("model*"):
+            (folder / file.name).hardlink_to(file)
+        config = json.loads((self.qwen / "config.json").read_text())
+        config |= {"model_type": "unknown", "architectures": ["UnknownForCausalLM"]}
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
+    @functools.cached_property
     def one_layer(self) -> Path:
         """Only a config: the weights of a live model are made in memory."""
         file = self.home / "one-layer.json"

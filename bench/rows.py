@@ -136,6 +136,12 @@ ROWS = {
         "verify-changed",
         "read-changed",
     ),
+    "carried": at_most(
+        1.1, "Qwen3-MoE's tensors carried, HF to HF, against its family", "carried-hf", "qwen-hf"
+    ),
+    "carried-verify": at_most(
+        1.1, "`verify` of those tensors, against its family", "verify-carried", "verify-qwen"
+    ),
     "diagnose-scaling": at_most(
         4.5, "Diagnosing 384 unrelated experts, against 128", "diagnose-tripled", "diagnose"
     ),

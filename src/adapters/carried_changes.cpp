@@ -53,7 +53,7 @@ class CarriedFinder {
       }
     }
     for (const auto& [module, wrappers] : layers) take_products(module, wrappers);
-    for (const Product& product : products_) add_product(product);
+    for (const LoraProduct& product : products_) add_product(product);
     add_replacements();
     require_complete(settings_.targets, base_, names_, changed_names_, changes_);
     return std::move(changes_);
@@ -159,7 +159,7 @@ class CarriedFinder {
     }
     for (size_t depth = 0; const std::string& layer : wrappers) {
       const std::string name = parameters.empty() ? module + ".weight" : parameters[depth++];
-      const Product& product = products_.emplace_back(Product{
+      const LoraProduct& product = products_.emplace_back(LoraProduct{
           module, parameters.empty() ? module : name,
           tensors_.take_pair(layer + ".lora_A.weight", layer + ".lora_B.weight"), locate(name)});
       require_values(name, product.target);
@@ -171,7 +171,7 @@ class CarriedFinder {
     }
   }
 
-  void add_bias(const Product& product, const std::string& layer) {
+  void add_bias(const LoraProduct& product, const std::string& layer) {
     const Entry* values = tensors_.take(layer + ".lora_B.bias");
     if (values == nullptr) {
       if (settings_.has_bias)
@@ -190,7 +190,7 @@ class CarriedFinder {
   }
 
   // lora_A has the kernel's shape, and lora_B is a convolution of width 1.
-  void add_convolution(const Product& product) {
+  void add_convolution(const LoraProduct& product) {
     const auto [a, b] = product.factors;
     const Dims& shape = product.target.shape;
     const int64_t rank = first_extent(*a);
@@ -209,7 +209,7 @@ class CarriedFinder {
                 .flat = true});
   }
 
-  void add_product(const Product& product) {
+  void add_product(const LoraProduct& product) {
     const Dims& shape = product.target.shape;
     const bool is_module = product.key == product.module;
     if (is_module && shape.size() > 2) return add_convolution(product);
@@ -260,7 +260,7 @@ class CarriedFinder {
   const Checkpoint& base_;
   LiveNames names_;
   AdapterTensors tensors_;
-  std::vector<Product> products_;
+  std::vector<LoraProduct> products_;
   std::set<size_t> updated_;
   std::set<std::string> changed_names_;
   Changes changes_;

@@ -10,7 +10,7 @@
 namespace reloom {
 
 // The lora_A and lora_B of one tensor of a carried model.
-struct Product {
+struct LoraProduct {
   std::string module;
   std::string key;  // What the config's patterns name: the module, or one of its parameters.
   AdapterTensors::Pair factors;
@@ -20,7 +20,7 @@ struct Product {
 // Whether lora_A runs along the tensor's last axis, and lora_B along the one before. PEFT goes by
 // the module's class, which no file records. Factors of two lengths fit a matrix in one way alone,
 // and so show it for their like; a square matrix that nothing speaks for is an error.
-bool a_runs_along_last_axis(const Product& product, std::span<const Product> all,
+bool a_runs_along_last_axis(const LoraProduct& product, std::span<const LoraProduct> all,
                             const AdapterSettings& settings, const Json& config);
 
 }  // namespace reloom

@@ -3,11 +3,11 @@
 #include <memory>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "cli/comparing.h"
 #include "cli/findings.h"
 #include "cli/output.h"
 #include "cli/subcommand.h"
-#include "base/json.h"
 #include "verify/causes.h"
 
 namespace reloom::cli {
@@ -70,7 +70,8 @@ void print_how_to_repair(const VerifyRequest& request, const OpenOptions& open) 
   print_line("  " + shell_words(words));
 }
 
-void print_text(const VerifyRequest& request, const Verdict& verdict, bool carried, const OpenOptions& open) {
+void print_text(const VerifyRequest& request, const Verdict& verdict, bool carried,
+                const OpenOptions& open) {
   print_line(headline(request, verdict, carried));
   for (const std::string& line : summarise(verdict.findings)) print_line("  " + line);
   if (verdict.logits) {

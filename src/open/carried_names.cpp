@@ -6,8 +6,8 @@
 
 #include "base/text.h"
 #include "checkpoint/folder.h"
-#include "models/tensor_names.h"
 #include "models/carried.h"
+#include "models/tensor_names.h"
 
 namespace reloom {
 namespace {
