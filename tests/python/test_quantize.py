@@ -258,8 +258,7 @@ def test_every_fp8_code_and_a_zero_scale(qwen, tmp_path):
         ({EXPERT: torch.ones(160, 288)}, {}, f"unknown tensor {EXPERT}_scale_inv"),
         ({}, {"weight_block_size": [64, 128]}, "blocks of 64 x 128"),
         ({}, {"weight_block_size": [0, 128]}, "weight_block_size"),
-        ({}, {"weight_block_size": None}, "weight_block_size"),
-        ({}, {"activation_scheme": "static"}, "dynamic"),
+        ({}, {"weight_block_size": 128}, "not two numbers"),
         ({}, None, "no quantization_config"),
     ],
 )
@@ -271,6 +270,20 @@ def test_bad_fp8(run, qwen, tmp_path, tensors, settings, words):
     folders.assert_refused(
         run, tmp_path, "convert", source, tmp_path / "out", "--to", "hf", naming=[words]
     )
+
+
+@pytest.mark.parametrize(
+    "settings", [{"weight_block_size": None}, {"activation_scheme": "static"}, {"fmt": "e5m2"}]
+)
+def test_other_kinds_of_fp8_are_not_decoded(qwen, tmp_path, settings):
+    source = fp8_copy(qwen, tmp_path / "fp8")
+    stated = read_config(source)["quantization_config"] | settings
+    edit_config(source, quantization_config=stated)
+    out = reloom.convert(source, tmp_path / "out", "hf", fsync=False).path
+    assert_same_bits(out, source)
+    assert read_config(out)["quantization_config"] == stated
+    with pytest.raises(reloom.Error, match="carried"):
+        reloom.convert(source, tmp_path / "megatron", "megatron")
 
 
 @pytest.mark.parametrize("value", [math.nan, -math.inf, 3e38])

@@ -199,7 +199,7 @@ class Check:
         findings = []
         for finding in verify(self._copies[copy], live).findings:
             # Rounding to so coarse a grid can undo all of the training.
-            if finding.cause == "rounded" and re.search("mxfp4|fp8", finding.detail.lower()):
+            if finding.cause == "rounded" and not re.match("to b?f16;", finding.detail):
                 findings.append(dataclasses.replace(finding, cause="quantized"))
             elif finding.parameter == _MTP:
                 if self._mtp_layers:
