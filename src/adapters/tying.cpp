@@ -71,7 +71,9 @@ Checkpoint with_tied_copy(const Checkpoint& tied, const std::shared_ptr<const Mo
     renumber(tensor, tied.model(), *model);
     StoredTensor copy = as_other(tensor, embedding, head);
     if (!copy.pieces.empty()) {
-      container.emplace(copy.name, container.at(tensor.name));
+      for (size_t plane = 0; const std::string& key : copy.keys()) {
+        container.emplace(key, container.at(tensor.keys()[plane++]));
+      }
       layout.push_back(std::move(copy));
     }
     layout.push_back(std::move(tensor));

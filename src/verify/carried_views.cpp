@@ -106,7 +106,7 @@ std::shared_ptr<const Source> viewed_source(CheckedReader& reader, std::vector<P
     const std::optional<size_t> index = model->find(own.name);
     if (!index || (*model)[*index].size != own.size) continue;
     for (Piece& piece : layout.emplace_back(tensor).pieces) piece.parameter = *index;
-    container.insert(*source.container().find(tensor.name));
+    for (const std::string& key : tensor.keys()) container.insert(*source.container().find(key));
   }
   const auto pool = std::make_shared<WorkerPool>(reader);
   for (size_t index = 0; index < model->parameters().size(); ++index) {
@@ -138,7 +138,7 @@ std::shared_ptr<const Source> with_values_of(const Source& source, CheckedReader
   for (const StoredTensor& tensor : source.layout()) {
     if (!tensor.pieces.empty() && is_replaced[parameter_of(tensor)]) continue;
     layout.push_back(tensor);
-    container.insert(*source.container().find(tensor.name));
+    for (const std::string& key : tensor.keys()) container.insert(*source.container().find(key));
   }
   return std::make_shared<Source>(std::make_shared<Model>(model), std::move(layout),
                                   std::move(container));
