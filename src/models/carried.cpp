@@ -16,6 +16,8 @@ constexpr std::string_view kDigits = "0123456789";
 constexpr std::string_view kFloatTag = "__float__";
 // Each costs memory, though a file's header states a thousand in a few bytes.
 constexpr int64_t kMostMatrices = 1 << 21;
+// Each nested key repeats those around it.
+constexpr size_t kMostKeyBytes = 64 * kMiB;
 constexpr std::array kDtypeKeys = {"dtype", "torch_dtype"};
 // The second is MLX's, and the third an early spelling of compressed-tensors'.
 constexpr std::array kQuantizationKeys = {"quantization_config", "quantization",
@@ -76,13 +78,15 @@ std::string value_text(const Json& value) {
 }
 
 void add_keys(const Json& object, const std::string& prefix,
-              std::map<std::string, std::string>& keys) {
+              std::map<std::string, std::string>& keys, size_t& bytes) {
   for (const auto& item : object.items()) {
     const Json& value = item.value();
     if (value.is_null() || is_incidental(item.key())) continue;
     const std::string key = spelled(prefix, item.key());
+    bytes += key.size();
+    if (bytes > kMostKeyBytes) fail("the config's nested keys are over the limit of 64 MiB");
     if (value.is_object() && !value.contains(kFloatTag)) {
-      add_keys(value, key + ".", keys);
+      add_keys(value, key + ".", keys, bytes);
     } else if (!key.ends_with("rope_scaling.rope_type") || value != "default") {
       // Two spellings that disagree both count.
       const std::string text = value_text(value);
@@ -133,7 +137,8 @@ std::shared_ptr<const Model> carried_model(const Json& config, std::vector<Carri
 
 Settings carried_settings(const Json& config) {
   Settings settings;
-  add_keys(config, "", settings.foreign);
+  size_t bytes = 0;
+  add_keys(config, "", settings.foreign, bytes);
   return settings;
 }
 

@@ -25,7 +25,7 @@ constexpr auto kRows = std::to_array<KeptTensors>({
      "dots3_note ernie4_5_moe ernie4_5_vl_moe exaone_moe flint glm4_moe glm4_moe_lite glm4v_moe "
      "glm5_next glm_moe_dsa hunyuan_v1_moe hy_v3 hy_v4 hy_v4_vl kimi_k2 kimi_k25 kimi_linear "
      "mimo_v2_flash minicpm5_moe mistral_large4 muse_spark nemotron_h nemotron_h_omni param2moe "
-     "sarvam_mla sarvam_moe solar_open unlimited_ocr",
+     "sarvam_mla sarvam_moe solar_open unlimited_ocr deepseek_ocr2",
      ".gate.weight .gate.wg.weight .gate_weight"},
     {"bailing_hybrid glm5_next", ".A_log .dt_bias conv1d.weight"},
     {"glm5_next", "hc_attn_base hc_attn_scale hc_ffn_base hc_ffn_scale _hc.base _hc.scale"},
@@ -38,7 +38,10 @@ constexpr auto kRows = std::to_array<KeptTensors>({
     {"inkling_text inkling_mm_model", "sconv. .gate.bias .global_scale"},
     {"inkling2 inkling2_text inkling2_loop inkling2_loop_text",
      "sconv. convolution. .gate.bias .gate.weight query queries controllers. gate_proj.weight"},
-    {"mistral_large4", "lerope."},
+    {"mistral_large4", "lerope. rotary_emb.alpha"},
+    {"nemo_speechlm", "perception. audio_tower. multi_modal_projector. .gate.weight"},
+    {"qwen2_5_omni", "token2wav."},
+    {"xlnet", ".rel_attn. mask_emb"},
     {"muse_spark", "residual_gate."},
     {"voxtral", "embed_positions."},
     {"apertus1p5", "audio_tokenizer. vision_tokenizer."},
@@ -49,6 +52,7 @@ constexpr auto kRows = std::to_array<KeptTensors>({
     {"axk2 deepseek_v32 glm_moe_dsa mistral_large4", "indexer.weights_proj.", true},
     {"deepseek_v4", ".compressor. .weights_proj.", true},
     {"afmoe gpt_oss", "norm.weight", true},
+    {"inkling2_loop inkling2_loop_text", "message_gate. controllers.", true},
     {"longcat_flash", "classifier.weight", true},
     {"rwkv", ".time_decay .time_first", true},
     {"blip-2 instructblip instructblipvideo", "query_tokens", true},

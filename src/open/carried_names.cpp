@@ -118,16 +118,19 @@ void judge_other_names(const Container& container, const NameSet& base, const fs
   std::set<std::string_view> endings;
   for (const std::string& name : base) endings.insert(ending_of(name));
   std::vector<std::string> others;
-  size_t alike = 0;
+  std::vector<std::string> unlike;
   for (const auto& [name, tensor] : container) {
     if (!base.contains(name)) others.push_back(name);
-    alike += endings.count(ending_of(name));
+    if (!endings.contains(ending_of(name))) unlike.push_back(name);
   }
-  if (4 * alike < container.size()) {
+  // transformers renames nearly all of a few releases' tensors, but to its usual names.
+  const bool usual = std::ranges::any_of(
+      container, [](const auto& entry) { return entry.first.ends_with(".embed_tokens.weight"); });
+  if (!usual && 4 * unlike.size() > 3 * container.size()) {
     fail(
         "its names, such as {}, are not like those of the model in {}. Export it with its trainer "
         "or, if transformers loads these, give --config that folder's {} alone",
-        others.front(), folder.string(), kConfigFile);
+        unlike.back(), folder.string(), kConfigFile);
   }
   checkpoint.notes.push_back(printable(fmt::format(
       "warning: the names stay as they were in memory, and {} lacks {}. transformers 5 loads its "

@@ -85,7 +85,7 @@ Casting cast_carried(const Checkpoint& checkpoint, std::optional<DType> dtype) {
   const std::vector<bool> plain = find_plain(model, dtypes, casting.quantized);
   std::map<DType, Share> shares;
   for (size_t index = 0; index < dtypes.size(); ++index) {
-    if (!plain[index]) continue;
+    if (!plain[index] && dtypes[index] != DType::kF64) continue;
     shares[dtypes[index]].values += model[index].values();
     ++shares[dtypes[index]].tensors;
   }
@@ -96,7 +96,8 @@ Casting cast_carried(const Checkpoint& checkpoint, std::optional<DType> dtype) {
   const bool narrow =
       bf16.values + f16.values >= f32.values || bf16.tensors + f16.tensors > f32.tensors;
   const DType most = f16.values > bf16.values ? DType::kF16 : DType::kBF16;
-  casting.main = dtype.value_or(narrow ? most : DType::kF32);
+  const bool doubles = shares[DType::kF64].values > bf16.values + f16.values + f32.values;
+  casting.main = dtype.value_or(doubles ? DType::kF64 : narrow ? most : DType::kF32);
   if (!dtype) return casting;
 
   const F32Tensors wide(*checkpoint.config, *dtype);

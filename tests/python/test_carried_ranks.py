@@ -127,6 +127,8 @@ def test_the_config_follows_a_trainers_tensors(run, saved, own, out):
     stale = {"dtype": "bfloat16", "quantization_config": {"quant_method": "awq"}}
     run("convert", saved(own, **stale), out, *HF)
     assert read_config(out) == {"model_type": "novel", "dtype": "float32", "torch_dtype": "float32"}
+    run("convert", saved({name: t.double() for name, t in own.items()}), out, *HF, "--overwrite")
+    assert read_config(out)["dtype"] == "float64"
 
 
 def test_a_save_of_part_of_the_base(run, refuses, home, saved, out):
