@@ -59,7 +59,7 @@ struct Parameter {
   size_t stem = 0;  // The length of "layers.3.".
 
   // The name within its layer: "attention.q.bias".
-  [[nodiscard]] std::string_view local_name() const { return std::string_view(name).substr(stem); }
+  [[nodiscard]] std::string_view local_name() const { return std::string_view{name}.substr(stem); }
   [[nodiscard]] bool is_matrix() const { return !bias && use <= Use::kMatrix; }
   [[nodiscard]] bool is_projection() const { return !bias && use == Use::kProjection; }
   [[nodiscard]] bool is_expert_matrix() const { return per_expert && is_matrix(); }
