@@ -4,17 +4,10 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
+from reloom import _core
 from reloom._error import Error
 
 Wrapper = Callable[[object, str, list[int]], Any]
-
-_DTYPES = {
-    "bf16": "bfloat16",
-    "f16": "float16",
-    "f32": "float32",
-    "u8": "uint8",
-    "f8e4m3": "float8_e4m3fn",
-}
 
 
 def wrapper(framework: str) -> Wrapper:
@@ -22,14 +15,20 @@ def wrapper(framework: str) -> Wrapper:
     if framework not in ("torch", "numpy"):
         raise Error(f"unknown framework {framework!r}; choose torch or numpy")
     module = require(framework, f"the result needs {framework}; install it")
+    on_cpu = {"device": "cpu"} if framework == "torch" else {}
 
     def wrap(data: object, dtype: str, shape: list[int]) -> Any:
-        owner = module
-        if framework == "numpy" and dtype in ("bf16", "f8e4m3"):
-            owner = require(
-                "ml_dtypes", f"NumPy has no {dtype}; pass dtype='f32', or pip install ml_dtypes"
-            )
-        return module.from_dlpack(data).view(getattr(owner, _DTYPES[dtype])).reshape(shape)
+        owner, name = module, _core.torch_name(dtype)
+        if framework == "numpy" and name == "bool":
+            name = "bool_"
+        elif framework == "numpy" and name.startswith(("bfloat", "float8")):
+            remedy = "pass dtype='f32', or pip install ml_dtypes"
+            owner = require("ml_dtypes", f"NumPy has no {dtype}; {remedy}")
+        if not hasattr(owner, name):
+            raise Error(f"{framework} has no dtype for {dtype}")
+        if 0 in shape:
+            return module.empty(shape, dtype=getattr(owner, name), **on_cpu)
+        return module.from_dlpack(data).view(getattr(owner, name)).reshape(shape)
 
     return wrap
 

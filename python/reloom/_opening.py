@@ -15,17 +15,19 @@ def open(
     *,
     prefer: str | None = None,
     lora: StrPath | None = None,
+    carry: bool = False,
 ) -> Weights:
     """Recognises a checkpoint or hub id, and checks that it is complete. Reads headers only.
 
     `config` is a Hugging Face folder, hub id or JSON file that supplies what the checkpoint lacks.
     Where the two disagree, `prefer` must say which wins: "config" or "checkpoint".
     `lora` is a PEFT adapter's folder or hub id. It is merged into the weights as they are read.
+    A type with no family is carried, each tensor under its own name, and with `carry` any is.
 
     `path` may also be a transformers model. Each call then reads its values as they are by then.
     """
     if isinstance(path, str | os.PathLike):
-        return Weights(_options.open_core(path, config, prefer, lora=lora))
+        return Weights(_options.open_core(path, config, prefer, lora=lora, carry=carry))
     if config is not None or prefer is not None:
         raise Error("config and prefer are for a checkpoint; a model has its own config")
     if lora is not None:
@@ -33,7 +35,7 @@ def open(
     _options.require_model(path)
     from reloom.torch._state import ModelWeights
 
-    return ModelWeights(path)
+    return ModelWeights(path, carry)
 
 
 def convert(
@@ -44,8 +46,11 @@ def convert(
     config: StrPath | None = None,
     prefer: str | None = None,
     lora: StrPath | None = None,
+    carry: bool = False,
     **options: Any,
 ) -> SaveReport:
     """Opens `src` and saves it. Takes the keywords of `open` and `Weights.save`."""
     # A plain Weights, since a model need not be opened again for its one call.
-    return Weights(open(src, config, prefer=prefer, lora=lora)._core).save(dst, to, **options)
+    return Weights(open(src, config, prefer=prefer, lora=lora, carry=carry)._core).save(
+        dst, to, **options
+    )

@@ -31,10 +31,13 @@ def open_core(
     to_compare: bool = False,
     tolerant: bool = False,
     lora: StrPath | None = None,
+    carry: bool = False,
 ) -> _core.Weights:
     if not isinstance(path, str | os.PathLike):
         raise Error(f"expected a path or a hub id, not {type(path).__name__}")
-    return _core.open(path, config, prefer or "", _hub.download, to_compare, tolerant, lora)
+    return _core.open(
+        path, config, prefer or "", _hub.download, to_compare, tolerant, lora, bool(carry)
+    )
 
 
 def target(

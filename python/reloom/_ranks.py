@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -37,14 +37,15 @@ class MegatronParallel:
         )
 
 
-def model_of(config: Any) -> _core.Model:
-    """From a folder, hub id, JSON file, dict or transformers config."""
+def model_of(config: Any, *, carry: bool = False) -> _core.Model:
+    """From a folder, hub id, JSON file, dict or transformers config. A carried model has no
+    parameters yet."""
     if isinstance(config, str | os.PathLike):
-        return _core.Model.open(os.fspath(config), _hub.download)
+        return _core.Model.open(os.fspath(config), _hub.download, carry)
     values = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(values, Mapping):
         raise Error(f"config should be a path, a hub id or a dict, not {type(config).__name__}")
-    return _core.Model.parse(json.dumps(dict(values), default=str))
+    return _core.Model.parse(json.dumps(dict(values), default=str), carry)
 
 
 def headers_of(state: StateDict) -> list[tuple[str, str, list[int]]]:
@@ -63,12 +64,6 @@ def headers_of(state: StateDict) -> list[tuple[str, str, list[int]]]:
             )
         headers.append((name, str(value.dtype).removeprefix("torch."), list(value.shape)))
     return headers
-
-
-def mtp_signs(states: Iterable[StateDict]) -> list[str]:
-    """The few names that tell which multi-token prediction layers a model has."""
-    signs = (".eh_proj.", ".enorm.", ".embed_tokens.", ".shared_head.")
-    return sorted({name for state in states for name in state if any(s in name for s in signs)})
 
 
 def _is_quantized(tensor: Any) -> bool:
@@ -102,14 +97,15 @@ def from_megatron_ranks(
     sizes = (parallel or MegatronParallel())._core()
     if isinstance(state_dicts, Mapping):
         raise Error("state_dicts should be a list, with one state dict for each rank")
-    layers = json.loads(model.config())["num_hidden_layers"]
+    model.require_family("joining Megatron's ranks")
     if not state_dicts:
         raise Error("there are no ranks")
     ranks = [[given] if isinstance(given, Mapping) else list(given) for given in state_dicts]
-    model = _core.with_held_mtp(model, mtp_signs(state for chunks in ranks for state in chunks))
+    names = {name for chunks in ranks for state in chunks for name in state}
+    model = _core.with_held_mtp(model, list(names))
     shards, data = [], []
     for rank, chunks in enumerate(ranks):
-        places = sizes.places(layers, rank, len(state_dicts))
+        places = sizes.places(model.layers, rank, len(state_dicts))
         if len(chunks) != len(places):
             raise Error(f"rank {rank} has {len(chunks)} state dicts, but vpp is {len(places)}")
         for index, (state, place) in enumerate(zip(chunks, places, strict=True)):

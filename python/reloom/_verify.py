@@ -63,6 +63,7 @@ def verify(
     max_kl: float | None = None,
     config: StrPath | None = None,
     prefer: str | None = None,
+    carry: bool = False,
     threads: int | None = None,
     max_memory: Size | None = None,
 ) -> Verdict:
@@ -73,8 +74,8 @@ def verify(
     Of two paths, `config` serves one that is a Megatron checkpoint or does not open without it.
     """
     verdict = _core.verify(
-        _open(a, config, prefer, to_compare=b is not None),
-        None if b is None else _open(b, config, prefer),
+        _open(a, config, prefer, carry, to_compare=b is not None),
+        None if b is None else _open(b, config, prefer, carry),
         _core.VerifyOptions(logits, against, max_kl),
         _options.resources(threads, max_memory),
     )
@@ -89,6 +90,7 @@ def repair(
     to: str | None = None,
     config: StrPath | None = None,
     prefer: str | None = None,
+    carry: bool = False,
     dtype: str | None = None,
     quant: str | None = None,
     layer_keys: str | None = None,
@@ -103,7 +105,10 @@ def repair(
 
     `like` is the model that it was converted or trained from. Ambiguous evidence is an error.
     """
-    source, base = _open(broken, config, prefer), _open(like, config, prefer, tolerant=False)
+    source, base = (
+        _open(broken, config, prefer, carry),
+        _open(like, config, prefer, carry, tolerant=False),
+    )
     report = _core.repair(
         source,
         dst,
@@ -119,6 +124,7 @@ def _open(
     side: Weights | Source,
     config: StrPath | None,
     prefer: str | None,
+    carry: bool,
     *,
     to_compare: bool = True,
     tolerant: bool = True,
@@ -126,8 +132,10 @@ def _open(
     if isinstance(side, Weights):
         return side._current()
     if not isinstance(side, str | os.PathLike):
-        return _opening.open(side)._core
-    return _options.open_core(side, config, prefer, to_compare=to_compare, tolerant=tolerant)
+        return _opening.open(side, carry=carry)._core
+    return _options.open_core(
+        side, config, prefer, to_compare=to_compare, tolerant=tolerant, carry=carry
+    )
 
 
 def _findings(findings: list[_core.Finding]) -> list[Finding]:

@@ -4,10 +4,10 @@ import functools
 from importlib import import_module
 from typing import Any
 
+from reloom import _core
+
 __all__ = ["layer_spec", "mend_attention"]
 
-# transformers does not take it from the config. Megatron would use that of the other norms.
-LATENT_NORM_EPSILON = 1e-6
 # Transformer Engine fuses each norm into the projection after it.
 _LATENT_NORMS = ("q_layernorm", "kv_layernorm", "linear_q_up_proj", "linear_kv_up_proj")
 
@@ -18,7 +18,8 @@ def _mended(attention: Any) -> type:
         attention.__init__(self, *args, **options)
         for name in _LATENT_NORMS:
             if hasattr(module := getattr(self, name, None), "eps"):
-                module.eps = LATENT_NORM_EPSILON  # type: ignore[union-attr]
+                # transformers does not take it from the config, and Megatron would.
+                module.eps = _core.latent_norm_epsilon()  # type: ignore[union-attr]
 
     def resolve_norms(self: Any, submodules: Any) -> Any:
         if self.config.q_lora_rank is not None:

@@ -28,6 +28,7 @@ class _Job:
     config: StrPath | None
     prefer: str | None
     lora: StrPath | None
+    carry: bool
     base: StrPath | None
     dtype: str | None
     quant: str | None
@@ -41,7 +42,9 @@ class _Job:
     def take(
         self, step: str, part: tuple[int, int] | None = None, *, dry_run: bool = False
     ) -> SaveReport:
-        core = _options.open_core(self.src, self.config, self.prefer, lora=self.lora)
+        core = _options.open_core(
+            self.src, self.config, self.prefer, lora=self.lora, carry=self.carry
+        )
         options = _weights.save_options(
             self.max_shard_size, dry_run, self.overwrite, True, self.base, self.resume, part
         )
@@ -58,6 +61,7 @@ def convert(
     config: StrPath | None = None,
     prefer: str | None = None,
     lora: StrPath | None = None,
+    carry: bool = False,
     base: StrPath | None = None,
     dtype: str | None = None,
     quant: str | None = None,
@@ -86,6 +90,7 @@ def convert(
         config=config and _located(config, weights=False),
         prefer=prefer,
         lora=lora and _located(lora, weights=False),
+        carry=carry,
         base=base and _located(base, weights=True),
         dtype=dtype,
         quant=quant,

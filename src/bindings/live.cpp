@@ -15,6 +15,8 @@
 #include "base/buffer.h"
 #include "base/json.h"
 #include "bindings/arrays.h"
+#include "bindings/facts.h"
+#include "bindings/traces.h"
 #include "kernels/magnitude.h"
 #include "layouts/megatron/launch.h"
 #include "layouts/megatron/settings.h"
@@ -26,6 +28,7 @@
 #include "models/config.h"
 #include "models/launch.h"
 #include "open/restoring_mtp.h"
+#include "source/replicas.h"
 
 namespace reloom::python {
 namespace {
@@ -69,24 +72,9 @@ Weights join(const ModelDescription& model, const Shards& shards,
   return WeightsAccess::make(std::move(checkpoint));
 }
 
-// Name, dtype, the whole's shape, and for each axis the begin and size of each run that is held.
-using Runs = std::vector<std::vector<std::pair<int64_t, int64_t>>>;
-using PartHeader = std::tuple<std::string, std::string, Shape, Runs>;
-
 std::shared_ptr<Shard> shard_of_module(const ModelDescription& model,
                                        const std::vector<PartHeader>& parts, bool partial) {
-  HeldTensors held;
-  for (const PartHeader& part : parts) {
-    in_context("tensor " + std::get<0>(part), [&] {
-      const auto& [name, dtype, whole, axes] = part;
-      HeldTensor& tensor = held[name] = {dtype_named(dtype), Dims(whole), {}};
-      for (const auto& runs : axes) {
-        tensor.runs.emplace_back();
-        for (const auto& [begin, size] : runs) tensor.runs.back().push_back({begin, size});
-      }
-    });
-  }
-  return std::make_shared<Shard>(module_shard(*model.model, held, partial));
+  return std::make_shared<Shard>(module_shard(*model.model, held_tensors(parts), partial));
 }
 
 void bind_places(nb::module_& module) {
@@ -120,18 +108,23 @@ void bind_places(nb::module_& module) {
 }
 
 void bind_model(nb::module_& module) {
-  nb::class_<ModelDescription>(module, "Model")
+  nb::class_<ModelDescription> model(module, "Model");
+  bind_facts(module, model);
+  model
       .def_static(
           "open",
-          [](const fs::path& path, const Downloader& download) {
-            const OpenOptions options{.config = path, .download = wrap(download)};
+          [](const fs::path& path, const Downloader& download, bool carry) {
+            const OpenOptions options{.config = path, .download = wrap(download), .carry = carry};
             const nb::gil_scoped_release released;
             return public_call([&] { return describe_model(options); });
           },
-          "path"_a, "download"_a)
+          "path"_a, "download"_a, "carry"_a)
       .def_static(
-          "parse", [](const std::string& text) { return describe_model(parse_json(text)); },
-          "text"_a)
+          "parse",
+          [](const std::string& text, bool carry) {
+            return describe_model(parse_json(text), carry);
+          },
+          "text"_a, "carry"_a = false)
       .def("config",
            [](const ModelDescription& self) { return json_text(*self.checkpoint.config); })
       .def(
@@ -201,19 +194,21 @@ void bind_model(nb::module_& module) {
       .def(
           "take_companions",
           [](ModelDescription& self, const Weights& weights) {
-            self.checkpoint.companions = WeightsAccess::checkpoint(weights).companions;
+            self.set_companions(WeightsAccess::checkpoint(weights).companions);
           },
           "weights"_a)
       .def(
           "take_companions",
           [](ModelDescription& self, const ModelDescription& other) {
-            self.checkpoint.companions = other.checkpoint.companions;
+            self.set_companions(other.checkpoint.companions);
           },
           "model"_a)
       .def(
           "add_companion",
           [](ModelDescription& self, const std::string& name, const std::string& text) {
-            self.checkpoint.companions[name] = string_blob(name, text);
+            Companions companions = self.checkpoint.companions;
+            companions[name] = string_blob(name, text);
+            self.set_companions(std::move(companions));
           },
           "name"_a, "text"_a)
       .def("join", join, "shards"_a, "data"_a, "layout"_a, "experts"_a.none() = nb::none());
@@ -325,6 +320,21 @@ void bind_exchange(nb::module_& module) {
           "tensor"_a, "out"_a.noconvert(), "resources"_a);
 }
 
+Weights open_for_live(const ModelDescription& model, const fs::path& path,
+                      const Downloader& download, const std::string& prefer, bool tolerant) {
+  const OpenOptions options{.prefer = prefer, .download = wrap(download), .tolerant = tolerant};
+  const nb::gil_scoped_release released;
+  return public_call([&] { return WeightsAccess::make(open_for(model, path, options)); });
+}
+
+void check_copies(const Weights& weights, const Resources& resources) {
+  run_released(resources, [&](const RunOptions& run) {
+    CheckedReader reader(*WeightsAccess::checkpoint(weights).source);
+    Runner runner(run);
+    public_call([&] { check_replicas(reader, runner); });
+  });
+}
+
 void copy(const std::vector<Copy>& copies,
           const std::vector<std::pair<InBytes, std::string>>& sources, const OutBytes& target,
           const std::string& dtype) {
@@ -342,6 +352,9 @@ void bind_live(nb::module_& module) {
   bind_plan_types(module);
   bind_model(module);
   bind_exchange(module);
+  module.def("open_for", open_for_live, "model"_a, "path"_a, "download"_a, "prefer"_a,
+             "tolerant"_a = false);
+  module.def("check_replicas", check_copies, "weights"_a, "resources"_a);
   module.def("copy", copy, "copies"_a, "sources"_a, "target"_a.noconvert(), "dtype"_a);
   module.def(
       "largest_magnitude",

@@ -8,8 +8,6 @@ namespace reloom {
 namespace {
 
 void check_inside(const FlatBuffer& buffer, int64_t first, const Dims& shape, const Dims& strides) {
-  if (!is_weight_dtype(buffer.dtype))
-    fail("a buffer is {}, not a weight's dtype", name_of(buffer.dtype));
   const int64_t needed = checked_add(checked_mul(first, size_of(buffer.dtype)),
                                      byte_extent(buffer.dtype, shape, strides));
   if (first < 0 || needed > std::ssize(buffer.bytes)) {
@@ -52,6 +50,10 @@ void run_copies(std::span<const Copy> copies, std::span<const FlatBuffer> source
   std::vector<Move> moves;
   for (const auto& [tensor, stride] : copies) {
     if (tensor >= sources.size()) fail("the plan reads tensor {} of {}", tensor, sources.size());
+    if (const DType dtype = sources[tensor].dtype;
+        dtype != target.dtype && !(is_weight_dtype(dtype) && is_weight_dtype(target.dtype))) {
+      fail("a buffer of {} cannot be cast to {}", name_of(dtype), name_of(target.dtype));
+    }
     const Dims shape = {stride.lines, stride.length};
     check_inside(sources[tensor], stride.from, shape, {stride.from_line, stride.from_step});
     check_inside(target, stride.to, shape, {stride.to_line, stride.to_step});

@@ -18,11 +18,24 @@ size_t index_in(const Source& source, const Model& model, const Parameter& param
   return source.model().index(lacks ? model[*parameter.original].name : parameter.name);
 }
 
+void require_castable(const Source& source, const StoredTensor& tensor, DType held) {
+  for (const Piece& piece : tensor.pieces) {
+    const DType stored = source.storage(piece.parameter).origin.dtype;
+    if (stored == held || (is_weight_dtype(stored) && is_weight_dtype(held))) continue;
+    fail("{} is {} in the model, but {} in the checkpoint, and only weights are cast", tensor.name,
+         name_of(held), name_of(stored));
+  }
+}
+
 }  // namespace
 
 ShardLoader::ShardLoader(std::shared_ptr<const Source> source, const Model& model, Shard shard)
     : source_(std::move(source)), shard_(std::move(shard)), reader_(*source_) {
   source_->require_flawless();
+  if (source_->model().is_carried() != model.is_carried()) {
+    fail("the checkpoint is of another model: its {} is carried, and the config's {} is not",
+         source_->model().model_type(), model.model_type());
+  }
   // Equal settings give parameters of equal sizes.
   for (const auto& [setting, theirs, ours] :
        compare_settings(source_->model().settings(), model.settings())) {
@@ -43,6 +56,10 @@ ShardLoader::ShardLoader(std::shared_ptr<const Source> source, const Model& mode
       piece.parameter = index_in(*source_, model, model[piece.parameter]);
     }
     const DType held = shard_.dtypes[i];
+    if (model.is_carried()) {
+      require_castable(*source_, stored, held);
+      continue;
+    }
     const bool needs_f32 = std::ranges::any_of(stored.pieces, [&](const Piece& piece) {
       return piece.parameter != Piece::kPadding && stored_model[piece.parameter].keep_f32;
     });
@@ -61,7 +78,7 @@ void ShardLoader::read(size_t tensor, std::span<std::byte> out, Runner& runner) 
     fail("tensor {} has {} bytes, but the plan needs {}", stored.name, out.size(),
          output.bytes(stored.shape));
   }
-  read_tensor(reader_, output, out.data(), runner);
+  if (!out.empty()) read_tensor(reader_, output, out.data(), runner);
 }
 
 std::vector<ShardPart> parts_of(const Model& model, const StoredTensor& tensor) {
@@ -87,15 +104,16 @@ std::vector<ShardPart> parts_of(const Model& model, const StoredTensor& tensor) 
 
 std::uint64_t digest_part(const ShardPart& part, const FlatBuffer& tensor) {
   constexpr int64_t kBandValues = 32 * kKiB;
-  constexpr int64_t kSize = sizeof(float);
+  const DType dtype = is_weight_dtype(tensor.dtype) ? DType::kF32 : tensor.dtype;
+  const int64_t size = size_of(dtype);
   const Stride& whole = part.stride;
   const int64_t most_lines = ceil_div(kBandValues, whole.length);
   Buffer buffer;
   std::uint64_t digest = 0;
   for (int64_t first = 0; first < whole.lines; first += most_lines) {
     const int64_t lines = std::min(most_lines, whole.lines - first);
-    const int64_t bytes = lines * whole.length * kSize;
-    const FlatBuffer band{{buffer.reserve(bytes), static_cast<size_t>(bytes)}, DType::kF32};
+    const int64_t bytes = lines * whole.length * size;
+    const FlatBuffer band{{buffer.reserve(bytes), static_cast<size_t>(bytes)}, dtype};
     const Copy copy{0,
                     {whole.from + first * whole.from_line, 0, lines, whole.length, whole.from_line,
                      whole.from_step, whole.length, 1}};
@@ -104,7 +122,7 @@ std::uint64_t digest_part(const ShardPart& part, const FlatBuffer& tensor) {
       const auto index = static_cast<std::uint64_t>(whole.to + (first + line) * whole.to_line);
       const auto step = static_cast<std::uint64_t>(whole.to_step);
       const auto [even, odd] =
-          hash_values({band.bytes.data() + line * whole.length * kSize, whole.length, DType::kF32},
+          hash_values({band.bytes.data() + line * whole.length * size, whole.length, dtype},
                       {{index, index + step}, 2 * step});
       digest += even + odd;
     }

@@ -179,8 +179,14 @@ void bind_checkpoint(Checkpoint& checkpoint, std::shared_ptr<const Model> model,
 }
 
 Checkpoint open_checkpoint(const fs::path& path, const OpenOptions& options) {
+  return open_checkpoint(path, options, std::nullopt);
+}
+
+Checkpoint open_checkpoint(const fs::path& path, const OpenOptions& options,
+                           const std::optional<StatedSettings>& config) {
   FileStamps opened;
-  const Supplied supplied = read_supplied(options);
+  Supplied supplied = read_supplied(options);
+  if (config) supplied.config = config;
   fs::path folder = resolve_path_or_hub_id(path, options, true);
   const fs::path file = is_folder(folder) ? "" : folder.filename();
   const bool named = file == kSingleWeightsFile || file == kIndexFile;
@@ -197,7 +203,8 @@ Checkpoint open_checkpoint(const fs::path& path, const OpenOptions& options) {
                                              : open_automodel(folder, supplied);
   if (!checkpoint) checkpoint = open_megatron(folder, supplied);
   if (!checkpoint) fail_unrecognised(folder);
-  if (supplied.config) checkpoint->inputs.push_back(fs::absolute(supplied.config->origin));
+  if (supplied.config && !config)
+    checkpoint->inputs.push_back(fs::absolute(supplied.config->origin));
   if (!checkpoint->model().is_carried()) restore_mtp(*checkpoint, supplied);
   fs::path adapter;
   if (options.lora) {

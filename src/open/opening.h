@@ -33,6 +33,10 @@ struct Supplied {
 
 Supplied read_supplied(const OpenOptions& options);
 
+// With a config from memory, if there is one, as the supplied one.
+Checkpoint open_checkpoint(const fs::path& path, const OpenOptions& options,
+                           const std::optional<StatedSettings>& config);
+
 // Empty if the folder has no config.json.
 std::optional<StatedSettings> read_config_in(const fs::path& folder);
 

@@ -2,9 +2,11 @@
 
 #include <set>
 
+#include "base/json.h"
 #include "checkpoint/companions.h"
 #include "layouts/megatron/shard.h"
 #include "layouts/mtp.h"
+#include "models/carried.h"
 #include "models/config.h"
 #include "models/modules/decoder.h"
 #include "models/modules/mtp.h"
@@ -40,26 +42,67 @@ void borrow_experts(const Model& model, const Source& lender, Layout& layout,
   }
 }
 
+void check_added_token(const Embedding& embedding, int64_t vocab, int64_t token) {
+  if (token < vocab || token >= embedding.rows) return;
+  fail(
+      "the tokenizer has token {}, but vocab_size is {}, so that token's row would be dropped as "
+      "padding. Give a config with the vocab_size that was trained, at most {}",
+      token, vocab, embedding.rows);
+}
+
 }  // namespace
 
-ModelDescription describe_model(const Json& config) {
-  ModelDescription description{std::make_shared<const Model>(read_config(config)), {}};
+void ModelDescription::set_companions(Companions companions) {
+  checkpoint.companions = std::move(companions);
+  known_highest_token.reset();
+}
+
+int64_t ModelDescription::highest_token() const {
+  if (!known_highest_token) known_highest_token = highest_added_token(checkpoint.companions);
+  return *known_highest_token;
+}
+
+ModelDescription describe_model(const Json& config, bool carry) {
+  ModelDescription description;
+  if (carry || !has_family(config)) {
+    description.model =
+        std::make_shared<const Model>(required_value<std::string>(config, "model_type"),
+                                      carried_settings(config), std::vector<Parameter>());
+    description.checkpoint.config = std::make_shared<Json>(config);
+    return description;
+  }
+  description.model = std::make_shared<const Model>(read_config(config));
   description.checkpoint.config =
       std::make_shared<Json>(write_config(description.model->settings(), config));
   return description;
 }
 
+ModelDescription describe_model(Checkpoint checkpoint) {
+  std::shared_ptr<const Model> model = checkpoint.source->shared_model();
+  checkpoint.source = checkpoint.unmerged = nullptr;
+  return {std::move(model), std::move(checkpoint)};
+}
+
+Checkpoint open_for(const ModelDescription& description, const fs::path& path,
+                    OpenOptions options) {
+  options.carry = description.model->is_carried();
+  return open_checkpoint(path, options,
+                         StatedSettings{"the live model's config", *description.checkpoint.config});
+}
+
 ModelDescription describe_model(const OpenOptions& options) {
   const Supplied supplied = read_supplied(options);
   if (!supplied.config) fail("the model's Hugging Face config is needed");
-  ModelDescription description =
-      in_context(supplied.config->origin, [&] { return describe_model(supplied.config->values); });
+  ModelDescription description = in_context(supplied.config->origin, [&] {
+    return describe_model(supplied.config->values, options.carry);
+  });
   add_companions({&supplied.folder, 1}, description.checkpoint);
   description.checkpoint.inputs.push_back(fs::absolute(supplied.config->origin));
   return description;
 }
 
 ModelDescription with_held_mtp(ModelDescription description, std::span<const std::string> names) {
+  if (!can_have_mtp(description.model->settings())) return description;
   std::set<std::string, std::less<>> held;
   for (const std::string& name : names) held.insert(unwrapped_name(name));
   const auto has = [&](std::string_view name) { return held.contains(name); };
@@ -72,13 +115,7 @@ ModelDescription with_held_mtp(ModelDescription description, std::span<const std
 void check_embedding(const Embedding& embedding, int64_t vocab,
                      std::span<const StatedSettings> trainer, const Checkpoint& checkpoint) {
   if (embedding.rows <= vocab) return;
-  if (const int64_t token = highest_added_token(checkpoint.companions);
-      token >= vocab && token < embedding.rows) {
-    fail(
-        "the tokenizer has token {}, but vocab_size is {}, so that token's row would be dropped as "
-        "padding. Give a config with the vocab_size that was trained, at most {}",
-        token, vocab, embedding.rows);
-  }
+  check_added_token(embedding, vocab, highest_added_token(checkpoint.companions));
   check_padding(embedding, vocab, trainer, *checkpoint.config);
 }
 
@@ -86,8 +123,11 @@ Shard checked_megatron_shard(const ModelDescription& description, const Megatron
                              const TensorHeaders& tensors,
                              std::span<const StatedSettings> trainer) {
   Shard shard = megatron_shard(*description.model, place, tensors);
-  check_embedding({embedding_rows(place, tensors), place.tensor.count},
-                  description.model->settings()[kVocab], trainer, description.checkpoint);
+  const Embedding embedding{embedding_rows(place, tensors), place.tensor.count};
+  if (const int64_t vocab = description.model->settings()[kVocab]; embedding.rows > vocab) {
+    check_added_token(embedding, vocab, description.highest_token());
+    check_padding(embedding, vocab, trainer, *description.checkpoint.config);
+  }
   return shard;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <span>
 
 #include "checkpoint/checkpoint.h"
@@ -14,14 +15,25 @@ namespace reloom {
 struct ModelDescription {
   std::shared_ptr<const Model> model;
   Checkpoint checkpoint;  // With no source.
+
+  void set_companions(Companions companions);
+  // The tokenizer is parsed once, at the first call.
+  [[nodiscard]] int64_t highest_token() const;
+
+  mutable std::optional<int64_t> known_highest_token{};
 };
 
 // From `options.config`: a Hugging Face folder, hub id or JSON file.
 ModelDescription describe_model(const OpenOptions& options);
-ModelDescription describe_model(const Json& config);
+// A carried model has no parameters yet.
+ModelDescription describe_model(const Json& config, bool carry = false);
+ModelDescription describe_model(Checkpoint checkpoint);
+
+// Opens a checkpoint with the model's config as the supplied one, and carried if the model is.
+Checkpoint open_for(const ModelDescription& description, const fs::path& path, OpenOptions options);
 
 // With the multi-token prediction layers that a live model has. `names` are those of every rank's
-// tensors, or at least those that are no expert's; they may be Megatron's or Hugging Face's.
+// tensors; they may be Megatron's or Hugging Face's.
 ModelDescription with_held_mtp(ModelDescription description, std::span<const std::string> names);
 
 // What a Megatron rank holds. Throws if rows past the vocabulary may be tokens; `trainer` has the

@@ -108,7 +108,8 @@ Casting cast_carried(const Checkpoint& checkpoint, std::optional<DType> dtype) {
     if (dtypes[index] == *dtype) continue;
     if (!plain[index]) {
       as_bytes.push_back(name);
-    } else if (dtypes[index] == DType::kF32 && (narrow || wide.include(name))) {
+    } else if (dtypes[index] == DType::kF32 &&
+               (narrow || model[index].keep_f32 || wide.include(name))) {
       in_f32.push_back(name);
     } else {
       dtypes[index] = *dtype;

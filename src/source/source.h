@@ -94,6 +94,7 @@ class Source {
   ~Source() = default;
 
   [[nodiscard]] const Model& model() const { return *model_; }
+  [[nodiscard]] const std::shared_ptr<const Model>& shared_model() const { return model_; }
   [[nodiscard]] const Layout& layout() const { return layout_; }
   [[nodiscard]] const Container& container() const { return container_; }
   [[nodiscard]] const std::deque<SourceChunk>& chunks() const { return chunks_; }

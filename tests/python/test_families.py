@@ -28,8 +28,9 @@ from judges.megatron import (
 )
 from judges.megatron_ranks import Spec, launch
 from judges.tensors import assert_same_bits, edit_config, read_config, read_tensors
+from reloom._core import Offer
 from reloom.distributed import LiveModel
-from reloom.sync._served import Offer, Served, require_match
+from reloom.sync._served import Served, require_match
 
 SPREAD = Parallel(tp=2, ep=2)
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -167,7 +168,7 @@ def test_kimi_k2_is_deepseek_v3_under_its_own_name(references, tmp_path):
     model = reloom.torch.load(out, dtype="f32")
     assert_logits(model(reference.input_ids).logits, reference)
     assert reloom.verify(kimi, model).same
-    offer = Offer(LiveModel(model).config, None)
+    offer = Offer(LiveModel(model)._model, "")
     require_match(Served(model_type="kimi_k2"), read_config(kimi), offer)
     with pytest.raises(reloom.Error, match="serves a 'glm4_moe' model"):
         require_match(Served(model_type="glm4_moe"), read_config(kimi), offer)

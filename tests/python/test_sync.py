@@ -209,7 +209,7 @@ def test_a_folder_that_engines_would_misread_is_refused(start_engine, generation
     stacked = make_reference(
         tmp_path / "stacked", QWEN, seed=5, fused=True, rms_norm_eps=1e-5
     ).folder
-    with pytest.raises(reloom.Error, match=r"experts\.down_proj.*drop silently"):
+    with pytest.raises(reloom.Error, match=r"experts\.gate_up_proj.*drop silently"):
         client.update_from_disk(stacked)
     reloom.convert(second, tmp_path / "megatron", "megatron")
     with pytest.raises(reloom.Error, match="not a Hugging Face folder"):

@@ -38,6 +38,7 @@ _TRIALS = {
     ],
 }
 _TRIAL_VALUES = 24_000
+_TRITON_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class Copies:
@@ -70,6 +71,8 @@ class Copies:
         for move in for_writing(self._moves):
             dtypes, aligned = zip(sources[move.source], targets[move.target], strict=True)
             groups[move.form() if all(aligned) else Form.ANY, dtypes].append(move)
+        if any(dtype not in _TRITON_DTYPES for _, dtypes in groups for dtype in dtypes):
+            return []
         if not all(_passes(_try_copy, device, *group) for group in groups):
             return []
         return [(*key, _triton().copy_table(moves, key[0])) for key, moves in groups.items()]

@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
+
 from reloom import _core
 from reloom.distributed import _batches, _kernels
 from reloom.distributed._moves import move_of
@@ -16,8 +18,12 @@ _VERSION = 1
 
 
 class Digests:
-    def __init__(self, model: _core.Model, shards: Shards, mtp_tables: bool) -> None:
-        """With `mtp_tables`, multi-token prediction layers repeat the embedding and the head."""
+    def __init__(
+        self, model: _core.Model, shards: Shards, mtp_tables: bool, bounds: set[str]
+    ) -> None:
+        """With `mtp_tables`, multi-token prediction layers repeat the embedding and the head.
+        `bounds` names the tensors that may hold infinities."""
+        self._bounds = bounds
         self._mtp_tables = mtp_tables
         self._model = model
         self._shards = shards
@@ -38,7 +44,8 @@ class Digests:
     def unfit(self, current: Round, held: Held, dtype: str | None = None) -> dict[str, str]:
         """A collective. Gives every rank the parameters that are not finite, and where."""
         own: dict[int, str] = {}
-        for shard, tensors in held.items():
+        for shard, given in held.items():
+            tensors = list(map(self._judged, self._shards.names[shard], given))
             for number, largest in enumerate(_kernels.magnitudes(tensors)):
                 if _fault(largest, dtype) is None:
                     continue
@@ -61,9 +68,9 @@ class Digests:
         """With a `dtype`, of the values rounded to it."""
         everything = [(shard, n) for shard, tensors in held.items() for n in range(len(tensors))]
         sums, names = self._compare(current, held, everything, dtype), self._model.parameter_names()
-        parameters = {names[number]: f"{total % 2**64:016x}" for number, total in sums.items()}
+        parameters = {name: f"{sums.get(n, 0) % 2**64:016x}" for n, name in enumerate(names)}
         if self._mtp_tables:
-            parameters |= shared_tables(parameters)
+            parameters |= shared_tables(self._model, parameters)
         return {
             "version": _VERSION,
             "parameters": dict(sorted(current.gather(parameters)[0].items())),
@@ -75,9 +82,13 @@ class Digests:
         """A collective. Hashes those of `tensors` (a shard, and a tensor there) that this rank
         holds, and raises if two copies differ. Rank 0 gets the sum for each parameter."""
         places = [(shard, tensor) for shard, tensor in tensors if shard in held]
-        own, digests = [], self._digests_of(held, places, dtype)
+        weights = [(s, t) for s, t in places if _kernels.is_weight(held[s][t])]
+        own, of_weights = [], self._digests_of(held, weights, dtype)
         for shard, tensor in places:
-            keyed = [[p.parameter, *p.region, next(digests)] for p in self._parts_of(shard, tensor)]
+            parts, values, digests = self._parts_of(shard, tensor), held[shard][tensor], of_weights
+            if not _kernels.is_weight(values):
+                digests = iter(_kernels.digests(parts, values.cpu()))
+            keyed = [[p.parameter, *p.region, next(digests)] for p in parts]
             own.append((self._shards.names[shard][tensor], keyed))
             current.pulse()
         sums = self._add_up(current.gather(own, dst=0))
@@ -101,6 +112,13 @@ class Digests:
             moves = [move_of(n, number, part.stride) for number, (n, part) in enumerate(parts)]
             self._batches[places] = _batches.Digests(moves)
         return self._batches[places]
+
+    def _judged(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        if not _kernels.is_weight(tensor):
+            return tensor.new_zeros(1, dtype=torch.float32)  # It moves as bytes.
+        if self._bounds and _core.unwrapped_name(name) in self._bounds:
+            return tensor.nan_to_num(math.nan, 0.0, 0.0)
+        return tensor
 
     def _parts_of(self, shard: int, tensor: int) -> list[_core.ShardPart]:
         if (shard, tensor) not in self._parts:
@@ -128,12 +146,9 @@ class Digests:
         return sums
 
 
-def shared_tables(digests: dict[str, str]) -> dict[str, str]:
+def shared_tables(model: _core.Model, digests: dict[str, str]) -> dict[str, str]:
     """What a fingerprint says of MTP layers that repeat the model's embedding and head."""
-    layers = [name.removesuffix("merge") for name in digests if name.endswith(".mtp.merge")]
-    embedding = digests.get("embedding", "")
-    tables = {"embedding": embedding, "head": digests.get("head", embedding)}
-    return {layer + name: digest for layer in layers for name, digest in tables.items()}
+    return {copy: digests.get(name, "") for copy, name in model.mtp_tables().items()}
 
 
 def _fault(magnitude: float, dtype: str | None) -> str | None:

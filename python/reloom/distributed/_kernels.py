@@ -9,7 +9,6 @@ from reloom.distributed._batches import Copies
 from reloom.distributed._moves import move_of
 
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 # The least magnitude that rounds to infinity.
 _OVERFLOWS = {"bf16": (2 - 2**-8) * 2.0**127, "f16": (2 - 2**-11) * 2.0**15}
 
@@ -19,6 +18,11 @@ _HUGE_PAGE = 2 << 20
 def on_host(device: torch.device) -> bool:
     """Whether the C++ kernels can reach its memory."""
     return bool(device.type == "cpu")
+
+
+def is_weight(tensor: torch.Tensor) -> bool:
+    """Any other dtype is moved and digested as bytes."""
+    return tensor.dtype in DTYPES.values()
 
 
 def allocate(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -34,21 +38,21 @@ def copy(
     if not on_host(target.device):
         Copies(move_of(each.tensor, 0, each.stride) for each in copies).run(sources, [target])
         return
-    buffers = [(source.view(torch.uint8), _NAMES[source.dtype]) for source in sources]
-    _core.copy(copies, buffers, target.view(torch.uint8), _NAMES[target.dtype])
+    buffers = [(source.view(torch.uint8), _dtype_of(source)) for source in sources]
+    _core.copy(copies, buffers, target.view(torch.uint8), _dtype_of(target))
 
 
 def digests(parts: Sequence[_core.ShardPart], tensor: torch.Tensor) -> list[int]:
     """Each part's share of its parameter's fingerprint, for a tensor on the CPU."""
     data = tensor.view(torch.uint8)
-    return [part.digest(data, _NAMES[tensor.dtype]) for part in parts]
+    return [part.digest(data, _dtype_of(tensor)) for part in parts]
 
 
 def magnitudes(tensors: Sequence[torch.Tensor]) -> list[float]:
     """The largest in each tensor, or NaN if it holds one."""
     if not all(on_host(tensor.device) for tensor in tensors):
         return magnitudes_in_torch(tensors)
-    return [_core.largest_magnitude(t.view(torch.uint8), _NAMES[t.dtype]) for t in tensors]
+    return [_core.largest_magnitude(t.view(torch.uint8), _dtype_of(t)) for t in tensors]
 
 
 def magnitudes_in_torch(tensors: Sequence[torch.Tensor]) -> list[float]:
@@ -59,3 +63,7 @@ def magnitudes_in_torch(tensors: Sequence[torch.Tensor]) -> list[float]:
 
 def overflows(magnitude: float, dtype: str | None) -> bool:
     return dtype in _OVERFLOWS and magnitude >= _OVERFLOWS[dtype]
+
+
+def _dtype_of(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")

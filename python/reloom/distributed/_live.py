@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,17 +11,26 @@ import torch
 from reloom import _core, _options
 from reloom._error import Error
 from reloom._options import Size, StrPath
-from reloom._ranks import MegatronParallel, model_of, mtp_signs
+from reloom._ranks import MegatronParallel, model_of
 from reloom._weights import SaveReport, Weights
 from reloom.distributed import _load, _reload, _save
+from reloom.distributed._carried import CarriedSource
 from reloom.distributed._digests import Digests
 from reloom.distributed._given import Given
 from reloom.distributed._masters import Masters
 from reloom.distributed._megatron import MegatronSource, require_gathered
-from reloom.distributed._modules import ModuleSource, has_hf_names
+from reloom.distributed._modules import ModuleSource, config_of
 from reloom.distributed._round import Round, SharedError, in_background
 from reloom.distributed._route import Route, choose_owners, message_bytes
-from reloom.distributed._shards import Held, Shards, Source, device_of, flattened, glimpse
+from reloom.distributed._shards import (
+    Held,
+    Shards,
+    Source,
+    device_of,
+    flattened,
+    gather_distinct,
+    glimpse,
+)
 from reloom.distributed._team import Team
 from reloom.distributed._transfer import Filled, Transfer
 
@@ -40,7 +49,8 @@ class LiveModel:
     function that gives those at each call. `config` is a Hugging Face folder, hub id, JSON file,
     dict or config object, unless the module has its own. `parallel` describes Megatron's dicts
     where its groups do not. If a rank fails, or nothing moves for `timeout` seconds, every living
-    rank raises the same `reloom.Error`.
+    rank raises the same `reloom.Error`. A transformers model of a type with no family is carried,
+    as any is with `carry`.
     """
 
     def __init__(
@@ -51,6 +61,7 @@ class LiveModel:
         parallel: MegatronParallel | None = None,
         group: Any = None,
         timeout: float = 600.0,
+        carry: bool = False,
     ) -> None:
         self._team = Team(group, timeout)
         self._rank = self._team.rank
@@ -60,21 +71,22 @@ class LiveModel:
         self._given = Given(model)
         with self._team.together() as current:
             chunks = self._given.chunks(current)
-            self._source: Source = (
-                ModuleSource(chunks)
-                if parallel is None and has_hf_names(chunks)
-                else MegatronSource(chunks, parallel)
+            given = None if config is None else model_of(config, carry=carry)
+            self._source = _source_of(chunks, given, parallel, carry, current)
+            self._carried = (
+                self._source.carried if isinstance(self._source, CarriedSource) else None
             )
             self._settings: str | None = None
-            if config is not None:
-                self._model = model_of(config)
-            elif isinstance(self._source, ModuleSource):
+            if isinstance(self._source, ModuleSource) and (given is None or self._carried):
                 self._model, self._settings = self._source.description(), self._source.settings()
+            elif given is not None:
+                self._model = given
             else:
                 raise Error("a Megatron model needs its Hugging Face config as the second argument")
-            signs = current.gather(mtp_signs(self._source.tensors(chunks)))
-            self._mtp_signs = sorted({name for names in signs for name in names})
-            self._model = _core.with_held_mtp(self._model, self._mtp_signs)
+            states = self._source.tensors(chunks) if self._model.can_have_mtp else []
+            _, names = gather_distinct(current, [sorted(state) for state in states])
+            self._names = sorted({name for each in names.values() for name in each})
+            self._model = _core.with_held_mtp(self._model, self._names)
             # Rank 0 decides, since the others' caches may hold fewer of the base model's files.
             repeats = current.rank == 0 and self._model.should_repeat_mtp_tables()
             self._mtp_tables: bool = current.gather(repeats)[0] and isinstance(
@@ -83,7 +95,8 @@ class LiveModel:
             self._shards = Shards(self._source, chunks, self._model, current)
             # Planning finds out whether the ranks hold the whole model.
             self._exchange("hf", None, None, _options.size(_BUCKET_SIZE))
-        self._digests = Digests(self._model, self._shards, self._mtp_tables)
+        bounds = self._carried.buffers if self._carried else set()
+        self._digests = Digests(self._model, self._shards, self._mtp_tables, bounds)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -147,7 +160,7 @@ class LiveModel:
         then the master copies that any optimizer in this process has of them."""
         with self._team.together() as current:
             resources = _options.resources(threads, max_memory)
-            weights = _load.open_checkpoint(source, self._model)
+            weights = _load.open_checkpoint(source, self._model, self._carried)
             self._agree(current, "load")
             chunks = self._given.chunks(current)
             states, held = self._source.tensors(chunks), self._shards.held(chunks)
@@ -182,7 +195,9 @@ class LiveModel:
         with self._team.together() as current:
             held = self._agree(current, "verify", os.fspath(checkpoint), max_kl, forward is None)
             self._follow_config()
-            check = _reload.Check(self._model, checkpoint, current)
+            if any(each is not None for each in (input_ids, forward, max_kl)):
+                self._model.require_family("comparing logits")
+            check = _reload.Check(self._model, self._carried, checkpoint, current)
             check.compare_weights(
                 self._digests.unfit(current, held),
                 lambda dtype: self._digests.fingerprint(current, held, dtype),
@@ -199,7 +214,7 @@ class LiveModel:
             return
         self._source.require_config(self._model)
         if self._settings is not None and self._settings != self._source.settings():
-            self._model = _core.with_held_mtp(self._source.description(), self._mtp_signs)
+            self._model = _core.with_held_mtp(self._source.description(), self._names)
             self._settings = self._source.settings()
             self._exchanges.clear()
 
@@ -265,6 +280,8 @@ class LiveModel:
         for rank, theirs in enumerate(calls):
             if theirs != calls[0]:
                 raise SharedError(f"rank 0 called {calls[0]}, but rank {rank} called {theirs}")
+        if isinstance(self._source, CarriedSource):
+            held = self._source.with_first_statistics(current, self._shards, held)
         return flattened(held)
 
     def _exchange(
@@ -297,6 +314,35 @@ class LiveModel:
 
     def _transfer(self, current: Round, route: Route, held: Held) -> Transfer:
         return Transfer(route, held, self._team.wire(current, device_of(held)), current)
+
+
+def _source_of(
+    chunks: list[Any],
+    given: _core.Model | None,
+    parallel: MegatronParallel | None,
+    carry: bool,
+    current: Round,
+) -> Source:
+    own = config_of(chunks)
+    names = [n for c in chunks if isinstance(c, Mapping) for n in c if isinstance(n, str)]
+    if given is None and own is None and names:
+        raise Error("a dict of tensors needs its Hugging Face config as the second argument")
+    if own is not None and parallel is None:
+        is_carried = carry or not _core.has_family(own.model_type)
+        if given is not None and given.is_carried != is_carried:
+            theirs = json.loads(given.config())["model_type"]
+            raise Error(
+                f"'model_type' is {own.model_type} in the model, but {theirs} in the config"
+            )
+        return CarriedSource(chunks, given, current) if is_carried else ModuleSource(chunks)
+    if given is not None and names and parallel is None:
+        if given.is_carried:
+            return CarriedSource(chunks, given, current)
+        if given.has_hf_names(names):
+            return ModuleSource(chunks)
+    if given is not None:
+        given.require_family("a Megatron model")
+    return MegatronSource(chunks, parallel)
 
 
 def _named(filled: Filled) -> list[tuple[str, torch.Tensor]]:

@@ -1,43 +1,40 @@
 """Reads a checkpoint into live shards."""
 
 import os
-import tempfile
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from reloom import _core, _options, _weights
+from reloom import _core, _hub, _weights
 from reloom._error import Error
+from reloom.distributed._kernels import is_weight
 from reloom.distributed._round import Round
 from reloom.distributed._shards import Held, Shards, device_of
 from reloom.distributed._staging import Staging
+from reloom.torch._carried import Carried
 
 
-def open_checkpoint(source: Any, model: _core.Model) -> _weights.Weights:
+def open_checkpoint(source: Any, model: _core.Model, carried: Carried | None) -> _weights.Weights:
+    """A trainer's checkpoint often does not describe its model, and then takes the live one's
+    config."""
     if isinstance(source, _weights.Weights):
-        return source
-    if not isinstance(source, str | os.PathLike):
+        weights = source
+    elif isinstance(source, str | os.PathLike):
+        weights = _weights.Weights(_core.open_for(model, source, _hub.download, "checkpoint"))
+    else:
         raise Error(f"load needs a path, a hub id or a Weights, not {type(source).__name__}")
-    try:
-        return _weights.Weights(_options.open_core(source))
-    except Error:
-        # A trainer's checkpoint often does not describe its model. Any other fault will recur.
-        return open_as(source, model)
-
-
-def open_as(
-    source: _options.StrPath, model: _core.Model, prefer: str | None = None, tolerant: bool = False
-) -> _weights.Weights:
-    with tempfile.TemporaryDirectory() as folder:
-        config = Path(folder) / "config.json"
-        config.write_text(model.config())
-        try:
-            return _weights.Weights(_options.open_core(source, config, prefer, tolerant=tolerant))
-        except Error as error:
-            message = str(error).replace(str(config), "the live model's config")
-            raise Error(message.partition(". Choose with --prefer")[0]) from None
+    if carried is None:
+        return weights
+    core, faults = carried.read_as(weights._current(), model)
+    for setting, theirs, ours in carried.differences(weights.config):
+        raise Error(
+            f"the checkpoint is of another model: '{setting}' is {theirs} there, but {ours} here. "
+            'To load it all the same, open it with this config and prefer="config"'
+        )
+    if core is None:
+        raise Error(f"the checkpoint is not this model's: {faults[0][2]}")
+    return _weights.Weights(core)
 
 
 def load(
@@ -50,10 +47,12 @@ def load(
 ) -> None:
     core = weights._current()
     loaders = {n: _core.ShardLoader(core, model, shards.all[n].core) for n in held}
-    if everything := [tensor for tensors in held.values() for tensor in tensors]:
+    if everything := [t for each in held.values() for t in each if is_weight(t)]:
         dtype = str(max(everything, key=torch.Tensor.numel).dtype).removeprefix("torch.")
         remedy = 'Load it into an f32 model, or to accept the loss, save it with dtype="bf16" first'
         weights._require_update_in(dtype, remedy)
+    if current.rank == 0:
+        _core.check_replicas(core, resources)
     # No rank changes its weights until all have accepted the checkpoint.
     current.barrier()
     staging = Staging(device_of(held))

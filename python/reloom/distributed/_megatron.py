@@ -43,12 +43,11 @@ class MegatronSource:
 
     def places(self, chunks: list[Any], model: _core.Model, current: Round) -> list[Place]:
         """A collective. It also checks that the modules compute what the config says."""
-        config = json.loads(model.config())
         chunks = chunks if self._are_dicts else [_unwrap(chunk) for chunk in chunks]
         modules = _modules_behind(chunks) if self._are_dicts else chunks
         for module in modules:
             model.check_megatron_settings(json.dumps(_settings(module)))
-        padding = _padding_settings(modules, config["vocab_size"])
+        padding = _padding_settings(modules, model.vocabulary)
         return [place | {"padding": padding} for place in self._places(chunks, model, current)]
 
     def _places(self, chunks: list[Any], model: _core.Model, current: Round) -> list[Place]:
@@ -60,8 +59,7 @@ class MegatronSource:
         parallel = self._parallel or MegatronParallel()
         if len(chunks) != parallel.vpp:
             raise Error(f"there are {len(chunks)} state dicts, but vpp is {parallel.vpp}")
-        layers = json.loads(model.config())["num_hidden_layers"]
-        return _stated_places(parallel, layers, current.rank, current.size)
+        return _stated_places(parallel, model.layers, current.rank, current.size)
 
     @staticmethod
     def local(tensor: Any) -> Any:
@@ -111,12 +109,16 @@ def _weights(chunk: Any) -> dict[str, Any]:
     return dict(chunk.named_parameters()) | buffers
 
 
+def is_megatron(module: Any) -> bool:
+    return all(hasattr(module, name) for name in ("decoder", "pre_process", "config"))
+
+
 def _unwrap(chunk: Any) -> Any:
     """Looks inside DistributedDataParallel and Float16Module."""
     inner = chunk
     while isinstance(getattr(inner, "module", None), torch.nn.Module):
         inner = inner.module
-    if not all(hasattr(inner, name) for name in ("decoder", "pre_process", "config")):
+    if not is_megatron(inner):
         raise Error(
             "the model should be a Megatron GPTModel, a transformers or Automodel model with its "
             f"head, a dict of its tensors, or a list of those, not {type(chunk).__name__}"

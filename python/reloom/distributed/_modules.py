@@ -1,6 +1,5 @@
 """A rank's share of a model with Hugging Face's or NeMo Automodel's names, under any wrappers."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,25 +8,33 @@ import torch
 from reloom import _core
 from reloom._error import Error
 from reloom._ranks import headers_of, model_of
-from reloom.distributed._placements import cuts_of, runs_of
+from reloom.distributed._megatron import is_megatron
+from reloom.distributed._placements import Runs, cuts_of, runs_of
 from reloom.distributed._process import values_of
 from reloom.distributed._round import Round
 from reloom.torch._packed import Frozen
-from reloom.torch._state import add_generation_config, opaque_experts, reshard, state_of, unwrap
+from reloom.torch._state import (
+    add_generation_config,
+    opaque_experts,
+    origin_of,
+    reshard,
+    state_of,
+    unwrap,
+)
 
 # The distinct cuts, and which of them each tensor has, in the order of the names.
 Place = dict[str, Any]
 
 
-def has_hf_names(chunks: list[Any]) -> bool:
-    names: list[str] = []
-    for chunk in chunks:
-        if isinstance(chunk, torch.nn.Module):
-            names += (name for name, _ in chunk.named_modules())
-        elif isinstance(chunk, Mapping):
-            names += (name for name in chunk if isinstance(name, str))
-    signs = ("model.layers.", "model.embed_tokens", "lm_head")
-    return any(_core.unwrapped_name(name).startswith(signs) for name in names)
+def config_of(chunks: list[Any]) -> Any:
+    """That of a transformers or Automodel module, if there is one."""
+    modules = (m for chunk in chunks if isinstance(chunk, torch.nn.Module) for m in chunk.modules())
+    for module in modules:
+        if is_megatron(module):
+            break
+        if hasattr(config := vars(module).get("config"), "model_type"):
+            return config
+    return None
 
 
 class ModuleSource:
@@ -41,16 +48,10 @@ class ModuleSource:
 
     def description(self) -> _core.Model:
         """The modules' own config, with the tokenizer of the checkpoint that they came from."""
-        if not self.modules:
-            raise Error("a dict of tensors needs its Hugging Face config as the second argument")
         inner = unwrap(self.modules[0])
         model = model_of(inner.config)
-        origin = getattr(getattr(inner, "_reloom_weights", None), "weights", None)
-        folder = getattr(inner.config, "name_or_path", "")
-        if origin is not None:
-            model.take_companions(origin._core)
-        elif folder and os.path.isfile(os.path.join(folder, "config.json")):
-            model.take_companions(model_of(folder))
+        if (origin := origin_of(inner)) is not None:
+            model.take_companions(origin)
         add_generation_config(inner, model)
         return model
 
@@ -92,20 +93,22 @@ class ModuleSource:
             )
         return values_of(local)
 
-    @staticmethod
-    def shard(model: _core.Model, place: Place, headers: Any) -> _core.Shard:
+    def shard(self, model: _core.Model, place: Place, headers: Any) -> _core.Shard:
         """From any rank's place and headers."""
-        parts = [
-            (name, dtype, shape, runs_of(tuple(shape), place["cuts"][number]))
-            for (name, dtype, shape), number in zip(headers, place["numbers"], strict=True)
-        ]
         # A pipeline stage, or a rank that is given some experts by name, lacks the others.
-        return model.module_shard(parts, True)
+        return model.module_shard(parts_of(place, headers), True)
 
     def _follow(self, chunks: list[Any]) -> None:
         self.modules = [chunk for chunk in chunks if isinstance(chunk, torch.nn.Module)]
         for module in self.modules:
             _require_plain(module)
+
+
+def parts_of(place: Place, headers: Any) -> list[tuple[str, str, list[int], Runs]]:
+    return [
+        (name, dtype, shape, runs_of(tuple(shape), place["cuts"][number]))
+        for (name, dtype, shape), number in zip(headers, place["numbers"], strict=True)
+    ]
 
 
 def _weights(chunk: Any) -> Mapping[str, Any]:

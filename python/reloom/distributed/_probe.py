@@ -1,7 +1,6 @@
 """Runs a live model once, and notes what its own runtime did."""
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +12,6 @@ from reloom._error import Error
 from reloom._verify import Finding
 from reloom.torch._state import reshard, whole
 
-_ROUTER = re.compile(r"model\.layers\.(\d+)\.mlp\.(?:router|gate)")
 _NARROW = (torch.bfloat16, torch.float16)
 
 
@@ -26,7 +24,12 @@ class Trace:
     """What each layer's router chose."""
 
 
-def trace(modules: list[Any], forward: Callable[[torch.Tensor], Any], ids: torch.Tensor) -> Trace:
+def trace(
+    model: _core.Model,
+    modules: list[Any],
+    forward: Callable[[torch.Tensor], Any],
+    ids: torch.Tensor,
+) -> Trace:
     seen = Trace(rounded=ids.is_cuda and torch.get_float32_matmul_precision() != "highest")
 
     def watch(layer: int | None) -> Callable[..., None]:
@@ -46,11 +49,10 @@ def trace(modules: list[Any], forward: Callable[[torch.Tensor], Any], ids: torch
         for module in modules:
             # Or FSDP2's root would stay gathered, and miss the optimizer's next step.
             undo.callback(reshard, module)
+        routers = model.router_modules()
         for name, module in _named(modules):
-            router = _ROUTER.fullmatch(_core.unwrapped_name(name))
-            undo.enter_context(
-                module.register_forward_hook(watch(int(router[1]) if router else None))
-            )
+            layer = routers.get(_core.unwrapped_name(name))
+            undo.enter_context(module.register_forward_hook(watch(layer)))
             undo.callback(setattr, module, "training", module.training)
             module.training = False
         output = forward(ids)

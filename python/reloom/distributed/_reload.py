@@ -23,6 +23,7 @@ from reloom._weights import Weights
 from reloom.distributed import _probe, _saved
 from reloom.distributed._digests import shared_tables
 from reloom.distributed._round import Round, in_background
+from reloom.torch._carried import Carried
 
 T = TypeVar("T")
 
@@ -78,9 +79,10 @@ class ReloadReport:
 class Check:
     """Its methods are collectives. What they find is on rank 0 until `report`."""
 
-    def __init__(self, model: _core.Model, checkpoint: StrPath, current: Round) -> None:
-        self._model, self._path, self._round = model, checkpoint, current
-        self._mtp_layers = sum(name.endswith(".mtp.merge") for name in model.parameter_names())
+    def __init__(
+        self, model: _core.Model, carried: Carried | None, checkpoint: StrPath, current: Round
+    ) -> None:
+        self._model, self._carried, self._path, self._round = model, carried, checkpoint, current
         self._findings: list[Finding] = []
         self._logits: LogitsReport | None = None
         self._alike: LogitsReport | None = None
@@ -105,7 +107,7 @@ class Check:
 
         def live_digests(dtype: Any) -> dict[str, str]:
             digests: dict[str, str] = fingerprint(dtype)["parameters"]
-            return shared_tables(digests) | digests
+            return shared_tables(self._model, digests) | digests
 
         live, unexplained = live_digests(None), []
         for copy in range(self._count):
@@ -136,6 +138,9 @@ class Check:
     ) -> None:
         if max_kl is not None and not 0 <= max_kl < math.inf:
             raise Error(f"max_kl must be a number from 0 up, not {max_kl}")
+        if self._model.is_carried:
+            self._notes.append("the model has no family, so it was not run")
+            return
         self._add(0, _probe.rotary_findings(modules))
         if forward is None and len(modules) != 1:
             return
@@ -143,7 +148,7 @@ class Check:
             _core.default_tokens(self._model) if input_ids is None else input_ids
         )
         ids = torch.tensor(flat, device=device).view(-1, shape[-1])
-        seen = _probe.trace(modules, forward or modules[0], ids)
+        seen = _probe.trace(self._model, modules, forward or modules[0], ids)
         self._lead(lambda: self._measure(seen, len(ids), flat, max_kl))
 
     def report(self) -> ReloadReport:
@@ -173,27 +178,29 @@ class Check:
     def _open(self) -> int:
         paths = [self._path]
         for copy, path in enumerate(paths):
-            saved = _saved.open_saved(path, self._model)
-            self._copies.append(saved.weights)
+            saved = _saved.open_saved(path, self._model, self._carried)
             self._notes += saved.notes
             self._runnable &= saved.runnable or copy > 0
             self._add(copy, saved.findings)
+            if saved.weights is None:
+                break
+            self._copies.append(saved.weights)
             paths += [saved.consolidated] if saved.consolidated else []
-        return len(paths)
+        return len(self._copies)
 
     def _fingerprint(self, copy: int) -> tuple[dict[str, str], str]:
         try:
             digests = self._copies[copy].fingerprint()["parameters"]
         except Error:
             digests = {}  # A tensor is missing or turned, which the diagnosis names.
-        # MTP layers come after the model's own. Those that the live model lacks cannot be judged.
-        layers = self._copies[copy].config["num_hidden_layers"] + self._mtp_layers
-        beyond = [n for n in digests if n.startswith("layers.") and int(n.split(".")[1]) >= layers]
+        # MTP layers that the live model lacks cannot be judged.
+        beyond = digests.keys() & set(self._model.further_mtp(self._copies[copy]._core))
         if beyond and copy == 0:
             self._notes.append(f"the live model lacks the checkpoint's {_MTP}, so it was left out")
         for name in beyond:
             del digests[name]
-        return shared_tables(digests) | digests, _core.main_dtype(self._copies[copy]._core)
+        dtype = _core.main_dtype(self._copies[copy]._core)
+        return shared_tables(self._model, digests) | digests, dtype
 
     def _diagnose(self, copy: int, live: Path) -> None:
         findings = []
@@ -202,7 +209,7 @@ class Check:
             if finding.cause == "rounded" and not re.match("to b?f16;", finding.detail):
                 findings.append(dataclasses.replace(finding, cause="quantized"))
             elif finding.parameter == _MTP:
-                if self._mtp_layers:
+                if self._model.mtp_layers:
                     findings.append(Finding(_MTP, "missing", "only the live model has it"))
             elif finding.cause not in ("config", "experts_alike"):
                 findings.append(finding)
@@ -214,13 +221,12 @@ class Check:
         if seen.logits is None:
             raise Error("forward gave no logits on rank 0")
         saved = self._copies[0]
-        vocab = saved.config["vocab_size"]
         if not self._runnable or any(
             f.cause == "missing" or f.parameter == "vocab_size" for f in self._findings
         ):
             return
         self._rounded |= seen.rounded
-        logits = seen.logits[..., :vocab].contiguous()  # Less any padding.
+        logits = seen.logits[..., : self._model.vocabulary].contiguous()  # Less any padding.
 
         def compare(experts: dict[int, list[int]] | None) -> tuple[LogitsReport | None, float]:
             resources = _options.resources(None, None)

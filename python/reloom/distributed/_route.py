@@ -15,7 +15,6 @@ import torch
 from reloom import _core
 from reloom._error import Error
 from reloom.distributed._batches import Copies
-from reloom.distributed._kernels import DTYPES
 from reloom.distributed._moves import move_of
 from reloom.distributed._shards import PlacedShard
 
@@ -102,7 +101,7 @@ class Bucket:
 
 def outputs_of(exchange: _core.Exchange) -> list[Output]:
     return [
-        Output(number, name, DTYPES[dtype], shape)
+        Output(number, name, getattr(torch, _core.torch_name(dtype)), shape)
         for number, (name, dtype, shape) in enumerate(exchange.tensors())
     ]
 

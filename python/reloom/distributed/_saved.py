@@ -3,17 +3,18 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from reloom import _core, _options
+from reloom import _core, _hub, _options
 from reloom._error import Error
 from reloom._ranks import model_of
 from reloom._verify import Finding
 from reloom._weights import Weights
-from reloom.distributed._load import open_as
+from reloom.torch._carried import Carried
 
 
 @dataclass
 class Saved:
-    weights: Weights
+    weights: Weights | None
+    """None if its tensors are not the model's."""
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     runnable: bool = True
@@ -21,17 +22,22 @@ class Saved:
     consolidated: Path | None = None
 
 
-def open_saved(path: _options.StrPath, live: _core.Model) -> Saved:
-    try:
-        saved = Saved(Weights(_options.open_core(path, None, None, tolerant=True)))
-        saved.findings = _differences(_core.Model.parse(saved.weights._core.config()), live)
-    except Error as error:
-        saved = Saved(open_as(path, live, "config", tolerant=True))
-        _explain(saved, live, error)
-    facts = saved.weights.describe()
+def open_saved(path: _options.StrPath, live: _core.Model, carried: Carried | None) -> Saved:
+    if carried is not None:
+        weights = Weights(_core.open_for(live, path, _hub.download, "checkpoint", tolerant=True))
+        core, faults = carried.read_as(weights._core, live)
+        findings = _findings(carried.differences(weights.config))
+        findings += [Finding(*fault) for fault in faults]
+        facts = weights.describe()
+        if facts["layout"] == "hf" and not Path(facts["path"], "config.json").exists():
+            findings.append(Finding("config.json", "config", "the folder has none"))
+        saved = Saved(None if core is None else Weights(core), findings)
+    else:
+        weights, saved = _open_with_family(path, live)
+    facts = weights.describe()
     folder = Path(facts["path"])
     saved.notes.insert(0, f"read {folder}")
-    if facts["layout"] == "automodel" and "format" not in facts["details"]:
+    if carried is None and facts["layout"] == "automodel" and "format" not in facts["details"]:
         detail = "transformers would not load Automodel's in-memory names; convert it --to hf"
         saved.findings.append(Finding("names", "layout", detail))
     elif facts["layout"] == "automodel" and any(folder.glob("consolidated/*.safetensors")):
@@ -39,24 +45,36 @@ def open_saved(path: _options.StrPath, live: _core.Model) -> Saved:
     return saved
 
 
-def _differences(saved: _core.Model, live: _core.Model) -> list[Finding]:
+def _open_with_family(path: _options.StrPath, live: _core.Model) -> tuple[Weights, Saved]:
+    """Why it does not open by itself is a finding."""
+    try:
+        weights = Weights(_options.open_core(path, tolerant=True))
+        own = _core.Model.parse(weights._core.config())
+        return weights, Saved(weights, _findings(own.differences(live)))
+    except Error as error:
+        weights = Weights(_core.open_for(live, path, _hub.download, "config", tolerant=True))
+        return weights, _explained(weights, live, error)
+
+
+def _findings(differences: list[list[str]]) -> list[Finding]:
     return [
         Finding(setting, "config", f"{theirs} in the checkpoint, but {ours} in the live model")
-        for setting, theirs, ours in saved.differences(live)
+        for setting, theirs, ours in differences
     ]
 
 
-def _explain(saved: Saved, live: _core.Model, refusal: Error) -> None:
+def _explained(weights: Weights, live: _core.Model, refusal: Error) -> Saved:
     """Why the checkpoint opens only with the live model's config."""
-    facts = saved.weights.describe()
+    facts = weights.describe()
     files = [Path(facts["path"], place, "config.json") for place in ("", ".hf_metadata", "hf")]
     file = next(filter(Path.exists, files), None)
     if file is None and facts["layout"] != "hf":
-        saved.notes.append("it has no config that describes the model, so none was compared")
-        return
+        note = "it has no config that describes the model, so none was compared"
+        return Saved(weights, notes=[note])
+    findings = []
     try:
-        saved.findings = _differences(model_of(file), live) if file else []
+        findings = _findings(model_of(file).differences(live)) if file else []
     except Error as error:
         refusal = error
-    saved.findings = saved.findings or [Finding("config.json", "config", str(refusal))]
-    saved.runnable = False
+    findings = findings or [Finding("config.json", "config", str(refusal))]
+    return Saved(weights, findings, runnable=False)

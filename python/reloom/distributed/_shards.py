@@ -43,12 +43,11 @@ class Shards:
         self._source = source
         places = source.places(chunks, model, current)
         self._headers = [sorted(headers_of(state)) for state in source.tensors(chunks)]
-        keys = [_key(headers) for headers in self._headers]
-        everyone = current.gather(list(zip(places, keys, strict=True)))
-        # Most ranks have the same names and shapes, so only the first with each set sends it.
-        earlier = {key for theirs in everyone[: current.rank] for _, key in theirs}
-        news = {k: h for k, h in zip(keys, self._headers, strict=True) if k not in earlier}
-        headers = {key: value for each in current.gather(news) for key, value in each.items()}
+        keys, headers = gather_distinct(current, self._headers)
+        everyone = [
+            list(zip(*theirs, strict=True))
+            for theirs in zip(current.gather(places), keys, strict=True)
+        ]
 
         self.all: list[PlacedShard] = []
         self._own: list[int] = []
@@ -86,6 +85,16 @@ class Shards:
         return held
 
 
+def gather_distinct(current: Round, values: list[Any]) -> tuple[list[list[str]], dict[str, Any]]:
+    """A collective. Gives each rank's keys, and the value of each key. Most ranks have the same
+    values, so only the first with each sends it."""
+    own = [_key(value) for value in values]
+    keys = current.gather(own)
+    earlier = {key for theirs in keys[: current.rank] for key in theirs}
+    news = {key: value for key, value in zip(own, values, strict=True) if key not in earlier}
+    return keys, {key: value for each in current.gather(news) for key, value in each.items()}
+
+
 def device_of(held: Held) -> torch.device:
     devices = {tensor.device for tensors in held.values() for tensor in tensors}
     if len(devices) > 1:
@@ -104,8 +113,8 @@ def glimpse(held: Held) -> bytes:
     return sample(tensors[:: len(tensors) // _GLIMPSED_TENSORS + 1])
 
 
-def _key(headers: Any) -> str:
-    return hashlib.sha256(json.dumps(headers).encode()).hexdigest()[:16]
+def _key(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
 def _require_unchanged(state: Mapping[str, Any], planned: list[Any]) -> None:

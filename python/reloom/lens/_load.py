@@ -3,6 +3,7 @@
 from importlib import import_module, metadata
 from typing import Any
 
+from reloom import _core
 from reloom._error import Error
 from reloom._options import StrPath
 from reloom._weights import Weights
@@ -38,6 +39,10 @@ def load(
     from reloom.torch._state import open_source
 
     weights = open_source(source, config, prefer)
+    # Hooked experts, and the attention of both classes, are not transformers' own code.
+    model = _core.model_in(weights._core)
+    model.require_family("reloom.lens")
+    model.require_known_maths("reloom.lens", rope=True)
     options = {
         "dtype": dtype,
         "device": device,

@@ -1,6 +1,5 @@
 """slime names a parameter as a single rank with Transformer Engine's modules would."""
 
-import json
 import re
 
 from reloom import _core
@@ -18,8 +17,7 @@ def is_correction(name: str) -> bool:
 
 def whole_shard(model: _core.Model, dtype: str) -> _core.Shard:
     """The shard of a rank that holds everything, with no padding."""
-    layers = json.loads(model.config())["num_hidden_layers"]
-    [place] = MegatronParallel()._core().places(layers, 0, 1)
+    [place] = MegatronParallel()._core().places(model.layers, 0, 1)
     headers = [
         (name, "f32" if is_correction(name) else dtype, shape)
         for name, shape in model.megatron_shapes(place)
@@ -29,9 +27,7 @@ def whole_shard(model: _core.Model, dtype: str) -> _core.Shard:
 
 def is_tied_head(model: _core.Model, name: str) -> bool:
     """The last pipeline stage keeps a copy of a tied embedding."""
-    return name == "output_layer.weight" and bool(
-        json.loads(model.config()).get("tie_word_embeddings")
-    )
+    return name == "output_layer.weight" and model.is_tied
 
 
 def unknown_name(name: str) -> str:

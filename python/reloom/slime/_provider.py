@@ -46,7 +46,7 @@ def _imposed_settings(model: _core.Model) -> dict[str, Any]:
         settings["apply_rope_fusion"] = False
     if fields.get("multi_latent_attention"):
         settings |= {name: fields[name] for name in _LATENT_ROPE if name in fields}
-        settings["attention_latent_norm_epsilon"] = megatron.LATENT_NORM_EPSILON
+        settings["attention_latent_norm_epsilon"] = _core.latent_norm_epsilon()
     if "activation_func_clamp_value" in fields:
         # The fused activation clamps before it adds the bias of an ungrouped expert.
         settings["bias_gelu_fusion"] = False

@@ -13,6 +13,9 @@ _LOADS = {
     "ref_load": "ref_ckpt_step",
     "opd_teacher_load": "opd_teacher_ckpt_step",
 }
+# The hook and the provider of each chunk all ask, and a large model's index is slow to read. The
+# mark is not on the arguments, since checkpoints keep those.
+_passed: dict[tuple[object, ...], Namespace] = {}
 
 
 def trained_model(args: Namespace) -> _core.Model:
@@ -21,7 +24,9 @@ def trained_model(args: Namespace) -> _core.Model:
     if getattr(args, "mtp_use_repeated_layer", False):
         count = min(count, 1)
     names = [f"mtp.layers.{layer}.eh_proj.weight" for layer in range(count)]
-    return _core.with_held_mtp(model_of(args.hf_checkpoint), names)
+    model = model_of(args.hf_checkpoint)
+    model.require_family("training in slime")
+    return _core.with_held_mtp(model, names)
 
 
 def check_checkpoints(args: Namespace, model: _core.Model) -> None:
@@ -35,4 +40,7 @@ def check_checkpoints(args: Namespace, model: _core.Model) -> None:
             continue
         if step and (chosen := Path(path, f"iter_{step:07d}")).is_dir():
             path = chosen
-        _core.check_megatron_keys(path, model, per_layer, engine)
+        check = (os.fspath(path), args.hf_checkpoint, model.mtp_layers, per_layer, engine)
+        if _passed.get(check) is not args:
+            _core.check_megatron_keys(path, model, per_layer, engine)
+            _passed[check] = args

@@ -14,12 +14,13 @@ from typing import Any, ClassVar, Protocol, TypeVar
 import torch
 
 from reloom import _options, _tokens, _weights
+from reloom._core import Offer
 from reloom._error import Error
 from reloom.sync import _check, _served
 from reloom.sync._calls import run_all, start
 from reloom.sync._found import Found
 from reloom.sync._http import Server
-from reloom.sync._served import Config, Offer, Served
+from reloom.sync._served import Config, Served
 from reloom.sync._sources import Bucket, source_of
 from reloom.sync._values import require_finite
 
@@ -162,10 +163,10 @@ class Engine(ABC):
         """Has the engines load a Hugging Face folder that they and this process see at one path."""
         folder = Path(os.path.abspath(path))
         weights = _weights.Weights(_options.open_core(folder))
-        _served.require_engine_names(weights, folder)
-        served = self._admit(_served.offer_of(weights, from_disk=True))
+        offer = Offer.of_folder(weights._core, folder)
+        served = self._admit(offer)
         with _nothing_sent():
-            require_finite(weights.tensors(self._layout), self._dtypes(served))
+            require_finite(weights.tensors(self._layout), self._dtypes(served), offer)
             self._find()
         # Engines will name this folder as their model, perhaps after it has been deleted.
         self._read_config(str(folder))

@@ -10,13 +10,14 @@ from typing import Any, Literal
 
 import torch
 
+from reloom._core import Offer
 from reloom._error import Error
 from reloom.sync._calls import start
 from reloom.sync._engine import Engine, Transport
 from reloom.sync._group import GlooGroup, TorchGroup
 from reloom.sync._http import Server
 from reloom.sync._nccl import TorchNcclGroup, match_cumem
-from reloom.sync._served import Offer, Served
+from reloom.sync._served import Served
 
 _FLUSH_RETRY_S = 0.1
 _HELD_S = 0.5
@@ -77,7 +78,7 @@ class SGLang(Engine):
     def _refuse_known_faults(self, served: Served, offer: Offer) -> None:
         launch = served.details
         if (
-            offer.config["model_type"] == "gpt_oss"
+            offer.has_whole_layer_experts
             and not offer.quantization
             and launch.get("ep_size", 1) > 1
         ):
@@ -96,7 +97,7 @@ class SGLang(Engine):
         if offer.from_disk:
             return
         release = tuple(map(int, re.findall(r"\d+", str(launch.get("version")))[:3]))
-        if offer.config.get("q_lora_rank") and release < _OLDEST_FOR_LOW_RANK_QUERIES:
+        if offer.has_low_rank_queries and release < _OLDEST_FOR_LOW_RANK_QUERIES:
             raise Error(
                 "this SGLang drops a layer's q_a_proj and kv_a_proj_with_mqa, and reports success, "
                 "when they arrive in different requests; upgrade to 1.0.1, or use update_from_disk"

@@ -1,21 +1,23 @@
 """An open checkpoint and a live model, behind one interface."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
 import torch
 
 from reloom import _core, _options
+from reloom._core import Offer
 from reloom._error import Error
 from reloom._ranks import bytes_of
 from reloom._weights import Weights
 from reloom.sync._calls import start
-from reloom.sync._served import Offer, offer_of
 from reloom.sync._values import require_finite
 
 Bucket = list[tuple[str, Any]]
 Buckets = Generator[Bucket, None, None]
+# The name and the shape of a tensor's codes, and of its scales.
+Planes = Sequence[tuple[str, list[int]]]
 
 
 class Checkpoint:
@@ -25,9 +27,7 @@ class Checkpoint:
         self._weights, self._dtype, self._quant = weights, dtype, quant
 
     def offer(self) -> Offer:
-        if self._quant:
-            return _mxfp4_offer(self._weights.config)
-        return offer_of(self._weights, decoded=self._dtype is not None)
+        return Offer.of_weights(self._weights._core, self._dtype is not None, self._quant or "")
 
     def together(self) -> AbstractContextManager[Any]:
         return nullcontext()
@@ -40,7 +40,7 @@ class Checkpoint:
 
     def survival(self, layout: str, held_in: Sequence[str]) -> float | None:
         """Of a merged adapter's update, after the coarsest rounding on its way."""
-        quant = self.offer().quantization
+        quant = self.offer().quantization or None
         shares = [self._weights._survival(layout, d, quant) for d in {self._dtype, *held_in}]
         return min((share for share in shares if share is not None), default=None)
 
@@ -49,7 +49,7 @@ class Checkpoint:
     ) -> Buckets:
         """Reads the weights once more than sending needs, but while the engines still serve."""
         stream = layout, self._dtype, self._quant, down_proj
-        require_finite(self._weights._served_tensors(*stream), held_in)
+        require_finite(self._weights._served_tensors(*stream), held_in, self.offer())
         return _read_ahead(self._weights._served_tensors(*stream), _options.size(size))
 
 
@@ -94,7 +94,7 @@ class Live:
         self.sends: bool = model._rank == 0
 
     def offer(self) -> Offer:
-        return _mxfp4_offer(self._model.config) if self._quant else Offer(self._model.config, None)
+        return Offer(self._model._model, self._quant or "")
 
     def together(self) -> AbstractContextManager[Any]:
         context: AbstractContextManager[Any] = self._model._together()
@@ -123,31 +123,27 @@ class Live:
         buckets: Buckets = self._model._buckets(
             layout, self._dtype, order, size, 0, held_in=held_in
         )
-        return _encoded(buckets) if self._quant else buckets
+        return _encoded(buckets, self.offer().packed_tensors()) if self._quant else buckets
 
 
-def _encoded(buckets: Buckets) -> Buckets:
+def _encoded(buckets: Buckets, packed: Mapping[str, Planes]) -> Buckets:
     with closing(buckets):
         for bucket in buckets:
-            bucket[:] = [entry for each in bucket for entry in _in_mxfp4(*each)]
+            bucket[:] = [
+                entry
+                for name, tensor in bucket
+                for entry in (
+                    _in_mxfp4(name, tensor, packed[name]) if name in packed else [(name, tensor)]
+                )
+            ]
             yield bucket
             del bucket
 
 
-def _mxfp4_offer(config: Any) -> Offer:
-    sizes = config["hidden_size"], config.get("intermediate_size", 0)
-    if config["model_type"] != "gpt_oss" or any(size % 32 for size in sizes):
-        raise Error("quant='mxfp4' is for GPT-OSS, with widths that are multiples of 32")
-    return Offer(config, "mxfp4")
-
-
-def _in_mxfp4(name: str, tensor: torch.Tensor) -> Bucket:
+def _in_mxfp4(name: str, tensor: torch.Tensor, planes: Planes) -> Bucket:
     """Experts are encoded on the CPU."""
-    if not name.endswith((".experts.gate_up_proj", ".experts.down_proj")):
-        return [(name, tensor)]
-    experts, inputs, outputs = tensor.shape
-    scales = torch.empty(experts, outputs, inputs // 32, dtype=torch.uint8, device="cpu")
-    codes = scales.new_empty(*scales.shape, 16)
+    encoded = {key: torch.empty(shape, dtype=torch.uint8, device="cpu") for key, shape in planes}
+    codes, scales = encoded.values()
     dtype, resources = str(tensor.dtype).removeprefix("torch."), _options.resources(None, None)
     try:
         _core.encode_mxfp4(
@@ -155,10 +151,7 @@ def _in_mxfp4(name: str, tensor: torch.Tensor) -> Bucket:
         )
     except Error as error:
         raise Error(f"{name}: {error}") from None
-    return [
-        (f"{name}_blocks", codes.to(tensor.device)),
-        (f"{name}_scales", scales.to(tensor.device)),
-    ]
+    return [(key, plane.to(tensor.device)) for key, plane in encoded.items()]
 
 
 Source = Checkpoint | Live

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from reloom._core import Offer
 from reloom._error import Error
 from reloom.distributed._kernels import magnitudes, overflows
 
@@ -12,12 +13,15 @@ from reloom.distributed._kernels import magnitudes, overflows
 _LARGEST_SCALE = 252
 
 
-def require_finite(tensors: Iterable[tuple[str, torch.Tensor]], held_in: Sequence[str]) -> None:
+def require_finite(
+    tensors: Iterable[tuple[str, torch.Tensor]], held_in: Sequence[str], offer: Offer
+) -> None:
     """`held_in` has the dtypes to which the engines cast what they receive."""
+    scales = {name for _, (name, _) in offer.packed_tensors().values()}
     for name, tensor in tensors:
         if tensor.is_floating_point():
             _require_room(name, magnitudes([tensor.view(-1)])[0], held_in)
-        elif name.endswith("_scales") and tensor.max() > _LARGEST_SCALE:
+        elif name in scales and tensor.max() > _LARGEST_SCALE:
             raise Error(f"{name} holds a scale that decodes to NaN or infinity")
         del tensor  # Or it would stay in memory while the next is read.
 

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from reloom._core import Offer
 from reloom._error import Error
 from reloom.sync._engine import Engine
 from reloom.sync._found import Found
 from reloom.sync._http import Server
-from reloom.sync._served import Config, Offer, Served
+from reloom.sync._served import Config, Served
 from reloom.sync._vllm_group import NcclGroup
 
 _EXTENSION = "reloom.sync.VLLMWorker"
@@ -70,8 +71,8 @@ class VLLM(Engine):
             )
         if launch["device_config"].get("device") == "cpu":
             _require_repacking(launch)
-        if offer.config["model_type"] == "gpt_oss":
-            _require_released_gpt_oss_settings(offer.config)
+        offer.require_vllm_settings()
+        if offer.has_whole_layer_experts:
             _require_whole_gpt_oss_reload(launch)
         if offer.from_disk:
             if launch["load_config"]["load_format"] == "dummy":
@@ -231,20 +232,6 @@ def _release(server: Server) -> tuple[int, ...]:
     """Major and minor, or less where a build from source does not say."""
     parts = str(server.get("/version")["version"]).split(".")[:2]
     return tuple(int(part) for part in parts if part.isdecimal())
-
-
-def _require_released_gpt_oss_settings(config: Config) -> None:
-    pattern = ["sliding_attention", "full_attention"] * config["num_hidden_layers"]
-    built_in = {
-        "rms_norm_eps": 1e-5,
-        "swiglu_limit": 7.0,
-        "layer_types": pattern[: config["num_hidden_layers"]],
-    }
-    for name, value in built_in.items():
-        if config[name] != value:
-            raise Error(
-                f"vLLM's GPT-OSS ignores {name}, and would not use this model's {config[name]}"
-            )
 
 
 def _require_whole_gpt_oss_reload(launch: Config) -> None:

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
+from reloom import _core
 from reloom._error import Error
+from reloom._weights import Weights
 from reloom.torch._packed import Counts, ExpertStore, Frozen, PackedTensor
 
 
@@ -146,13 +148,14 @@ class DecodedExperts(HookedExperts):
         return (out[:, ::2], out[:, 1::2]) if self._clamped else out.chunk(2, dim=-1)
 
 
-def is_clamped(model: Any) -> bool:
-    return bool(model.config.model_type == "gpt_oss")
+def is_clamped(weights: Weights) -> bool:
+    return _core.model_in(weights._core).is_clamped
 
 
 def add_hook_points(model: Any) -> None:
-    """Gives plain experts the hooks that packed ones have."""
+    """Gives the plain experts of a model from `load` the hooks that packed ones have."""
+    weights = model._reloom_weights.weights
     for layer in model.model.layers:
         experts = getattr(layer.mlp, "experts", None)
         if experts is not None and not isinstance(experts, HookedExperts):
-            layer.mlp.experts = DecodedExperts(experts, is_clamped(model)).train(experts.training)
+            layer.mlp.experts = DecodedExperts(experts, is_clamped(weights)).train(experts.training)

@@ -12,6 +12,7 @@ from reloom import _core
 from reloom._error import Error
 from reloom._options import StrPath
 from reloom._weights import Weights
+from reloom.torch._blueprint import class_named_by, config_from, transformers_5
 from reloom.torch._experts import PackedExperts, is_clamped
 from reloom.torch._packed import ExpertStore
 from reloom.torch._source import (
@@ -42,6 +43,10 @@ def load(
     the first layers only.
     """
     weights = open_source(source, config, prefer)
+    if _core.model_in(weights._core).is_carried:
+        if experts not in ("auto", "decoded") or n_layers is not None:
+            _core.model_in(weights._core).require_family("choosing experts= or n_layers=")
+        return _load_carried(weights, dtype, device, device_map, attn_implementation)
     named, dtype = dtype, choose_dtype(weights, dtype)
     model = _skeleton(weights, dtype, n_layers, attn_implementation)
     places = _device_map(model, device, device_map)
@@ -57,11 +62,11 @@ def load(
     if packed:
         store = ExpertStore(weights)
         for number, mlp in packed.items():
-            mlp.experts = PackedExperts(mlp.experts, is_clamped(model), store, number, dtype)
+            mlp.experts = PackedExperts(mlp.experts, is_clamped(weights), store, number, dtype)
             mlp.experts.requires_grad_(False)
         model.save_pretrained = types.MethodType(save_pretrained, model)
     _fill(model, weights, dtype, places)
-    model._reloom_weights = _Shared(weights)
+    _add_origin(model, weights)
     if device_map is not None:
         model.hf_device_map = places
     if len({torch.device(place) for place in places.values()}) > 1:
@@ -69,6 +74,42 @@ def load(
 
         dispatch_model(model, places, skip_keys=model._skip_keys_device_placement)
     return model.eval()
+
+
+def _load_carried(
+    weights: Weights, dtype: Any, device: Any, device_map: Any, attention: Any
+) -> Any:
+    """transformers renames and fuses the tensors itself."""
+    if device is not None and device_map is not None:
+        raise Error("give device or device_map, not both")
+    settings = weights.config
+    if settings.get("quantization_config"):
+        _core.model_in(weights._core).require_family("loading quantized weights")
+    kind = class_named_by(settings)
+    config = config_from(kind.config_class, settings)
+    require_update(weights, dtype, packed=False)
+    model, report = kind.from_pretrained(
+        None,
+        config=config,
+        state_dict=dict(read_tensors(weights, "hf", dtype, lambda _: True)),
+        dtype=choose_dtype(weights, dtype),
+        device_map=device_map,
+        attn_implementation=attention,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+    )
+    for fault, names in report.items():
+        if names:
+            raise Error(f"{kind.__name__} reports {fault.replace('_', ' ')}, such as {min(names)}")
+    _add_origin(model, weights)
+    return (model if device is None else model.to(device)).eval()
+
+
+def _add_origin(model: Any, weights: Weights) -> None:
+    model._reloom_weights = _Shared(weights)
+    model.name_or_path = model.config.name_or_path = weights.describe()["path"]
+    if text := _core.companions(weights._core).get("generation_config.json"):
+        model.generation_config = transformers_5().GenerationConfig.from_dict(json.loads(text))
 
 
 def save_pretrained(model: Any, save_directory: StrPath, **options: Any) -> None:
@@ -97,31 +138,22 @@ class _Shared:
 
 
 def _skeleton(weights: Weights, dtype: torch.dtype, layers: int | None, attention: Any) -> Any:
-    try:
-        import transformers
-    except ModuleNotFoundError as error:
-        raise Error("reloom.torch needs transformers 5; install it") from error
-    if int(transformers.__version__.partition(".")[0]) < 5:
-        raise Error(f"reloom.torch needs transformers 5, but {transformers.__version__} is here")
-
+    transformers = transformers_5()
     settings = weights.config
     for key in ("quantization_config", "auto_map", "torch_dtype"):
         settings.pop(key, None)
-    if settings["model_type"] == "kimi_k2":  # transformers has the class, but not this name.
-        settings["model_type"] = "deepseek_v3"
+    # transformers may have the family's class under another model_type.
+    kind = class_named_by({"architectures": [_core.model_in(weights._core).class_name]})
+    settings["model_type"] = kind.config_class.model_type
     if settings["model_type"] == "mistral" and "layer_types" in settings:
         settings["model_type"] = "ministral"  # As transformers reads it from a folder.
     if layers is not None:
         _keep_layers(settings, layers)
     config = transformers.AutoConfig.for_model(**settings)
-    config.name_or_path = weights.describe()["path"]
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(
+        return transformers.AutoModelForCausalLM.from_config(
             config, dtype=dtype, attn_implementation=attention
         )
-    if text := _core.companions(weights._core).get("generation_config.json"):
-        model.generation_config = transformers.GenerationConfig.from_dict(json.loads(text))
-    return model
 
 
 def _keep_layers(settings: dict[str, Any], layers: int) -> None:

@@ -37,11 +37,14 @@ def keeps_packed(weights: Weights, experts: str, device: Any) -> bool:
     if experts not in ("auto", "packed", "decoded"):
         raise Error(f"experts is {experts!r}; choose auto, packed or decoded")
     facts = weights.describe()
+    model = _core.model_in(weights._core)
+    if experts == "packed" and facts["moe_layers"] > 0:
+        model.require_known_maths("packed experts", rope=False)
     if experts != "auto":
         return experts == "packed" and facts["moe_layers"] > 0
     quantized = not set(facts["encodings"]) <= set(_DTYPES.values())
     on_cpu = device is None or (not isinstance(device, int) and torch.device(device).type == "cpu")
-    return quantized and facts["moe_layers"] > 0 and on_cpu
+    return quantized and facts["moe_layers"] > 0 and on_cpu and model.has_known_experts
 
 
 def read_tensors(

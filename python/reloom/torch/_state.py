@@ -10,6 +10,8 @@ from reloom import _core, _options
 from reloom._error import Error
 from reloom._ranks import bytes_of, headers_of, model_of
 from reloom._weights import Weights
+from reloom.torch._blueprint import Blueprint, saved_config
+from reloom.torch._carried import Carried, shared_memories
 from reloom.torch._packed import Frozen
 from reloom.torch._source import read_tensors
 
@@ -51,9 +53,11 @@ def opaque_experts(model: Any) -> list[str]:
     ]
 
 
-def open_model(wrapped: Any) -> _core.Weights:
+def open_model(wrapped: Any, carry: bool = False) -> _core.Weights:
     """Contiguous CPU tensors are not copied. Packed experts are read from their checkpoint."""
     model = unwrap(wrapped)
+    if carry or not _core.has_family(model.config.model_type):
+        return _open_carried(model)
     settings = model.config.to_dict()
     settings.pop("quantization_config", None)
     description, state = model_of(settings), state_of(model)
@@ -75,31 +79,57 @@ def open_model(wrapped: Any) -> _core.Weights:
         # What is not packed is small, so FSDP2's shards can be gathered.
         reshard(model)
         state = {name: whole(tensor) for name, tensor in state_of(model).items()}
-    for name, tensor in state.items():
-        if tensor.is_meta or hasattr(tensor, "to_local") or name.endswith("_flat_param"):
-            raise Error(
-                f"tensor {name} is not whole in this process; for a sharded model, use "
-                "reloom.distributed.LiveModel"
-            )
-    headers = [(*header, [[(0, size)] for size in header[2]]) for header in headers_of(state)]
+    headers = _whole_headers(state)
     lender = source if stores or opaque else None
     shard = description.module_shard(headers, lender is not None)
     data = [bytes_of(state[name]) for name, _, _ in shard.tensors()]
     return description.join([("the model", shard)], [data], "hf", lender)
 
 
+def origin_of(model: Any) -> _core.Weights | _core.Model | None:
+    """The checkpoint that it came from, for its tokenizer."""
+    origin: Weights | None = getattr(getattr(model, "_reloom_weights", None), "weights", None)
+    if origin is not None:
+        return origin._core
+    folder = getattr(model.config, "name_or_path", "")
+    is_there = folder and os.path.isfile(os.path.join(folder, "config.json"))
+    return model_of(folder, carry=True) if is_there else None
+
+
+def _open_carried(model: Any) -> _core.Weights:
+    state = state_of(model)
+    headers = _whole_headers(state)
+    shapes = {_core.unwrapped_name(name): shape for name, _, shape, _ in headers}
+    carried = Carried(Blueprint.of(model), shapes, shared_memories(state))
+    description = carried.describe(saved_config(model), origin_of(model))
+    add_generation_config(model, description)
+    shard = carried.layout(description).shard(headers)
+    data = [bytes_of(state[name]) for name, _, _ in shard.tensors()]
+    return description.join([("the model", shard)], [data], "hf")
+
+
+def _whole_headers(state: dict[str, Any]) -> list[tuple[str, str, list[int], Any]]:
+    for name, tensor in state.items():
+        if tensor.is_meta or hasattr(tensor, "to_local") or name.endswith("_flat_param"):
+            raise Error(
+                f"tensor {name} is not whole in this process; for a sharded model, use "
+                "reloom.distributed.LiveModel"
+            )
+    return [(*header, [[(0, size)] for size in header[2]]) for header in headers_of(state)]
+
+
 class ModelWeights(Weights):
     """A model that may go on training. Opening copies the tensors that are not plain CPU memory, so
     it is opened again for each call that reads values."""
 
-    def __init__(self, model: Any) -> None:
-        super().__init__(open_model(model))
-        self._model, self._versions = model, _shard_versions(model)
+    def __init__(self, model: Any, carry: bool) -> None:
+        super().__init__(open_model(model, carry))
+        self._model, self._carry, self._versions = model, carry, _shard_versions(model)
 
     def __getattr__(self, name: str) -> Any:
         if name != "_core":
             raise AttributeError(name)
-        self._core = core = open_model(self._model)
+        self._core = core = open_model(self._model, self._carry)
         return core
 
     def _current(self) -> _core.Weights:

@@ -47,9 +47,10 @@ def _update(rank, device, client, engine, model, folder):
 def _encode(device):
     values = torch.randn(2, 64, 96, generator=torch.Generator().manual_seed(0)).bfloat16()
     name = "model.layers.0.mlp.experts.down_proj"
-    found = dict(_sources._in_mxfp4(name, values.to(device)))
+    planes = [(f"{name}_blocks", [2, 96, 2, 16]), (f"{name}_scales", [2, 96, 2])]
+    found = dict(_sources._in_mxfp4(name, values.to(device), planes))
     places = {tensor.device.type for tensor in found.values()}
-    return places, found, dict(_sources._in_mxfp4(name, values))
+    return places, found, dict(_sources._in_mxfp4(name, values, planes))
 
 
 @torch.no_grad()

@@ -1,0 +1,139 @@
+#include "bindings/facts.h"
+
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "api/state.h"
+#include "base/json.h"
+#include "bindings/arrays.h"
+#include "layouts/mtp.h"
+#include "live/facts.h"
+#include "live/serving.h"
+#include "models/config.h"
+#include "models/family.h"
+#include "models/modules/decoder.h"
+#include "models/modules/latent_attention.h"
+#include "models/modules/mlp.h"
+#include "models/modules/moe.h"
+
+namespace reloom::python {
+namespace {
+
+using nb::literals::operator""_a;  // NOLINT(misc-unused-using-decls): literals go unseen.
+
+void bind_settings(nb::class_<ModelDescription>& model) {
+  using Self = const ModelDescription&;
+  model.def_prop_ro("is_carried", [](Self self) { return self.model->is_carried(); })
+      .def_prop_ro("is_tied", [](Self self) { return self.model->is_tied(); })
+      .def_prop_ro("is_clamped", [](Self self) { return self.model->settings()[kClamped]; })
+      .def_prop_ro("layers", [](Self self) { return self.model->layers(); })
+      .def_prop_ro("mtp_layers", [](Self self) { return self.model->layers(Tower::kMtp); })
+      .def_prop_ro("can_have_mtp", [](Self self) { return can_have_mtp(self.model->settings()); })
+      .def_prop_ro("vocabulary", [](Self self) { return self.model->settings()[kVocab]; })
+      .def_prop_ro(
+          "class_name",
+          [](Self self) { return std::string(self.model->family("its class").class_name); })
+      .def_prop_ro(
+          "has_known_experts",
+          [](Self self) { return without_foreign_rope(self.model->settings()).foreign.empty(); })
+      .def(
+          "require_family",
+          [](Self self, const std::string& purpose) { (void)self.model->family(purpose); },
+          "purpose"_a)
+      .def(
+          "require_known_maths",
+          [](Self self, const std::string& who, bool rope) {
+            const Settings& settings = self.model->settings();
+            require_known_maths(rope ? settings : without_foreign_rope(settings), who);
+          },
+          "who"_a, "rope"_a);
+}
+
+void bind_names(nb::class_<ModelDescription>& model) {
+  using Self = const ModelDescription&;
+  model
+      .def(
+          "has_hf_names",
+          [](Self self, const std::vector<std::string>& names) {
+            return has_hf_names(*self.model, names);
+          },
+          "names"_a)
+      .def("router_modules", [](Self self) { return router_modules(*self.model); })
+      .def("mtp_tables", [](Self self) { return mtp_tables(*self.model); })
+      .def(
+          "further_mtp",
+          [](Self self, const Weights& weights) {
+            return further_mtp(*self.model, WeightsAccess::checkpoint(weights).model());
+          },
+          "weights"_a);
+}
+
+auto packed_shapes(const Offer& offer) {
+  std::map<std::string, std::vector<std::pair<std::string, Shape>>> tensors;
+  for (const auto& [name, planes] : offer.packed_tensors()) {
+    for (const auto& [key, shape] : planes)
+      tensors[name].emplace_back(key, Shape(shape.begin(), shape.end()));
+  }
+  return tensors;
+}
+
+void bind_offer(nb::module_& module) {
+  nb::class_<Offer>(module, "Offer")
+      .def(
+          "__init__",
+          [](Offer* self, const ModelDescription& model, const std::string& quant) {
+            new (self) Offer(model.model, quant);
+          },
+          "model"_a, "quant"_a)
+      .def_static(
+          "of_weights",
+          [](const Weights& weights, bool decoded, const std::string& quant) {
+            return Offer::of_checkpoint(WeightsAccess::checkpoint(weights), decoded, quant);
+          },
+          "weights"_a, "decoded"_a, "quant"_a)
+      .def_static(
+          "of_folder",
+          [](const Weights& weights, const fs::path& folder) {
+            return public_call(
+                [&] { return Offer::of_folder(WeightsAccess::checkpoint(weights), folder); });
+          },
+          "weights"_a, "folder"_a)
+      .def_prop_ro("quantization", &Offer::quantization)
+      .def_prop_ro("from_disk", &Offer::from_disk)
+      .def_prop_ro("has_whole_layer_experts", &Offer::has_whole_layer_experts)
+      .def_prop_ro("has_low_rank_queries", &Offer::has_low_rank_queries)
+      .def("packed_tensors", packed_shapes)
+      .def(
+          "require_served",
+          [](const Offer& self, const std::string& config, const std::string& model_type,
+             const std::string& method) {
+            self.require_served(parse_json(config), model_type, method);
+          },
+          "config"_a, "model_type"_a, "method"_a)
+      .def("require_vllm_settings", &Offer::require_vllm_settings);
+}
+
+}  // namespace
+
+void bind_facts(nb::module_& module, nb::class_<ModelDescription>& model) {
+  bind_settings(model);
+  bind_names(model);
+  bind_offer(module);
+  module.def(
+      "model_in",
+      [](const Weights& weights) { return describe_model(WeightsAccess::checkpoint(weights)); },
+      "weights"_a);
+  module.def(
+      "has_family", [](const std::string& type) { return find_family(type) != nullptr; },
+      "model_type"_a);
+  module.def("latent_norm_epsilon", [] { return kLatentNormEps; });
+  module.def(
+      "torch_name",
+      [](const std::string& dtype) { return std::string(info(dtype_named(dtype)).torch); },
+      "dtype"_a);
+}
+
+}  // namespace reloom::python
