@@ -151,6 +151,12 @@ def test_foreign_maths_refuses_only_what_would_compute_it(tmp_path, name, settin
     assert_transformers_agrees(tmp_path / "back", reference)
 
 
+def test_packed_experts_use_the_activation_of_the_config(tmp_path):
+    reference = make_reference(tmp_path / "hf", "olmoe", hidden_act="gelu")
+    model = reloom.torch.load(reference.folder, dtype="f32", experts="packed")
+    assert_logits(model(reference.input_ids).logits, reference)
+
+
 def test_olmoe_has_no_flags_since_they_would_norm_each_head(references, tmp_path):
     weights = reloom.open(references["olmoe"].folder)
     assert not weights.save(tmp_path / "out", "megatron", fsync=False).megatron_args
