@@ -3,10 +3,12 @@
 import argparse
 import json
 import re
+import shutil
 
 import pytest
 import torch
 from safetensors.torch import save_file
+from transformers import AutoConfig
 
 import reloom
 import reloom.torch
@@ -155,6 +157,26 @@ def test_packed_experts_use_the_activation_of_the_config(tmp_path):
     reference = make_reference(tmp_path / "hf", "olmoe", hidden_act="gelu")
     model = reloom.torch.load(reference.folder, dtype="f32", experts="packed")
     assert_logits(model(reference.input_ids).logits, reference)
+
+
+@pytest.mark.parametrize(
+    ("name", "scaling"),
+    [
+        ("glm-4.5", {"type": "dynamic", "factor": 2}),
+        ("mistral", {"type": "longrope", "short_factor": [1] * 6, "long_factor": [2] * 6}),
+    ],
+)
+def test_a_foreign_rope_is_the_same_once_transformers_has_saved_it(
+    references, tmp_path, name, scaling
+):
+    first, second = (shutil.copytree(references[name].folder, tmp_path / each) for each in "ab")
+    config = read_config(first) | {"rope_scaling": scaling}
+    config["rope_theta"] = config.pop("rope_parameters")["rope_theta"]
+    (first / "config.json").write_text(json.dumps(config))
+    config["rope_scaling"] = json.loads(json.dumps(scaling), parse_int=float)
+    (second / "config.json").write_text(json.dumps(config))
+    AutoConfig.from_pretrained(second).save_pretrained(second)
+    assert reloom.verify(first, second).findings == []
 
 
 def test_olmoe_has_no_flags_since_they_would_norm_each_head(references, tmp_path):

@@ -93,10 +93,13 @@ void read_scaling(const Json& config, const Json& object, Scaling scaling, Setti
 std::string foreign_scaling(const Json& config, Json object, const Settings& s) {
   object["rope_type"] = read_type(object);
   object.erase("type");
+  // These two are compared on their own, and transformers 5 moves them in here when it saves.
   object.erase(kTheta.name);
+  object.erase(kRotaryShare.name);
   if (const Json* original = find_value(config, kOriginalKey)) object[kOriginalKey] = *original;
+  if (object["rope_type"] == "longrope") object.emplace(kOriginalKey, s[kMaxPositions]);
   if (object["rope_type"] != "default") object[kMaxPositions.name] = s[kMaxPositions];
-  return object.dump();
+  return foreign_text(object);
 }
 
 void read_rope(const Json& config, std::optional<double> default_share, Settings& s) {
