@@ -22,6 +22,19 @@ Settings settings_of(const StatedSettings& config) {
   return in_context(config.origin, [&] { return read_config(config.values); });
 }
 
+// write_config leaves a foreign RoPE in transformers 5's spelling, which would hide changes to it.
+void respell_foreign_rope(Json& config) {
+  const Json* newer = find_value(config, "rope_parameters");
+  if (newer == nullptr || !newer->is_object() || find_value(config, "rope_scaling") != nullptr) {
+    return;
+  }
+  Json scaling = *newer;
+  if (const Json* theta = find_value(scaling, "rope_theta")) config["rope_theta"] = *theta;
+  scaling.erase("rope_theta");
+  config.erase("rope_parameters");
+  config["rope_scaling"] = std::move(scaling);
+}
+
 // `own` with the settings that a partial config names.
 StatedSettings overlay(const StatedSettings& own, const StatedSettings& partial, bool carried,
                        std::vector<std::string>& notes) {
@@ -32,6 +45,9 @@ StatedSettings overlay(const StatedSettings& own, const StatedSettings& partial,
       rope != nullptr && !carried) {
     changes.erase("rope_parameters");
     changes["rope_scaling"] = *rope;
+  }
+  if (!carried && (changes.contains("rope_scaling") || changes.contains("rope_theta"))) {
+    respell_foreign_rope(values);
   }
   if (!carried && changes.contains("num_local_experts") && values.contains("num_experts")) {
     changes["num_experts"] = changes["num_local_experts"];

@@ -179,6 +179,26 @@ def test_a_foreign_rope_is_the_same_once_transformers_has_saved_it(
     assert reloom.verify(first, second).findings == []
 
 
+@pytest.mark.parametrize(
+    ("change", "wanted"),
+    [
+        ({"rope_theta": 123.0}, ("dynamic", 2.0, 123.0)),
+        ({"rope_scaling": {"factor": 8.0}}, ("dynamic", 8.0, 1e4)),
+        ({"rope_parameters": {"factor": 8.0}}, ("dynamic", 8.0, 1e4)),
+        ({"rope_scaling": None}, ("default", None, 1e4)),
+    ],
+)
+def test_a_partial_config_changes_a_foreign_rope(references, tmp_path, change, wanted):
+    folder = shutil.copytree(references["mistral"].folder, tmp_path / "hf")
+    dynamic = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    config = read_config(folder) | {"rope_parameters": dynamic}
+    (folder / "config.json").write_text(json.dumps(config))
+    (tmp_path / "change.json").write_text(json.dumps(change))
+    changed = reloom.open(folder, tmp_path / "change.json", prefer="config").config
+    rope = AutoConfig.for_model(**changed).rope_parameters
+    assert (rope["rope_type"], rope.get("factor"), rope["rope_theta"]) == wanted
+
+
 def test_olmoe_has_no_flags_since_they_would_norm_each_head(references, tmp_path):
     weights = reloom.open(references["olmoe"].folder)
     assert not weights.save(tmp_path / "out", "megatron", fsync=False).megatron_args
