@@ -123,6 +123,7 @@ Shard checked_megatron_shard(const ModelDescription& description, const Megatron
                              const TensorHeaders& tensors,
                              std::span<const StatedSettings> trainer) {
   Shard shard = megatron_shard(*description.model, place, tensors);
+  require_known_maths(description.model->settings(), "Megatron");
   const Embedding embedding{embedding_rows(place, tensors), place.tensor.count};
   if (const int64_t vocab = description.model->settings()[kVocab]; embedding.rows > vocab) {
     check_added_token(embedding, vocab, description.highest_token());

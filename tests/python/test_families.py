@@ -31,7 +31,9 @@ from judges.megatron import (
 from judges.megatron_ranks import Spec, launch
 from judges.tensors import assert_same_bits, edit_config, read_config, read_tensors
 from reloom._core import Offer
+from reloom._ranks import model_of
 from reloom.distributed import LiveModel
+from reloom.slime._assembly import Plan
 from reloom.sync._served import Served, require_match
 
 SPREAD = Parallel(tp=2, ep=2)
@@ -144,6 +146,8 @@ def test_foreign_maths_refuses_only_what_would_compute_it(tmp_path, name, settin
             weights.save(tmp_path / layout, layout)
     with pytest.raises(reloom.Error, match=f"'{key}' is .* forward pass"):
         weights.logits(reference.input_ids)
+    with pytest.raises(reloom.Error, match=f"'{key}' is .* not supported by Megatron"):
+        Plan(model_of(out))  # What slime's hooks start with.
 
     trained = converted(plain.folder, tmp_path / "trained", "megatron-bridge")
     (trained / "iter_0000000/hf/config.json").unlink()
