@@ -157,9 +157,11 @@ def test_foreign_maths_refuses_only_what_would_compute_it(tmp_path, name, settin
     assert_transformers_agrees(tmp_path / "back", reference)
 
 
-def test_packed_experts_use_the_activation_of_the_config(tmp_path):
+def test_experts_of_another_activation_are_never_packed(tmp_path):
     reference = make_reference(tmp_path / "hf", "olmoe", hidden_act="gelu")
-    model = reloom.torch.load(reference.folder, dtype="f32", experts="packed")
+    with pytest.raises(reloom.Error, match=r"'hidden_act' is .* packed experts"):
+        reloom.torch.load(reference.folder, dtype="f32", experts="packed")
+    model = reloom.torch.load(reference.folder, dtype="f32")
     assert_logits(model(reference.input_ids).logits, reference)
 
 

@@ -35,9 +35,6 @@ class HookedExperts(torch.nn.Module):  # type: ignore[misc]
             self.alpha, self.limit = original.alpha, original.limit
             self.gate_up_proj_bias = original.gate_up_proj_bias
             self.down_proj_bias = original.down_proj_bias
-        else:
-            # The config's `hidden_act`. A method, since the submodules are the experts alone.
-            self._gating = original.act_fn.forward
         for number in range(self.num_experts):
             self.add_module(str(number), Expert())
 
@@ -99,7 +96,7 @@ class HookedExperts(torch.nn.Module):  # type: ignore[misc]
 
     def _activate(self, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
         if not self._clamped:
-            return self._gating(gate) * up
+            return torch.nn.functional.silu(gate) * up
         gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
         return (up + 1) * (gate * torch.sigmoid(gate * self.alpha))
 
