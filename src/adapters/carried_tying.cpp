@@ -1,6 +1,7 @@
 #include "adapters/carried_tying.h"
 
 #include <algorithm>
+#include <array>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -16,6 +17,9 @@
 
 namespace reloom {
 namespace {
+
+// Their tie_word_embeddings also ties other tensors, which are saved once and would go missing.
+constexpr auto kTypesWithMoreTies = std::to_array<std::string_view>({"zamba", "zamba2", "idefics"});
 
 std::vector<size_t> matrices_named(const Model& model, bool (*is_named)(std::string_view)) {
   std::vector<size_t> found;
@@ -129,6 +133,7 @@ Changes fit_carried_changes(const AdapterSettings& settings, const Container& te
   if (Changes tied = changes; drop_head(tied, embedding, head)) {
     return heads.empty() ? tied : changes;
   }
+  if (std::ranges::count(kTypesWithMoreTies, apart.model().model_type()) != 0) fail_tied(changed);
   checkpoint = std::move(apart);
   declare_untied(checkpoint);
   return changes;

@@ -140,6 +140,7 @@ def test_a_square_that_nothing_speaks_for(base, fixtures, adapt, refused, tmp_pa
     [
         ("deepseek_v4", {"target_modules": ["q_a_proj"]}, "renames"),
         ("t5gemma2", {"target_modules": ["embed_tokens"]}, "tie"),
+        ("zamba", {"target_modules": ["embed_tokens"]}, "tie"),
         ("qwen3_5_moe", {"target_modules": ["conv1d"], "r": 192}, "grouped"),
     ],
 )
