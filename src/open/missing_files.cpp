@@ -1,6 +1,7 @@
 #include "open/missing_files.h"
 
 #include <algorithm>
+#include <array>
 #include <initializer_list>
 #include <map>
 #include <optional>
@@ -83,6 +84,53 @@ bool has_stated_rows(const Container::value_type& entry, const Json& config) {
          tensor.shape[0] == stated_size(config, {"hidden_size"});
 }
 
+// A module of a layer, and how the name of one beside it must start.
+struct Partners {
+  std::string_view module;
+  std::string_view needs;
+  std::string_view or_needs{};
+};
+constexpr auto kPartners = std::to_array<Partners>({{"up_proj", "down_proj"},
+                                                    {"gate_up_proj", "down_proj"},
+                                                    {"down_proj", "up_proj", "gate_"},
+                                                    {"v_proj", "k_proj"},
+                                                    {"k_proj", "q_"},
+                                                    {"q_proj", "o", "dense"},
+                                                    {"qkv_proj", "o"},
+                                                    {"o_proj", "q"},
+                                                    {"in_proj", "out_proj"},
+                                                    {"fc1", "fc2"},
+                                                    {"fc2", "fc1"},
+                                                    {"w1", "w2"},
+                                                    {"w2", "w1"},
+                                                    {"w3", "w1"},
+                                                    {"c_fc", "c_proj"},
+                                                    {"c_attn", "c_proj"},
+                                                    {"dense_h_to_4h", "dense_4h_to_h"},
+                                                    {"query_key_value", "dense"},
+                                                    {"bias", "weight"}});
+
+// Replicas take turns to write each tensor. Without one's files, the tensors that are left look
+// whole, but lie far apart. As a clause.
+std::string lone_tensor(const Container& container) {
+  constexpr std::string_view kWeight = ".weight";
+  for (const auto& entry : container) {
+    std::string_view name = entry.first;
+    if (!split_at_layer(name) || name.find("vis") != std::string_view::npos) continue;
+    if (name.ends_with(kWeight)) name.remove_suffix(kWeight.size());
+    const std::string_view parent = name.substr(0, name.rfind('.') + 1);
+    const auto row = std::ranges::find(kPartners, name.substr(parent.size()), &Partners::module);
+    const auto has = [&](std::string_view start) {
+      const std::string prefix = fmt::format("{}{}", parent, start);
+      const auto next = container.lower_bound(prefix);
+      return !start.empty() && next != container.end() && next->first.starts_with(prefix);
+    };
+    if (row == kPartners.end() || has(row->needs) || has(row->or_needs)) continue;
+    return fmt::format("it has {}, but no {}{}*", entry.first, parent, row->needs);
+  }
+  return "";
+}
+
 // Judges the ranks' files by their names, the cuts in their tensors, and the few sizes that nearly
 // every config gives. Each doubt is a clause, or empty.
 class Ranks {
@@ -109,6 +157,7 @@ class Ranks {
     if (!listed && !has_last_layer()) {
       return fmt::format("there is no {} to list the tensors", kAutomodelFileMap);
     }
+    if (std::string lone = listed ? "" : lone_tensor(container_); !lone.empty()) return lone;
     const bool ends =
         ranks.size() == 1 ? is_uncut() : std::ranges::any_of(container_, [&](const auto& entry) {
           return ends_at_last_rank(entry);

@@ -6,6 +6,8 @@ import shutil
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 from judges import any_model, folders
 from judges.dcp_jobs import odd_tensors
@@ -167,6 +169,20 @@ def test_a_missing_rank(refuses, home, tmp_path, lost):
     source = folders.copy(home / "qwen3_next/ranks", tmp_path / "in")
     for file in list(source.glob(f"shard-0000{lost}")):
         file.unlink()
+    for config in ("hf", "hf/config.json"):
+        refuses(source, "--config", home / "qwen3_next" / config, naming=["may lack a rank"])
+
+
+def test_a_missing_replica(refuses, home, tmp_path):
+    """Under HSDP the replicas take turns, so each tensor in one's files is whole."""
+    source = folders.copy(home / "qwen3_next/ranks", tmp_path / "in")
+    for file in source.glob("shard-*"):
+        with safe_open(file, "pt") as opened:
+            metadata = opened.metadata()
+        kept = {name: t.clone() for name, t in load_file(file).items() if "down_proj" not in name}
+        offsets = json.loads(metadata["DCP_SHARDING_INFO"])
+        metadata["DCP_SHARDING_INFO"] = json.dumps({name: offsets[name] for name in kept})
+        save_file(kept, file, metadata)
     for config in ("hf", "hf/config.json"):
         refuses(source, "--config", home / "qwen3_next" / config, naming=["may lack a rank"])
 
