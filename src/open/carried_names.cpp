@@ -166,6 +166,26 @@ void remove_wrappers(Container& container, Checkpoint& checkpoint) {
   }
 }
 
+void refuse_unfinished_weights(const Container& container, const Json& config) {
+  // A model with code of its own may keep adapters apart, under names of its own.
+  const std::string_view factor = config.contains("auto_map") ? ".lora_A.default." : ".lora_A.";
+  const bool has_vocabulary = text_config(config).contains("vocab_size");
+  for (const auto& [name, tensor] : container) {
+    if (name.find(factor) != std::string::npos) {
+      fail(
+          "it holds a LoRA that is not merged, such as {}, and no loader applies that. Save the "
+          "adapter with save_pretrained and give it with --lora, or merge it first",
+          name);
+    }
+    if (has_vocabulary && tensor.shape.size() == 1 && is_embedding_name(name)) {
+      fail(
+          "{} has the shape {}, so it is ZeRO-3's placeholder or one rank's flat piece. Save the "
+          "model with its weights gathered",
+          name, to_string(tensor.shape));
+    }
+  }
+}
+
 void check_trainers_names(Container& container, const Json& config, const Supplied& supplied,
                           Checkpoint& checkpoint) {
   // Transformer Engine's record of scaling, which no loader takes.

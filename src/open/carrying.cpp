@@ -79,6 +79,7 @@ void bind_carried(Checkpoint& checkpoint, Json config, Container container, Save
                   const std::string& reason, const Supplied& supplied) {
   in_context(checkpoint.path.string(), [&] {
     remove_wrappers(container, checkpoint);
+    refuse_unfinished_weights(container, config);
     if (saved_by == SavedBy::kTrainer)
       check_trainers_names(container, config, supplied, checkpoint);
   });

@@ -323,6 +323,18 @@ def test_wrappers_names(run, refuses, tmp_path, out):
     refuses(write_model(tmp_path / "peft", in_peft), naming=["PEFT", "--lora"])
 
 
+def test_what_training_leaves_in_place_of_weights(run, refuses, tmp_path):
+    def lora(name):
+        parts = ["base_layer", f"lora_A{name}", f"lora_B{name}"]
+        return {f"model.q_proj.{part}.weight": torch.randn(2, 2) for part in parts}
+
+    refuses(write_model(tmp_path / "bare", lora("")), naming=["not merged", "--lora"])
+    refuses(write_model(tmp_path / "code", lora(".default"), auto_map={}), naming=["not merged"])
+    run("inspect", write_model(tmp_path / "own", lora(".speech"), auto_map={}))
+    empty = {"model.embed_tokens.weight": torch.zeros(0), "model.norm.weight": torch.randn(4)}
+    refuses(write_model(tmp_path / "zero", empty, vocab_size=9), naming=["ZeRO-3", "gathered"])
+
+
 def test_a_supplied_config(run, refuses, plain, tmp_path, out):
     def supplied(config):
         (tmp_path / "other.json").write_text(json.dumps(config))
