@@ -1,6 +1,7 @@
 #include "open/carried_names.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 #include <utility>
 
@@ -93,17 +94,62 @@ bool may_be_absent(std::string_view name, const Json& config) {
   return name.find("mtp") != std::string_view::npos ||
          (layer && layers != nullptr && layers->is_number() && *layers <= *layer) ||
          name.ends_with("inv_freq") || name.ends_with("scale_inv") ||
+         name.ends_with(".weight_scale") || name.ends_with(".input_scale") ||
          name.ends_with("position_ids") || name.ends_with(".masked_bias") ||
          (name == kHeadName && ties_head(config));
+}
+
+// What stays of a name when a tower or a block is renamed.
+std::string lasting_part(std::string_view name) {
+  if (is_head_name(name)) return std::string(kHeadName);
+  const auto layer = split_at_layer(name);
+  return fmt::format("{} {}", layer ? layer->number : -1, ending_of(name));
+}
+
+// Those of `base` that no tensor stands for, under the same name or under another.
+std::vector<std::string> names_lacking(const Container& container, const NameSet& base) {
+  const auto is_experts = [](const std::string& name) {
+    return name.find(".experts.") != std::string::npos;
+  };
+  const auto is_new_experts = [&](const auto& entry) {
+    return is_experts(entry.first) && !base.contains(entry.first);
+  };
+  const bool fused =
+      std::ranges::any_of(container, is_new_experts) && std::ranges::any_of(base, is_experts);
+  std::multimap<std::string, std::string> left;
+  for (const std::string& name : base) {
+    if (container.contains(name) || (fused && is_experts(name))) continue;
+    left.emplace(lasting_part(name), name);
+  }
+  bool renamed = false;
+  bool has_embedding = false;
+  std::set<int64_t> layers;
+  for (const auto& [name, tensor] : container) {
+    has_embedding |= is_embedding_name(name);
+    if (const auto layer = split_at_layer(name)) layers.insert(layer->number);
+    if (base.contains(name) || (fused && is_experts(name))) continue;
+    const auto twin = left.find(lasting_part(name));
+    renamed |= twin == left.end() && !is_head_name(name);
+    if (twin != left.end()) left.erase(twin);
+  }
+  // A tensor with a name of its own may stand for any, but for no whole layer or embedding.
+  std::vector<std::string> lacking;
+  for (const auto& [part, name] : left) {
+    const auto layer = split_at_layer(name);
+    if (!renamed || (!has_embedding && is_embedding_name(name)) ||
+        (layer && layer->list.ends_with("layers.") && !layers.contains(layer->number))) {
+      lacking.push_back(name);
+    }
+  }
+  std::ranges::sort(lacking);
+  return lacking;
 }
 
 // As when a trainer saves only what it trained.
 void refuse_part(const Container& container, const NameSet& base, const Json& config,
                  const fs::path& folder) {
-  std::vector<std::string> missing;
-  for (const std::string& name : base) {
-    if (!container.contains(name) && !may_be_absent(name, config)) missing.push_back(name);
-  }
+  std::vector<std::string> missing = names_lacking(container, base);
+  std::erase_if(missing, [&](const std::string& name) { return may_be_absent(name, config); });
   if (missing.empty()) return;
   fail(
       "it lacks {}, which the model in {} has. Save the whole model or, if it needs none of those, "
@@ -199,9 +245,9 @@ void check_trainers_names(Container& container, const Json& config, const Suppli
   const NameSet base(names.begin(), names.end());
   if (!fit_to_base(container, base, ties_head(config))) {
     judge_other_names(container, base, supplied.folder, checkpoint);
-  } else if (!supplied.tolerant) {  // A comparison must see what is missing.
-    refuse_part(container, base, config, supplied.folder);
   }
+  // A comparison must see what is missing.
+  if (!supplied.tolerant) refuse_part(container, base, config, supplied.folder);
 }
 
 }  // namespace reloom

@@ -143,6 +143,16 @@ def test_a_save_of_part_of_the_base(run, refuses, home, saved, out):
     run("convert", source, out, *HF, "--config", base / "config.json")
 
 
+@pytest.mark.parametrize(
+    ("name", "frozen"),
+    [("gemma3", "vision_tower."), ("qwen3_next", "embed_tokens."), ("qwen3_next", "layers.1.")],
+)
+def test_a_part_under_the_names_in_memory(refuses, home, saved, name, frozen):
+    base = home / name / "hf"
+    state = {key: t for key, t in any_model.load(base).state_dict().items() if frozen not in key}
+    refuses(saved(state, **read_config(base)), "--config", base, naming=["it lacks", frozen])
+
+
 def test_names_are_measured_by_the_bases(run, refuses, home, saved, out):
     base = home / "gpt2/hf"
     tensors, config = read_tensors(base), read_config(base)
