@@ -150,6 +150,11 @@ const Json& text_config(const Json& config) {
   return config;
 }
 
+bool has_nested_config(const Json& config) {
+  return std::ranges::any_of(
+      config.items(), [](const auto& item) { return is_nested_config(item.key(), item.value()); });
+}
+
 bool has_family(const Json& config) {
   const auto type = optional_value<std::string>(config, "model_type");
   return type && find_family(*type) != nullptr;

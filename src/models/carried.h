@@ -25,6 +25,9 @@ Settings carried_settings(const Json& config);
 // The part of a config that describes the language model.
 const Json& text_config(const Json& config);
 
+// Whether it describes a model of several parts, such as a vision tower and a decoder.
+bool has_nested_config(const Json& config);
+
 // Whether the config has a model_type that some family answers to.
 bool has_family(const Json& config);
 

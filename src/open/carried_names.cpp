@@ -57,6 +57,18 @@ void refuse_trainers_own_names(const Container& container) {
   }
 }
 
+// Only a model of several parts has its head inside one. Otherwise a trainer's module is around it.
+void refuse_inner_model(const Container& container, const NameSet& base, const Json& config) {
+  if (container.contains(kHeadName) || has_nested_config(config)) return;
+  for (const auto& [name, tensor] : container) {
+    if (!name.ends_with(".lm_head.weight") || base.contains(name)) continue;
+    fail(
+        "it holds a model under the prefix '{}', with other tensors beside it. Save the model "
+        "alone or, if these are its own names, give --config a folder that has its weights",
+        name.substr(0, name.size() - kHeadName.size()));
+  }
+}
+
 // As "q_proj.weight", which stays when a tower or a block is renamed.
 std::string_view ending_of(std::string_view name) {
   const size_t dot = name.rfind('.');
@@ -239,13 +251,14 @@ void check_trainers_names(Container& container, const Json& config, const Suppli
       container, [](const auto& entry) { return entry.first.ends_with("._extra_state"); });
   if (extra > 0) checkpoint.set_aside["extra state"] = static_cast<int64_t>(extra);
   refuse_trainers_own_names(container);
-  if (!supplied.base || container.empty()) return;
-  const std::vector<std::string> names = supplied.tensor_names();
-  if (names.empty()) return;
+  if (container.empty()) return;
+  std::vector<std::string> names;
+  if (supplied.base) names = supplied.tensor_names();
   const NameSet base(names.begin(), names.end());
-  if (!fit_to_base(container, base, ties_head(config))) {
-    judge_other_names(container, base, supplied.folder, checkpoint);
-  }
+  const bool fits = fit_to_base(container, base, ties_head(config));
+  refuse_inner_model(container, base, config);
+  if (base.empty()) return;
+  if (!fits) judge_other_names(container, base, supplied.folder, checkpoint);
   // A comparison must see what is missing.
   if (!supplied.tolerant) refuse_part(container, base, config, supplied.folder);
 }

@@ -74,7 +74,9 @@ bool is_optimizers(const DcpKey& key) {
   }
   const std::string_view name = key.name;
   const std::string_view leaf = name.substr(name.rfind('.') + 1);
-  return names_optimizer(name.substr(0, name.find('.'))) || leaf == "exp_avg" ||
+  // "opt_proj.weight" is a module's.
+  const bool is_modules = name.starts_with("opt_") && !name.starts_with("opt_state");
+  return (!is_modules && names_optimizer(name.substr(0, name.find('.')))) || leaf == "exp_avg" ||
          leaf == "exp_avg_sq" || leaf == "max_exp_avg_sq" || leaf == "momentum_buffer" ||
          name.ends_with(".weight.step") || name.ends_with(".bias.step");
 }
@@ -127,7 +129,8 @@ std::string wrappers_prefix(const fs::path& folder, std::span<const DcpKey> keys
   if (prefixes.size() != 1 || prefixes[0].ends_with("base_model.model.")) return "";
   const std::string& prefix = prefixes[0];
   const auto inside = [&](const DcpKey& key) { return key.name.starts_with(prefix); };
-  if (std::ranges::all_of(keys, inside)) return prefix;
+  // An omni model without its talker has nothing beside its thinker.
+  if (std::ranges::all_of(keys, inside)) return prefix.substr(0, prefix.find("thinker."));
   // Such as "language_model." is the model's own, with a vision tower beside it.
   if (prefix == "model." || prefix.ends_with(".model.")) {
     fail("{} holds a model under the prefix '{}', and {} beside it; save the model alone",

@@ -121,6 +121,15 @@ def test_what_cannot_be_told_apart_is_refused(refuses, saved, own):
     refuses(saved(titan), naming=["tok_embeddings.weight", "family"])
 
 
+def test_a_models_own_prefix_is_told_from_a_wrappers(run, refuses, saved, own, out):
+    inner = {f"pretrained_model.{name}": t for name, t in own.items()}
+    refuses(saved(inner | {"v_head.weight": torch.ones(1, 4)}), naming=["'pretrained_model.'"])
+    thinker = {f"thinker.{name}": t for name, t in own.items()}
+    for state in (thinker, own | {"opt_proj.weight": torch.ones(2, 2)}):
+        run("convert", saved({"model": state}, thinker_config={}), out, *HF, "--overwrite")
+        assert_same_bits(out, state)
+
+
 def test_a_tied_head_must_equal_the_embedding(refuses, saved, own):
     refuses(saved(own, tie_word_embeddings=True), naming=["lm_head", "tie_word_embeddings"])
 
