@@ -14,6 +14,7 @@
 #include "models/tensor_names.h"
 #include "open/automodel_run.h"
 #include "open/carried_names.h"
+#include "open/unindexed.h"
 
 namespace reloom {
 namespace {
@@ -40,18 +41,30 @@ std::optional<int64_t> first_absent(const std::set<int64_t>& numbers, int64_t la
   return std::nullopt;
 }
 
-// What the numbers in these names show to be missing, as a clause. Some series also have a file 0.
-std::string gap_in_series(const std::set<std::string>& names) {
+// What the numbers in these names show to be missing, as a clause. A series with a file 0 ends at
+// N or just before, and only an index tells which.
+std::string gap_in_series(const std::set<std::string>& names, bool indexed) {
   std::map<int64_t, std::set<int64_t>> series;
   for (const std::string& name : names) {
     if (const auto place = place_in_series(name)) series[place->second].insert(place->first);
   }
   for (const auto& [count, numbers] : series) {
-    if (const auto absent = first_absent(numbers, count)) {
+    if (const auto absent =
+            first_absent(numbers, indexed && numbers.contains(0) ? count - 1 : count)) {
       return fmt::format("file {} of {} is missing", *absent, count);
     }
   }
   return "";
+}
+
+// With the other files of their series, which may hold no tensor and so be in no index.
+std::set<std::string> with_series_in(const fs::path& folder, std::set<std::string> names) {
+  std::set<std::string> series;
+  for (const std::string& name : names) series.insert(series_of(name));
+  for (const std::string& name : list_folder(folder)) {
+    if (series.contains(series_of(name))) names.insert(name);
+  }
+  return names;
 }
 
 std::optional<int64_t> stated_bytes(const fs::path& folder) {
@@ -151,7 +164,8 @@ class Ranks {
     if (const auto absent = first_absent(ranks, last_rank())) {
       return fmt::format("rank {} has no file", *absent);
     }
-    for (const std::string& doubt : {gap_in_series(names_), unlike_files(), too_few_experts()}) {
+    for (const std::string& doubt :
+         {gap_in_series(names_, false), unlike_files(), too_few_experts()}) {
       if (!doubt.empty()) return doubt;
     }
     if (!listed && !has_last_layer()) {
@@ -318,8 +332,9 @@ void require_every_shard(const fs::path& folder, const Container& container) {
         "gives its size as the total. Save with save_distributed=True, and give all ranks' files",
         folder.string(), kIndexFile);
   }
-  const std::string gap = gap_in_series(files);
-  if (!is_present(folder / kIndexFile)) {
+  const bool indexed = is_present(folder / kIndexFile);
+  const std::string gap = gap_in_series(with_series_in(folder, files), indexed);
+  if (!indexed) {
     if (!gap.empty()) fail("{}: {}; copy or download it", folder.string(), gap);
     const auto unnumbered = std::ranges::find_if(files, [](const std::string& name) {
       return name != kSingleWeightsFile && !place_in_series(name);

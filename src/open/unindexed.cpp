@@ -112,13 +112,6 @@ Container read_leniently(const fs::path& path) {
   }
 }
 
-// What the shards of one save have in common: the name, less the shard's number.
-std::string series_of(const std::string& name) {
-  const size_t of = name.find("-of-");
-  if (of == std::string::npos || of == 0) return name;
-  return name.substr(0, name.find_last_not_of("0123456789", of - 1) + 1) + name.substr(of);
-}
-
 // The series that are other saves of the model. A name alone could hide a head or a layer.
 std::set<std::string> find_copies(const fs::path& folder, std::span<const std::string> names,
                                   const Judge& judge) {
@@ -144,6 +137,12 @@ std::set<std::string> find_copies(const fs::path& folder, std::span<const std::s
 }
 
 }  // namespace
+
+std::string series_of(const std::string& name) {
+  const size_t of = name.find("-of-");
+  if (of == std::string::npos || of == 0) return name;
+  return name.substr(0, name.find_last_not_of("0123456789", of - 1) + 1) + name.substr(of);
+}
 
 void add_unindexed_weights(const Settings& settings, UnindexedChoice choice, Container& container,
                            Checkpoint& checkpoint) {

@@ -18,4 +18,7 @@ struct UnindexedChoice {
 void add_unindexed_weights(const Settings& settings, UnindexedChoice choice, Container& container,
                            Checkpoint& checkpoint);
 
+// What the shards of one save have in common: the name, less the shard's number.
+std::string series_of(const std::string& name);
+
 }  // namespace reloom

@@ -303,6 +303,21 @@ def test_a_missing_shard(run, refuses, plain, tmp_path, out, lost):
     assert len(read_tensors(out)) == 10
 
 
+def test_shards_that_count_from_zero_or_are_empty(run, refuses, plain, out):
+    tensors = read_tensors(plain)
+    folders.write_shards(plain, tensors, {})
+    run("convert", plain, out, *SMALL)
+    (plain / "model-00002-of-00002.safetensors").unlink()
+    refuses(plain, "--overwrite", naming=["file 2 of 2 is missing"])
+    folders.write_shards(plain, tensors)
+    (plain / "model-00001-of-00001.safetensors").rename(plain / "model-00000-of-00001.safetensors")
+    (plain / INDEX).write_text((plain / INDEX).read_text().replace("00001-of", "00000-of"))
+    run("convert", plain, out, *SMALL, "--overwrite")
+    assert_same_bits(out, tensors)
+    (plain / INDEX).unlink()
+    refuses(plain, "--overwrite", naming=["file 1 of 1 is missing"])
+
+
 def test_files_that_may_not_be_the_whole_model(refuses, plain):
     save_file({"head.weight": torch.randn(2, 2)}, plain / "head.safetensors")
     refuses(plain, naming=["head.safetensors", "holds weights"])
