@@ -87,11 +87,7 @@ std::vector<std::pair<std::string, Dims>> carried_shapes(const Checkpoint& check
 
 Checkpoint retraced(Checkpoint checkpoint, const std::shared_ptr<const Model>& model,
                     std::span<const Traces> traces) {
-  if (checkpoint.unmerged) {
-    // An adapter may have untied the head, which its base then lacks.
-    const bool alike = checkpoint.unmerged->layout().size() == checkpoint.source->layout().size();
-    checkpoint.unmerged = alike ? retraced_source(*checkpoint.unmerged, model, traces) : nullptr;
-  }
+  checkpoint.unmerged = nullptr;
   checkpoint.source = retraced_source(*checkpoint.source, model, traces);
   return checkpoint;
 }

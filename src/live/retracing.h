@@ -20,7 +20,7 @@ ModelDescription traced_model(ModelDescription description, const Traces& saved,
 std::vector<std::pair<std::string, Dims>> carried_shapes(const Checkpoint& checkpoint);
 
 // The checkpoint as one of `model`. The first traces make its parameters of those tensors, and any
-// others make second copies.
+// others make second copies. An adapter stays merged, and cannot be told apart.
 Checkpoint retraced(Checkpoint checkpoint, const std::shared_ptr<const Model>& model,
                     std::span<const Traces> traces);
 

@@ -1,6 +1,7 @@
 #include "verify/carried_views.h"
 
 #include <algorithm>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -23,8 +24,24 @@ std::shared_ptr<const Model> with_parameters(const Model& model,
   return std::make_shared<Model>(model.model_type(), model.settings(), std::move(parameters));
 }
 
-// Each of a carried model's tensors holds one parameter.
-size_t parameter_of(const StoredTensor& tensor) { return tensor.pieces.front().parameter; }
+// Adds the pieces whose parameters `renumber` keeps. A live model's tensor may hold several.
+template <typename Renumber>
+void add_kept_pieces(const Source& source, Renumber renumber, Layout& layout,
+                     Container& container) {
+  for (const StoredTensor& tensor : source.layout()) {
+    StoredTensor kept = tensor;
+    kept.pieces.clear();
+    for (Piece piece : tensor.pieces) {
+      const std::optional<size_t> index = renumber(tensor, piece.parameter);
+      if (!index) continue;
+      piece.parameter = *index;
+      kept.pieces.push_back(piece);
+    }
+    if (kept.pieces.empty()) continue;
+    layout.push_back(std::move(kept));
+    for (const std::string& key : tensor.keys()) container.insert(*source.container().find(key));
+  }
+}
 
 Parameter diagnosed_form(Parameter form) {
   const Dims declared = form.shape;
@@ -100,14 +117,12 @@ std::shared_ptr<const Source> viewed_source(CheckedReader& reader, std::vector<P
   const std::shared_ptr<const Model> model = with_parameters(source.model(), std::move(forms));
   Layout layout;
   Container container;
-  for (const StoredTensor& tensor : source.layout()) {
-    if (tensor.pieces.empty() || tensor.replica) continue;
-    const Parameter& own = source.model()[parameter_of(tensor)];
+  const auto in_view = [&](const StoredTensor& tensor, size_t parameter) -> std::optional<size_t> {
+    const Parameter& own = source.model()[parameter];
     const std::optional<size_t> index = model->find(own.name);
-    if (!index || (*model)[*index].size != own.size) continue;
-    for (Piece& piece : layout.emplace_back(tensor).pieces) piece.parameter = *index;
-    for (const std::string& key : tensor.keys()) container.insert(*source.container().find(key));
-  }
+    return !tensor.replica && index && (*model)[*index].size == own.size ? index : std::nullopt;
+  };
+  add_kept_pieces(source, in_view, layout, container);
   const auto pool = std::make_shared<WorkerPool>(reader);
   for (size_t index = 0; index < model->parameters().size(); ++index) {
     const Parameter& form = (*model)[index];
@@ -135,11 +150,10 @@ std::shared_ptr<const Source> with_values_of(const Source& source, CheckedReader
         layout.emplace_back(carried_tensor(model, own, name + " (mended)"));
     container.emplace(tensor.name, reshaped(view.source(), pool, index, model[own].shape));
   }
-  for (const StoredTensor& tensor : source.layout()) {
-    if (!tensor.pieces.empty() && is_replaced[parameter_of(tensor)]) continue;
-    layout.push_back(tensor);
-    for (const std::string& key : tensor.keys()) container.insert(*source.container().find(key));
-  }
+  const auto unreplaced = [&](const StoredTensor& /*tensor*/, size_t parameter) {
+    return is_replaced[parameter] ? std::nullopt : std::optional(parameter);
+  };
+  add_kept_pieces(source, unreplaced, layout, container);
   return std::make_shared<Source>(std::make_shared<Model>(model), std::move(layout),
                                   std::move(container));
 }

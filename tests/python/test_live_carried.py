@@ -12,6 +12,7 @@ from transformers.core_model_loading import Concatenate, WeightConverter, Weight
 import reloom
 import reloom.torch
 from judges import any_model, folders
+from judges.any_model_trials import train_adapter
 from judges.carried_jobs import blank, class_in
 from judges.plain_ranks import launch
 from judges.tensors import edit_config, read_tensors
@@ -311,3 +312,58 @@ def test_what_needs_a_family_says_so(folder_of, start_engine, generations):
     ]:
         with pytest.raises(reloom.Error, match="family"):
             call()
+
+
+class Odd(transformers.PreTrainedModel):
+    config_class = transformers.GPT2Config
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.weight = torch.nn.Parameter(torch.randn(3, 2, 5, 4, 2))
+        self.none = torch.nn.Parameter(torch.empty(0, 3))
+        self.register_buffer("lowest", torch.tensor(-math.inf))
+        self.register_buffer("mask", torch.rand(4, 3) > 0.5)
+        self.register_buffer("exact", torch.randn(5, dtype=torch.float64))
+        self.register_buffer("cache", torch.ones(2), persistent=False)
+        self.post_init()
+
+
+def test_empty_tensors_bounds_and_masks(tmp_path):
+    model, other = (Odd(transformers.GPT2Config()) for _ in range(2))
+    model.save_pretrained(tmp_path / "theirs")
+    live = LiveModel(model)
+    live.save(tmp_path / "live")
+    assert_equal(read_tensors(tmp_path / "live"), read_tensors(tmp_path / "theirs"))
+    assert live.fingerprint() == reloom.open(tmp_path / "theirs").fingerprint()
+    LiveModel(other).load(tmp_path / "theirs")
+    assert_equal(other.state_dict(), model.state_dict())
+    other.mask = other.mask.float()
+    with pytest.raises(reloom.Error, match="mask is f32 in the model, but bool"):
+        LiveModel(other).load(tmp_path / "theirs")
+    model.lowest.fill_(math.nan)
+    with pytest.raises(reloom.Error, match="lowest holds NaN"):
+        live.save(tmp_path / "spoiled")
+
+
+@pytest.mark.filterwarnings("ignore:::peft")
+@pytest.mark.parametrize("targets", [["c_attn"], ["c_attn", "lm_head"]])
+def test_an_adapter_is_merged_into_a_load(folder_of, tmp_path, targets):
+    folder = folder_of("gpt2")
+    train_adapter(loaded(folder), tmp_path / "adapter", target_modules=targets)
+    weights = reloom.open(folder, lora=tmp_path / "adapter")
+    expected = loaded(weights.save(tmp_path / "merged", "hf").path).state_dict()
+    model = blank(tmp_path / "merged")
+    LiveModel(model).load(weights)
+    assert_equal(model.state_dict(), expected)
+
+
+def test_experts_with_an_unknown_activation_are_never_packed(fixtures, tmp_path):
+    folder = folders.copy(fixtures / "hf/qwen3-moe", tmp_path / "gelu")
+    edit_config(folder, hidden_act="gelu")
+    with pytest.raises(reloom.Error, match=r"hidden_act.*packed experts"):
+        reloom.torch.load(folder, experts="packed")
+    reloom.convert(folder, tmp_path / "fp8", "hf", quant="fp8-block")
+    ids = torch.arange(8)[None]
+    found = reloom.torch.load(tmp_path / "fp8", dtype="f32")(ids).logits
+    reloom.convert(tmp_path / "fp8", tmp_path / "f32", "hf", dtype="f32")
+    torch.testing.assert_close(found, loaded(tmp_path / "f32")(ids).logits)

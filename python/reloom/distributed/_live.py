@@ -160,13 +160,13 @@ class LiveModel:
         then the master copies that any optimizer in this process has of them."""
         with self._team.together() as current:
             resources = _options.resources(threads, max_memory)
-            weights = _load.open_checkpoint(source, self._model, self._carried)
+            weights = _load.open_checkpoint(source, self._model)
             self._agree(current, "load")
             chunks = self._given.chunks(current)
             states, held = self._source.tensors(chunks), self._shards.held(chunks)
             self._given.require_writable(states, self._source.tensors(self._given.chunks(current)))
             masters = Masters(states)
-            _load.load(weights, self._model, self._shards, held, resources, current)
+            _load.load(weights, self._model, self._carried, self._shards, held, resources, current)
             masters.update()
             self._given.note_load(chunks)
 

@@ -15,17 +15,17 @@ from reloom.distributed._staging import Staging
 from reloom.torch._carried import Carried
 
 
-def open_checkpoint(source: Any, model: _core.Model, carried: Carried | None) -> _weights.Weights:
+def open_checkpoint(source: Any, model: _core.Model) -> _weights.Weights:
     """A trainer's checkpoint often does not describe its model, and then takes the live one's
     config."""
     if isinstance(source, _weights.Weights):
-        weights = source
-    elif isinstance(source, str | os.PathLike):
-        weights = _weights.Weights(_core.open_for(model, source, _hub.download, "checkpoint"))
-    else:
+        return source
+    if not isinstance(source, str | os.PathLike):
         raise Error(f"load needs a path, a hub id or a Weights, not {type(source).__name__}")
-    if carried is None:
-        return weights
+    return _weights.Weights(_core.open_for(model, source, _hub.download, "checkpoint"))
+
+
+def _as_carried(weights: _weights.Weights, model: _core.Model, carried: Carried) -> _core.Weights:
     core, faults = carried.read_as(weights._current(), model)
     for setting, theirs, ours in carried.differences(weights.config):
         raise Error(
@@ -34,18 +34,19 @@ def open_checkpoint(source: Any, model: _core.Model, carried: Carried | None) ->
         )
     if core is None:
         raise Error(f"the checkpoint is not this model's: {faults[0][2]}")
-    return _weights.Weights(core)
+    return core
 
 
 def load(
     weights: _weights.Weights,
     model: _core.Model,
+    carried: Carried | None,
     shards: Shards,
     held: Held,
     resources: _core.Resources,
     current: Round,
 ) -> None:
-    core = weights._current()
+    core = weights._current() if carried is None else _as_carried(weights, model, carried)
     loaders = {n: _core.ShardLoader(core, model, shards.all[n].core) for n in held}
     if everything := [t for each in held.values() for t in each if is_weight(t)]:
         dtype = str(max(everything, key=torch.Tensor.numel).dtype).removeprefix("torch.")

@@ -26,11 +26,11 @@ def test_it_is_saved_as_by_transformers_and_loaded(model_type, tmp_path):
     assert_same_bits(tmp_path / "live", tmp_path / "theirs")
     assert_same_bits(any_model.load(tmp_path / "live").state_dict(), expected)
     assert live.fingerprint() == reloom.open(tmp_path / "theirs", carry=True).fingerprint()
-    assert live.verify(folder).findings == []
+    assert live.verify(tmp_path / "theirs").findings == []
 
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
             if name not in (model._keys_to_ignore_on_save or ()):
                 tensor.zero_()
-    live.load(folder)
+    live.load(tmp_path / "theirs")
     assert_same_bits(model.state_dict(), expected)
