@@ -236,6 +236,10 @@ def _spoil(model):
     model.lm_head.weight.data[1, 2] = math.inf
 
 
+def _spoil_f64(model):
+    _spoil(model.double())
+
+
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
@@ -246,6 +250,7 @@ def _spoil(model):
         (_compute_on_saving, "calls torch's mul"),
         (_quantize, "is quantized"),
         (_spoil, r"lm_head\.weight holds NaN or inf"),
+        (_spoil_f64, r"lm_head\.weight holds NaN or inf"),
     ],
 )
 def test_what_would_not_load_is_not_saved(folder_of, tmp_path, edit, words):

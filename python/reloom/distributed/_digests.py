@@ -114,11 +114,13 @@ class Digests:
         return self._batches[places]
 
     def _judged(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        if not _kernels.is_weight(tensor):
+        is_f64 = tensor.dtype == torch.float64
+        if not (is_f64 or _kernels.is_weight(tensor)):
             return tensor.new_zeros(1, dtype=torch.float32)  # It moves as bytes.
         if self._bounds and _core.unwrapped_name(name) in self._bounds:
-            return tensor.nan_to_num(math.nan, 0.0, 0.0)
-        return tensor
+            tensor = tensor.nan_to_num(math.nan, 0.0, 0.0)
+        # f64 is never cast, so only what is not finite counts, and that times zero is NaN.
+        return (tensor * 0).float() if is_f64 else tensor
 
     def _parts_of(self, shard: int, tensor: int) -> list[_core.ShardPart]:
         if (shard, tensor) not in self._parts:
