@@ -178,6 +178,8 @@ EXPERT = "model.layers.1.mlp.experts.{}.up_proj.weight"
     [
         ("changed", "weights", EXPERT.format(2)),
         ("missing", "weights", "model.norm.weight"),
+        ("lost expert", "weights", EXPERT.format(1)),
+        ("renumbered", "weights", EXPERT.format(1)),
         ("stray", "weights", "score.weight"),
         ("shape", "weights", "model.norm.weight"),
         ("config", "config", "rms_norm_eps"),
@@ -189,6 +191,11 @@ def test_a_faulty_checkpoint_is_named_and_not_loaded(folder_of, tmp_path, fault,
     edits = {
         "changed": {EXPERT.format(2): read_tensors(folder)[EXPERT.format(2)] + 1},
         "missing": {"model.norm.weight": None},
+        "lost expert": {EXPERT.format(1): None},
+        "renumbered": {
+            EXPERT.format(1): None,
+            EXPERT.format(99): read_tensors(folder)[EXPERT.format(1)],
+        },
         "stray": {"score.weight": torch.ones(2)},
         "shape": {"model.norm.weight": torch.ones(2)},
     }

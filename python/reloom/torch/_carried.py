@@ -1,5 +1,6 @@
 """A transformers model with no family. Its parameters are what `save_pretrained` would write."""
 
+import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,9 @@ from reloom.torch._blueprint import Blueprint, Traces
 
 # A tensor, the cause and a description.
 Fault = tuple[str, str, str]
+
+# A number after a layer's, as an expert's is.
+_STACKED = re.compile(r"(.*\.\d+\..*\.)\d+(\..*)")
 
 
 class Carried:
@@ -74,7 +78,10 @@ class Carried:
         self, weights: _core.Weights, model: _core.Model
     ) -> tuple[_core.Weights | None, list[Fault]]:
         """A checkpoint as `from_pretrained` would load it, under this model's saved names."""
-        state, strays = self._blueprint.loaded(_sources(dict(_core.carried_shapes(weights))))
+        stored = dict(_core.carried_shapes(weights))
+        if gaps := self._gaps_in(stored):
+            return None, self._faults({}, gaps, [])
+        state, strays = self._blueprint.loaded(_sources(stored))
         kept = {}
         for name in self._kept:
             if found := [each for each in (name, *self._blueprint.ties[name]) if each in state]:
@@ -94,6 +101,16 @@ class Carried:
             if state.get(twin, trace) is not trace
         ]
         return _core.retraced(weights, model, [self._blueprint.saved(kept), *copies]), []
+
+    def _gaps_in(self, stored: Mapping[str, list[int]]) -> list[str]:
+        """transformers stacks whichever experts are there, so a gap would shift the later ones."""
+        stacks = {found.groups() for name in stored if (found := _STACKED.fullmatch(name))}
+        return [
+            name
+            for name in self._saved
+            if name not in stored and name not in self._blueprint.tensors
+            if (found := _STACKED.fullmatch(name)) and found.groups() in stacks
+        ]
 
     def _with_ties(self, held: Iterable[str], shared: list[list[str]]) -> dict[str, Hashable]:
         """Each name's memory. `named_parameters()` gives one name of a tied tensor."""
