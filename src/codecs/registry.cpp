@@ -54,12 +54,12 @@ std::vector<std::string> encoder_names() {
 
 bool is_known_quantization(const Json& config) {
   const Json* settings = find_value(config, "quantization_config");
-  return settings == nullptr || !read_settings(*settings).empty();
+  return settings == nullptr || settings->empty() || !read_settings(*settings).empty();
 }
 
 std::vector<CodecPtr> declared_codecs(const Json& config) {
   const Json* settings = find_value(config, "quantization_config");
-  if (settings == nullptr) return {};
+  if (settings == nullptr || settings->empty()) return {};
   std::vector<CodecPtr> declared = read_settings(*settings);
   if (!declared.empty()) return declared;
   std::vector<std::string> known;

@@ -61,7 +61,7 @@ std::string reason_not_to_decode(const fs::path& folder, const Container& contai
                                  const StatedSettings& stored, const Json& config) {
   return in_context(stored.origin, [&]() -> std::string {
     const Json* settings = find_value(stored.values, "quantization_config");
-    if (settings == nullptr) {
+    if (settings == nullptr || settings->empty()) {
       // ModelOpt and early GPTQ tools leave config.json as it was. Their file alone may be stale.
       const bool elsewhere =
           declares_quantization(stored.values) ||

@@ -165,8 +165,10 @@ def test_other_things_that_need_a_family(run, refuses, fixtures, plain):
     refuses(plain.parent / "megatron", "--config", plain, "--prefer", "config", naming=["family"])
 
 
-def test_a_family_refuses_a_stray_tensor_unless_it_is_carried(run, refuses, tmp_path, out):
+@pytest.mark.parametrize("nothing", [None, {}])
+def test_a_family_refuses_a_stray_tensor_unless_it_is_carried(run, refuses, tmp_path, out, nothing):
     run("sample", tmp_path / "in", "--model", "tiny-llama", "--no-fsync")
+    edit_config(tmp_path / "in", quantization_config=nothing)
     folders.edit_tensors(tmp_path / "in", {"score.weight": torch.randn(2, 8).bfloat16()})
     refuses(tmp_path / "in", naming=["score.weight"])
     run("convert", tmp_path / "in", out, *SMALL, "--carry")
