@@ -5,7 +5,7 @@
 namespace reloom {
 
 std::string_view Format::name() const {
-  return codec ? std::string_view(codec->name) : name_of(dtype);
+  return codec ? std::string_view{codec->name} : name_of(dtype);
 }
 
 bool Format::operator==(const Format& other) const {

@@ -64,6 +64,7 @@ ExpertStore::ExpertStore(const Source& source) : source_(mapped_copy(source)), r
 
 std::vector<size_t> ExpertStore::parameters_of(const Matrices& matrices) const {
   std::vector<size_t> parameters;
+  parameters.reserve(matrices.names.size());
   for (const std::string_view name : matrices.names) {
     parameters.push_back(source_->model().index(matrices.layer, name));
   }

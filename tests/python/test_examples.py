@@ -59,7 +59,7 @@ def test_the_recipe_is_of_the_20b_model_and_wrong_flags_are_refused(recipe, refe
     assert recipe[1][recipe[1].index("--num-layers") + 1] == "24"  # Two are quicker to build.
     transformers.GptOssConfig(num_hidden_layers=2, num_local_experts=32).save_pretrained(tmp_path)
     changes = {
-        "--activation-func-clamp-value 8": "swiglu_limit is 7.0 in the config, but 8.0",
+        "--activation-func-clamp-value 8": "swiglu_limit is 7 in the config, but 8 ",
         "--spec my.module spec": "does not support --spec",
     }
     cases = [{"folder": tmp_path, "flags": [*recipe[1], "--num-layers", "2"]}]

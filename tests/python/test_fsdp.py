@@ -173,7 +173,7 @@ def test_a_config_that_does_not_fit_its_weights_is_named(references, tmp_path):
     live = LiveModel(load_model(folder))
     edit_config(folder, moe_intermediate_size=8)
     assert named(live.verify(folder)) == {("moe_intermediate_size", "config")}
-    edit_config(folder, hidden_act="gelu")
+    edit_config(folder, num_key_value_heads=3)
     assert named(live.verify(folder)) == {("config.json", "config")}
     (folder / "config.json").unlink()
     assert named(live.verify(folder)) == {("config.json", "config")}

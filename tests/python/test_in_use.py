@@ -124,14 +124,15 @@ def test_a_write_does_not_hide_behind_a_new_link(fixtures, tmp_path):
         model(IDS)
 
 
-def test_files_that_are_read_and_not_mapped_are_watched_alike(fixtures, tmp_path):
+def test_fp8_files_are_watched_whether_mapped_or_read(fixtures, tmp_path):
     folder = reloom.convert(fixtures / "hf/qwen3-moe", tmp_path / "a", "hf", quant="fp8-block").path
     weights = reloom.open(folder)
     model = reloom.torch.load(weights, experts="packed")
     overwrite(folder / "model.safetensors", keep_times=True)
-    for use in [lambda: model(IDS), lambda: weights.save(tmp_path / "out", "hf")]:
-        with pytest.raises(reloom.Error, match="changed after it was opened"):
-            use()
+    with pytest.raises(reloom.Error, match="overwritten"):
+        model(IDS)
+    with pytest.raises(reloom.Error, match="changed after it was opened"):
+        weights.save(tmp_path / "out", "hf")
     assert not (tmp_path / "out").exists()
 
 

@@ -102,7 +102,7 @@ ConfigRow only(std::string_view name, std::string_view json, bool written) {
           }};
 }
 
-ConfigRow all_of(std::vector<ConfigRow> rows) {
+ConfigRow all_of(const std::vector<ConfigRow>& rows) {
   return {[rows](const Json& config, Settings& s) {
             for (const ConfigRow& row : rows) {
               if (row.read) row.read(config, s);

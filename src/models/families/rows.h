@@ -23,7 +23,7 @@ ConfigRow fixed(const AnySetting& setting, SettingValue value);
 std::string foreign_text(const Json& value);
 // A key whose other values are foreign maths. `written` states it even where it was absent.
 ConfigRow only(std::string_view name, std::string_view json, bool written = false);
-ConfigRow all_of(std::vector<ConfigRow> rows);
+ConfigRow all_of(const std::vector<ConfigRow>& rows);
 
 // The decoder's settings under their own names, with layers that are dense and see all keys.
 ConfigRow decoder_keys();

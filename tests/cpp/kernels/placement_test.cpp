@@ -78,7 +78,7 @@ struct Case {
 };
 
 void expect_placed(const Case& test, bool transposed, std::mt19937& random) {
-  const bool packed = is_quantized(test.from);
+  const bool packed = test.from == Encoding::kMxfp4;
   const int64_t length = packed ? round_up(test.length, kMxfp4Block) : test.length;
   SCOPED_TRACE(fmt::format("{} to {}, {} x {}, ways {} and {}, transposed: {}", name_of(test.from),
                            name_of(test.to), test.count, length, test.source.ways, test.target.ways,

@@ -21,7 +21,8 @@ constexpr float kUntouched = 12345;
 class Matrix {
  public:
   Matrix(Encoding encoding, int64_t rows, int64_t columns)
-      : line_(is_quantized(encoding) ? columns / 2 : columns * size_of(exact_dtype(encoding))),
+      : line_(encoding == Encoding::kMxfp4 ? columns / 2
+                                           : columns * size_of(exact_dtype(encoding))),
         values_(rows * (line_ + 1)),
         scales_(rows * (columns / 32)),
         lines_{encoding,
@@ -78,7 +79,7 @@ class Product : public EveryTarget {
 
   Matrix random_matrix(Encoding encoding, int64_t rows, int64_t columns) {
     Matrix matrix(encoding, rows, columns);
-    if (!is_quantized(encoding)) {
+    if (encoding != Encoding::kMxfp4) {
       matrix.assign(lines_of(normal(rows * columns), columns));
       return matrix;
     }
