@@ -144,6 +144,7 @@ class CarriedFinder {
       by_order.emplace(place - kWrappingOrder.begin(), name);
     }
     std::vector<std::string> names;
+    names.reserve(by_order.size());
     for (auto& [order, name] : by_order) names.push_back(std::move(name));
     return names;
   }

@@ -107,6 +107,30 @@ void bind_places(nb::module_& module) {
           "layers"_a, "rank"_a, "world"_a);
 }
 
+void bind_companions(nb::class_<ModelDescription>& model) {
+  model
+      .def(
+          "take_companions",
+          [](ModelDescription& self, const Weights& weights) {
+            self.set_companions(WeightsAccess::checkpoint(weights).companions);
+          },
+          "weights"_a)
+      .def(
+          "take_companions",
+          [](ModelDescription& self, const ModelDescription& other) {
+            self.set_companions(other.checkpoint.companions);
+          },
+          "model"_a)
+      .def(
+          "add_companion",
+          [](ModelDescription& self, const std::string& name, const std::string& text) {
+            Companions companions = self.checkpoint.companions;
+            companions[name] = string_blob(name, text);
+            self.set_companions(std::move(companions));
+          },
+          "name"_a, "text"_a);
+}
+
 void bind_model(nb::module_& module) {
   nb::class_<ModelDescription> model(module, "Model");
   bind_facts(module, model);
@@ -190,28 +214,9 @@ void bind_model(nb::module_& module) {
             return parts_of(*self.model, shard.layout.at(tensor));
           },
           "shard"_a, "tensor"_a)
-      .def("module_shard", shard_of_module, "tensors"_a, "partial"_a)
-      .def(
-          "take_companions",
-          [](ModelDescription& self, const Weights& weights) {
-            self.set_companions(WeightsAccess::checkpoint(weights).companions);
-          },
-          "weights"_a)
-      .def(
-          "take_companions",
-          [](ModelDescription& self, const ModelDescription& other) {
-            self.set_companions(other.checkpoint.companions);
-          },
-          "model"_a)
-      .def(
-          "add_companion",
-          [](ModelDescription& self, const std::string& name, const std::string& text) {
-            Companions companions = self.checkpoint.companions;
-            companions[name] = string_blob(name, text);
-            self.set_companions(std::move(companions));
-          },
-          "name"_a, "text"_a)
-      .def("join", join, "shards"_a, "data"_a, "layout"_a, "experts"_a.none() = nb::none());
+      .def("module_shard", shard_of_module, "tensors"_a, "partial"_a);
+  bind_companions(model);
+  model.def("join", join, "shards"_a, "data"_a, "layout"_a, "experts"_a.none() = nb::none());
 }
 
 void bind_plan_types(nb::module_& module) {

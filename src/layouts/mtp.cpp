@@ -76,6 +76,7 @@ std::optional<std::string> mtp_note(const Model& model, const Layout& layout, co
   const int64_t held = model.layers(Tower::kMtp);
   if (omits_mtp(model, layout)) {
     std::vector<std::string> names;
+    names.reserve(held);
     const Stem& stem = model.settings().family->stems[kTower];
     for (int layer = 0; layer < held; ++layer) {
       names.push_back(fmt::format("{}{}", words_of(stem.layers).front(),
