@@ -33,8 +33,8 @@ CXX_FILES = $(shell find include src tests bench fuzz cmake -name '*.h' -o -name
 
 .NOTPARALLEL:
 .PHONY: command demo package wheel gpu-kit test test-cpp test-python test-install test-peers \
-        test-peer-real test-peer-types test-gpu-kit test-sanitized fuzz bench lint format stub docs \
-        clean build-packages test-packages configured sanitized
+        test-peer-families test-peer-real test-peer-types test-gpu-kit test-sanitized fuzz bench \
+        lint format stub docs clean build-packages test-packages configured sanitized
 
 command: build-packages
 	$(call configure,build)
@@ -70,8 +70,8 @@ test-peer-%: package
 	@scripts/python-env.sh $*
 	$(call python,$*) -m pytest tests/peers/$* $(PYTEST_ARGS)
 
-test-peer-types: package
-	$(call python,test) -m pytest tests/peers/types -n $(PYTEST_WORKERS) $(PYTEST_ARGS)
+test-peer-families test-peer-types: test-peer-%: package
+	$(call python,test) -m pytest tests/peers/$* -n $(PYTEST_WORKERS) $(PYTEST_ARGS)
 
 # These install the wheel, so the build folder is not on their path.
 test-peer-real: wheel

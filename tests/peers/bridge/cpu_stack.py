@@ -1,57 +1,79 @@
 """Imports Megatron-Bridge and Megatron-LM's trainer on a machine with no GPU.
 
-Import this first. Configs, loading, saving, name mapping and the maths stay their own.
+Import this first. Configs, specs, loading, saving and name mapping stay their own.
 """
 
+import contextlib
+import gc
 import importlib
 import importlib.abc
 import importlib.machinery
-import re
+import os
 import sys
 import types
-from unittest.mock import MagicMock, patch
+from unittest import mock
 
 import torch
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+import torch_kernels
 
-from judges import megatron_cpu
-
-# Libraries that need CUDA, and Bridge's other model families, some of which subclass them.
-_ABSENT = re.compile(
-    r"(transformer_engine|modelopt|megatron\.bridge\.diffusion)(\.|$)"
-    r"|megatron\.bridge\.models\.(?!(conversion|common|decorators|gpt|gpt_oss|gpt_provider"
-    r"|gpt_full_te_layer_autocast_spec|hf_pretrained|llama|logit_dtype|mistral|mla_provider"
-    r"|model_provider|olmoe|qwen|transformer_config)(\.|$))"
+_ENGINE = "transformer_engine.pytorch"
+_LAYERS = (
+    "RMSNorm",
+    "LayerNorm",
+    "Linear",
+    "LayerNormLinear",
+    "GroupedLinear",
+    "DotProductAttention",
 )
-
-# The settings that only choose GPU kernels, at the values that choose none.
-CPU_SETTINGS = {
-    "apply_rope_fusion": False,
-    "bias_activation_fusion": False,
-    "bias_dropout_fusion": False,
-    "gradient_accumulation_fusion": False,
-    "masked_softmax_fusion": False,
-    "moe_grouped_gemm": False,
-    "moe_permute_fusion": False,
-    "moe_token_dispatcher_type": "allgather",
-    "persist_layer_norm": False,
-    "transformer_impl": "local",
-    "use_cpu_initialization": True,
+_WORKING = {
+    "transformer_engine.__version__": "2.12.0",
+    **{f"{_ENGINE}.{name}": getattr(torch_kernels, name) for name in _LAYERS},
+    f"{_ENGINE}.attention._SplitAlongDim": torch_kernels.SplitAlongDim,
+    f"{_ENGINE}.cpu_offload.get_cpu_offload_context": lambda *_, **__: (
+        contextlib.nullcontext(),
+        None,
+    ),
+    f"{_ENGINE}.fp8.FP8GlobalStateManager": mock.Mock(is_fp8_enabled=bool, is_fp8_calibration=bool),
+    "mamba_ssm.ops.triton.layernorm_gated.RMSNorm": torch_kernels.GatedRMSNorm,
+    "mamba_ssm.ops.triton.ssd_combined.mamba_chunk_scan_combined": torch_kernels.mamba_scan,
 }
+# Megatron multiplies in torch if it misses these.
+_MISSING = (f"{_ENGINE}.cpp_extensions",)
+
+
+class _Blank(type):
+    """A class that can be subclassed, and whose members can be named."""
+
+    def __getattr__(cls, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return mock.MagicMock(name=name)
 
 
 class _Empty(types.ModuleType):
+    """It has whatever is asked for. What is not in _WORKING does nothing."""
+
     def __getattr__(self, name):
+        path = f"{self.__name__}.{name}"
+        if path in _WORKING:
+            return _WORKING[path]
         if name.startswith("__"):
             raise AttributeError(name)
-        setattr(self, name, type(name, (), {}) if name[0].isupper() else MagicMock(name=name))
+        setattr(self, name, _Blank(name, (), {}) if name[0].isupper() else _Empty(path))
         return getattr(self, name)
+
+    def __call__(self, *args, **options):
+        return mock.MagicMock(name=self.__name__)
 
 
 class _EmptyModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def __init__(self, *packages):
+        self._prefixes = tuple(f"{package}." for package in packages)
+
     def find_spec(self, name, path, target=None):
-        absent = _ABSENT.match(name)
-        return importlib.machinery.ModuleSpec(name, self, is_package=True) if absent else None
+        if f"{name}.".startswith(self._prefixes) and name not in _MISSING:
+            return importlib.machinery.ModuleSpec(name, self, is_package=True)
+        return None
 
     def create_module(self, spec):
         return _Empty(spec.name)
@@ -61,56 +83,28 @@ class _EmptyModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 def _import_bridge():
-    # Megatron has to look for the libraries, and miss them, before they are stood in for.
+    os.environ["NVTE_ALLOW_NONDETERMINISTIC_ALGO"] = "0"
+    # transformers has to look for mamba_ssm and miss it, or its references would use the stand-in.
+    kernels = _EmptyModules("mamba_ssm")
+    sys.meta_path[:0] = [_EmptyModules("transformer_engine", "transformer_engine_torch"), kernels]
+    importlib.import_module("judges.megatron_cpu")
+    importlib.import_module("megatron.core.ssm.mamba_mixer")
+    sys.meta_path.remove(kernels)
+    for name in [name for name in sys.modules if name.partition(".")[0] == "mamba_ssm"]:
+        del sys.modules[name]
+    # Megatron has to miss ModelOpt too, which Bridge cannot do without.
     importlib.import_module("megatron.training.training")
-    finder = _EmptyModules()
-    sys.meta_path.insert(0, finder)
-    importlib.import_module("megatron.bridge.training.model_load_save")
-    importlib.import_module("megatron.bridge.training.checkpointing")
-    importlib.import_module("megatron.bridge.training.post_training.checkpointing")
-    sys.meta_path.remove(finder)
+    sys.meta_path.insert(0, _EmptyModules("modelopt", "megatron.bridge.diffusion"))
+    for name in (
+        "model_load_save",
+        "checkpointing",
+        "post_training.checkpointing",
+        "mlm_compat.model",
+    ):
+        importlib.import_module(f"megatron.bridge.training.{name}")
+    importlib.import_module("megatron.core.resharding")
+    gc.freeze()  # Bridge collects at every load and save, and each rank would copy every page.
 
 
 _import_bridge()
-
-
-def join(store):
-    one_rank = dict.fromkeys(("world", "tp", "pp", "vpp", "ep", "etp"), 1)
-    megatron_cpu.join(0, types.SimpleNamespace(**one_rank), store)
-
-
-def local_layers(config, spec=None):
-    """The layers that `spec` gives, in plain torch but under Transformer Engine's keys."""
-    from megatron.bridge.models import gpt_provider
-    from megatron.bridge.models.olmoe import olmoe_provider
-
-    if spec is gpt_provider.default_layer_spec:
-        built = gpt_provider.local_layer_spec(config)
-        layers = [built]
-    elif spec is olmoe_provider.olmoe_layer_spec:
-        local = gpt_provider.local_layer_spec(config)
-        with (
-            patch.object(olmoe_provider, "default_layer_spec", return_value=local),
-            patch.object(
-                olmoe_provider.gpt_builder, "transformer_engine_layer_spec", return_value=local
-            ),
-        ):
-            built = spec(config)
-        layers = [built]
-    else:
-        built = (spec or get_gpt_decoder_block_spec)(
-            config, use_transformer_engine=False, normalization="RMSNorm"
-        )
-        layers = built.layer_specs
-    for layer in layers:
-        if "MoELayer" in repr(layer.submodules.mlp):
-            layer.submodules.sharded_state_dict_keys_map.pop("pre_mlp_layernorm.", None)
-    return built
-
-
-@torch.no_grad()
-def logit_error(model, reference):
-    batch, length = reference.input_ids.shape
-    logits = model.eval()(reference.input_ids, torch.arange(length).repeat(batch, 1), None)
-    assert logits.dtype == torch.float32
-    return (logits - reference.logits).abs().max().item()
+assert not torch.distributed.is_initialized(), "ranks are forked from this process"

@@ -64,7 +64,8 @@ def _rank_main(rank, job, parallel, scratch):
         pkgutil.resolve_name("judges.megatron_cpu:join")(rank, parallel, scratch / "store")
         cases = torch.load(scratch / "cases", weights_only=False)
         with torch.no_grad():
-            results = [pkgutil.resolve_name(job)(parallel, **case) for case in cases]
+            function = job if callable(job) else pkgutil.resolve_name(job)
+            results = [function(parallel, **case) for case in cases]
         torch.save(results, scratch / f"result-{rank}")
         torch.distributed.barrier()
     except BaseException:
@@ -86,10 +87,11 @@ def _wait_for_all_or_first_failure(ranks):
 def launch(job, cases, parallel):
     """Calls `job(parallel, **case)` for each case on each rank, and returns results[case][rank].
 
-    `job` is a "module:function" name, since importing it here would import Megatron.
+    `job` is a "module:function" name, since importing it here would import Megatron. A process
+    that has done so already gives the function, and is forked itself.
     """
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["judges.megatron_jobs"])
+    context = multiprocessing.get_context("fork" if callable(job) else "forkserver")
+    multiprocessing.set_forkserver_preload(["judges.megatron_jobs"])
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         torch.save(cases, scratch / "cases")

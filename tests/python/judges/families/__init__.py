@@ -26,7 +26,7 @@ class Case:
     megatron_refusal: str | None = None
     """If it cannot go to Megatron, a pattern in the error."""
     needs_config: bool = False
-    """run_config.yaml alone does not describe it, so it must be refused without `--config`."""
+    """A trainer's settings need not describe it, so it may be refused without `--config`."""
     bridge_refusal: str | None = None
     """Why Megatron-Bridge cannot import it rightly itself. It must still load and run Reloom's."""
     cannot_build: str | None = None

@@ -1,0 +1,100 @@
+"""The families of hf_models, which the suites of single features use too."""
+
+from judges.families import Case
+from judges.hf_models import LARGE_FAMILIES, MODELS
+
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+_RELEASED_YARN = {
+    "rope_type": "yarn",
+    "factor": 32.0,
+    "original_max_position_embeddings": 4096,
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+    "truncate": False,
+}
+_OWN_YARN = (
+    "yarn_rotary_scaling_factor",
+    "yarn_original_max_position_embeddings",
+    "yarn_beta_fast",
+    "yarn_beta_slow",
+)
+_ALONE = {"bridge_refusal": "its own config or mapping lacks a setting of this model"}
+
+
+def _case(name, like, changes=None, **options):
+    config = (MODELS | LARGE_FAMILIES)[like] | (changes or {})
+    return Case(name, config.pop("model_type"), config, **options)
+
+
+def _add_mtp(tensors, config, draw):
+    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
+    prefix = f"model.layers.{layers}."
+    tensors |= draw.layer(tensors, f"model.layers.{layers - 1}.", prefix)
+    for norm in ("enorm", "hnorm", "shared_head.norm"):
+        tensors[f"{prefix}{norm}.weight"] = draw.vector(hidden, around=1)
+    tensors[prefix + "eh_proj.weight"] = draw.matrix(hidden, 2 * hidden)
+    tensors[prefix + "embed_tokens.weight"] = tensors["model.embed_tokens.weight"]
+    tensors[prefix + "shared_head.head.weight"] = tensors["lm_head.weight"]
+    config.pop("num_mtp_layers", None)
+    config["num_nextn_predict_layers"] = 1
+
+
+CASES = [
+    _case("gpt-oss", "gpt-oss", {"rope_scaling": _RELEASED_YARN}),
+    _case("qwen3-moe", "qwen3-moe"),
+    _case("llama", "llama"),
+    _case("qwen2", "qwen2"),
+    _case("qwen3", "qwen3-tied"),
+    _case("deepseek-v3", "deepseek-v3", release=_add_mtp),
+    _case("glm-4.5", "glm-4.5", release=_add_mtp),
+    _case("mixtral", "mixtral", cannot_build="Megatron-Bridge has no Mixtral"),
+    _case("mistral", "mistral", needs_config=True),
+    # Bridge's norm of k is as wide as that of q, and neither is shared among ranks.
+    _case("olmoe", "olmoe", {"num_key_value_heads": 8}, shardings=("1", "ep2", "pp2")),
+    _case(
+        "gpt-oss-square",
+        "gpt-oss-square",
+        {"rope_scaling": _RELEASED_YARN, "router_aux_loss_coef": 0.9},
+    ),
+    _case("gpt-oss-half", "gpt-oss-half", corrections=_OWN_YARN, **_ALONE),
+    _case(
+        "gpt-oss-windows",
+        "gpt-oss",
+        {"layer_types": ["full_attention"] + ["sliding_attention"] * 3},
+        corrections=(*_OWN_YARN, "window_attn_skip_freq"),
+        **_ALONE,
+    ),
+    _case("qwen3-moe-square", "qwen3-moe-square"),
+    _case("qwen3-moe-half", "qwen3-moe-half"),
+    _case(
+        "qwen3-moe-mixed",
+        "qwen3-moe-mixed",
+        corrections=("moe_layer_freq", "transformer_layer_spec"),
+        **_ALONE,
+    ),
+    _case("qwen3-moe-top-1", "qwen3-moe", {"num_experts_per_tok": 1, "norm_topk_prob": False}),
+    _case("llama-biased-tied", "llama-biased-tied", **_ALONE),
+    _case("llama-linear", "llama", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
+    _case(
+        "qwen2-windows",
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 2},
+        corrections=("window_size", "window_attn_skip_freq"),
+        **_ALONE,
+    ),
+    _case("qwen3-yarn", "qwen3-tied", {"rope_scaling": _YARN, "initializer_range": 0.01}),
+    _case(
+        "qwen3-yarn-magnitude",
+        "qwen3-tied",
+        {"rope_scaling": _YARN | {"attention_factor": 1.5}},
+        corrections=("yarn_mscale", "yarn_mscale_all_dim"),
+        **_ALONE,
+    ),
+    _case("deepseek-v3-plain", "deepseek-v3-plain"),
+    _case(
+        "olmoe-square",
+        "olmoe",
+        {"num_key_value_heads": 8, "intermediate_size": 64},
+        shardings=("1",),
+    ),
+]
