@@ -12,8 +12,6 @@ namespace reloom {
 namespace {
 
 constexpr std::string_view kDigits = "0123456789";
-// transformers 5 writes Infinity as an object with this key.
-constexpr std::string_view kFloatTag = "__float__";
 // Each costs memory, though a file's header states a thousand in a few bytes.
 constexpr int64_t kMostMatrices = 1 << 21;
 // Each nested key repeats those around it.
@@ -61,22 +59,6 @@ std::string spelled(const std::string& prefix, const std::string& key) {
   return prefix + (key == "type" ? "rope_type" : key);
 }
 
-// So that 1e6 and 1000000 are one value.
-std::string value_text(const Json& value) {
-  if (value.is_number_float()) return fmt::format("{}", value.get<double>());
-  if (const Json* word = find_value(value, kFloatTag); word != nullptr && word->is_string()) {
-    return word->get<std::string>();
-  }
-  std::string text;
-  if (value.is_array()) {
-    for (const Json& item : value) text += (text.empty() ? "" : ", ") + value_text(item);
-    return "[" + text + "]";
-  }
-  text = json_text(value);
-  std::erase(text, '\n');
-  return text;
-}
-
 void add_keys(const Json& object, const std::string& prefix,
               std::map<std::string, std::string>& keys, size_t& bytes) {
   for (const auto& item : object.items()) {
@@ -89,7 +71,7 @@ void add_keys(const Json& object, const std::string& prefix,
       add_keys(value, key + ".", keys, bytes);
     } else if (!key.ends_with("rope_scaling.rope_type") || value != "default") {
       // Two spellings that disagree both count.
-      const std::string text = value_text(value);
+      const std::string text = foreign_text(value);
       const auto [known, is_new] = keys.try_emplace(key, text);
       if (!is_new && known->second != text) known->second += " and " + text;
     }

@@ -66,6 +66,25 @@ Json as_json(const SettingValue& value) {
   return std::visit([](const auto& held) { return Json(held); }, value);
 }
 
+std::string foreign_text(const Json& value) {
+  if (value.is_number_float()) return fmt::format("{}", value.get<double>());
+  if (const Json* word = find_value(value, kFloatTag); word != nullptr && word->is_string()) {
+    return word->get<std::string>();
+  }
+  std::string text;
+  if (!value.is_structured()) {
+    text = json_text(value);
+    text.pop_back();
+    return text;
+  }
+  for (const auto& item : value.items()) {
+    if (!text.empty()) text += ',';
+    if (value.is_object()) text += foreign_text(Json(item.key())) + ":";
+    text += foreign_text(item.value());
+  }
+  return value.is_object() ? fmt::format("{{{}}}", text) : fmt::format("[{}]", text);
+}
+
 std::string layers_with(const SettingValue& pattern, std::int64_t wanted) {
   std::vector<std::string> numbers;
   for (int layer = 0; const std::int64_t held : std::get<PerLayer>(pattern)) {

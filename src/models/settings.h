@@ -95,6 +95,10 @@ class Settings {
 // Reals may differ by a rounding to fp32.
 bool same_value(const SettingValue& first, const SettingValue& second);
 Json as_json(const SettingValue& value);
+// transformers 5 writes NaN and infinities as an object with this one key.
+constexpr std::string_view kFloatTag = "__float__";
+// A value as Settings::foreign holds it: one line of JSON, in which 2.0 is 2.
+std::string foreign_text(const Json& value);
 // "[0, 2]".
 std::string layers_with(const SettingValue& pattern, std::int64_t wanted);
 

@@ -1,7 +1,6 @@
 #include "open/missing_files.h"
 
 #include <algorithm>
-#include <array>
 #include <initializer_list>
 #include <map>
 #include <optional>
@@ -41,16 +40,15 @@ std::optional<int64_t> first_absent(const std::set<int64_t>& numbers, int64_t la
   return std::nullopt;
 }
 
-// What the numbers in these names show to be missing, as a clause. A series with a file 0 ends at
-// N or just before, and only an index tells which.
-std::string gap_in_series(const std::set<std::string>& names, bool indexed) {
+// What the numbers in these names show may be missing, as a clause. A series with a file 0 ends at
+// N or just before, and its names do not tell which.
+std::string gap_in_series(const std::set<std::string>& names) {
   std::map<int64_t, std::set<int64_t>> series;
   for (const std::string& name : names) {
     if (const auto place = place_in_series(name)) series[place->second].insert(place->first);
   }
   for (const auto& [count, numbers] : series) {
-    if (const auto absent =
-            first_absent(numbers, indexed && numbers.contains(0) ? count - 1 : count)) {
+    if (const auto absent = first_absent(numbers, count)) {
       return fmt::format("file {} of {} is missing", *absent, count);
     }
   }
@@ -97,53 +95,6 @@ bool has_stated_rows(const Container::value_type& entry, const Json& config) {
          tensor.shape[0] == stated_size(config, {"hidden_size"});
 }
 
-// A module of a layer, and how the name of one beside it must start.
-struct Partners {
-  std::string_view module;
-  std::string_view needs;
-  std::string_view or_needs{};
-};
-constexpr auto kPartners = std::to_array<Partners>({{"up_proj", "down_proj"},
-                                                    {"gate_up_proj", "down_proj"},
-                                                    {"down_proj", "up_proj", "gate_"},
-                                                    {"v_proj", "k_proj"},
-                                                    {"k_proj", "q_"},
-                                                    {"q_proj", "o", "dense"},
-                                                    {"qkv_proj", "o"},
-                                                    {"o_proj", "q"},
-                                                    {"in_proj", "out_proj"},
-                                                    {"fc1", "fc2"},
-                                                    {"fc2", "fc1"},
-                                                    {"w1", "w2"},
-                                                    {"w2", "w1"},
-                                                    {"w3", "w1"},
-                                                    {"c_fc", "c_proj"},
-                                                    {"c_attn", "c_proj"},
-                                                    {"dense_h_to_4h", "dense_4h_to_h"},
-                                                    {"query_key_value", "dense"},
-                                                    {"bias", "weight"}});
-
-// Replicas take turns to write each tensor. Without one's files, the tensors that are left look
-// whole, but lie far apart. As a clause.
-std::string lone_tensor(const Container& container) {
-  constexpr std::string_view kWeight = ".weight";
-  for (const auto& entry : container) {
-    std::string_view name = entry.first;
-    if (!split_at_layer(name) || name.find("vis") != std::string_view::npos) continue;
-    if (name.ends_with(kWeight)) name.remove_suffix(kWeight.size());
-    const std::string_view parent = name.substr(0, name.rfind('.') + 1);
-    const auto row = std::ranges::find(kPartners, name.substr(parent.size()), &Partners::module);
-    const auto has = [&](std::string_view start) {
-      const std::string prefix = fmt::format("{}{}", parent, start);
-      const auto next = container.lower_bound(prefix);
-      return !start.empty() && next != container.end() && next->first.starts_with(prefix);
-    };
-    if (row == kPartners.end() || has(row->needs) || has(row->or_needs)) continue;
-    return fmt::format("it has {}, but no {}{}*", entry.first, parent, row->needs);
-  }
-  return "";
-}
-
 // Judges the ranks' files by their names, the cuts in their tensors, and the few sizes that nearly
 // every config gives. Each doubt is a clause, or empty.
 class Ranks {
@@ -165,13 +116,11 @@ class Ranks {
       return fmt::format("rank {} has no file", *absent);
     }
     for (const std::string& doubt :
-         {gap_in_series(names_, false), unlike_files(), too_few_experts()}) {
+         {gap_in_series(names_), unlike_files(), too_few_experts()}) {
       if (!doubt.empty()) return doubt;
     }
-    if (!listed && !has_last_layer()) {
-      return fmt::format("there is no {} to list the tensors", kAutomodelFileMap);
-    }
-    if (std::string lone = listed ? "" : lone_tensor(container_); !lone.empty()) return lone;
+    // Replicas take turns to write each tensor, so what is left without one's files looks whole.
+    if (!listed) return fmt::format("there is no {} to list the tensors", kAutomodelFileMap);
     const bool ends =
         ranks.size() == 1 ? is_uncut() : std::ranges::any_of(container_, [&](const auto& entry) {
           return ends_at_last_rank(entry);
@@ -227,19 +176,6 @@ class Ranks {
         config_, {"n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts"});
     if (found == 0 || found >= stated) return "";
     return fmt::format("it has {} experts, but the config gives {}", found, stated.value_or(0));
-  }
-
-  // A pipeline's last stage holds it.
-  [[nodiscard]] bool has_last_layer() const {
-    const auto layers = stated_size(config_, {"num_hidden_layers", "n_layer", "num_layers"});
-    if (!layers || *layers < 1) return false;
-    const auto has = [&](const std::string& part) {
-      return std::ranges::any_of(container_, [&](const auto& entry) {
-        return entry.first.find(part) != std::string::npos &&
-               entry.first.find("vis") == std::string::npos;
-      });
-    };
-    return has(fmt::format("layers.{}.", *layers - 1)) || has(fmt::format(".h.{}.", *layers - 1));
   }
 
   // torch gives each rank ceil(rows / ranks) rows. So a tensor shows the last rank if it is whole,
@@ -313,6 +249,34 @@ std::string difference(const Container& ours, const Checkpoint& whole, const Jso
   return "";
 }
 
+// transformers renames and fuses some tensors in memory, which keeps the number of their values.
+// Tables of tokens are counted apart, since training may add tokens or store a tied head.
+bool holds_as_much(const Container& ours, const Container& theirs, const Json& config) {
+  struct Tally {
+    int64_t values = 0;
+    int64_t embeddings = 0;
+    int64_t heads = 0;
+    bool all_tokens = true;
+  };
+  const auto tally = [&](const Container& container) {
+    Tally found;
+    for (const auto& entry : container) {
+      const Dims& shape = entry.second.shape;
+      if (!is_table_of_tokens(entry.first) || shape.size() != 2) {
+        found.values += volume(shape);
+        continue;
+      }
+      (is_embedding_name(entry.first) ? found.embeddings : found.heads) += shape[1];
+      found.all_tokens &= has_stated_rows(entry, config);
+    }
+    return found;
+  };
+  const Tally saved = tally(ours);
+  const Tally whole = tally(theirs);
+  return saved.all_tokens && saved.values == whole.values && saved.embeddings == whole.embeddings &&
+         (saved.heads == whole.heads || ties_head(config));
+}
+
 }  // namespace
 
 void require_every_shard(const fs::path& folder, const Container& container) {
@@ -332,9 +296,8 @@ void require_every_shard(const fs::path& folder, const Container& container) {
         "gives its size as the total. Save with save_distributed=True, and give all ranks' files",
         folder.string(), kIndexFile);
   }
-  const bool indexed = is_present(folder / kIndexFile);
-  const std::string gap = gap_in_series(with_series_in(folder, files), indexed);
-  if (!indexed) {
+  const std::string gap = gap_in_series(with_series_in(folder, files));
+  if (!is_present(folder / kIndexFile)) {
     if (!gap.empty()) fail("{}: {}; copy or download it", folder.string(), gap);
     const auto unnumbered = std::ranges::find_if(files, [](const std::string& name) {
       return name != kSingleWeightsFile && !place_in_series(name);
@@ -366,7 +329,7 @@ void require_every_rank(const fs::path& folder, const Container& container, cons
   }
   if (whole) {
     const std::string differs = difference(container, *whole, config, listed);
-    if (differs.empty()) return;
+    if (differs.empty() || holds_as_much(container, whole->source->container(), config)) return;
     doubt += ", and " + differs;
   }
   fail(

@@ -10,6 +10,7 @@
 #include "codecs/registry.h"
 #include "models/quantization.h"
 #include "plan/copied_planes.h"
+#include "adapters/targets.h"
 
 namespace reloom {
 namespace {
@@ -42,10 +43,6 @@ bool keeps_its_values(const Source& source, const StoredTensor& tensor) {
   };
   return tensor.codec->writing == Codec::Writing::kByEncoding &&
          std::ranges::any_of(tensor.pieces, is_computed);
-}
-
-std::string module_of(const StoredTensor& tensor) {
-  return tensor.name.substr(0, tensor.name.rfind('.'));
 }
 
 }  // namespace
@@ -117,13 +114,13 @@ Json quantization_config(const Model& model, const Layout& layout) {
         return each.codec->decodes_like(*tensor.codec);
       });
       if (group == usage.groups.end()) group = usage.groups.insert(group, {tensor.codec, {}});
-      group->modules.push_back(module_of(tensor));
+      group->modules.push_back(module_of(tensor.name));
       continue;
     }
     const size_t first = tensor.pieces.front().parameter;
     if (first == Piece::kPadding || !model[first].is_matrix()) continue;
     if (first != model.embedding()) {
-      usage.plain_modules.push_back(module_of(tensor));
+      usage.plain_modules.push_back(module_of(tensor.name));
     } else if (model.is_tied()) {
       usage.plain_modules.emplace_back("lm_head");  // A tied head is a linear module too.
     }

@@ -313,7 +313,12 @@ def test_shards_that_count_from_zero_or_are_empty(run, refuses, plain, out):
     refuses(plain, "--overwrite", naming=["file 2 of 2 is missing"])
     folders.write_shards(plain, tensors)
     (plain / "model-00001-of-00001.safetensors").rename(plain / "model-00000-of-00001.safetensors")
-    (plain / INDEX).write_text((plain / INDEX).read_text().replace("00001-of", "00000-of"))
+    index = json.loads((plain / INDEX).read_text().replace("00001-of", "00000-of"))
+    total = sum(tensor.nbytes for tensor in tensors.values())
+    # As if a file 1 had gone from the folder and from the index.
+    (plain / INDEX).write_text(json.dumps(index | {"metadata": {"total_size": total + 64}}))
+    refuses(plain, "--overwrite", naming=["file 1 of 1 is missing", "total_size"])
+    (plain / INDEX).write_text(json.dumps(index | {"metadata": {"total_size": total}}))
     run("convert", plain, out, *SMALL, "--overwrite")
     assert_same_bits(out, tensors)
     (plain / INDEX).unlink()

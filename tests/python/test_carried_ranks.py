@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from judges import any_model, folders
 from judges.dcp_jobs import odd_tensors
 from judges.plain_ranks import launch
-from judges.tensors import assert_same_bits, edit_config, read_config, read_tensors
+from judges.tensors import assert_same_bits, read_config, read_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -64,7 +64,7 @@ def own():
 @pytest.mark.parametrize("form", ["dcp", "ranks"])
 @pytest.mark.parametrize("name", TYPES)
 def test_ranks_consolidate(run, home, out, name, form):
-    config = ["--config", home / name / ("hf" if form == "dcp" else "hf/config.json")]
+    config = ["--config", home / name / "hf"]
     run("convert", home / name / form, out, *HF, *config, "--max-shard-size", "100kB")
     any_model.assert_same_model(out, home / name / "hf")
     if name == "gpt2":  # Its names in memory are its saved ones.
@@ -192,13 +192,14 @@ def test_a_missing_rank(refuses, home, tmp_path, lost):
         refuses(source, "--config", home / "qwen3_next" / config, naming=["may lack a rank"])
 
 
-def test_a_missing_replica(refuses, home, tmp_path):
+@pytest.mark.parametrize("lost", ["down_proj", "layers.1.input_layernorm", "embed_tokens", "lm_head"])
+def test_a_missing_replica(refuses, home, tmp_path, lost):
     """Under HSDP the replicas take turns, so each tensor in one's files is whole."""
     source = folders.copy(home / "qwen3_next/ranks", tmp_path / "in")
     for file in source.glob("shard-*"):
         with safe_open(file, "pt") as opened:
             metadata = opened.metadata()
-        kept = {name: t.clone() for name, t in load_file(file).items() if "down_proj" not in name}
+        kept = {name: t.clone() for name, t in load_file(file).items() if lost not in name}
         offsets = json.loads(metadata["DCP_SHARDING_INFO"])
         metadata["DCP_SHARDING_INFO"] = json.dumps({name: offsets[name] for name in kept})
         save_file(kept, file, metadata)
@@ -228,11 +229,8 @@ def test_automodels_layout_is_written_and_read(run, fixtures, tmp_path, out):
 
 
 def test_ranks_with_no_evidence_need_a_whole_copy(run, refuses, home, tmp_path, out):
-    base = folders.copy(home / "gpt2/hf", tmp_path / "base")
-    edit_config(base, remove=["vocab_size", "n_layer"])
-    source = home / "gpt2/ranks"
+    base, source = home / "gpt2/hf", home / "gpt2/ranks"
     refuses(source, "--config", base / "config.json", naming=["may lack a rank", "--config"])
-    edit_config(base, vocab_size=any_model.VOCABULARY)
     run("convert", source, out, *HF, "--config", base)
     assert_same_bits(out, base)
 

@@ -74,22 +74,6 @@ ConfigRow fixed(const AnySetting& setting, SettingValue value) {
       [setting, held = std::move(value)](const Json&, Settings& s) { s.set_value(setting, held); }};
 }
 
-std::string foreign_text(const Json& value) {
-  if (value.is_number_float()) return fmt::format("{}", value.get<double>());
-  std::string text;
-  if (!value.is_structured()) {
-    text = json_text(value);
-    text.pop_back();
-    return text;
-  }
-  for (const auto& item : value.items()) {
-    if (!text.empty()) text += ',';
-    if (value.is_object()) text += foreign_text(Json(item.key())) + ":";
-    text += foreign_text(item.value());
-  }
-  return value.is_object() ? fmt::format("{{{}}}", text) : fmt::format("[{}]", text);
-}
-
 ConfigRow only(std::string_view name, std::string_view json, bool written) {
   return {[=](const Json& config, Settings& s) {
             const Json* value = find_value(config, name);

@@ -19,8 +19,6 @@ namespace reloom {
 ConfigRow key(const AnySetting& setting, std::string_view keys = "");
 // What every model of the family has, with no key.
 ConfigRow fixed(const AnySetting& setting, SettingValue value);
-// A value as Settings::foreign holds it: one line of JSON, in which 2.0 is 2.
-std::string foreign_text(const Json& value);
 // A key whose other values are foreign maths. `written` states it even where it was absent.
 ConfigRow only(std::string_view name, std::string_view json, bool written = false);
 ConfigRow all_of(const std::vector<ConfigRow>& rows);

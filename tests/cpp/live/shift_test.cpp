@@ -10,6 +10,7 @@
 #include "save/tensor_reader.h"
 #include "source/replicas.h"
 #include "support/testing.h"
+#include "support/tensors.h"
 
 namespace reloom {
 namespace {
@@ -34,13 +35,6 @@ Floats read(const Source& source, const StoredTensor& stored) {
 Floats plus(Floats values, float shift) {
   for (float& value : values) value += shift;
   return values;
-}
-
-template <typename T>
-ContainerTensor tensor_of(DType dtype, const Dims& shape, const std::vector<T>& values) {
-  const BlobPtr blob = string_blob(
-      "memory", {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)});
-  return {dtype, shape, {{Box::whole(shape), blob, 0, blob->size()}}};
 }
 
 // The final norm is shifted, and so are experts that are transposed and alternate.

@@ -22,6 +22,7 @@
 #include "support/testing.h"
 #include "verify/repair.h"
 #include "verify/verify.h"
+#include "support/tensors.h"
 
 namespace reloom {
 namespace {
@@ -36,13 +37,6 @@ std::vector<T> as(const std::string& bytes) {
   std::vector<T> values(bytes.size() / sizeof(T));
   std::memcpy(values.data(), bytes.data(), bytes.size());
   return values;
-}
-
-template <typename T>
-ContainerTensor tensor_of(DType dtype, const Dims& shape, const std::vector<T>& values) {
-  const BlobPtr blob = string_blob(
-      "memory", {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)});
-  return {dtype, shape, {{Box::whole(shape), blob, 0, blob->size()}}};
 }
 
 Tensors bytes_in(const Container& container) {
