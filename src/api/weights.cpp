@@ -37,7 +37,10 @@ std::vector<std::string> Weights::megatron_args() const {
   MegatronLaunch launch;
   launch.layer_keys = default_layer_keys(model, launch.flavor);
   // Singleton keys need no flag: Megatron follows the checkpoint's own mark.
-  if (checkpoint.layer_keys == LayerKeys::kPerLayer) launch.layer_keys = LayerKeys::kPerLayer;
+  if (checkpoint.layer_keys == LayerKeys::kPerLayer ||
+      checkpoint.layer_keys == LayerKeys::kUndoubled) {
+    launch.layer_keys = *checkpoint.layer_keys;
+  }
   launch.dtype = main_dtype(*checkpoint.source);
   check_has_flags(model, launch);
   return megatron_flags(model, launch);

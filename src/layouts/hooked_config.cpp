@@ -7,6 +7,7 @@
 #include "models/family.h"
 #include "models/modules/attention.h"
 #include "models/modules/moe.h"
+#include "models/modules/mtp.h"
 #include "models/modules/rope.h"
 
 namespace reloom {

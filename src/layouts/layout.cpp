@@ -159,7 +159,9 @@ StoredTensor join_rows(const Model& model, std::string name, const Rows& rows,
   };
   if (form.expert) piece.region[kExpert] = {*form.expert, 1};
   if (first.per_expert && !form.expert) add_axis(kExpert);
-  const std::span columns(first.shape.begin() + (first.per_expert ? 2 : 1), first.shape.end());
+  const size_t leading = std::min<size_t>(first.per_expert ? 2 : 1, first.shape.size());
+  const std::span columns(first.shape.begin() + leading, first.shape.end());
+  if (first.shape.empty()) tensor.declared = Dims();
   if (!columns.empty() && form.transposed) add_axis(kColumn);
   add_axis(kRow);
   if (columns.size() > 1 && !form.transposed) {

@@ -54,8 +54,10 @@ Settings with_stored_mtp(Settings settings, const HasTensor& has) {
 Settings with_megatron_mtp(Settings settings, const HasTensor& has) {
   if (!can_have_mtp(settings)) return settings;
   const FamilyInMegatron& family = settings.family->megatron;
-  return with_named_mtp(std::move(settings), family.stems[kTower],
-                        {family.places, modules::mtp().megatron}, has);
+  // A language model that was saved alone has no root.
+  return with_named_mtp(
+      std::move(settings), family.stems[kTower], {family.places, modules::mtp().megatron},
+      [&](std::string_view key) { return has(key) || has(fmt::format("{}{}", family.root, key)); });
 }
 
 Settings with_declared_mtp(Settings settings, const Json& config) {

@@ -1,8 +1,10 @@
 #include "models/builder.h"
 
+#include <functional>
 #include <utility>
 
 #include "models/family.h"
+#include "models/modules/decoder.h"
 
 namespace reloom {
 namespace {
@@ -20,6 +22,7 @@ std::vector<Parameter> ModelBuilder::build(const Settings& settings) {
     model.enter(Tower::kMain, kNoLayer);
     module->build(settings, model);
   }
+  if (settings[kTextAlone]) std::erase_if(model.parameters_, std::not_fn(&Parameter::is_text));
   return std::move(model.parameters_);
 }
 
@@ -45,7 +48,15 @@ Parameter& ModelBuilder::tensor(std::string_view name, const Dims& shape, Use us
   if (volume(parameter.shape) > kMostValues) {
     fail("the config gives {} more than {} values", parameter.name, kMostValues);
   }
-  parameter.size = {std::max<int64_t>(experts, 1), shape[0], volume(shape) / shape[0]};
+  const int64_t rows = shape.empty() ? 1 : shape[0];
+  if (volume(shape) == 0) fail("the config leaves {} empty", parameter.name);
+  parameter.size = {std::max<int64_t>(experts, 1), rows, volume(shape) / rows};
+  return parameter;
+}
+
+Parameter& ModelBuilder::norm(std::string_view name, int64_t size) {
+  Parameter& parameter = tensor(name, {size}, Use::kNorm);
+  parameter.centred = settings_[kCentredNorms] && parameter.is_text();
   return parameter;
 }
 
@@ -61,7 +72,7 @@ void ModelBuilder::add_layer() {
   for (const Module* module : settings_.family->modules) {
     if (module->in_layer == nullptr || !module->in_layer(settings_, layer_)) continue;
     module_ = module;
-    block_ = blocks_++;
+    if (!module->extends) block_ = blocks_++;
     module->build(settings_, *this);
   }
   module_ = holder;

@@ -24,13 +24,15 @@ class ModelBuilder {
               const MatrixTraits& traits = {});
   // The reference lasts until the next parameter is added.
   Parameter& tensor(std::string_view name, const Dims& shape, Use use, int64_t experts = 0);
-  Parameter& norm(std::string_view name, int64_t size) { return tensor(name, {size}, Use::kNorm); }
+  // The language model's are centred on zero if kCentredNorms says so.
+  Parameter& norm(std::string_view name, int64_t size);
 
   // For a module that holds layers: where the parameters that follow belong.
   void enter(Tower tower, int layer);
   // Adds those of the family's modules that are in the current layer.
   void add_layer();
 
+  [[nodiscard]] int layer() const { return layer_; }
   // Of a parameter that has been added, by its whole name.
   [[nodiscard]] size_t index(std::string_view name) const;
 

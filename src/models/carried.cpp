@@ -139,7 +139,8 @@ bool has_nested_config(const Json& config) {
 
 bool has_family(const Json& config) {
   const auto type = optional_value<std::string>(config, "model_type");
-  return type && find_family(*type) != nullptr;
+  const Family* family = type ? find_family(*type) : nullptr;
+  return family != nullptr && (family->beyond == nullptr || family->beyond(config).empty());
 }
 
 bool ties_head(const Json& config) {

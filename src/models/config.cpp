@@ -48,6 +48,9 @@ Settings read_config(const Json& config, const Family& family) {
   for (const ConfigRow& row : family.config) {
     if (row.read) row.read(keys, settings);
   }
+  for (const ConfigRow& row : family.outer_config) {
+    if (row.read) row.read(config, settings);
+  }
   for (const Module* module : family.modules) {
     if (module->check != nullptr) module->check(settings);
   }
@@ -62,6 +65,9 @@ Json write_config(const Settings& settings, const Json& base) {
   Json& keys = family.config_root.empty() ? config : config[family.config_root];
   for (const ConfigRow& row : family.config) {
     if (row.write) row.write(settings, keys);
+  }
+  for (const ConfigRow& row : family.outer_config) {
+    if (row.write) row.write(settings, config);
   }
   return config;
 }

@@ -1,4 +1,8 @@
 #include "models/family.h"
+#include "models/modules/latent_attention.h"
+#include "models/modules/moe.h"
+#include "models/modules/mtp.h"
+#include "models/modules/rope.h"
 
 #include <algorithm>
 

@@ -42,18 +42,30 @@ struct Preset {
 
 // How a family departs from its modules in Megatron.
 struct FamilyInMegatron {
-  Places places{};  // These come before the modules' own.
+  // Whether Megatron-Bridge builds it as a hybrid model, with a layer for each module. Other
+  // trainers may build a kDoubled one as a GPT model, so it has both kinds of keys.
+  enum class Hybrid : std::uint8_t { kNo, kDoubled, kOneModuleALayer };
+
+  // Why it has no Megatron layout, or none that slime loads. Empty if it has.
+  std::string_view lacking{};
+  std::string_view lacking_slime{};
+  Hybrid hybrid = Hybrid::kNo;
+  std::string_view root{};  // Before the language model's keys, such as "language_model.".
+  Places places{};          // These come before the modules' own.
   std::array<Stem, kTowers> stems = {{
       {.layers = "decoder.layers.", .stacking = Stem::Stacking::kAsAsked},
       // Newer cores renamed the inner module, and kept its key.
       {.layers = "mtp.layers.", .inner = "transformer_layer. mtp_model_layer."},
       {.layers = "decoder.layers.", .root = "vision_model.", .stacking = Stem::Stacking::kAlways},
+      {},
   }};
-  // How the names of Megatron-Bridge's classes and specs for it start.
+  // How the names of Megatron-Bridge's classes and specs for it start, a word each.
   std::string_view code{};
   // Further fields of Bridge's provider, as JSON, and those of them that a config's key replaces.
   std::string_view provider = "{}";
   std::vector<std::pair<std::string_view, std::string_view>> provider_keys{};
+  // Last changes to the `model:` section of run_config.yaml, given the model's config.json.
+  void (*finish_run_config)(const Json& config, Json& model) = nullptr;
   std::string_view note{};  // For whoever trains it.
 };
 
@@ -67,11 +79,15 @@ struct Family {
   std::string_view config_root{};    // The object that holds the keys, such as "text_config".
   std::string_view defaults = "{}";  // transformers', as JSON.
   std::vector<ConfigRow> config{};
+  // For what lies outside `config_root`, such as a tower's settings. They are read after those.
+  std::vector<ConfigRow> outer_config{};
+  // What a config has that no module describes, so that the model is carried. Empty if nothing.
+  std::string (*beyond)(const Json& config) = nullptr;
 
   Places hf{};                        // The first row that has a parameter places it.
   std::vector<ExpertRows> experts{};  // kSaved first. They come before `hf`.
   std::array<Stem, kTowers> stems = {
-      {{.layers = "model.layers."}, {.layers = "model.layers.", .numbered_on = true}, {}}};
+      {{.layers = "model.layers."}, {.layers = "model.layers.", .numbered_on = true}, {}, {}}};
   bool peft_defaults = false;  // PEFT adapts its q and v if it is told nothing.
   FamilyInMegatron megatron{};
   std::vector<Preset> presets{};

@@ -14,6 +14,7 @@ namespace reloom {
 // What a model's modules tell Megatron's trainers.
 struct Launch {
   MegatronFlavor flavor = MegatronFlavor::kMegatron;
+  bool hybrid = false;  // Each module is a layer of its own there. Modules count the model's own.
   Json fields = Json::object();
   Json arguments = Json::object();  // For the flags alone, in place of fields. Null: no such flag.
   Json provider = Json::object();   // For Megatron-Bridge's provider alone.

@@ -9,7 +9,8 @@ namespace reloom {
 
 std::string parameter_name(Tower tower, int layer, std::string_view local) {
   if (layer == kNoLayer) return std::string(local);
-  return fmt::format("{}layers.{}.{}", tower == Tower::kVision ? "vision." : "", layer, local);
+  constexpr std::array<std::string_view, kTowers> kStarts = {"", "", "vision.", "audio."};
+  return fmt::format("{}layers.{}.{}", kStarts[static_cast<size_t>(tower)], layer, local);
 }
 
 Model::Model(const Settings& settings)

@@ -54,11 +54,14 @@ struct Module {
   Condition when = always;  // Whether a model has it at all.
   // Null for one that stands outside the layers, or holds them.
   bool (*in_layer)(const Settings& settings, int layer) = nullptr;
+  bool extends = false;  // It adds to the module before it, and shares its layer in any stack.
   void (*build)(const Settings& settings, ModelBuilder& model) = nullptr;
   // Throws if a config's settings make no model.
   void (*check)(const Settings& settings) = nullptr;
 
   std::vector<SettingRow> settings{};
+  // Further switches of Megatron's that `read_fields` honours, and that would otherwise be refused.
+  std::string_view claims{};
   // Both directions of the Megatron fields that are not simply a setting's value. Each runs after
   // the rows have been applied. `read_fields` refuses what the module cannot express.
   void (*read_fields)(const Json& fields, Settings& stated) = nullptr;
@@ -70,17 +73,9 @@ struct Module {
   std::vector<ExtraState> extra_state{};
   // In a model with this module, the local spec saves the first of each pair under the second.
   std::vector<std::pair<std::string_view, std::string_view>> local_keys{};
+  // The letters for its layer in the pattern of a hybrid model, and which of them if not the first.
+  std::string_view symbols{};
+  char (*symbol)(const Settings& settings, int layer) = nullptr;
 };
 
-namespace modules {
-
-const Module& decoder();
-const Module& attention();
-const Module& latent_attention();
-const Module& rope();
-const Module& mlp();
-const Module& moe();
-const Module& mtp();
-
-}  // namespace modules
 }  // namespace reloom

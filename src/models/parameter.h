@@ -24,8 +24,8 @@ enum class Use : std::uint8_t {
   kRaw,  // A carried model's: unknown.
 };
 
-enum class Tower : std::uint8_t { kMain, kMtp, kVision };
-constexpr size_t kTowers = 3;
+enum class Tower : std::uint8_t { kMain, kMtp, kVision, kAudio };
+constexpr size_t kTowers = 4;
 
 constexpr int kNoLayer = -1;
 
@@ -47,7 +47,10 @@ struct Parameter {
   Use use = Use::kRaw;
   bool bias = false;  // It has a value for each row of a matrix, whose use it shares.
   bool per_expert = false;
-  bool keep_f32 = false;  // Rounding it would change more than a little.
+  bool keep_f32 = false;   // Rounding it would change more than a little.
+  bool centred = false;    // A norm that multiplies by 1 plus its value.
+  bool unbounded = false;  // It may be zero or infinite throughout, as a bound or a gate may.
+  bool integer = false;    // It holds indices, which move as bytes and are never cast.
   Rotated rotated{};
   // The parameter that stands in for it in a checkpoint that lacks it.
   std::optional<size_t> original{};
@@ -64,6 +67,8 @@ struct Parameter {
   [[nodiscard]] bool is_projection() const { return !bias && use == Use::kProjection; }
   [[nodiscard]] bool is_expert_matrix() const { return per_expert && is_matrix(); }
   [[nodiscard]] bool is_mtp() const { return tower == Tower::kMtp; }
+  // Of the language model, and not of a tower that feeds it images or sound.
+  [[nodiscard]] bool is_text() const { return tower <= Tower::kMtp; }
 
   [[nodiscard]] Region whole() const {
     return {{{0, size[kExpert]}, {0, size[kRow]}, {0, size[kColumn]}}};

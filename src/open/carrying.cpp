@@ -53,7 +53,11 @@ std::string reason_to_carry(const StatedSettings& config, const Supplied& suppli
   const auto type = in_context(
       config.origin, [&] { return optional_value<std::string>(config.values, "model_type"); });
   if (!type) return "since its config has no model_type";
-  if (!has_family(config.values)) return fmt::format("since Reloom has no family for '{}'", *type);
+  const Family* family = find_family(*type);
+  if (family == nullptr) return fmt::format("since Reloom has no family for '{}'", *type);
+  if (!has_family(config.values)) {
+    return fmt::format("since Reloom's {} lacks {}", *type, family->beyond(config.values));
+  }
   return supplied.carry ? "as was asked" : "";
 }
 

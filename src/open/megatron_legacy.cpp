@@ -96,8 +96,7 @@ LegacyIteration::LegacyIteration(const fs::path& folder) : folder_(folder) {
 Embedding LegacyIteration::embedding() const {
   for (const auto& [key, tensors] : ranks_.front().state_dicts) {
     for (const auto& [name, tensor] : tensors) {
-      if (unwrapped_name(name) != "embedding.word_embeddings.weight" || tensor.shape.empty())
-        continue;
+      if (!name.ends_with("embedding.word_embeddings.weight") || tensor.shape.empty()) continue;
       return {checked_mul(tensor.shape[0], parallel_.tp), parallel_.tp};
     }
   }
@@ -117,9 +116,11 @@ std::vector<std::string> LegacyIteration::names() const {
 Checkpoint LegacyIteration::join(const ModelDescription& description) const {
   std::vector<LabelledShard> shards;
   std::vector<const Container*> containers;
+  const Model& model = *description.model;
+  const int layers = megatron_layers(model, held_layer_keys(model, names()));
   for (const Rank& rank : ranks_) {
     in_context((folder_ / rank.name).string(), [&] {
-      const auto places = places_of(rank.name, parallel_, megatron_layers(*description.model));
+      const auto places = places_of(rank.name, parallel_, layers);
       for (size_t chunk = 0; chunk < places.size(); ++chunk) {
         const std::string key = places.size() == 1 ? "model" : fmt::format("model{}", chunk);
         const auto found = rank.state_dicts.find(key);
@@ -127,9 +128,8 @@ Checkpoint LegacyIteration::join(const ModelDescription& description) const {
         TensorHeaders headers;
         for (const auto& [name, tensor] : found->second)
           headers[name] = {tensor.dtype, tensor.shape};
-        shards.push_back(
-            {fmt::format("{}, {}", rank.name, key),
-             std::make_shared<Shard>(megatron_shard(*description.model, places[chunk], headers))});
+        shards.push_back({fmt::format("{}, {}", rank.name, key),
+                          std::make_shared<Shard>(megatron_shard(model, places[chunk], headers))});
         containers.push_back(&found->second);
       }
     });

@@ -77,7 +77,7 @@ void leave_out_padding(const Embedding& embedding, int64_t vocab,
 // Megatron saves one chunk of it for each tensor parallel rank.
 Embedding stored_embedding(const Model& model, const Container& tensors,
                            const MegatronOptions& options) {
-  const auto found = tensors.find(options.prefix + megatron_embedding_key(model));
+  const auto found = tensors.find(options.prefix + megatron_embedding_key(model, options.rootless));
   const int64_t chunks = found == tensors.end() ? 1 : std::ssize(found->second.chunks);
   return {std::max(options.embedding_rows, options.head_rows), std::max<int64_t>(chunks, 1)};
 }

@@ -4,11 +4,10 @@
 #include <vector>
 
 #include "models/model.h"
-#include "models/modules/rope.h"
 
 namespace reloom {
 
-// The settings that the forward pass computes with. Their modules say what each means.
+// The settings that the forward pass reads for each token. Their modules say what each means.
 struct Architecture {
   struct Layer {
     bool moe = false;
@@ -24,20 +23,10 @@ struct Architecture {
   std::int64_t max_positions = 0;
   double norm_eps = 0;
 
-  bool latent = false;
-  std::int64_t heads = 0;
-  std::int64_t kv_heads = 0;
-  std::int64_t head_dim = 0;  // Of queries and keys.
-  std::int64_t value_dim = 0;
   std::int64_t window = 0;
-  Rope rope;
-  // The values of a head that are rotated: its first, or under latent attention its last.
-  std::int64_t rotary_dim = 0;
-  bool interleaved_rotary = false;
-  // What YaRN multiplies the scores of latent attention by, besides Rope::magnitude.
-  double score_gain = 1;
 
-  bool clamped = false;
+  enum class Activation : std::uint8_t { kSilu, kClamped, kGelu, kSquared };
+  Activation activation = Activation::kSilu;
   double swiglu_limit = 0;
   std::int64_t experts = 0;
   std::int64_t experts_per_token = 0;
@@ -47,7 +36,6 @@ struct Architecture {
   std::int64_t groups_per_token = 1;
   double routed_scale = 1;
 
-  [[nodiscard]] std::int64_t unrotated_dim() const { return head_dim - rotary_dim; }
   [[nodiscard]] bool any_layer(bool Layer::*trait) const {
     return std::ranges::any_of(layers, trait);
   }

@@ -10,16 +10,21 @@ namespace {
 // Experts run in batches, which are enough work for all threads but need little memory.
 constexpr size_t kBatchVisits = 256;
 
-// Replaces each gate with the activation.
-void activate(const Architecture& a, std::span<float> gates, const float* ups) {
-  if (!a.clamped) {
-    for (float& gate : gates) gate = gate / (1 + std::exp(-gate)) * *ups++;
-    return;
-  }
+// Replaces each up with the activation. Squared ReLU has no gates.
+void activate(const Architecture& a, const float* gates, std::span<float> ups) {
+  using enum Architecture::Activation;
   const auto limit = static_cast<float>(a.swiglu_limit);
-  for (float& gate : gates) {
-    const float low = std::min(gate, limit);
-    gate = low / (1 + std::exp(-1.702F * low)) * (std::clamp(*ups++, -limit, limit) + 1);
+  if (a.activation == kSquared) {
+    for (float& up : ups) up *= std::max(up, 0.0F);
+  } else if (a.activation == kSilu) {
+    for (float& up : ups) up *= silu(*gates++);
+  } else if (a.activation == kGelu) {
+    for (float& up : ups) up *= tanh_gelu(*gates++);
+  } else {
+    for (float& up : ups) {
+      const float low = std::min(*gates++, limit);
+      up = low / (1 + std::exp(-1.702F * low)) * (std::clamp(up, -limit, limit) + 1);
+    }
   }
 }
 
@@ -69,7 +74,7 @@ std::vector<float> sigmoid_merits(const Architecture& a, float* scores,
                                   std::span<const float> correction) {
   std::vector<float> merits(a.experts);
   for (int64_t expert = 0; expert < a.experts; ++expert) {
-    scores[expert] = 1 / (1 + std::exp(-scores[expert]));
+    scores[expert] = sigmoid(scores[expert]);
     merits[expert] = scores[expert] + correction[expert];
   }
   bar_groups(a, merits);
@@ -99,42 +104,36 @@ std::vector<float> weigh(const Architecture& a, const float* scores,
 
 }  // namespace
 
-Mlp::Mlp(Projector& projector, const Architecture& architecture, Routing* given)
-    : projector_(projector), architecture_(architecture), given_(given), in_(1) {}
-
-void Mlp::add(int layer, const Activations& normed, Activations& hidden) {
-  const auto run_for_all = [&](std::string_view module) {
-    Expert all;
-    for (int64_t token = 0; token < normed.count(); ++token) all.visits.push_back({token});
-    run(layer, module, {&all, 1}, normed, hidden);
-  };
-  if (!architecture_.layers[layer].moe) return run_for_all("mlp");
-  if (projector_.model().find(layer, "shared.gate")) run_for_all("shared");
-  const std::vector<Expert> experts = route(layer, normed);
+void Mlp::add(int layer, const Activations& normed, Activations& sum) {
+  Expert all;
+  for (int64_t token = 0; token < normed.count(); ++token) all.visits.push_back({token});
+  if (!architecture().layers[layer].moe) return run(layer, "mlp", {&all, 1}, normed, sum);
+  take_input(normed);
+  if (model().find(layer, "shared.weigher")) {
+    project(layer, "shared.weigher", out_);
+    for (Visit& visit : all.visits) visit.share = sigmoid(*out_.row(visit.token));
+  }
+  if (model().find(layer, "shared.up")) run(layer, "shared", {&all, 1}, normed, sum);
+  const std::vector<Expert> experts = route(layer);
   for (std::span<const Expert> left = experts; !left.empty();) {
     size_t count = 0;
     for (size_t visits = 0; count < left.size() && visits < kBatchVisits; ++count) {
       visits += left[count].visits.size();
     }
-    run(layer, "experts", left.first(count), normed, hidden);
+    run(layer, "experts", left.first(count), normed, sum);
     left = left.subspan(count);
   }
 }
 
-std::vector<Mlp::Expert> Mlp::route(int layer, const Activations& normed) {
-  const Architecture& a = architecture_;
-  const int64_t tokens = normed.count();
-  Operand& in = in_.front();
-  in.resize(tokens, a.hidden);
-  projector_.team().for_each(tokens,
-                             [&](int64_t token, size_t) { in.set(token, normed.row(token)); });
-  out_.resize(tokens, a.experts);
-  const Product router{projector_.model().index(layer, "router"), &in, out_.row(0)};
-  projector_.apply({&router, 1});
+std::vector<Mlp::Expert> Mlp::route(int layer) {
+  const Architecture& a = architecture();
+  const int64_t tokens = input().count();
+  project(layer, "router", out_);
 
+  Routing* given = pass().given;
   std::span<const int64_t> chosen;
-  if (given_ != nullptr) {
-    chosen = given_->experts[layer];
+  if (given != nullptr) {
+    chosen = given->experts[layer];
     if (std::ssize(chosen) != tokens * a.experts_per_token) {
       fail("the router of layer {} made {} choices, not {}", layer, chosen.size(),
            tokens * a.experts_per_token);
@@ -142,8 +141,7 @@ std::vector<Mlp::Expert> Mlp::route(int layer, const Activations& normed) {
   }
   std::vector<Expert> experts(a.experts);
   std::vector<int64_t> ranked(a.experts);
-  const std::vector<float> correction =
-      projector_.read_vector(projector_.model().find(layer, "router.correction"));
+  const std::vector<float> correction = read(layer, "router.correction");
   for (int64_t token = 0; token < tokens; ++token) {
     float* scores = out_.row(token);
     if (a.sigmoid_router) {
@@ -153,8 +151,8 @@ std::vector<Mlp::Expert> Mlp::route(int layer, const Activations& normed) {
     }
     const float best = scores[ranked[0]];
     if (!chosen.empty()) {
-      given_->choices += a.experts_per_token;
-      given_->departures +=
+      given->choices += a.experts_per_token;
+      given->departures +=
           promote(chosen.subspan(token * a.experts_per_token, a.experts_per_token), ranked);
     }
     const std::vector<float> shares = weigh(a, scores, ranked, best);
@@ -169,14 +167,13 @@ std::vector<Mlp::Expert> Mlp::route(int layer, const Activations& normed) {
 }
 
 void Mlp::run(int layer, std::string_view module, std::span<const Expert> experts,
-              const Activations& normed, Activations& hidden) {
-  const Architecture& a = architecture_;
+              const Activations& normed, Activations& sum) {
+  const Architecture& a = architecture();
   const auto matrix = [&](std::string_view name) {
-    return projector_.model().index(layer, fmt::format("{}.{}", module, name));
+    return model().index(layer, fmt::format("{}.{}", module, name));
   };
-  const size_t gate = matrix("gate");
   const size_t up = matrix("up");
-  const int64_t width = projector_.model()[gate].size[kRow];
+  const int64_t width = model()[up].size[kRow];
   if (in_.size() < experts.size()) in_.resize(experts.size());
 
   struct Row {
@@ -193,9 +190,9 @@ void Mlp::run(int layer, std::string_view module, std::span<const Expert> expert
   ups_.resize(std::ssize(rows), width);
   out_.resize(std::ssize(rows), a.hidden);
 
-  // `input` gives the values of a row.
-  const auto project = [&](size_t parameter, int64_t length, Activations& out, Activations* up_out,
-                           auto input) {
+  // `values` gives the values of a row.
+  const auto apply = [&](size_t parameter, int64_t length, Activations& out, Activations* up_out,
+                         auto values) {
     std::vector<Product> products;
     int64_t first = 0;
     for (size_t e = 0; e < experts.size(); ++e) {
@@ -204,19 +201,23 @@ void Mlp::run(int layer, std::string_view module, std::span<const Expert> expert
                           up_out == nullptr ? nullptr : up_out->row(first), up});
       first += in_[e].count();
     }
-    projector_.team().for_each(
-        rows.size(), [&](int64_t row, size_t) { rows[row].in->set(rows[row].line, input(row)); });
-    projector_.apply(products);
+    team().for_each(rows.size(),
+                    [&](int64_t row, size_t) { rows[row].in->set(rows[row].line, values(row)); });
+    projector().apply(products);
   };
-  project(gate, a.hidden, gates_, &ups_,
-          [&](int64_t row) { return normed.row(rows[row].visit.token); });
-  project(matrix("down"), width, out_, nullptr, [&](int64_t row) {
-    activate(a, {gates_.row(row), static_cast<size_t>(width)}, ups_.row(row));
-    return gates_.row(row);
+  const auto visitor = [&](int64_t row) { return normed.row(rows[row].visit.token); };
+  if (a.activation == Architecture::Activation::kSquared) {
+    apply(up, a.hidden, ups_, nullptr, visitor);
+  } else {
+    apply(matrix("gate"), a.hidden, gates_, &ups_, visitor);
+  }
+  apply(matrix("down"), width, out_, nullptr, [&](int64_t row) {
+    activate(a, gates_.row(row), {ups_.row(row), static_cast<size_t>(width)});
+    return ups_.row(row);
   });
   // On one thread, so that each token's experts add up in one order.
   for (int64_t row = 0; row < std::ssize(rows); ++row) {
-    hidden.add(rows[row].visit.token, out_.row(row), rows[row].visit.share);
+    sum.add(rows[row].visit.token, out_.row(row), rows[row].visit.share);
   }
 }
 

@@ -2,21 +2,17 @@
 
 #include <vector>
 
-#include "runtime/activations.h"
-#include "runtime/architecture.h"
-#include "runtime/projector.h"
-#include "runtime/routing.h"
+#include "runtime/step.h"
 
 namespace reloom {
 
 // The dense or MoE half of any layer of one model. A dense one is an expert that every token
 // chooses, and so is a shared one.
-class Mlp {
+class Mlp final : public Step {
  public:
-  Mlp(Projector& projector, const Architecture& architecture, Routing* given);
+  explicit Mlp(const PassContext& pass) : Step(pass, "mlp") {}
 
-  // Adds the layer's output for `normed` to `hidden`.
-  void add(int layer, const Activations& normed, Activations& hidden);
+  void add(int layer, const Activations& normed, Activations& sum) override;
 
  private:
   struct Visit {
@@ -28,15 +24,12 @@ class Mlp {
     std::vector<Visit> visits;
   };
 
-  // Only the experts that some token chose, in order.
-  std::vector<Expert> route(int layer, const Activations& normed);
-  // `module` is what the names of its three matrices start with.
+  // Only the experts that some token of the input chose, in order.
+  std::vector<Expert> route(int layer);
+  // `module` is what the names of its matrices start with.
   void run(int layer, std::string_view module, std::span<const Expert> experts,
-           const Activations& normed, Activations& hidden);
+           const Activations& normed, Activations& sum);
 
-  Projector& projector_;
-  const Architecture& architecture_;
-  Routing* given_;
   std::vector<Operand> in_;  // By expert of a batch.
   // A row for each visit of a batch.
   Activations gates_;

@@ -1,4 +1,6 @@
 #include "runtime/pass.h"
+#include "models/modules/decoder.h"
+#include "runtime/steps.h"
 
 namespace reloom {
 namespace {
@@ -34,43 +36,38 @@ int team_size(const Runner& runner) { return runner.workers_for(Gatherer::kScrat
 Pass::Pass(CheckedReader& reader, const Tokens& tokens, Team& team, Routing* given)
     : projector_(reader, team),
       architecture_(projector_.model()),
-      attention_(projector_, architecture_, check_tokens(tokens, architecture_.vocab)),
-      mlp_(projector_, architecture_, given),
+      stream_(make_stream(
+          {projector_, architecture_, tokens, check_tokens(tokens, architecture_.vocab), given})),
       layer_bytes_(mean_layer_bytes(reader.source())) {
   team.runner().expect(layer_bytes_ * projector_.model().layers());
-  hidden_.resize(std::ssize(tokens.ids), architecture_.hidden);
-  const size_t embedding = projector_.model().embedding();
-  team.for_each(tokens.ids.size(), [&](int64_t token, size_t member) {
-    projector_.read_row(embedding, tokens.ids[token], hidden_.row(token), member);
-  });
-}
-
-void Pass::normalise(size_t norm, Range tokens) {
-  const std::vector<float> weight = projector_.read_vector(norm);
-  const double epsilon = architecture_.norm_eps;
-  normed_.resize(tokens.size, hidden_.width());
-  projector_.team().for_each(tokens.size, [&](int64_t index, size_t) {
-    rms_norm(hidden_.row(tokens.begin + index), weight, epsilon, normed_.row(index));
-  });
+  stream_->embed();
 }
 
 void Pass::run_layer() {
-  const int layer = layers_done_++;
-  normalise(projector_.model().index(layer, "attention.norm"), {0, hidden_.count()});
-  attention_.add(layer, normed_, hidden_);
-  normalise(projector_.model().index(layer, "mlp.norm"), {0, hidden_.count()});
-  mlp_.add(layer, normed_, hidden_);
+  stream_->run_layer(layers_done_++);
   projector_.team().runner().advance(layer_bytes_);
 }
 
 void Pass::logits(Range tokens, float* out) {
   while (!finished()) run_layer();
-  normalise(projector_.model().index("final_norm"), tokens);
+  stream_->finish(tokens, normed_);
   Operand in;
   in.resize(tokens.size, normed_.width());
   for (int64_t index = 0; index < tokens.size; ++index) in.set(index, normed_.row(index));
   const Product head{projector_.model().head(), &in, out};
   projector_.apply({&head, 1});
+
+  const Settings& settings = projector_.model().settings();
+  const auto divisor = static_cast<float>(settings[kLogitsDivisor]);
+  const auto cap = static_cast<float>(settings[kLogitCap]);
+  if (divisor == 1 && cap == 0) return;
+  const int64_t vocab = architecture_.vocab;
+  projector_.team().for_each(tokens.size, [&](int64_t token, size_t) {
+    for (float& logit : std::span(out + token * vocab, static_cast<size_t>(vocab))) {
+      logit /= divisor;
+      if (cap != 0) logit = std::tanh(logit / cap) * cap;
+    }
+  });
 }
 
 }  // namespace reloom

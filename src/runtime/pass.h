@@ -1,8 +1,7 @@
 #pragma once
 
 #include "reloom/options.h"
-#include "runtime/attention.h"
-#include "runtime/mlp.h"
+#include "runtime/stream.h"
 
 namespace reloom {
 
@@ -16,10 +15,10 @@ int team_size(const Runner& runner);
 // tokens and the weights' values alone. Settle the reader before trusting a result.
 class Pass {
  public:
-  // Checks the tokens and embeds them.
+  // Checks the tokens, which must outlive it, and embeds them.
   Pass(CheckedReader& reader, const Tokens& tokens, Team& team, Routing* given = nullptr);
 
-  [[nodiscard]] const Activations& hidden() const { return hidden_; }
+  [[nodiscard]] const Activations& hidden() const { return stream_->hidden(); }
   [[nodiscard]] int layers_done() const { return layers_done_; }
   [[nodiscard]] bool finished() const { return layers_done_ == projector_.model().layers(); }
 
@@ -28,13 +27,9 @@ class Pass {
   void logits(Range tokens, float* out);
 
  private:
-  void normalise(size_t norm, Range tokens);
-
   Projector projector_;
   Architecture architecture_;
-  Attention attention_;
-  Mlp mlp_;
-  Activations hidden_;
+  std::unique_ptr<Stream> stream_;
   Activations normed_;
   int64_t layer_bytes_;  // For progress.
   int layers_done_ = 0;

@@ -42,12 +42,13 @@ Projector::Projector(CheckedReader& reader, Team& team)
 
 std::vector<float> Projector::read_vector(std::optional<size_t> parameter, int64_t expert) {
   if (!parameter) return {};
-  const int64_t size = model()[*parameter].size[kRow];
-  std::vector<float> values(static_cast<size_t>(size));
+  const int64_t rows = model()[*parameter].size[kRow];
+  const int64_t columns = model()[*parameter].size[kColumn];
+  std::vector<float> values(static_cast<size_t>(rows * columns));
   const Request request{*parameter,
-                        {{{expert, 1}, {0, size}, {0, 1}}},
+                        {{{expert, 1}, {0, rows}, {0, columns}}},
                         reinterpret_cast<std::byte*>(values.data()),
-                        {size, 1, 1}};
+                        {rows * columns, columns, 1}};
   workers_[0].gatherer.gather({&request, 1});
   return values;
 }

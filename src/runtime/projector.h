@@ -30,7 +30,7 @@ class Projector {
   [[nodiscard]] const Model& model() const { return source_.model(); }
   [[nodiscard]] Team& team() const { return team_; }
 
-  // A norm, a bias or sinks. Empty if the model has none.
+  // A norm, a bias or another small parameter, row-major. Empty if the model has none.
   std::vector<float> read_vector(std::optional<size_t> parameter, int64_t expert = 0);
   // From a task of the team.
   void read_row(size_t parameter, int64_t row, float* out, size_t member);

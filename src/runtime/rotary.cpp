@@ -47,11 +47,9 @@ float frequency(const Rope& rope, float head_dim, float pair) {
 
 }  // namespace
 
-Rotary::Rotary(const Architecture& architecture, int64_t positions)
-    : first_(architecture.latent ? architecture.unrotated_dim() : 0),
-      interleaved_(architecture.interleaved_rotary) {
-  const Rope& rope = architecture.rope;
-  const int64_t pairs = architecture.rotary_dim / 2;
+Rotary::Rotary(const Rope& rope, Range rotated, bool interleaved, int64_t positions)
+    : first_(rotated.begin), interleaved_(interleaved) {
+  const int64_t pairs = rotated.size / 2;
   const float magnitude = single(rope.magnitude());
   turns_.resize(positions, 2 * pairs);
   for (int64_t pair = 0; pair < pairs; ++pair) {

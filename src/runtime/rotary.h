@@ -1,7 +1,8 @@
 #pragma once
 
+#include "models/modules/rope.h"
 #include "runtime/activations.h"
-#include "runtime/architecture.h"
+#include "tensor/piece.h"
 
 namespace reloom {
 
@@ -9,7 +10,8 @@ namespace reloom {
 // as in transformers, since exact ones would drift away from the trained ones along the sequence.
 class Rotary {
  public:
-  Rotary(const Architecture& architecture, int64_t positions);
+  // It turns the values of a head in `rotated`. An `interleaved` pair is two neighbours.
+  Rotary(const Rope& rope, Range rotated, bool interleaved, int64_t positions);
 
   void rotate(float* head, int64_t position) const;
 

@@ -129,7 +129,8 @@ void Arrangement::choose_layout(const Model& model, const Target& target,
     launch_.layer_keys = choose<LayerKeys>("key scheme", target.layer_keys,
                                            {{"", default_layer_keys(model, launch_.flavor)},
                                             {"stacked", LayerKeys::kStacked},
-                                            {"per-layer", LayerKeys::kPerLayer}});
+                                            {"per-layer", LayerKeys::kPerLayer},
+                                            {"undoubled", LayerKeys::kUndoubled}});
     check_megatron_can_run(model, launch_);
     layout_ = megatron_layout(model, {.layer_keys = launch_.layer_keys});
     return;

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "layouts/megatron/hybrid.h"
 #include "layouts/megatron/layout.h"
 #include "models/config.h"
 #include "models/family.h"
@@ -18,6 +19,7 @@ using Row = SettingRow;
 // The flags that are about the run, and no one module's. They follow the modules'.
 constexpr auto kRunRows = std::to_array<Row>({
     {nullptr, "moe_layer_freq", "--moe-layer-freq"},
+    {nullptr, "hybrid_layer_pattern", "--hybrid-layer-pattern"},
     {nullptr, "bias_dropout_fusion", "--no-bias-dropout-fusion", Row::kLateFlag | Row::kNegated},
     {nullptr, "bias_gelu_fusion", "--no-bias-gelu-fusion", Row::kLateFlag | Row::kNegated},
     {nullptr, "yarn_fusion", "--no-rope-fusion", Row::kLateFlag | Row::kNegated},
@@ -84,10 +86,20 @@ Launch checked_launch(const Model& model, const MegatronLaunch& asked) {
   Launch launch = describe_launch(model, asked);
   if (!launch.refusals.empty()) throw_error(launch.refusals.front());
   const bool slime = asked.flavor == MegatronFlavor::kSlime;
+  const FamilyInMegatron& family = model.settings().family->megatron;
+  if (slime && !family.lacking_slime.empty()) {
+    fail("{} has no layout for slime: {}", model.model_type(), family.lacking_slime);
+  }
+  if (asked.layer_keys == LayerKeys::kUndoubled &&
+      family.hybrid != FamilyInMegatron::Hybrid::kDoubled) {
+    fail("Megatron never doubles the layers of {}; use --layer-keys per-layer", model.model_type());
+  }
   if (const auto reason = why_no_flags(launch); reason && slime) throw_error(*reason);
   if (asked.layer_keys == LayerKeys::kSingleton) fail("singleton keys can only be read");
   if (asked.layer_keys == LayerKeys::kStacked && layers_differ(model)) {
-    fail("dense and MoE layers cannot be stacked in one tensor; use --layer-keys per-layer");
+    fail(
+        "layers of different kinds, such as dense and MoE layers, cannot be stacked in one tensor; "
+        "use --layer-keys per-layer");
   }
   if (const LayerKeys wanted = default_layer_keys(model, asked.flavor);
       slime && asked.layer_keys != wanted) {
@@ -102,10 +114,10 @@ Launch checked_launch(const Model& model, const MegatronLaunch& asked) {
 }  // namespace
 
 Launch describe_launch(const Model& model, const MegatronLaunch& asked) {
-  const Family& family = model.family("Megatron");
+  const Family& family = megatron_family(model);
   const Settings& settings = model.settings();
   require_known_maths(settings, "Megatron");
-  Launch launch{asked.flavor};
+  Launch launch{asked.flavor, is_hybrid(model, asked.layer_keys)};
   launch.fields = {{"hidden_dropout", 0.0},
                    {"attention_dropout", 0.0},
                    {"bf16", asked.dtype == DType::kBF16},
@@ -114,14 +126,19 @@ Launch describe_launch(const Model& model, const MegatronLaunch& asked) {
     if (module->when(settings)) add_module(*module, settings, launch);
   }
   // Any list makes Megatron look for per-layer keys, even in a dense model.
-  if (asked.layer_keys == LayerKeys::kPerLayer) {
+  if (asked.layer_keys != LayerKeys::kStacked) {
     launch.fields.emplace("moe_layer_freq", settings[kMoeLayers]);
   }
+  if (launch.hybrid) write_hybrid_fields(model, launch);
   if (!family.megatron.note.empty()) launch.notes.emplace_back(family.megatron.note);
   return launch;
 }
 
 LayerKeys default_layer_keys(const Model& model, MegatronFlavor flavor) {
+  if (is_hybrid(model, LayerKeys::kPerLayer)) {
+    // slime builds only GPT models.
+    return flavor == MegatronFlavor::kSlime ? LayerKeys::kUndoubled : LayerKeys::kPerLayer;
+  }
   const bool listed = flavor == MegatronFlavor::kSlime && has_moe_layers(model.settings());
   return layers_differ(model) || listed ? LayerKeys::kPerLayer : LayerKeys::kStacked;
 }
@@ -148,6 +165,10 @@ std::vector<std::string> megatron_flags(const Model& model, const MegatronLaunch
   const Json values = flag_values(described);
   std::vector<std::string> words;
   for (const Row& row : rows) add_flag(row, values, words);
+  if (described.hybrid) {
+    words.insert(words.end(),
+                 {"--spec", "megatron.core.models.hybrid.hybrid_layer_specs", "hybrid_stack_spec"});
+  }
   return words;
 }
 

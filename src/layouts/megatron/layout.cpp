@@ -2,16 +2,17 @@
 
 #include <map>
 
+#include "layouts/megatron/hybrid.h"
 #include "models/family.h"
 
 namespace reloom {
 namespace {
 
-const Family& family_of(const Model& model) { return model.family("Megatron"); }
+constexpr auto kHybridPlaces = std::to_array<Place>({{"decoder.final_norm.weight", "final_norm"}});
 
 // The key under which the local spec saves a tensor of that name.
 std::string local_key(const Model& model, const std::string& name) {
-  for (const Module* module : family_of(model).modules) {
+  for (const Module* module : megatron_family(model).modules) {
     for (const auto& [own, key] : module->local_keys) {
       if (name == own) return std::string(key);
     }
@@ -37,7 +38,7 @@ class KeyBuilder {
 
   Layout build() && {
     for (size_t index = 0; index < model_.parameters().size(); ++index) {
-      const std::optional<Placed> placed = megatron_placed(model_, index);
+      const std::optional<Placed> placed = megatron_placed(model_, index, options_.layer_keys);
       if (placed) add(*placed, model_[index].use == Use::kHead);
     }
     if (options_.tied_head_stored) {
@@ -64,7 +65,8 @@ class KeyBuilder {
 
   void add(const Placed& placed, bool is_head) {
     const Parameter& first = model_[placed.parts.front()];
-    const Stem& stem = megatron_stem(model_, first.tower);
+    Stem stem = megatron_stem(model_, first.tower, options_.layer_keys);
+    if (options_.rootless && first.is_text()) stem.root = "";
     const bool stacked = first.layer != kNoLayer && is_stacked(stem, options_.layer_keys);
     const int layer = layer_number(model_, first, stem);
     const std::string prefix =
@@ -105,7 +107,7 @@ class KeyBuilder {
     };
     const auto [entry, is_new] = stacks_.try_emplace(slice.name, layout_.size());
     if (is_new) {
-      const int layers = megatron_layers(model_, tower);
+      const int layers = megatron_layers(model_, options_.layer_keys, tower);
       StoredTensor& all = layout_.emplace_back(slice);
       all.shape = prepend(layers, slice.shape);
       if (slice.declared) all.declared = prepend(layers, *slice.declared);
@@ -125,25 +127,32 @@ class KeyBuilder {
   std::map<std::string, size_t> stacks_;
 };
 
-LayerKeys stored_layer_keys(const Model& model, const HasTensor& has) {
-  const Stem& stem = megatron_stem(model, Tower::kMain);
-  LayerKeys keys = LayerKeys::kStacked;
+LayerKeys stored_layer_keys(const Model& model, bool rootless, const HasTensor& has) {
+  const std::string root(rootless ? "" : megatron_family(model).megatron.root);
+  // Only a hybrid model ends in this norm.
+  const bool undoubled = is_hybrid(model, LayerKeys::kPerLayer) &&
+                         !is_hybrid(model, LayerKeys::kUndoubled) &&
+                         has(root + "decoder.final_layernorm.weight");
+  const LayerKeys by_layer = undoubled ? LayerKeys::kUndoubled : LayerKeys::kPerLayer;
+  Stem stem = megatron_stem(model, Tower::kMain, by_layer);
+  stem.root = root;
+  LayerKeys keys = is_hybrid(model, by_layer) ? by_layer : LayerKeys::kStacked;
   for (size_t index = 0; index < model.parameters().size(); ++index) {
     const Parameter& parameter = model[index];
     if (parameter.tower != Tower::kMain || parameter.layer == kNoLayer) continue;
-    const std::optional<Placed> placed = megatron_placed(model, index);
+    const std::optional<Placed> placed = megatron_placed(model, index, by_layer);
     if (!placed) continue;
     std::string key = placed->names().front();
     if (parameter.per_expert) key = within_experts(key, "experts.0.");
     key.insert(0, prefixes_of(parameter, stem, layer_number(model, parameter, stem)).front());
     if (placed->place.split == Split::kEachPart && has(key + "_w")) return LayerKeys::kSingleton;
-    if (has(key)) keys = LayerKeys::kPerLayer;
+    if (has(key)) keys = by_layer;
   }
   return keys;
 }
 
-std::string key_outside_layers(const Model& model, const Placed& placed) {
-  return std::string(megatron_stem(model, Tower::kMain).root) + placed.names().front();
+std::string key_outside_layers(const Model& model, const Placed& placed, bool rootless) {
+  return std::string(rootless ? "" : megatron_family(model).megatron.root) + placed.names().front();
 }
 
 bool has_component(std::string_view key, std::string_view component) {
@@ -153,10 +162,17 @@ bool has_component(std::string_view key, std::string_view component) {
 
 }  // namespace
 
-Placed megatron_place_of(const Model& model, size_t parameter) {
-  const Places& own = family_of(model).megatron.places;
+const Family& megatron_family(const Model& model) {
+  const Family& family = model.family("Megatron");
+  if (family.megatron.lacking.empty()) return family;
+  fail("{} has no Megatron layout: {}", family.model_type, family.megatron.lacking);
+}
+
+Placed megatron_place_of(const Model& model, size_t parameter, LayerKeys keys) {
+  const Places& own = megatron_family(model).megatron.places;
   const Module& module = *model[parameter].module;
-  std::optional<Placed> placed = placed_with(model, parameter, {own, module.megatron});
+  const auto hybrid = std::span(kHybridPlaces).first(is_hybrid(model, keys) ? 1 : 0);
+  std::optional<Placed> placed = placed_with(model, parameter, {own, hybrid, module.megatron});
   if (!placed) {
     fail("Reloom has no Megatron layout for the {} of {} ({})", module.name, model.model_type(),
          model[parameter].name);
@@ -164,20 +180,29 @@ Placed megatron_place_of(const Model& model, size_t parameter) {
   return std::move(*placed);
 }
 
-std::optional<Placed> megatron_placed(const Model& model, size_t parameter) {
-  Placed placed = megatron_place_of(model, parameter);
+std::optional<Placed> megatron_placed(const Model& model, size_t parameter, LayerKeys keys) {
+  Placed placed = megatron_place_of(model, parameter, keys);
   if (placed.parts.front() != parameter) return std::nullopt;
   return placed;
 }
 
 Placed megatron_head(const Model& model) {
-  Placed head = tied_head(model, {family_of(model).megatron.places, modules::decoder().megatron});
+  Placed head =
+      tied_head(model, {megatron_family(model).megatron.places, modules::decoder().megatron});
   head.parts = {model.head()};
   return head;
 }
 
-const Stem& megatron_stem(const Model& model, Tower tower) {
-  return family_of(model).megatron.stems[static_cast<size_t>(tower)];
+Stem megatron_stem(const Model& model, Tower tower, LayerKeys keys) {
+  const FamilyInMegatron& family = megatron_family(model).megatron;
+  Stem stem = family.stems[static_cast<size_t>(tower)];
+  if (tower > Tower::kMtp) return stem;
+  stem.root = family.root;
+  if (!is_hybrid(model, keys)) return stem;
+  stem.layer_a_module = true;
+  stem.stacking = Stem::Stacking::kNever;
+  if (tower == Tower::kMtp) stem.inner = "mtp_model_layer.layers.";
+  return stem;
 }
 
 bool is_stacked(const Stem& stem, LayerKeys keys) {
@@ -185,8 +210,8 @@ bool is_stacked(const Stem& stem, LayerKeys keys) {
          (stem.stacking == Stem::Stacking::kAsAsked && keys == LayerKeys::kStacked);
 }
 
-int megatron_layers(const Model& model, Tower tower) {
-  const Stem& stem = megatron_stem(model, tower);
+int megatron_layers(const Model& model, LayerKeys keys, Tower tower) {
+  const Stem stem = megatron_stem(model, tower, keys);
   if (!stem.layer_a_module || !stem.inner.empty()) return model.layers(tower);
   int count = 0;
   for (const Parameter& parameter : model.parameters()) {
@@ -195,8 +220,23 @@ int megatron_layers(const Model& model, Tower tower) {
   return count;
 }
 
+LayerKeys held_layer_keys(const Model& model, std::span<const std::string> names) {
+  if (megatron_family(model).megatron.hybrid != FamilyInMegatron::Hybrid::kDoubled) {
+    return LayerKeys::kPerLayer;
+  }
+  const std::string_view root = megatron_family(model).megatron.root;
+  // A hybrid model's stage may start with an MLP, but then has no attention in that layer.
+  const auto has = [&](std::string_view module) {
+    return std::ranges::any_of(names, [&](std::string_view name) {
+      if (name.starts_with(root)) name.remove_prefix(root.size());
+      return name.starts_with(fmt::format("decoder.layers.0.{}.", module));
+    });
+  };
+  return has("mlp") && has("self_attention") ? LayerKeys::kUndoubled : LayerKeys::kPerLayer;
+}
+
 bool layers_differ(const Model& model) {
-  const Stem& stem = megatron_stem(model, Tower::kMain);
+  const Stem stem = megatron_stem(model, Tower::kMain, LayerKeys::kStacked);
   std::map<std::pair<std::string_view, Dims>, int> counts;
   for (const Parameter& parameter : model.parameters()) {
     if (parameter.tower != Tower::kMain || parameter.layer == kNoLayer) continue;
@@ -207,8 +247,8 @@ bool layers_differ(const Model& model) {
          });
 }
 
-std::string megatron_embedding_key(const Model& model) {
-  return key_outside_layers(model, megatron_place_of(model, model.embedding()));
+std::string megatron_embedding_key(const Model& model, bool rootless) {
+  return key_outside_layers(model, megatron_place_of(model, model.embedding()), rootless);
 }
 
 std::string within_experts(std::string name, std::string_view inserted) {
@@ -221,7 +261,7 @@ bool is_mtp_key(std::string_view key) {
 }
 
 Layout megatron_layout(const Model& model, const MegatronOptions& options) {
-  if (is_stacked(megatron_stem(model, Tower::kMain), options.layer_keys) && layers_differ(model)) {
+  if (options.layer_keys == LayerKeys::kStacked && layers_differ(model)) {
     fail(
         "stacked layer keys need layers that are all alike, and this model mixes kinds, such as "
         "dense and MoE layers; it needs per-layer keys");
@@ -233,8 +273,9 @@ MegatronOptions detect_megatron_options(
     const Model& model, const std::function<const Dims*(std::string_view)>& shape_of) {
   MegatronOptions options;
   options.has = [shape_of](std::string_view key) { return shape_of(key) != nullptr; };
-  const std::string embedding = megatron_embedding_key(model);
-  const std::string head = key_outside_layers(model, megatron_head(model));
+  options.rootless = options.has(megatron_embedding_key(model, true));
+  const std::string embedding = megatron_embedding_key(model, options.rootless);
+  const std::string head = key_outside_layers(model, megatron_head(model), options.rootless);
   // NeMo 2 saves the wrapper's keys.
   if (options.has("module." + embedding)) options.prefix = "module.";
   const auto rows_of = [&](const std::string& key) {
@@ -244,8 +285,9 @@ MegatronOptions detect_megatron_options(
   options.embedding_rows = rows_of(embedding);
   options.head_rows = rows_of(head);
   options.tied_head_stored = model.is_tied() && options.has(options.prefix + head);
-  options.layer_keys = stored_layer_keys(
-      model, [&](std::string_view key) { return options.has(options.prefix + std::string(key)); });
+  options.layer_keys = stored_layer_keys(model, options.rootless, [&](std::string_view key) {
+    return options.has(options.prefix + std::string(key));
+  });
   return options;
 }
 
@@ -265,6 +307,7 @@ std::string_view megatron_set_aside_rule(std::string_view key) {
 
 std::string_view name_of(LayerKeys keys) {
   if (keys == LayerKeys::kSingleton) return "singleton";
+  if (keys == LayerKeys::kUndoubled) return "undoubled";
   return keys == LayerKeys::kStacked ? "stacked" : "per-layer";
 }
 

@@ -25,6 +25,7 @@ struct MegatronOptions {
   Spec spec = Spec::kBoth;
   HasTensor has{};  // If set, only those of a norm's keys that the checkpoint has.
   bool tied_head_stored = false;
+  bool rootless = false;  // The language model was saved alone, so its keys lack the family's root.
 };
 
 Layout megatron_layout(const Model& model, const MegatronOptions& options);
@@ -34,19 +35,24 @@ Layout megatron_layout(const Model& model, const MegatronOptions& options);
 MegatronOptions detect_megatron_options(
     const Model& model, const std::function<const Dims*(std::string_view)>& shape_of);
 
+// A model that Megatron cannot hold is an error that says why.
+const Family& megatron_family(const Model& model);
 // The Megatron row of a parameter, if it is the first that the row places.
-std::optional<Placed> megatron_placed(const Model& model, size_t parameter);
+std::optional<Placed> megatron_placed(const Model& model, size_t parameter, LayerKeys keys);
 // The row that has it, first or not. A parameter with none is an error that names its module.
-Placed megatron_place_of(const Model& model, size_t parameter);
+Placed megatron_place_of(const Model& model, size_t parameter,
+                         LayerKeys keys = LayerKeys::kPerLayer);
 // That of the head, holding the embedding if they are tied.
 Placed megatron_head(const Model& model);
-const Stem& megatron_stem(const Model& model, Tower tower);
+Stem megatron_stem(const Model& model, Tower tower, LayerKeys keys);
 bool is_stacked(const Stem& stem, LayerKeys keys);
 // How many layers Megatron counts in the tower.
-int megatron_layers(const Model& model, Tower tower = Tower::kMain);
+int megatron_layers(const Model& model, LayerKeys keys, Tower tower = Tower::kMain);
+// kUndoubled if these names of a rank's tensors show it, and otherwise kPerLayer.
+LayerKeys held_layer_keys(const Model& model, std::span<const std::string> names);
 // Whether they differ, so that no tensor can hold them all.
 bool layers_differ(const Model& model);
-std::string megatron_embedding_key(const Model& model);
+std::string megatron_embedding_key(const Model& model, bool rootless);
 
 // "mlp.experts.linear_fc1" with `inserted` after its "experts.".
 std::string within_experts(std::string name, std::string_view inserted);

@@ -40,9 +40,10 @@ class ExtraStateKeys {
   ExtraStateKeys(const Model& model, LayerKeys keys) : model_(model), keys_(keys) {}
 
   std::vector<std::string> build() && {
-    const std::string norm = megatron_place_of(model_, model_.index("final_norm")).names().front();
+    const std::string norm =
+        megatron_place_of(model_, model_.index("final_norm"), keys_).names().front();
     result_.push_back(fmt::format("{}{}._extra_state/shard_0_1",
-                                  megatron_stem(model_, Tower::kMain).root,
+                                  megatron_stem(model_, Tower::kMain, keys_).root,
                                   norm.substr(0, norm.rfind('.'))));
     std::set<std::tuple<Tower, int, const Module*>> seen;
     for (size_t index = 0; index < model_.parameters().size(); ++index) {
@@ -57,10 +58,10 @@ class ExtraStateKeys {
  private:
   void add_module(size_t first) {
     const Parameter& parameter = model_[first];
-    const Stem& stem = megatron_stem(model_, parameter.tower);
+    const Stem stem = megatron_stem(model_, parameter.tower, keys_);
     const bool stacked = is_stacked(stem, keys_);
     const int layer = layer_number(model_, parameter, stem);
-    const int layers = stacked ? megatron_layers(model_, parameter.tower) : 1;
+    const int layers = stacked ? megatron_layers(model_, keys_, parameter.tower) : 1;
     const std::string prefix =
         prefixes_of(parameter, stem, stacked ? std::nullopt : std::optional(layer)).front();
     const auto add = [&](std::string_view name, const std::string& shard) {

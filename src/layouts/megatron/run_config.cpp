@@ -38,6 +38,7 @@ Json provider(const Model& model, const Json& config, const MegatronLaunch& aske
   for (const auto& [field, key] : family.provider_keys) {
     if (const auto value = optional_value<double>(config, key)) fields[field] = *value;
   }
+  if (family.finish_run_config != nullptr) family.finish_run_config(config, fields);
   return fields;
 }
 

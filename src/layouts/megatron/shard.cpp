@@ -37,7 +37,16 @@ class RankBuilder {
       : model_(model),
         place_(place),
         shapes_(shapes),
-        has_([&shapes](std::string_view name) { return shapes.contains(name); }) {}
+        has_([&shapes](std::string_view name) { return shapes.contains(name); }) {
+    std::vector<std::string> names;
+    names.reserve(shapes.size());
+    for (const auto& entry : shapes) names.push_back(entry.first);
+    keys_ = held_layer_keys(model, names);
+    const std::string_view root = megatron_stem(model, Tower::kMain, keys_).root;
+    rootless_ = !names.empty() && std::ranges::none_of(names, [&](const std::string& name) {
+      return name.starts_with(root);
+    });
+  }
 
   Layout build() && {
     const bool has_mtp = model_.layers(Tower::kMtp) > 0;
@@ -51,10 +60,12 @@ class RankBuilder {
       layout_.back().replica = !place_.first;
     }
     add_layers();
-    if (place_.first) add_tower(Tower::kVision);
+    for (const Tower tower : {Tower::kVision, Tower::kAudio}) {
+      if (place_.first) add_tower(tower);
+    }
     if (mtp) add_tower(Tower::kMtp);
     // With MTP, Megatron puts it on the stage of the last layer, which may not be the last stage.
-    const Placed final_norm = megatron_place_of(model_, model_.index("final_norm"));
+    const Placed final_norm = megatron_place_of(model_, model_.index("final_norm"), keys_);
     if (has_mtp && !shapes_.empty() ? has_(name_of(final_norm)) : place_.last) add(final_norm);
     // A tied head is a copy, and only where the embedding is on another stage.
     const Placed head = megatron_head(model_);
@@ -66,9 +77,15 @@ class RankBuilder {
   }
 
  private:
+  [[nodiscard]] Stem stem_of(Tower tower) const {
+    Stem stem = megatron_stem(model_, tower, keys_);
+    if (rootless_ && tower <= Tower::kMtp) stem.root = "";
+    return stem;
+  }
+
   void add_layers() {
-    const Stem& stem = megatron_stem(model_, Tower::kMain);
-    const int count = megatron_layers(model_);
+    const Stem stem = stem_of(Tower::kMain);
+    const int count = megatron_layers(model_, keys_);
     for (int local = 0; const int layer : place_.layers) {
       if (layer < 0 || layer >= count) {
         fail("the rank has layer {}, but the config has {} layers", layer, count);
@@ -78,7 +95,7 @@ class RankBuilder {
         if (parameter.tower != Tower::kMain || layer_number(model_, parameter, stem) != layer) {
           continue;
         }
-        if (const auto placed = megatron_placed(model_, index)) add(*placed, local);
+        if (const auto placed = megatron_placed(model_, index, keys_)) add(*placed, local);
       }
       ++local;
     }
@@ -87,14 +104,14 @@ class RankBuilder {
   void add_tower(Tower tower) {
     for (size_t index = 0; index < model_.parameters().size(); ++index) {
       if (model_[index].tower != tower) continue;
-      const std::optional<Placed> placed = megatron_placed(model_, index);
-      if (placed) add(*placed, layer_number(model_, model_[index], megatron_stem(model_, tower)));
+      const std::optional<Placed> placed = megatron_placed(model_, index, keys_);
+      if (placed) add(*placed, layer_number(model_, model_[index], stem_of(tower)));
     }
   }
 
   [[nodiscard]] std::vector<std::string> prefixes(const Placed& placed, int layer) const {
     const Parameter& first = model_[placed.parts.front()];
-    return prefixes_of(first, megatron_stem(model_, first.tower), layer);
+    return prefixes_of(first, stem_of(first.tower), layer);
   }
 
   [[nodiscard]] std::string name_of(const Placed& placed, int layer = 0) const {
@@ -172,6 +189,8 @@ class RankBuilder {
   const MegatronPlace& place_;
   const Shapes& shapes_;
   HasTensor has_;
+  LayerKeys keys_ = LayerKeys::kPerLayer;
+  bool rootless_ = false;  // The language model is not wrapped in a multimodal one.
   Layout layout_;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "layouts/megatron/hybrid.h"
 #include "layouts/megatron/unsupported.h"
 #include "models/comparing.h"
 #include "models/family.h"
@@ -69,11 +70,13 @@ void add_patterns(const Json& config, std::optional<int64_t> layers, Settings& s
 
 }  // namespace
 
-Settings stated_by_fields(const Json& fields, const Family* family) {
+Settings stated_by_fields(const Json& trainers, const Family* family) {
+  const Json fields = fields_by_own_layers(trainers, family);
   const std::vector<const Module*> modules = modules_to_compare(family);
   refuse_unclaimed_fields(fields, modules);
   const std::vector<SettingRow> rows = setting_rows(family);
   Settings stated;
+  stated.family = family;
   for (const SettingRow& row : rows) {
     if (!row.field.empty()) copy_setting(fields, row.field, *row.setting, stated);
   }
@@ -87,6 +90,7 @@ Settings stated_by_fields(const Json& fields, const Family* family) {
   for (const Module* module : modules) {
     if (module->read_fields != nullptr) module->read_fields(fields, stated);
   }
+  read_layer_symbols(fields, stated);
   // Trainers also store the sizes of features that are off, and those say nothing.
   for (const SettingRow& row : rows) {
     const bool idle = !row.field.empty() && !row.is(SettingRow::kKept) && !row.when(stated);

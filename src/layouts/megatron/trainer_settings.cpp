@@ -44,8 +44,9 @@ void respell_yarn_args(const Json& args, Json& fields) {
 
 Json fields_of_args(const Json& args) {
   if (!args.is_object()) fail("args should be a namespace, not {}", json_brief(args));
-  constexpr std::array<std::pair<const char*, const char*>, 5> kRenamed{
-      {{"num_experts", "num_moe_experts"},
+  constexpr std::array<std::pair<const char*, const char*>, 6> kRenamed{
+      {{"apply_layernorm_1p", "layernorm_zero_centered_gamma"},
+       {"num_experts", "num_moe_experts"},
        {"encoder_num_layers", "num_layers"},
        {"norm_epsilon", "layernorm_epsilon"},
        {"use_rope_scaling", "rope_scaling"},
@@ -67,6 +68,9 @@ Json fields_of_args(const Json& args) {
     fields["activation_func"] = *swiglu ? "silu" : other;
     fields["gated_linear_unit"] = true;
   }
+  if (is_on(args, "squared_relu")) {
+    fields.update({{"activation_func", "squared_relu"}, {"gated_linear_unit", false}});
+  }
   respell_yarn_args(args, fields);
   return fields;
 }
@@ -74,7 +78,8 @@ Json fields_of_args(const Json& args) {
 // The classes and specs that the fields name.
 std::vector<std::pair<const char*, std::string>> code_in(const Json& fields) {
   std::vector<std::pair<const char*, std::string>> names;
-  for (const char* field : {"_target_", "transformer_layer_spec"}) {
+  for (const char* field :
+       {"_target_", "transformer_layer_spec", "hybrid_stack_spec", "mamba_stack_spec"}) {
     const Json* value = find_value(fields, field);
     if (value != nullptr) names.emplace_back(field, target_name(*value, field));
   }
@@ -82,7 +87,8 @@ std::vector<std::pair<const char*, std::string>> code_in(const Json& fields) {
 }
 
 bool is_code_of(const Family& family, std::string_view name) {
-  return !family.megatron.code.empty() && name.starts_with(family.megatron.code);
+  return std::ranges::any_of(words_of(family.megatron.code),
+                             [&](std::string_view start) { return name.starts_with(start); });
 }
 
 int64_t padded_vocab(const Json& fields) {
@@ -151,7 +157,12 @@ void refuse_foreign_code(const Json& fields, const Family* family) {
   constexpr std::array kShared{
       "megatron.bridge.models.gpt_provider.",
       "megatron.bridge.models.gpt.",
+      "megatron.bridge.models.hybrid.",
+      "megatron.bridge.models.hybrid_mla_provider.",
+      "megatron.bridge.models.mamba.",
       "megatron.bridge.models.mla_provider.",
+      "megatron.core.models.hybrid.hybrid_layer_specs.",
+      "megatron.training.models.hybrid.",
       "megatron.core.models.gpt.gpt_layer_specs.",
       "megatron.core.transformer.spec_utils.ModuleSpec",
       "megatron.core.transformer.transformer_block.TransformerBlockSubmodules",

@@ -42,7 +42,11 @@ const std::vector<Feature>& model_features() {
         {"another activation",
          {"squared_relu", "openai_gelu", "situ_glu", "activation_func_tanh_clamp_scale",
           "activation_func_tanh_clamp_scale_linear"}},
-        {"a custom layer spec", {"spec"}, {Json::array({"local"})}},
+        {"a custom layer spec",
+         {"spec"},
+         {Json::array({"local"}),
+          Json::array({"megatron.core.models.hybrid.hybrid_layer_specs", "hybrid_stack_spec"}),
+          Json::array({"megatron.core.models.mamba.mamba_layer_specs", "mamba_stack_spec"})}},
         {"a model described in another file", {"yaml_cfg"}},
         {"adapters, which must be merged first", {"peft", "lora_rank"}},
     };
@@ -78,9 +82,10 @@ bool is_off(const Feature& feature, const Json& value) {
 
 bool is_claimed(std::string_view field, std::span<const Module* const> modules) {
   return std::ranges::any_of(modules, [&](const Module* module) {
-    return std::ranges::any_of(module->settings, [&](const SettingRow& row) {
-      return row.setting != nullptr && row.field == field;
-    });
+    return std::ranges::count(words_of(module->claims), field) > 0 ||
+           std::ranges::any_of(module->settings, [&](const SettingRow& row) {
+             return row.setting != nullptr && row.field == field;
+           });
   });
 }
 

@@ -40,7 +40,7 @@ void read_heads(const Json& config, Settings& s) {
   size_or(kHeadDim, s[kHidden] / s[kHeads]);
 }
 
-void read_layer_types(const Json& config, Settings& s) {
+void read_layer_types(const Json& config, LayerType other, Settings& s) {
   const Json* types = find_value(config, kLayerTypes.name);
   if (types == nullptr) return;
   if (!types->is_array() || std::ssize(*types) != s[kLayers]) {
@@ -49,9 +49,9 @@ void read_layer_types(const Json& config, Settings& s) {
   }
   PerLayer pattern;
   for (const Json& type : *types) {
-    pattern.push_back(choose<LayerType>(
-        "layer type", json_as<std::string>(type, kLayerTypes.name),
-        {{"full_attention", kFullAttention}, {"sliding_attention", kSlidingAttention}}));
+    pattern.push_back(
+        choose<LayerType>("layer type", json_as<std::string>(type, kLayerTypes.name),
+                          {{"full_attention", kFullAttention}, {kLayerTypeNames[other], other}}));
   }
   s.set(kLayerTypes, pattern);
 }
@@ -99,6 +99,24 @@ ConfigRow all_of(const std::vector<ConfigRow>& rows) {
           }};
 }
 
+ConfigRow within(std::string_view name, std::string_view defaults,
+                 const std::vector<ConfigRow>& rows) {
+  const ConfigRow all = all_of(rows);
+  return {[=](const Json& config, Settings& s) {
+            const Json* own = find_value(config, name);
+            if (own == nullptr) fail_missing_key(name);
+            if (!own->is_object()) fail("'{}' should be an object, not {}", name, json_brief(*own));
+            Json keys = parse_json(defaults);
+            keys.update(*own);
+            in_context(name, [&] { all.read(keys, s); });
+          },
+          [=](const Settings& s, Json& config) {
+            Json& own = config[name];
+            if (!own.is_object()) own = Json::object();
+            all.write(s, own);
+          }};
+}
+
 ConfigRow decoder_keys() {
   const auto start_patterns = [](const Json&, Settings& s) {
     checked_layer_count(s[kLayers]);
@@ -142,13 +160,12 @@ ConfigRow window_everywhere() {
           }};
 }
 
-ConfigRow layer_types(Condition needed) {
-  return {read_layer_types, [needed](const Settings& s, Json& config) {
+ConfigRow layer_types(Condition needed, LayerType other) {
+  return {[other](const Json& config, Settings& s) { read_layer_types(config, other, s); },
+          [needed](const Settings& s, Json& config) {
             if (!needed(s) && !config.contains(kLayerTypes.name)) return;
             Json& types = config[kLayerTypes.name] = Json::array();
-            for (const int64_t type : s[kLayerTypes]) {
-              types.push_back(type == kSlidingAttention ? "sliding_attention" : "full_attention");
-            }
+            for (const int64_t type : s[kLayerTypes]) types.push_back(kLayerTypeNames.at(type));
           }};
 }
 

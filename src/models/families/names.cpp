@@ -2,8 +2,8 @@
 
 namespace reloom {
 
-Places usual_names() {
-  return {
+Places usual_names(Places own) {
+  const Places usual = {
       {"model.embed_tokens.*", "embedding"},
       {"model.norm.*", "final_norm"},
       {"lm_head.*", "head"},
@@ -38,6 +38,8 @@ Places usual_names() {
       {"shared_head.norm.*", "mtp.final_norm"},
       {"shared_head.head.*", "mtp.head"},
   };
+  own.insert(own.end(), usual.begin(), usual.end());
+  return own;
 }
 
 std::vector<ExpertRows> usual_experts() {

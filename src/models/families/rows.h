@@ -7,6 +7,7 @@
 #include "models/launch.h"
 #include "models/modules/latent_attention.h"
 #include "models/modules/moe.h"
+#include "models/modules/mtp.h"
 #include "models/modules/rope.h"
 
 // Rows that families share.
@@ -22,6 +23,9 @@ ConfigRow fixed(const AnySetting& setting, SettingValue value);
 // A key whose other values are foreign maths. `written` states it even where it was absent.
 ConfigRow only(std::string_view name, std::string_view json, bool written = false);
 ConfigRow all_of(const std::vector<ConfigRow>& rows);
+// Rows of the object under that key, such as "vision_config", with its `defaults` as JSON.
+ConfigRow within(std::string_view name, std::string_view defaults,
+                 const std::vector<ConfigRow>& rows);
 
 // The decoder's settings under their own names, with layers that are dense and see all keys.
 ConfigRow decoder_keys();
@@ -39,15 +43,17 @@ ConfigRow llama_keys();
 ConfigRow attention_bias();
 // `sliding_window`, in every layer unless it is null.
 ConfigRow window_everywhere();
-// `layer_types`, over any rule before it. It is written where it was, and wherever `needed`.
-ConfigRow layer_types(Condition needed);
+// `layer_types`, over any rule before it. It is written where it was, and wherever `needed`. Beside
+// full attention, it may name the `other` type.
+ConfigRow layer_types(Condition needed, LayerType other = kSlidingAttention);
 // Experts in every layer, as wide as `intermediate_size`.
 ConfigRow experts_everywhere(std::string_view count_keys);
 
 // Hugging Face's names.
 
 // Llama's, and those that later families added to them.
-Places usual_names();
+// A family's `own` rows come first, and so replace those.
+Places usual_names(Places own = {});
 // One tensor for each expert's matrix, as `mlp.experts.N.gate_proj`; transformers fuses them.
 std::vector<ExpertRows> usual_experts();
 

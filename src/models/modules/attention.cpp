@@ -123,7 +123,12 @@ void write_attention_fields(const Settings& s, Launch& launch) {
 }  // namespace
 
 std::string show_layer_types(const SettingValue& value) {
-  return "sliding at " + layers_with(value, kSlidingAttention);
+  std::string text = "sliding at " + layers_with(value, kSlidingAttention);
+  for (const LayerType type : {kLinearAttention, kMamba, kNoMixer}) {
+    const std::string layers = layers_with(value, type);
+    if (layers != "[]") text += fmt::format(", {} at {}", kLayerTypeNames[type], layers);
+  }
+  return text;
 }
 
 void refuse_other_softmax_scale(const Json& fields, int64_t head_dim) {
@@ -138,7 +143,7 @@ const Module& modules::attention() {
     return Module{
         .name = "attention",
         .when = is_grouped,
-        .in_layer = [](const Settings&, int) { return true; },
+        .in_layer = has_attention,
         .build = build_attention,
         .check = check_attention,
         .settings =
@@ -165,8 +170,8 @@ const Module& modules::attention() {
                 {"self_attention.linear_qkv.layer_norm_weight input_layernorm.weight",
                  "attention.norm"},
                 // With fewer KV heads than ranks, the cuts go through the groups.
-                {"self_attention.linear_qkv.*", "attention.q attention.k attention.v", Split::kRows,
-                 &kKvHeads},
+                {"self_attention.linear_qkv.*",
+                 "attention.q attention.gate attention.k attention.v", Split::kRows, &kKvHeads},
                 {"self_attention.q_layernorm.weight", "attention.q_norm"},
                 {"self_attention.k_layernorm.weight", "attention.k_norm"},
                 {"self_attention.core_attention.softmax_offset", "attention.sinks", Split::kRows},
@@ -179,6 +184,7 @@ const Module& modules::attention() {
                         {"self_attention.k_layernorm", "attention.k_norm"}},
         .local_keys = {{"input_layernorm.weight", "self_attention.linear_qkv.layer_norm_weight"},
                        {"pre_mlp_layernorm.weight", "mlp.linear_fc1.layer_norm_weight"}},
+        .symbols = "*",
     };
   });
 }

@@ -232,6 +232,7 @@ const Module& modules::latent_attention() {
                         {"self_attention.q_layernorm", "attention.q_down_norm"},
                         {"self_attention.core_attention", "attention.out"},
                         {"self_attention.linear_proj", "attention.out"}},
+        .symbols = "+",
     };
   });
 }

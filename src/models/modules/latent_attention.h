@@ -25,4 +25,8 @@ inline bool has_other_latent_eps(const Settings& s) {
   return s[kLatent] && !same_value(s[kNormEps], kLatentNormEps);
 }
 
+namespace modules {
+const Module& latent_attention();
+}  // namespace modules
+
 }  // namespace reloom

@@ -2,8 +2,9 @@
 
 #include "base/made_once.h"
 #include "models/builder.h"
+#include "models/family.h"
 #include "models/launch.h"
-#include "models/module.h"
+#include "models/modules/activation.h"
 #include "models/modules/attention.h"
 #include "models/modules/moe.h"
 
@@ -14,14 +15,15 @@ bool is_clamped(const Settings& s) { return s[kClamped]; }
 
 void build_mlp(const Settings& s, ModelBuilder& model) {
   model.norm("mlp.norm", s[kHidden]);
-  model.matrix("mlp.gate", s[kDenseWidth], s[kHidden], {.bias = s[kMlpBias]});
+  if (has_mlp_gate(s)) model.matrix("mlp.gate", s[kDenseWidth], s[kHidden], {.bias = s[kMlpBias]});
   model.matrix("mlp.up", s[kDenseWidth], s[kHidden], {.bias = s[kMlpBias]});
   model.matrix("mlp.down", s[kHidden], s[kDenseWidth], {.bias = s[kMlpBias]});
 }
 
 void read_mlp_fields(const Json& fields, Settings& stated) {
   const Json* function = find_value(fields, "activation_func");
-  if (function == nullptr) return;
+  const bool other = stated.family != nullptr && stated.family->has(modules::activation());
+  if (function == nullptr || other) return;
   const std::string path = target_name(*function, "activation_func");
   const std::string name = path.substr(path.rfind('.') + 1);
   const bool clamped = name == "quick_gelu";
@@ -63,13 +65,24 @@ void write_mlp_fields(const Settings& s, Launch& launch) {
 
 }  // namespace
 
-std::string show_dense_layers(const SettingValue& value) { return layers_with(value, 0); }
+std::string show_dense_layers(const SettingValue& value) {
+  const std::string without = layers_with(value, kNoMlp);
+  return layers_with(value, kDenseMlp) + (without == "[]" ? "" : ", with no MLP at " + without);
+}
+
+bool is_moe_layer(const Settings& s, int layer) {
+  return layer < s[kLayers] ? s.at(kMoeLayers, layer) == kExpertMlp : s[kExperts] > 0;
+}
+
+bool is_dense_layer(const Settings& s, int layer) {
+  return !is_moe_layer(s, layer) && s.at(kMoeLayers, layer) == kDenseMlp;
+}
 
 const Module& modules::mlp() {
   return made_once([] {
     return Module{
         .name = "MLP",
-        .in_layer = [](const Settings& s, int layer) { return !is_moe_layer(s, layer); },
+        .in_layer = is_dense_layer,
         .build = build_mlp,
         .settings =
             {
@@ -90,6 +103,7 @@ const Module& modules::mlp() {
                      {"mlp.linear_fc1.*", "mlp.gate mlp.up", Split::kEachPart},
                      {"mlp.linear_fc2.*", "mlp.down", Split::kColumns}},
         .extra_state = {{"mlp.linear_fc1", "mlp.up"}, {"mlp.linear_fc2", "mlp.down"}},
+        .symbols = "-",
     };
   });
 }

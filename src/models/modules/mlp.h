@@ -11,15 +11,18 @@ inline constexpr Switch kClamped("clamped SwiGLU");
 inline constexpr Positive kSwiGluLimit("swiglu_limit");
 inline constexpr Switch kMlpBias("mlp_bias");
 
-// 1 for a layer with experts in its place.
+enum MlpType : std::uint8_t { kDenseMlp, kExpertMlp, kNoMlp };
 std::string show_dense_layers(const SettingValue& value);
 inline constexpr Pattern kMoeLayers("mlp_only_layers", show_dense_layers);
 
-inline bool has_moe_layers(const Settings& s) { return s.any(kMoeLayers, 1); }
-inline bool has_dense_layers(const Settings& s) { return s.any(kMoeLayers, 0); }
-// A layer of multi-token prediction has experts whatever the last layer has.
-inline bool is_moe_layer(const Settings& s, int layer) {
-  return layer >= s[kLayers] || s.at(kMoeLayers, layer) == 1;
-}
+inline bool has_moe_layers(const Settings& s) { return s.any(kMoeLayers, kExpertMlp); }
+inline bool has_dense_layers(const Settings& s) { return s.any(kMoeLayers, kDenseMlp); }
+// A layer of multi-token prediction has experts if the config has, whatever the last layer has.
+bool is_moe_layer(const Settings& s, int layer);
+bool is_dense_layer(const Settings& s, int layer);
+
+namespace modules {
+const Module& mlp();
+}  // namespace modules
 
 }  // namespace reloom

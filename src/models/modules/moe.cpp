@@ -4,6 +4,7 @@
 #include "models/builder.h"
 #include "models/launch.h"
 #include "models/module.h"
+#include "models/modules/activation.h"
 
 namespace reloom {
 namespace {
@@ -25,11 +26,11 @@ void build_moe(const Settings& s, ModelBuilder& model) {
     correction.keep_f32 = true;  // Rounding it would change which experts are chosen.
   }
   const MatrixTraits each{.bias = s[kMlpBias], .experts = s[kExperts]};
-  model.matrix("experts.gate", s[kExpertWidth], hidden, each);
+  if (has_mlp_gate(s)) model.matrix("experts.gate", s[kExpertWidth], hidden, each);
   model.matrix("experts.up", s[kExpertWidth], hidden, each);
   model.matrix("experts.down", hidden, s[kExpertWidth], each);
   if (s[kSharedWidth] == 0) return;
-  model.matrix("shared.gate", s[kSharedWidth], hidden);
+  if (has_mlp_gate(s)) model.matrix("shared.gate", s[kSharedWidth], hidden);
   model.matrix("shared.up", s[kSharedWidth], hidden);
   model.matrix("shared.down", hidden, s[kSharedWidth]);
 }
@@ -68,7 +69,6 @@ void refuse_beside_softmax(const Json& fields) {
   refuse("moe_router_topk_scaling_factor", "scaled softmax weights", 1);
   refuse("moe_router_group_topk", "softmax routing within groups");
   refuse("moe_router_enable_expert_bias", "a correction bias on a softmax");
-  refuse("moe_shared_expert_intermediate_size", "shared experts beside a softmax router");
   if (!found.empty()) refuse_fields(found);
 }
 
@@ -190,8 +190,7 @@ const Module& modules::moe() {
                 {nullptr, "moe_router_group_topk", "--moe-router-group-topk"},
                 {nullptr, "moe_router_dtype", "--moe-router-dtype"},
                 {&kSharedWidth, "moe_shared_expert_intermediate_size",
-                 "--moe-shared-expert-intermediate-size", Row::kOffIfAbsent | Row::kOnlyIfOn,
-                 has_sigmoid_router},
+                 "--moe-shared-expert-intermediate-size", Row::kOffIfAbsent | Row::kOnlyIfOn},
             },
         .read_fields = read_moe_fields,
         .write_fields = write_moe_fields,
@@ -211,6 +210,7 @@ const Module& modules::moe() {
                         {"mlp.shared_experts.linear_fc2", "shared.down"},
                         {"mlp.experts.linear_fc1", "experts.up"},
                         {"mlp.experts.linear_fc2", "experts.down"}},
+        .symbols = "E",
     };
   });
 }

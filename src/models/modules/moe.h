@@ -23,4 +23,8 @@ inline bool has_sigmoid_router(const Settings& s) {
   return has_moe_layers(s) && s[kScoring] == "sigmoid";
 }
 
+namespace modules {
+const Module& moe();
+}  // namespace modules
+
 }  // namespace reloom

@@ -30,7 +30,8 @@ void build_mtp(const Settings& s, ModelBuilder& model) {
 
 void write_mtp_fields(const Settings& s, Launch& launch) {
   launch.fields["mtp_num_layers"] = s[kMtpLayers];
-  if (!is_moe_layer(s, static_cast<int>(s[kLayers]) - 1)) {
+  const auto layers = static_cast<int>(s[kLayers]);
+  if (!launch.hybrid && is_moe_layer(s, layers - 1) != is_moe_layer(s, layers)) {
     launch.refusals.emplace_back(
         "Megatron builds multi-token prediction like the last layer, which in this model is dense");
   }

@@ -9,4 +9,8 @@ namespace reloom {
 inline constexpr Count kMtpLayers("num_nextn_predict_layers");
 inline constexpr Switch kMtpVocabulary("an embedding and a head in each of those layers");
 
+namespace modules {
+const Module& mtp();
+}  // namespace modules
+
 }  // namespace reloom

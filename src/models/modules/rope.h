@@ -69,4 +69,8 @@ double megatron_mscale(const Rope& rope);
 // kAttentionFactor as it is compared. The usual one is text, so that it follows another factor.
 SettingValue attention_factor_effect(double factor, double magnitude);
 
+namespace modules {
+const Module& rope();
+}  // namespace modules
+
 }  // namespace reloom

@@ -14,19 +14,19 @@
 #include "models/builder.h"
 #include "models/comparing.h"
 #include "models/config.h"
+#include "models/modules/attention_gate.h"
+#include "models/modules/shared_gate.h"
 #include "source/gatherer.h"
 #include "support/testing.h"
 
 namespace reloom {
 namespace {
 
-constexpr int64_t kLinearAttention = 2;
 constexpr Size kKeyHeads("linear_num_key_heads");
 constexpr Size kKeySize("linear_key_head_dim");
 constexpr Size kValueHeads("linear_num_value_heads");
 constexpr Size kValueSize("linear_value_head_dim");
 constexpr Size kConvWidth("linear_conv_kernel_dim");
-constexpr Switch kOutputGate("attention output gate");
 constexpr Size kVisionHeads("vision heads", 2);
 
 void build_delta_net(const Settings& s, ModelBuilder& model) {
@@ -69,33 +69,6 @@ Module delta_net() {
   };
 }
 
-Module gated_attention() {
-  Module module = modules::attention();
-  module.in_layer = [](const Settings& s, int layer) {
-    return s.at(kLayerTypes, layer) != kLinearAttention;
-  };
-  module.build = [](const Settings& s, ModelBuilder& model) {
-    modules::attention().build(s, model);
-    model.matrix("attention.gate", s[kHeads] * s[kHeadDim], s[kHidden]);
-  };
-  module.settings.push_back({&kOutputGate, "attention_output_gate", "--attention-output-gate"});
-  module.megatron.insert(
-      module.megatron.begin(),
-      {"self_attention.linear_qkv.*", "attention.q attention.gate attention.k attention.v",
-       Split::kRows, &kKvHeads});
-  return module;
-}
-
-Module moe_with_gated_shared() {
-  Module module = modules::moe();
-  module.build = [](const Settings& s, ModelBuilder& model) {
-    modules::moe().build(s, model);
-    model.matrix("shared.weigher", 1, s[kHidden], {Use::kMatrix});
-  };
-  module.megatron.push_back({"mlp.shared_experts.gate_weight", "shared.weigher"});
-  return module;
-}
-
 void build_vision(const Settings& s, ModelBuilder& model) {
   constexpr int64_t kWidth = 16;
   const auto with_bias = [&](const std::string& name, const Dims& shape, Use use) {
@@ -136,7 +109,7 @@ Module vision() {
 void read_layers(const Json& config, Settings& s) {
   PerLayer types;
   for (const Json& type : config.at("layer_types")) {
-    types.push_back(type == "linear_attention" ? kLinearAttention : int64_t{kFullAttention});
+    types.push_back(type == "linear_attention" ? kLinearAttention : kFullAttention);
   }
   s.set(kLayerTypes, types);
   s.set(kMoeLayers, in_every_layer(s, 1));
@@ -182,13 +155,13 @@ Places hf_names() {
 
 const Family& qwen3_5() {
   return made_once([] {
-    Family family{
+    return Family{
         .model_type = "qwen3_5_moe",
         .class_name = "Qwen3_5MoeForConditionalGeneration",
         .modules = {&modules::decoder(), &made_once([] { return delta_net(); }),
-                    &made_once([] { return gated_attention(); }), &modules::rope(),
-                    &made_once([] { return moe_with_gated_shared(); }),
-                    &made_once([] { return vision(); }), &modules::mtp()},
+                    &modules::attention(), &modules::attention_gate(), &modules::rope(),
+                    &modules::moe(), &modules::shared_gate(), &made_once([] { return vision(); }),
+                    &modules::mtp()},
         .config_root = "text_config",
         .config = {key(kLayers), key(kVocab), key(kHidden), key(kMaxPositions), key(kNormEps),
                    head_keys(), rope_keys(0.25), ConfigRow{read_layers}, fixed(kQkNorm, true),
@@ -200,13 +173,8 @@ const Family& qwen3_5() {
         .stems = {{{.layers = "model.layers. model.language_model.layers."},
                    {.layers = "mtp.layers."},
                    {.layers = "blocks.", .root = "model.visual."}}},
-        .megatron = {.places = {{"decoder.final_norm.weight", "final_norm"}}},
+        .megatron = {.hybrid = FamilyInMegatron::Hybrid::kDoubled, .root = "language_model."},
     };
-    auto& [main, mtp, images] = family.megatron.stems;
-    main.root = mtp.root = "language_model.";
-    main.layer_a_module = mtp.layer_a_module = true;
-    mtp.inner = "mtp_model_layer.layers.";
-    return family;
   });
 }
 
@@ -257,7 +225,7 @@ TEST_F(Qwen35, FindEveryValueWhereBridgeAndTransformersPutIt) {
 }
 
 TEST_F(Qwen35, GiveARankItsShareOfEachSection) {
-  EXPECT_EQ(megatron_layers(*model_), 8);
+  EXPECT_EQ(megatron_layers(*model_, LayerKeys::kPerLayer), 8);
   const MegatronPlace place{.tensor = {1, 2}, .expert_tensor = {}, .expert = {}, .layers = {2, 3}};
   std::map<std::string, std::string> shapes;
   for (const StoredTensor& tensor : default_megatron_shard_layout(*model_, place)) {

@@ -1,0 +1,68 @@
+#include "runtime/steps.h"
+
+#include <algorithm>
+#include <array>
+
+#include "models/family.h"
+#include "models/modules/activation.h"
+#include "models/modules/attention_gate.h"
+#include "models/modules/centred_norms.h"
+#include "models/modules/mtp.h"
+#include "models/modules/shared_gate.h"
+#include "runtime/attention.h"
+#include "runtime/latent_attention.h"
+#include "runtime/mlp.h"
+#include "runtime/stream.h"
+
+namespace reloom {
+namespace {
+
+template <typename Base, typename Own>
+std::unique_ptr<Base> construct(const PassContext& pass) {
+  return std::make_unique<Own>(pass);
+}
+
+struct Computed {
+  const Module& (*module)();
+  std::unique_ptr<Step> (*step)(const PassContext& pass) = nullptr;
+  // For a module that changes what passes from layer to layer.
+  std::unique_ptr<Stream> (*stream)(const PassContext& pass) = nullptr;
+};
+
+constexpr auto kComputed = std::to_array<Computed>({
+    {modules::activation},
+    {modules::attention, construct<Step, Attention>},
+    {modules::attention_gate},
+    {modules::centred_norms},
+    {modules::decoder},
+    {modules::latent_attention, construct<Step, LatentAttention>},
+    {modules::mlp, construct<Step, Mlp>},
+    {modules::moe, construct<Step, Mlp>},
+    {modules::mtp},
+    {modules::rope},
+    {modules::shared_gate},
+});
+
+const Computed* find_computed(const Module& module) {
+  const auto* found =
+      std::ranges::find(kComputed, &module, [](const Computed& each) { return &each.module(); });
+  return found == kComputed.end() ? nullptr : found;
+}
+
+}  // namespace
+
+bool has_forward_pass(const Module& module) { return find_computed(module) != nullptr; }
+
+std::unique_ptr<Step> make_step(const Module& module, const PassContext& pass) {
+  const auto make = find_computed(module)->step;
+  return make == nullptr ? nullptr : make(pass);
+}
+
+std::unique_ptr<Stream> make_stream(const PassContext& pass) {
+  for (const Module* module : pass.projector.model().settings().family->modules) {
+    if (const auto make = find_computed(*module)->stream) return make(pass);
+  }
+  return std::make_unique<Stream>(pass);
+}
+
+}  // namespace reloom
