@@ -263,7 +263,7 @@ bool holds_as_much(const Container& ours, const Container& theirs, const Json& c
     for (const auto& entry : container) {
       const Dims& shape = entry.second.shape;
       if (!is_table_of_tokens(entry.first) || shape.size() != 2) {
-        found.values += volume(shape);
+        for (const Chunk& chunk : entry.second.chunks) found.values += volume(chunk.box.shape);
         continue;
       }
       (is_embedding_name(entry.first) ? found.embeddings : found.heads) += shape[1];
