@@ -79,8 +79,12 @@ std::vector<size_t> fused_with(const Model& model, size_t parameter) {
 }
 
 std::optional<size_t> second_of_pair(const Model& model, size_t parameter) {
-  const std::vector<size_t> parts = fused_with(model, parameter);
-  return parts.size() == 2 && parts[0] == parameter ? std::optional(parts[1]) : std::nullopt;
+  const Module* module = model[parameter].module;
+  if (module == nullptr) return std::nullopt;
+  const std::optional<Placed> placed = placed_from(model, parameter, {module->megatron});
+  if (!placed || placed->parts.size() != 2) return std::nullopt;
+  const bool gated = placed->place.split == Split::kEachPart && placed->place.sections.empty();
+  return gated ? std::optional(placed->parts[1]) : std::nullopt;
 }
 
 int layer_number(const Model& model, const Parameter& parameter, const Stem& stem) {

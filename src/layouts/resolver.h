@@ -40,7 +40,7 @@ Placed tied_head(const Model& model, Tables tables);
 // The parameters that its module joins with this one, itself included: q, k and v, or a gate and
 // its up. They are what converters confuse.
 std::vector<size_t> fused_with(const Model& model, size_t parameter);
-// The other of two such, if this is the first.
+// The up beside it, if this is an MLP's gate or its bias.
 std::optional<size_t> second_of_pair(const Model& model, size_t parameter);
 
 // The number that a stack gives the parameter's layer.

@@ -32,6 +32,7 @@ void count_unshared(const Sides& sides, Difference& difference) {
 }  // namespace
 
 bool may_hold_bounds(const Parameter& parameter) {
+  if (parameter.module != nullptr) return parameter.unbounded;
   return parameter.shape.size() < 2 ||
          !(parameter.name.ends_with("weight") || parameter.name.ends_with("_proj"));
 }

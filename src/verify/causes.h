@@ -10,6 +10,8 @@ constexpr std::string_view kTransposed = "transposed";
 constexpr std::string_view kGateUpSwapped = "gate_up_swapped";
 constexpr std::string_view kGateUpInterleave = "gate_up_interleave";
 constexpr std::string_view kQkvOrder = "qkv_order";
+constexpr std::string_view kSectionOrder = "section_order";
+constexpr std::string_view kNormOffByOne = "norm_off_by_one";
 constexpr std::string_view kExpertsPermuted = "experts_permuted";
 constexpr std::string_view kNibbleOrder = "nibble_order";
 

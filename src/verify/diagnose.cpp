@@ -18,10 +18,11 @@ double lowest_correlation(std::span<const Match> matches) {
   return std::ranges::min(matches, {}, &Match::correlation).correlation;
 }
 
-// Biases and sinks may start at zero, and be trained from there.
+// Biases, sinks and centred norms may start at zero, and be trained from there.
 // A carried model does not say which are those.
 bool needs_values(const Model& model, const Parameter& parameter) {
-  return model.is_carried() || parameter.is_matrix() || parameter.use == Use::kNorm;
+  if (parameter.centred || parameter.unbounded) return false;
+  return model.is_carried() || parameter.is_matrix() || (parameter.use == Use::kNorm && !parameter.bias);
 }
 
 class Diagnoser {
@@ -46,7 +47,7 @@ class Diagnoser {
     diagnosis_.alike = pairing.alike;
     const std::vector<ParameterPair>& pairs = pairing.pairs;
     std::vector<Difference> differences = compare_values(first_, second_, pairs, runner_);
-    if (model_.is_carried()) excuse_bounds(first_, second_, pairs, differences, runner_);
+    excuse_bounds(first_, second_, pairs, differences, runner_);
     for (size_t pair = 0; pair < pairs.size(); ++pair) {
       differences_[pairs[pair].first] = &differences[pair];
     }
@@ -154,7 +155,7 @@ class Diagnoser {
     const std::optional<ParameterMatch>& found = diagnosis_.matches[pair.first];
     if (!found) return false;
     const Match& match = found->experts[static_cast<size_t>(expert)];
-    return match.misreading != 0 || match.expert != expert || match.scale ||
+    return match.misreading != 0 || match.expert != expert || match.scale || match.shift != 0 ||
            (match.zeroed && needs_values(model_, model_[pair.first]));
   }
 
@@ -179,6 +180,10 @@ class Diagnoser {
     if (found) {
       explain_arrangement(parameter, *found);
       explain_scale(parameter, *found);
+      if (const float shift = found->experts.front().shift; shift != 0) {
+        add(name, cause::kNormOffByOne,
+            fmt::format("the first is the second {} 1", shift > 0 ? "plus" : "minus"));
+      }
       explain_zeros(parameter, *found);
     }
     add_all(unlike);

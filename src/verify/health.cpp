@@ -37,10 +37,6 @@ bool is_non_finite(float value) { return !std::isfinite(value); }
 bool is_nan(float value) { return std::isnan(value); }
 bool is_huge(float value) { return std::isfinite(value) && std::abs(value) >= kHuge; }
 
-bool has_bounds(const Parameter& parameter) {
-  return parameter.use == Use::kRaw && may_hold_bounds(parameter);
-}
-
 int64_t count_nans(const Values& values, size_t parity) {
   int64_t count = 0;
   for (auto i = static_cast<int64_t>(parity); i < values.count; i += 2)
@@ -87,10 +83,11 @@ void report(const Parameter& parameter, const Flaws& flaws, const Condition& con
                     found.count == 1 ? "is" : "are", what, describe(parameter, found.first)));
   };
   add_any(cause::kNonFinite, condition.non_finite,
-          has_bounds(parameter) ? "NaN" : "NaN or infinite");
+          may_hold_bounds(parameter) ? "NaN" : "NaN or infinite");
   if (condition.non_finite.count == 0)
     add_any(cause::kOutOfRange, condition.huge, fmt::format("beyond {:.0e}", kHuge));
-  if (parameter.use == Use::kRaw) return;  // Its zeros may be meant.
+  // Their zeros may be meant.
+  if (parameter.use == Use::kRaw || parameter.centred || parameter.unbounded) return;
   std::vector<int64_t> zero;
   for (int64_t expert = 0; expert < parameter.size[kExpert]; ++expert) {
     if (!condition.non_zero[static_cast<size_t>(expert)]) zero.push_back(expert);
@@ -132,7 +129,7 @@ std::vector<Finding> check_health(CheckedReader& reader, std::span<const size_t>
         for (const Stretch& stretch : tile.stretches()) {
           for (size_t parity = 0; Census census : count_values(loaded.values(stretch))) {
             const size_t way = stretch.way[parity];
-            const bool bounded = has_bounds(model[tile.parameter[0][way]]);
+            const bool bounded = may_hold_bounds(model[tile.parameter[0][way]]);
             if (bounded) {
               census.huge = 0;
               if (census.non_finite != 0)

@@ -69,6 +69,7 @@ struct Contest {
 // not kept, since each expert has one for each misreading.
 struct Evidence {
   size_t parameter = 0;
+  bool is_norm = false;
   std::vector<Element> elements;
   // Misreadings that move this parameter's elements alike share a view. View 0 moves none.
   std::vector<size_t> first_misreading;        // By view.
@@ -86,6 +87,10 @@ struct Evidence {
   }
 
   [[nodiscard]] Match match_at(size_t expert, const Candidate& place, const Sample& found) const {
+    if (const float shift = is_norm ? found.shift_from(base[expert]) : 0; shift != 0) {
+      // A norm that starts out constant correlates with nothing.
+      return {.misreading = first_misreading[place.view], .shift = shift};
+    }
     return {first_misreading[place.view],
             static_cast<int64_t>(place.expert),
             found.correlation(base[expert]),
@@ -130,7 +135,7 @@ struct Evidence {
     Contest& contest = contests[expert];
     contest.in_place = match_at(expert, places[0], samples[0]);
     // A change of sign is a scale, and not a reason to look elsewhere.
-    contest.settled = samples[0] == base[expert] || contest.in_place.scale.value_or(1) < 0;
+    contest.settled = samples[0] == base[expert] || contest.in_place.scale.value_or(1) < 0 || contest.in_place.shift != 0;
     const Candidate own = *std::ranges::max_element(places, {}, &Candidate::correlation);
     for (const Candidate& place : places) {
       if (own.correlation >= kPlainFit && place.view != own.view) continue;
@@ -239,6 +244,7 @@ class Matcher {
     const Model& model = other_.model();
     Evidence evidence;
     evidence.parameter = parameter;
+    evidence.is_norm = model[parameter].use == Use::kNorm && !model[parameter].bias;
     evidence.elements =
         choose_elements(model[evidence.parameter], evidence.parameter, misreadings_->size() > 1);
     evidence.offset = all.size();

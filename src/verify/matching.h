@@ -28,6 +28,7 @@ struct Match {
   // Why the evidence does not settle it. The match is then the one with no fault.
   std::string doubt{};
   bool base_is_zero = false;
+  float shift = 0;  // Of a norm: what was added to every value.
 };
 
 struct ParameterMatch {

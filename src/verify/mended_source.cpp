@@ -83,6 +83,7 @@ class Mender {
       const auto [entry, is_new] = shared_.try_emplace({&misreading, expert, match.expert});
       if (is_new) entry->second = add_tensor(misreading, expert, match.expert);
       const auto& [index, pieces] = entry->second;
+      layout_[index].shift = match.shift;
       std::ranges::copy_if(pieces, std::back_inserter(layout_[index].pieces),
                            [&](const Piece& piece) { return piece.parameter == parameter; });
     }
@@ -147,7 +148,9 @@ class Mender {
     const size_t first = misreading.taken.rows.front().parameter;
     const std::string name = fmt::format("{} ({})", model[first].name, layout_.size());
     const auto lay_out = [&](const Order& order, int64_t index, bool flip) {
-      return join_rows(model, name, order.rows, {index, order.transposed != flip});
+      StoredTensor tensor = join_rows(model, name, order.rows, {index, order.transposed != flip});
+      tensor.declared.reset();
+      return tensor;
     };
     // Transposing both sides changes nothing if they have one shape, and may spare strided reads.
     const bool same_shape =

@@ -1,7 +1,9 @@
 #include "verify/misreading.h"
 
-#include "models/modules/attention.h"
+#include "layouts/resolver.h"
+#include "models/module.h"
 #include "verify/causes.h"
+#include "verify/section_orders.h"
 
 namespace reloom {
 namespace {
@@ -115,11 +117,10 @@ void add_rotary(const Model& model, size_t parameter, std::vector<Misreading>& a
                  {rotary_pairs(model, parameter), "rotary pairs side by side"}, all);
 }
 
-void add_qkv(const Model& model, size_t q, size_t k, size_t v, std::vector<Misreading>& all) {
+void add_qkv(const Model& model, size_t q, size_t k, size_t v, int64_t kv_heads, std::vector<Misreading>& all) {
   const auto both_ways = [&](const NamedRows& a, const NamedRows& b) { add_qkv_orders(a, b, all); };
   const NamedRows plain{concatenated(model, {q, k, v}), "q, k, v"};
   both_ways(plain, {concatenated(model, {q, v, k}), "q, v, k"});
-  const int64_t kv_heads = model.settings()[kKvHeads];
   const NamedRows by_head{grouped(model, {q, k, v}, kv_heads), "q, k, v for each KV head"};
   both_ways(plain, by_head);
   for (const int64_t ranks : {2, 4, 8}) {
@@ -182,9 +183,23 @@ std::vector<Misreading> known_misreadings(const Model& model, const std::vector<
     add_transposed({{alone}, {alone}}, all);
     add_nibbles({{alone}, {alone}}, all);
   }
-  if (parts.size() == 1) add_rotary(model, parts[0], all);
-  if (parts.size() == 2) add_gate_up(model, parts[0], parts[1], all);
-  if (parts.size() == 3) add_qkv(model, parts[0], parts[1], parts[2], all);
+  if (parts.size() == 1) {
+    add_rotary(model, parts[0], all);
+    return all;
+  }
+  const Place& place = *find_place({model[parts[0]].module->megatron}, model[parts[0]].local_name());
+  const bool is_qkv = place.groups != nullptr && place.sections.empty() && parts.size() > 2;
+  if (is_qkv) {
+    // Any gate stands between q and k.
+    add_qkv(model, parts[0], parts.end()[-2], parts.back(), model.settings()[*place.groups], all);
+    if (parts.size() == 3) return all;
+  }
+  if (second_of_pair(model, parts[0])) {
+    add_gate_up(model, parts[0], parts[1], all);
+    return all;
+  }
+  const auto others = section_misreadings(model, parts, is_qkv ? cause::kQkvOrder : cause::kSectionOrder);
+  all.insert(all.end(), others.begin(), others.end());
   return all;
 }
 

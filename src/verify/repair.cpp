@@ -119,7 +119,7 @@ void refuse_unless_certain(const Model& model, const Diagnosis& diagnosis,
 
 bool moves_values(const ParameterMatch& found) {
   for (int64_t expert = 0; const Match& match : found.experts) {
-    if (match.misreading != 0 || match.expert != expert++) return true;
+    if (match.misreading != 0 || match.shift != 0 || match.expert != expert++) return true;
   }
   return false;
 }

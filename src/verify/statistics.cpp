@@ -70,6 +70,17 @@ std::optional<double> Sample::scale_from(const Sample& other) const {
   return constant || ratio_about(mean_, other.mean_) ? ratio_about(0, 0) : std::nullopt;
 }
 
+float Sample::shift_from(const Sample& other) const {
+  constexpr double kSlack = 0.2;
+  const double gap = mean_ - other.mean_;
+  const auto count = static_cast<double>(values_.size());
+  const double scatter = std::sqrt(std::max(squared_distance(other) / count - gap * gap, 0.0));
+  // A norm near 1 that was doubled moves as far, but spreads its values too.
+  const bool spreads = scale_from(other) && spread_ != 0 && other.spread_ != 0;
+  if (std::abs(std::abs(gap) - 1) > kSlack || scatter > kSlack || spreads) return 0;
+  return gap > 0 ? 1 : -1;
+}
+
 double significance(double correlation, size_t count) {
   // Closer to 1 than this, bf16 rounding alone moves a correlation.
   constexpr double kClosest = 1 - 1e-6;

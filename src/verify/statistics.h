@@ -20,6 +20,8 @@ class Sample {
   [[nodiscard]] double squared_distance(const Sample& other) const;
   // The factor that takes `other` to this one, if it is too far from 1 for noise to explain.
   [[nodiscard]] std::optional<double> scale_from(const Sample& other) const;
+  // 1 or -1, if this is `other` plus that, as closely as training leaves a norm. Otherwise 0.
+  [[nodiscard]] float shift_from(const Sample& other) const;
 
   bool operator==(const Sample& other) const { return values_ == other.values_; }
 
