@@ -115,8 +115,7 @@ class Ranks {
     if (const auto absent = first_absent(ranks, last_rank())) {
       return fmt::format("rank {} has no file", *absent);
     }
-    for (const std::string& doubt :
-         {gap_in_series(names_), unlike_files(), too_few_experts()}) {
+    for (const std::string& doubt : {gap_in_series(names_), unlike_files(), too_few_experts()}) {
       if (!doubt.empty()) return doubt;
     }
     // Replicas take turns to write each tensor, so what is left without one's files looks whole.

@@ -3,6 +3,7 @@
 #include "containers/safetensors.h"
 #include "layouts/hf.h"
 #include "layouts/mtp.h"
+#include "layouts/towers.h"
 #include "models/config.h"
 #include "open/automodel_run.h"
 #include "open/carrying.h"
@@ -42,7 +43,8 @@ void bind_family(const StatedSettings& config, Container container, bool sharded
   set_aside_non_weights(container, checkpoint);
   const auto has = [&](std::string_view name) { return container.contains(name); };
   const auto model = in_context(config.origin, [&] {
-    return std::make_shared<const Model>(with_stored_mtp(read_config(config.values), has));
+    return std::make_shared<const Model>(
+        with_stored_mtp(with_held_towers(read_config(config.values), has), has));
   });
   const Layout layout = stored_hf_layout(*model, has).layout;
   if (sharded) check_extents(layout, container, checkpoint);

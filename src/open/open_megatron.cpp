@@ -5,6 +5,7 @@
 #include "containers/torch_archive.h"
 #include "layouts/megatron/layout.h"
 #include "layouts/mtp.h"
+#include "layouts/towers.h"
 #include "models/family.h"
 #include "models/modules/decoder.h"
 #include "open/megatron_legacy.h"
@@ -145,10 +146,11 @@ void open_torch_dist(const MegatronIteration& iteration, const Supplied& supplie
   const std::vector<StatedSettings> trainer = trainer_settings(folder, dcp);
   const MegatronModel resolved = describe(iteration, trainer, supplied, checkpoint);
   set_aside_foreign_mtp(resolved.settings, supplied, dcp.tensors, checkpoint);
-  const auto model =
-      std::make_shared<const Model>(with_megatron_mtp(resolved.settings, [&](std::string_view key) {
-        return dcp.tensors.contains(key) || dcp.tensors.contains(fmt::format("module.{}", key));
-      }));
+  const auto has = [&](std::string_view key) {
+    return dcp.tensors.contains(key) || dcp.tensors.contains(fmt::format("module.{}", key));
+  };
+  const auto model = std::make_shared<const Model>(
+      with_megatron_mtp(with_held_towers(resolved.settings, has), has));
   const MegatronOptions options = detect_megatron_options(*model, [&](std::string_view key) {
     const auto found = dcp.tensors.find(key);
     return found == dcp.tensors.end() ? nullptr : &found->second.shape;

@@ -6,6 +6,7 @@
 #include "layouts/hooked.h"
 #include "layouts/mtp.h"
 #include "layouts/openai.h"
+#include "layouts/towers.h"
 #include "models/carried.h"
 #include "models/config.h"
 #include "models/modules/decoder.h"
@@ -193,8 +194,9 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
                         checkpoint);
   set_aside_non_weights(container, checkpoint);
   const auto has = [&](std::string_view name) { return holds_tensor(declared, container, name); };
-  const auto model = in_context(
-      config->origin, [&] { return std::make_shared<const Model>(with_stored_mtp(stated, has)); });
+  const auto model = in_context(config->origin, [&] {
+    return std::make_shared<const Model>(with_stored_mtp(with_held_towers(stated, has), has));
+  });
   Layout layout = detect_layout(*model, has, checkpoint.layout);
   attach_codecs(declared, container, layout);
 

@@ -7,12 +7,14 @@
 #include "checkpoint/folder.h"
 #include "checkpoint/hub.h"
 #include "containers/safetensors.h"
+#include "layouts/towers.h"
 #include "models/carried.h"
 #include "models/comparing.h"
 #include "models/config.h"
 #include "open/adapter_files.h"
 #include "open/open.h"
 #include "open/restoring_mtp.h"
+#include "open/restoring_towers.h"
 #include "open/run_root.h"
 
 namespace reloom {
@@ -168,8 +170,11 @@ std::optional<StatedSettings> merge_configs(const std::optional<StatedSettings>&
     erase_quantization(config.values);  // That is the checkpoint's own affair.
     return carried_settings(config.values);
   };
+  // The language model was saved alone, and the rest is restored once it is open.
+  const bool part = !carried && is_text_of(own->values, other.values);
   std::vector<std::string> differences;
   for (const auto& [setting, first, second] : compare_settings(compared(*own), compared(other))) {
+    if (part && setting == "model_type") continue;
     differences.push_back(fmt::format("'{}' is {} in {} but {} in {}", setting, first, own->origin,
                                       second, other.origin));
   }
@@ -221,7 +226,10 @@ Checkpoint open_checkpoint(const fs::path& path, const OpenOptions& options,
   if (!checkpoint) fail_unrecognised(folder);
   if (supplied.config && !config)
     checkpoint->inputs.push_back(fs::absolute(supplied.config->origin));
-  if (!checkpoint->model().is_carried()) restore_mtp(*checkpoint, supplied);
+  if (!checkpoint->model().is_carried()) {
+    restore_towers(*checkpoint, supplied);
+    restore_mtp(*checkpoint, supplied);
+  }
   fs::path adapter;
   if (options.lora) {
     adapter =

@@ -9,22 +9,11 @@
 #include "layouts/megatron/layout.h"
 #include "layouts/mtp.h"
 #include "models/modules/mtp.h"
+#include "open/borrowing.h"
 #include "open/shards.h"
 
 namespace reloom {
 namespace {
-
-// The source's layout, for a model that has its parameters at other indices.
-Layout relabelled(const Source& source, const Model& model) {
-  Layout layout = source.layout();
-  for (StoredTensor& tensor : layout) {
-    for (Piece& piece : tensor.pieces) {
-      if (piece.parameter == Piece::kPadding) continue;
-      piece.parameter = model.index(source.model()[piece.parameter].name);
-    }
-  }
-  return layout;
-}
 
 // Each copy lies wherever its original does.
 void add_aliases(const Model& model, Layout& layout) {
@@ -58,20 +47,10 @@ std::vector<std::string> starting_names(std::span<const fs::path> config_folders
   return supplied.tensor_names();
 }
 
-// The tensors must say so too: a trainer's save is plain, though its config may be the base's.
-bool is_quantized_like(const Checkpoint& checkpoint, const Checkpoint& base) {
-  const auto settings_of = [](const Checkpoint& each) {
-    return each.config->value("quantization_config", Json());
-  };
-  const auto has_codec = [](const StoredTensor& tensor) { return tensor.codec != nullptr; };
-  return settings_of(checkpoint) == settings_of(base) &&
-         std::ranges::any_of(checkpoint.source->layout(), has_codec);
-}
-
-void borrow_mtp(const Model& model, const Source& base, bool decode, Layout& layout,
+void borrow_mtp(const Model& model, const Checkpoint& base, bool decode, Layout& layout,
                 Container& container) {
   const Model& theirs = base.model();
-  for (StoredTensor tensor : base.layout()) {
+  for (StoredTensor tensor : base.source->layout()) {
     const Parameter& first = theirs[tensor.pieces.front().parameter];
     if (!first.is_mtp() || (first.original && !model.settings()[kMtpVocabulary])) continue;
     for (Piece& piece : tensor.pieces) {
@@ -82,14 +61,7 @@ void borrow_mtp(const Model& model, const Source& base, bool decode, Layout& lay
         fail("{} has another size there", parameter.name);
       }
     }
-    const std::vector<std::string> keys = tensor.keys();
-    tensor.name += " (restored)";  // A deeper model has a layer of its own by that name.
-    for (size_t plane = 0; const std::string& key : tensor.keys()) {
-      ContainerTensor& stored = container[key] = base.container().at(keys[plane++]);
-      // Or one quantized layer would make the whole output a quantized model.
-      if (decode && tensor.codec) stored.computed_from = Format{DType::kBF16};
-    }
-    layout.push_back(std::move(tensor));
+    borrow_tensor(std::move(tensor), base, decode, layout, container);
   }
 }
 
@@ -101,9 +73,9 @@ void add_mtp_of(const Checkpoint& base, Checkpoint& checkpoint) {
   // Tables of another vocabulary are of no use, and engines need none.
   settings.set(kMtpVocabulary, theirs[kMtpVocabulary] && theirs[kVocab] == settings[kVocab]);
   const auto model = std::make_shared<const Model>(settings);
-  Layout layout = source.layout();
+  Layout layout = relabelled(source, *model);
   Container container = source.container();
-  borrow_mtp(*model, *base.source, !is_quantized_like(checkpoint, base), layout, container);
+  borrow_mtp(*model, base, !is_quantized_like(checkpoint, base), layout, container);
   checkpoint.source = std::make_shared<Source>(model, std::move(layout), std::move(container));
   checkpoint.inputs.insert(checkpoint.inputs.end(), base.inputs.begin(), base.inputs.end());
 }

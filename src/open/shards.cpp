@@ -6,6 +6,7 @@
 #include "checkpoint/companions.h"
 #include "layouts/megatron/shard.h"
 #include "layouts/mtp.h"
+#include "layouts/towers.h"
 #include "models/carried.h"
 #include "models/config.h"
 #include "models/modules/decoder.h"
@@ -102,11 +103,12 @@ ModelDescription describe_model(const OpenOptions& options) {
 }
 
 ModelDescription with_held_mtp(ModelDescription description, std::span<const std::string> names) {
-  if (!can_have_mtp(description.model->settings())) return description;
+  const Settings& stated = description.model->settings();
+  if (!can_have_mtp(stated) && !is_multimodal(stated)) return description;
   std::set<std::string, std::less<>> held;
   for (const std::string& name : names) held.insert(unwrapped_name(name));
   const auto has = [&](std::string_view name) { return held.contains(name); };
-  Settings settings = with_megatron_mtp(description.model->settings(), has);
+  Settings settings = with_megatron_mtp(with_held_towers(stated, has), has);
   if (settings[kMtpLayers] == 0) settings = with_stored_mtp(std::move(settings), has);
   description.model = std::make_shared<const Model>(settings);
   return description;

@@ -32,8 +32,8 @@ ModelDescription describe_model(Checkpoint checkpoint);
 // Opens a checkpoint with the model's config as the supplied one, and carried if the model is.
 Checkpoint open_for(const ModelDescription& description, const fs::path& path, OpenOptions options);
 
-// With the multi-token prediction layers that a live model has. `names` are those of every rank's
-// tensors; they may be Megatron's or Hugging Face's.
+// With the multi-token prediction layers and the towers that a live model has. `names` are those of
+// every rank's tensors; they may be Megatron's or Hugging Face's.
 ModelDescription with_held_mtp(ModelDescription description, std::span<const std::string> names);
 
 // What a Megatron rank holds. Throws if rows past the vocabulary may be tokens; `trainer` has the

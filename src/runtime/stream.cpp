@@ -1,6 +1,7 @@
 #include "runtime/stream.h"
 
 #include "models/family.h"
+#include "models/modules/decoder.h"
 #include "runtime/steps.h"
 
 namespace reloom {

@@ -3,6 +3,7 @@
 #include "base/json.h"
 #include "checkpoint/folder.h"
 #include "layouts/mtp.h"
+#include "layouts/towers.h"
 #include "models/carried.h"
 #include "save/quantizing.h"
 
@@ -14,8 +15,8 @@ Json output_config(const Checkpoint& checkpoint, const Arrangement& arrangement)
     if (arrangement.states_dtype()) write_dtype(info(arrangement.main_dtype()).torch, config);
     return config;
   }
-  // transformers 4 reads the first, and 5 prefers the second.
-  config["torch_dtype"] = config["dtype"] = info(arrangement.main_dtype()).torch;
+  require_towers(checkpoint.model());
+  write_dtype(info(arrangement.main_dtype()).torch, config);
   write_mtp_count(checkpoint.model(), arrangement.layout(), config);
   config.erase("quantization_config");
   if (Json settings = quantization_config(checkpoint.model(), arrangement.layout());

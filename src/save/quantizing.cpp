@@ -5,12 +5,12 @@
 
 #include "adapters/merged_source.h"
 #include "adapters/survival.h"
+#include "adapters/targets.h"
 #include "base/json.h"
 #include "base/text.h"
 #include "codecs/registry.h"
 #include "models/quantization.h"
 #include "plan/copied_planes.h"
-#include "adapters/targets.h"
 
 namespace reloom {
 namespace {

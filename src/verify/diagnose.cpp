@@ -22,7 +22,8 @@ double lowest_correlation(std::span<const Match> matches) {
 // A carried model does not say which are those.
 bool needs_values(const Model& model, const Parameter& parameter) {
   if (parameter.centred || parameter.unbounded) return false;
-  return model.is_carried() || parameter.is_matrix() || (parameter.use == Use::kNorm && !parameter.bias);
+  return model.is_carried() || parameter.is_matrix() ||
+         (parameter.use == Use::kNorm && !parameter.bias);
 }
 
 class Diagnoser {

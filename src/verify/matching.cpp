@@ -135,7 +135,8 @@ struct Evidence {
     Contest& contest = contests[expert];
     contest.in_place = match_at(expert, places[0], samples[0]);
     // A change of sign is a scale, and not a reason to look elsewhere.
-    contest.settled = samples[0] == base[expert] || contest.in_place.scale.value_or(1) < 0 || contest.in_place.shift != 0;
+    contest.settled = samples[0] == base[expert] || contest.in_place.scale.value_or(1) < 0 ||
+                      contest.in_place.shift != 0;
     const Candidate own = *std::ranges::max_element(places, {}, &Candidate::correlation);
     for (const Candidate& place : places) {
       if (own.correlation >= kPlainFit && place.view != own.view) continue;

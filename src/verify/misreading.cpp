@@ -117,7 +117,8 @@ void add_rotary(const Model& model, size_t parameter, std::vector<Misreading>& a
                  {rotary_pairs(model, parameter), "rotary pairs side by side"}, all);
 }
 
-void add_qkv(const Model& model, size_t q, size_t k, size_t v, int64_t kv_heads, std::vector<Misreading>& all) {
+void add_qkv(const Model& model, size_t q, size_t k, size_t v, int64_t kv_heads,
+             std::vector<Misreading>& all) {
   const auto both_ways = [&](const NamedRows& a, const NamedRows& b) { add_qkv_orders(a, b, all); };
   const NamedRows plain{concatenated(model, {q, k, v}), "q, k, v"};
   both_ways(plain, {concatenated(model, {q, v, k}), "q, v, k"});
@@ -187,7 +188,8 @@ std::vector<Misreading> known_misreadings(const Model& model, const std::vector<
     add_rotary(model, parts[0], all);
     return all;
   }
-  const Place& place = *find_place({model[parts[0]].module->megatron}, model[parts[0]].local_name());
+  const Place& place =
+      *find_place({model[parts[0]].module->megatron}, model[parts[0]].local_name());
   const bool is_qkv = place.groups != nullptr && place.sections.empty() && parts.size() > 2;
   if (is_qkv) {
     // Any gate stands between q and k.
@@ -198,7 +200,8 @@ std::vector<Misreading> known_misreadings(const Model& model, const std::vector<
     add_gate_up(model, parts[0], parts[1], all);
     return all;
   }
-  const auto others = section_misreadings(model, parts, is_qkv ? cause::kQkvOrder : cause::kSectionOrder);
+  const auto others =
+      section_misreadings(model, parts, is_qkv ? cause::kQkvOrder : cause::kSectionOrder);
   all.insert(all.end(), others.begin(), others.end());
   return all;
 }

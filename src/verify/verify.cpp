@@ -146,8 +146,9 @@ Verdict verify_alone(const Checkpoint& checkpoint, const VerifyOptions& options,
   if (checkpoint.model().is_carried()) return judge(std::move(findings), logits, options);
   add_copies(reader, logits.has_value(), runner, findings);
   if (checkpoint.model().settings()[kTextAlone]) {
-    findings.push_back({"the towers", std::string(cause::kMissing),
-                        "the config describes them, but the weights are the language model's alone"});
+    findings.push_back(
+        {"the towers", std::string(cause::kMissing),
+         "the config describes them, but the weights are the language model's alone"});
   }
   const int64_t held = checkpoint.model().layers(Tower::kMtp);
   if (const int64_t declared = declared_mtp_layers(checkpoint); declared > held) {

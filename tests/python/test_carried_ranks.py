@@ -192,7 +192,9 @@ def test_a_missing_rank(refuses, home, tmp_path, lost):
         refuses(source, "--config", home / "qwen3_next" / config, naming=["may lack a rank"])
 
 
-@pytest.mark.parametrize("lost", ["down_proj", "layers.1.input_layernorm", "embed_tokens", "lm_head"])
+@pytest.mark.parametrize(
+    "lost", ["down_proj", "layers.1.input_layernorm", "embed_tokens", "lm_head"]
+)
 def test_a_missing_replica(refuses, home, tmp_path, lost):
     """Under HSDP the replicas take turns, so each tensor in one's files is whole."""
     source = folders.copy(home / "qwen3_next/ranks", tmp_path / "in")

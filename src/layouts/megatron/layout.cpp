@@ -4,6 +4,7 @@
 
 #include "layouts/megatron/hybrid.h"
 #include "models/family.h"
+#include "models/modules/decoder.h"
 
 namespace reloom {
 namespace {

@@ -226,26 +226,9 @@ void add_notes(const Merged& merged, const std::vector<StatedSettings>& trainer,
   }
 }
 
-}  // namespace
-
-void check_live_settings(const Json& fields, const Json& config) {
-  const Settings settings = read_config(config);
-  require_known_maths(settings, "Megatron");
-  if (optional_value<int64_t>(fields, "mtp_num_layers") > 0 && !can_have_mtp(settings)) {
-    refuse_field("mtp_num_layers", fields.at("mtp_num_layers"),
-                 fmt::format("{} has no names for {}", settings.family->model_type, kMtpRule));
-  }
-  const Merged merged =
-      merge({{"the config", settings_in_effect(settings)},
-             hear_trainer({"the Megatron model", fields}, settings.family, settings[kVocab])},
-            settings.family);
-  if (!merged.disagreements.empty()) {
-    fail("the config is not this model's: {}", join(merged.disagreements, "; "));
-  }
-}
-
-MegatronModel resolve_megatron_model(const std::vector<StatedSettings>& trainer,
-                                     const std::optional<StatedSettings>& config, Prefer prefer) {
+// `named` stands in for the family of a whole config, and may be null.
+MegatronModel resolve_as(const Family* named, const std::vector<StatedSettings>& trainer,
+                         const std::optional<StatedSettings>& config, Prefer prefer) {
   const std::optional<int64_t> layers = stated_layers(trainer);
   std::optional<Settings> complete;
   Settings configured;
@@ -257,7 +240,7 @@ MegatronModel resolve_megatron_model(const std::vector<StatedSettings>& trainer,
       return settings_in_effect(complete.emplace(read_config(config->values)));
     });
   }
-  const Family* family = complete ? complete->family : family_named_by_code(trainer);
+  const Family* family = complete ? complete->family : named;
   std::vector<Witness> sources;
   for (const StatedSettings& source : trainer) {
     in_context(source.origin, [&] { refuse_foreign_code(source.values, family); });
@@ -299,6 +282,43 @@ MegatronModel resolve_megatron_model(const std::vector<StatedSettings>& trainer,
   }
   add_notes(merged, trainer, configured.has(kMaxPositions), model);
   return model;
+}
+
+}  // namespace
+
+void check_live_settings(const Json& fields, const Json& config) {
+  const Settings settings = read_config(config);
+  require_known_maths(settings, "Megatron");
+  if (optional_value<int64_t>(fields, "mtp_num_layers") > 0 && !can_have_mtp(settings)) {
+    refuse_field("mtp_num_layers", fields.at("mtp_num_layers"),
+                 fmt::format("{} has no names for {}", settings.family->model_type, kMtpRule));
+  }
+  const Merged merged =
+      merge({{"the config", settings_in_effect(settings)},
+             hear_trainer({"the Megatron model", fields}, settings.family, settings[kVocab])},
+            settings.family);
+  if (!merged.disagreements.empty()) {
+    fail("the config is not this model's: {}", join(merged.disagreements, "; "));
+  }
+}
+
+MegatronModel resolve_megatron_model(const std::vector<StatedSettings>& trainer,
+                                     const std::optional<StatedSettings>& config, Prefer prefer) {
+  const bool complete = config && find_value(config->values, "model_type") != nullptr;
+  std::vector<const Family*> named;
+  if (!complete) named = families_named_by_code(trainer);
+  if (named.size() < 2)
+    return resolve_as(named.empty() ? nullptr : named[0], trainer, config, prefer);
+  // A dense family and one with experts may share their code.
+  std::vector<std::string> reasons;
+  for (const Family* family : named) {
+    try {
+      return resolve_as(family, trainer, config, prefer);
+    } catch (const Error& error) {
+      reasons.push_back(fmt::format("as {}: {}", family->model_type, error.what()));
+    }
+  }
+  throw_error(join(reasons, "; "));
 }
 
 }  // namespace reloom

@@ -24,8 +24,8 @@ struct StatedSettings {
 StatedSettings settings_from_args(const Json& args, std::string origin);
 StatedSettings settings_from_run_config(std::string_view yaml, std::string origin);
 
-// The family whose classes or specs the trainer names, if its settings alone could not tell it.
-const Family* family_named_by_code(const std::vector<StatedSettings>& trainer);
+// The families whose classes or specs the trainer names, of those that settings alone cannot tell.
+std::vector<const Family*> families_named_by_code(const std::vector<StatedSettings>& trainer);
 // Other classes and specs have maths of their own, which no field need show. `family` may be null.
 void refuse_foreign_code(const Json& fields, const Family* family);
 

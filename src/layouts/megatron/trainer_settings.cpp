@@ -142,15 +142,17 @@ StatedSettings settings_from_run_config(std::string_view yaml, std::string origi
   return {std::move(origin), std::move(fields)};
 }
 
-const Family* family_named_by_code(const std::vector<StatedSettings>& trainer) {
-  for (const StatedSettings& source : trainer) {
-    const auto names = in_context(source.origin, [&] { return code_in(source.values); });
-    for (const Family& family : families().subspan(guessable_families().size())) {
-      const auto is_its = [&](const auto& entry) { return is_code_of(family, entry.second); };
-      if (std::ranges::any_of(names, is_its)) return &family;
-    }
+std::vector<const Family*> families_named_by_code(const std::vector<StatedSettings>& trainer) {
+  std::vector<const Family*> named;
+  for (const Family& family : families().subspan(guessable_families().size())) {
+    const auto names_it = [&](const StatedSettings& source) {
+      const auto names = in_context(source.origin, [&] { return code_in(source.values); });
+      return std::ranges::any_of(
+          names, [&](const auto& entry) { return is_code_of(family, entry.second); });
+    };
+    if (std::ranges::any_of(trainer, names_it)) named.push_back(&family);
   }
-  return nullptr;
+  return named;
 }
 
 void refuse_foreign_code(const Json& fields, const Family* family) {

@@ -4,7 +4,10 @@
 #include <string>
 #include <vector>
 
+#include "base/error.h"
 #include "base/made_once.h"
+#include "base/text.h"
+#include "models/family.h"
 #include "models/launch.h"
 
 namespace reloom {
@@ -22,7 +25,7 @@ const std::vector<Feature>& model_features() {
   return made_once([] {
     return std::vector<Feature>{
         {"a norm other than RMSNorm", {"normalization"}, {"RMSNorm"}},
-        {"norm weights centred on zero", {"layernorm_zero_centered_gamma", "apply_layernorm_1p"}},
+        {"norm weights centred on zero", {"apply_layernorm_1p", "layernorm_zero_centered_gamma"}},
         {"a residual taken after the norm", {"apply_residual_connection_post_layernorm"}},
         {"norms after attention or the MLP", {"post_self_attn_layernorm", "post_mlp_layernorm"}},
         {"several residual streams",
@@ -33,7 +36,6 @@ const std::vector<Feature>& model_features() {
         {"a gate on attention's output", {"attention_output_gate", "use_gated_attention"}},
         {"capped logits", {"attn_logit_softcapping", "final_logit_softcapping"}},
         {"linear or sparse attention", {"experimental_attention_variant", "linear_attention_type"}},
-        {"a hybrid model", {"is_hybrid_model", "hybrid_layer_pattern", "hybrid_override_pattern"}},
         {"layers of different sizes",
          {"heterogeneous_block_specs", "heterogeneous_layers_config_path",
           "heterogeneous_layers_config_encoded_json"}},
@@ -89,9 +91,8 @@ bool is_claimed(std::string_view field, std::span<const Module* const> modules) 
   });
 }
 
-}  // namespace
-
-void refuse_unclaimed_fields(const Json& fields, std::span<const Module* const> modules) {
+std::vector<std::string> unclaimed_fields(const Json& fields, const Family* family) {
+  const std::vector<const Module*> modules = modules_to_compare(family);
   std::vector<std::string> found;
   const auto search = [&](const std::vector<Feature>& features) {
     for (const Feature& feature : features) {
@@ -103,12 +104,32 @@ void refuse_unclaimed_fields(const Json& fields, std::span<const Module* const> 
     }
   };
   search(model_features());
+  if (family == nullptr || family->megatron.hybrid == FamilyInMegatron::Hybrid::kNo) {
+    search({{"a hybrid model",
+             {"is_hybrid_model", "hybrid_layer_pattern", "hybrid_override_pattern"}}});
+  }
   // A dense model stores these unused. Settings that leave the layers out may be an MoE model's.
   if (find_value(fields, "num_layers") == nullptr ||
       optional_value<std::int64_t>(fields, "num_moe_experts").value_or(0) != 0) {
     search(expert_features());
   }
-  if (!found.empty()) refuse_fields(found);
+  return found;
+}
+
+}  // namespace
+
+void refuse_unclaimed_fields(const Json& fields, const Family* family) {
+  const std::vector<std::string> found = unclaimed_fields(fields, family);
+  if (found.empty()) return;
+  std::vector<std::string> takers;
+  for (const Family& other : family == nullptr ? families() : std::span<const Family>()) {
+    if (unclaimed_fields(fields, &other).empty()) takers.emplace_back(other.model_type);
+  }
+  if (takers.empty()) refuse_fields(found);
+  fail(
+      "{}. Families such as {} have this, but a checkpoint's settings alone do not name one. Pass "
+      "--config with the Hugging Face model that it was trained from",
+      join(found, "; "), list_some(takers));
 }
 
 }  // namespace reloom

@@ -2,9 +2,10 @@
 
 #include "base/made_once.h"
 #include "models/builder.h"
+#include "models/family.h"
 #include "models/launch.h"
-#include "models/module.h"
 #include "models/modules/activation.h"
+#include "models/modules/shared_gate.h"
 
 namespace reloom {
 namespace {
@@ -59,7 +60,7 @@ void check_moe(const Settings& s) {
 }
 
 // Only families with a sigmoid router have these.
-void refuse_beside_softmax(const Json& fields) {
+void refuse_beside_softmax(const Json& fields, const Family* family) {
   std::vector<std::string> found;
   const auto refuse = [&](const char* name, const char* feature, const Json& also_off = 0) {
     const Json* value = find_value(fields, name);
@@ -69,6 +70,9 @@ void refuse_beside_softmax(const Json& fields) {
   refuse("moe_router_topk_scaling_factor", "scaled softmax weights", 1);
   refuse("moe_router_group_topk", "softmax routing within groups");
   refuse("moe_router_enable_expert_bias", "a correction bias on a softmax");
+  if (family == nullptr || !family->has(modules::shared_gate())) {
+    refuse("moe_shared_expert_intermediate_size", "shared experts beside a softmax router");
+  }
   if (!found.empty()) refuse_fields(found);
 }
 
@@ -96,7 +100,7 @@ void read_moe_fields(const Json& fields, Settings& stated) {
   }
   const std::string scoring = stated[kScoring];
   if (scoring == "softmax") {
-    refuse_beside_softmax(fields);
+    refuse_beside_softmax(fields, stated.family);
   } else if (scoring != "sigmoid") {
     refuse_field("moe_router_score_function", scoring, "other router scores");
   }

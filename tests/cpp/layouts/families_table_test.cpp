@@ -8,6 +8,7 @@
 #include "layouts/openai.h"
 #include "models/config.h"
 #include "models/family.h"
+#include "models/modules/decoder.h"
 #include "models/presets.h"
 #include "support/testing.h"
 

@@ -9,8 +9,8 @@
 #include "plan/executor.h"
 #include "save/tensor_reader.h"
 #include "source/replicas.h"
-#include "support/testing.h"
 #include "support/tensors.h"
+#include "support/testing.h"
 
 namespace reloom {
 namespace {

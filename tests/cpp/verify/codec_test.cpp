@@ -19,10 +19,10 @@
 #include "save/quantizing.h"
 #include "save/save.h"
 #include "save/tensor_reader.h"
+#include "support/tensors.h"
 #include "support/testing.h"
 #include "verify/repair.h"
 #include "verify/verify.h"
-#include "support/tensors.h"
 
 namespace reloom {
 namespace {

@@ -1,0 +1,72 @@
+#include "layouts/towers.h"
+
+#include "base/json.h"
+#include "layouts/hf.h"
+#include "layouts/megatron/layout.h"
+#include "models/carried.h"
+#include "models/modules/decoder.h"
+
+namespace reloom {
+
+bool is_multimodal(const Settings& settings) {
+  return settings.family != nullptr && !settings.family->config_root.empty();
+}
+
+bool is_of_tower(const Model& model, const StoredTensor& tensor) {
+  const size_t first = tensor.pieces.front().parameter;
+  return first != Piece::kPadding && !model[first].is_text();
+}
+
+Settings with_held_towers(Settings settings, const HasTensor& has) {
+  if (!is_multimodal(settings)) return settings;
+  settings.erase(kTextAlone);
+  const Model model(settings);
+  const auto holds_any = [&](const Layout& layout) {
+    return std::ranges::any_of(layout, [&](const StoredTensor& tensor) {
+      return is_of_tower(model, tensor) && has(tensor.name);
+    });
+  };
+  // Gemma 4's config may name no tower.
+  if (std::ranges::all_of(model.parameters(), &Parameter::is_text) ||
+      holds_any(stored_hf_layout(model, has).layout) ||
+      (settings.family->megatron.lacking.empty() &&
+       holds_any(megatron_layout(model, {.layer_keys = LayerKeys::kPerLayer})))) {
+    return settings;
+  }
+  settings.set(kTextAlone, true);
+  return settings;
+}
+
+bool is_text_of(const Json& text, const Json& whole) {
+  if (!has_family(text) || !has_family(whole)) return false;
+  const Family& own = *find_family(required_value<std::string>(text, "model_type"));
+  const Family& outer = *find_family(required_value<std::string>(whole, "model_type"));
+  const Json* inner = outer.config_root.empty() ? nullptr : find_value(whole, outer.config_root);
+  if (inner == nullptr || !own.config_root.empty()) return false;
+  const Family* named = find_family(optional_value<std::string>(*inner, "model_type").value_or(""));
+  return named != nullptr && named->class_name == own.class_name;
+}
+
+Json with_text_config(const Json& whole, const Json& text) {
+  const Family& family = *find_family(required_value<std::string>(whole, "model_type"));
+  Json config = whole;
+  config.erase("quantization_config");
+  Json& inner = config[family.config_root] = text;
+  inner.erase("architectures");
+  for (const std::string_view key : {kTied.name, std::string_view{"quantization_config"}}) {
+    if (const Json* value = find_value(text, key)) config[key] = *value;
+  }
+  config[family.config_root].erase("quantization_config");
+  return config;
+}
+
+void require_towers(const Model& model) {
+  if (!model.settings()[kTextAlone]) return;
+  fail(
+      "the checkpoint holds only the language model of {}, so a folder made of it would load with "
+      "its towers missing. To restore them, give the base model's folder, with its weights, as "
+      "--config",
+      model.model_type());
+}
+
+}  // namespace reloom

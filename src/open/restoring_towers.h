@@ -1,0 +1,11 @@
+#pragma once
+
+#include "open/opening.h"
+
+namespace reloom {
+
+// If the supplied config is multimodal and the checkpoint is its language model alone, adds the
+// towers of the supplied base model. Without that model's weights, the result cannot be saved.
+void restore_towers(Checkpoint& checkpoint, const Supplied& supplied);
+
+}  // namespace reloom
