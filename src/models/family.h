@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -25,12 +26,14 @@ enum class ExpertForm : std::uint8_t {
   kSaved,      // The releases, unquantized.
   kInMemory,   // transformers' modules, where that is another way.
   kPacked,     // The releases, in the codec that the rows name.
+  kApart,      // A tensor for each expert, where the releases fuse them.
   kAutomodel,  // NeMo Automodel's modules.
 };
 
 struct ExpertRows {
   ExpertForm form;
   Places places;
+  std::optional<std::array<Stem, kTowers>> stems{};  // If it renames more than experts.
 };
 
 // A config of `reloom sample`: the second object's keys over the first's.
@@ -88,6 +91,8 @@ struct Family {
   std::vector<ExpertRows> experts{};  // kSaved first. They come before `hf`.
   std::array<Stem, kTowers> stems = {
       {{.layers = "model.layers."}, {.layers = "model.layers.", .numbered_on = true}, {}, {}}};
+  // The keys that count its layers of multi-token prediction. The first is written.
+  std::string_view mtp_keys = "num_nextn_predict_layers num_mtp_layers";
   bool peft_defaults = false;  // PEFT adapts its q and v if it is told nothing.
   FamilyInMegatron megatron{};
   std::vector<Preset> presets{};

@@ -55,6 +55,8 @@ struct Module {
   // Null for one that stands outside the layers, or holds them.
   bool (*in_layer)(const Settings& settings, int layer) = nullptr;
   bool extends = false;  // It adds to the module before it, and shares its layer in any stack.
+  bool aside = false;    // Its layers are a list of their own, beside its tower's.
+  bool wraps = false;    // It stands around the other modules of its layer.
   void (*build)(const Settings& settings, ModelBuilder& model) = nullptr;
   // Throws if a config's settings make no model.
   void (*check)(const Settings& settings) = nullptr;
@@ -62,6 +64,8 @@ struct Module {
   std::vector<SettingRow> settings{};
   // Further switches of Megatron's that `read_fields` honours, and that would otherwise be refused.
   std::string_view claims{};
+  // Puts the fields that a family's provider spells its own way as the rows have them.
+  void (*respell)(Json& fields) = nullptr;
   // Both directions of the Megatron fields that are not simply a setting's value. Each runs after
   // the rows have been applied. `read_fields` refuses what the module cannot express.
   void (*read_fields)(const Json& fields, Settings& stated) = nullptr;

@@ -21,7 +21,8 @@ enum class Use : std::uint8_t {
   kMatrix,  // Any other.
   kNorm,
   kVector,
-  kRaw,  // A carried model's: unknown.
+  kIndices,  // Whole numbers, such as a table of experts.
+  kRaw,      // A carried model's: unknown.
 };
 
 enum class Tower : std::uint8_t { kMain, kMtp, kVision, kAudio };
@@ -50,7 +51,6 @@ struct Parameter {
   bool keep_f32 = false;   // Rounding it would change more than a little.
   bool centred = false;    // A norm that multiplies by 1 plus its value.
   bool unbounded = false;  // It may be zero or infinite throughout, as a bound or a gate may.
-  bool integer = false;    // It holds indices, which move as bytes and are never cast.
   Rotated rotated{};
   // The parameter that stands in for it in a checkpoint that lacks it.
   std::optional<size_t> original{};

@@ -18,6 +18,7 @@ enum class Split : std::uint8_t {
   kColumns,      // Each rank has the whole bias.
   kRowsOrWhole,  // Specs differ, and a rank's tensor shows which it has.
   kVocabulary,   // Rows, after padding.
+  kGroups,       // Rows, in whole `groups`. With more ranks than those, neighbours repeat one.
   kNoRank,       // Only a checkpoint has it.
 };
 
@@ -38,6 +39,8 @@ struct Place {
   float shift = 0;                // What is stored is the value plus this.
   CodecPtr (*codec)() = nullptr;  // If it is quantized. The planes' suffixes follow its name.
   bool local_first = false;  // A checkpoint with both specs' keys lists the local spec's first.
+  const Size* halved_heads = nullptr;  // In each of this many heads, the even rows come first.
+  bool (*when)(const Settings& settings, int layer) = nullptr;  // Null: in any layer.
 };
 using Places = std::vector<Place>;
 
@@ -53,6 +56,8 @@ struct Stem {
   // counted after that.
   bool layer_a_module = false;
   Stacking stacking = Stacking::kNever;  // Whether one tensor holds every layer's.
+  std::string_view side_layers{};        // In place of `layers`, for a module that is `aside`.
+  std::string_view wrapped{};  // After a layer's prefix, for all but the modules that wrap it.
 };
 
 // The words of a row's `names`, `parts` or `sections`.
