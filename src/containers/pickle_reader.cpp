@@ -114,11 +114,11 @@ class Machine {
     bool building = true;
     while ((next = next_instruction(input_)).op != Op::kStop) {
       if (building && at_shortcut(next)) {
-        execute({Op::kSetItems, {}});
-        execute({Op::kBuild, {}});
+        execute(Op::kSetItems, {});
+        execute(Op::kBuild, {});
         building = false;
       }
-      if (building) execute(next);
+      if (building) execute(next.op, next.operand);
     }
     if (!input_.rest().empty()) damaged("more bytes follow its end");
     if (stack_.size() != 1 || !marks_.empty()) damaged("it does not hold exactly one value");
@@ -142,9 +142,9 @@ class Machine {
     return false;
   }
 
-  void execute(const Instruction& next) {
-    const std::string_view operand = next.operand;
-    switch (next.op) {
+  // In registers: loading a just stored Instruction whole stalls for half of this function's time.
+  void execute(Op op, std::string_view operand) {
+    switch (op) {
       case Op::kFrame:
         return;
       case Op::kMark:
@@ -160,7 +160,7 @@ class Machine {
         return push({});
       case Op::kNewTrue:
       case Op::kNewFalse:
-        return push(make_value(Kind::kBool, next.op == Op::kNewTrue ? 1 : 0));
+        return push(make_value(Kind::kBool, op == Op::kNewTrue ? 1 : 0));
       case Op::kBinInt1:
       case Op::kBinInt2:
         return push(make_value(Kind::kInt, static_cast<int64_t>(little_endian(operand))));
@@ -231,7 +231,7 @@ class Machine {
       case Op::kLongBinGet:
         return recall(little_endian(operand));
       default:
-        damaged(fmt::format("the opcode 0x{:02x} is not supported", static_cast<int>(next.op)));
+        damaged(fmt::format("the opcode 0x{:02x} is not supported", static_cast<int>(op)));
     }
   }
 
