@@ -52,7 +52,8 @@ struct Target {
   /// "keep", "none", "mxfp4" or "fp8-block". Empty: "keep", unless a dtype is given or an adapter
   /// changes quantized weights.
   std::string quant{};
-  std::string layer_keys{};  ///< Megatron: "stacked" or "per-layer". Empty: the layout's own.
+  /// Megatron: "stacked", "per-layer" or "undoubled". Empty: the layout's own.
+  std::string layer_keys{};
   /// For an engine that wants each expert's `down_proj` another way round: "out-in" or "in-out".
   std::string down_proj{};
 };

@@ -132,9 +132,9 @@ Json logits_json(const LogitsReport& logits) {
 }  // namespace
 
 bool is_fault_of_arrangement(const Finding& finding) {
-  constexpr std::array kCauses = {cause::kTransposed,       cause::kGateUpSwapped,
-                                  cause::kGateUpInterleave, cause::kQkvOrder,
-                                  cause::kExpertsPermuted,  cause::kNibbleOrder};
+  constexpr std::array kCauses = {
+      cause::kTransposed,   cause::kGateUpSwapped, cause::kGateUpInterleave, cause::kQkvOrder,
+      cause::kSectionOrder, cause::kNormOffByOne,  cause::kExpertsPermuted,  cause::kNibbleOrder};
   return std::ranges::find(kCauses, finding.cause) != kCauses.end();
 }
 

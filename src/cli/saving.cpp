@@ -33,7 +33,7 @@ void declare_form(const Arguments& arguments, Target& target) {
                                "--lora changes quantized weights",
                                join(encoder_names(), ", ")));
   arguments.option("--layer-keys", "KEYS", store_text(target.layer_keys),
-                   "stacked or per-layer, for Megatron. Default: the layout's own");
+                   "stacked, per-layer or undoubled, for Megatron. Default: the layout's own");
 }
 
 void Saving::declare(const Arguments& arguments) {
