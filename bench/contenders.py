@@ -44,6 +44,15 @@ def peer(inputs: Inputs, job: str, source: Path) -> Contender:
     )
 
 
+def bridge(inputs: Inputs, job: str, source: Path, *more: Path) -> Contender:
+    script = Path(__file__).with_name("bridge.py")
+    return Contender(
+        [os.environ["RELOOM_BRIDGE_PYTHON"], script, job, source, inputs.output, *more],
+        warm=source,
+        figures=lambda printed: {"seconds": float(printed.split()[-1])},
+    )
+
+
 def verify(inputs: Inputs, first: Path, second: Path, status: int = 0) -> Contender:
     command = [inputs.reloom, "verify", str(first), str(second)]
     return Contender(command, warm=first, also_warm=second, status=status)
@@ -127,6 +136,11 @@ CONTENDERS: dict[str, Callable[[Inputs], Contender]] = {
     "consolidate": lambda i: peer(i, "consolidate", i.sharded),
     "mxfp4-megatron": lambda i: convert(i, i.mxfp4, "megatron"),
     "cp-sync-megatron": lambda i: copy(i, i.megatron, flush=True),
+    "cp-sync-period": lambda i: copy(i, i.period, flush=True),
+    "period-megatron": lambda i: convert(i, i.period, "megatron-bridge"),
+    "period-hf": lambda i: convert(i, i.period_megatron, "hf"),
+    "bridge-import": lambda i: bridge(i, "import", i.period),
+    "bridge-export": lambda i: bridge(i, "export", i.period_megatron, i.period),
     "bf16-hf": lambda i: convert(i, i.bf16, "hf"),
     "merge": lambda i: merge(i, i.bf16, i.adapter),
     "cp-hf": lambda i: copy(i, i.bf16, flush=False),

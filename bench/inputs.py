@@ -42,6 +42,25 @@ QWEN3_235B: Config = QWEN3_30B | {
     "num_hidden_layers": 94,
     "vocab_size": 151936,
 }
+# One period of Qwen3.5-35B-A3B.
+QWEN3_5_PERIOD: Config = {
+    "model_type": "qwen3_5_moe_text",
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+    "hidden_size": 2048,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+}
 # The released vocabularies would make a model of two layers mostly a plain copy.
 TWO_LAYERS: Config = {"num_hidden_layers": 2, "vocab_size": 1024}
 TOY: Config = {
@@ -49,7 +68,6 @@ TOY: Config = {
     "intermediate_size": 256,
     "moe_intermediate_size": 64,
     "num_attention_heads": 8,
-    "num_hidden_layers": 2,
 }
 
 
@@ -100,10 +118,11 @@ def write_hollow_qwen(folder: Path, config: Config) -> None:
 
 
 class Inputs:
-    def __init__(self, reloom: str, home: Path, small: bool) -> None:
+    def __init__(self, reloom: str, home: Path, small: bool, period_experts: int) -> None:
         self.reloom = reloom
         self.output = home / "output"  # Where every timed command writes.
         self.home = home
+        self._period_experts = period_experts
         self._shrink = TOY if small else {}
 
     def _make(self, *arguments: Argument) -> None:
@@ -160,6 +179,14 @@ class Inputs:
         return self._sample("qwen", QWEN3_30B)
 
     @functools.cached_property
+    def period(self) -> Path:
+        return self._sample("period", QWEN3_5_PERIOD | {"num_experts": self._period_experts})
+
+    @functools.cached_property
+    def period_megatron(self) -> Path:
+        return self._converted("period-megatron", self.period, "megatron-bridge")
+
+    @functools.cached_property
     def qwen_carried(self) -> Path:
         """The very same files, under a model type that has no family."""
         folder = self.home / "qwen-carried"
@@ -194,5 +221,6 @@ class Inputs:
     def hollow_qwen(self, experts: int) -> Path:
         folder = self.home / f"hollow-{experts}"
         if not folder.exists():
-            write_hollow_qwen(folder, QWEN3_235B | {"num_experts": experts} | self._shrink)
+            small = self._shrink and self._shrink | {"num_hidden_layers": 2}
+            write_hollow_qwen(folder, QWEN3_235B | {"num_experts": experts} | small)
         return folder

@@ -86,6 +86,8 @@ _READING = "against reading both from the page cache on all cores"
 _FP32 = "against transformers in fp32"
 _KIMI = "Planning Kimi-K2 to HF, as saved by 1,024"
 _TENTH = "That, against a tenth of its MoE layers"
+_PERIOD = "One period of Qwen3.5-MoE"
+_BRIDGE = "against Megatron-Bridge and `sync`"
 _UNFLUSHED = "MXFP4 to bf16 HF, `--no-fsync`"
 
 ROWS = {
@@ -101,6 +103,11 @@ ROWS = {
         None, "The same, against PyTorch's consolidation and `sync`", "sharded-hf", "consolidate"
     ),
     "sharded-rss": within_memory(256, "Its peak RSS", ["sharded-hf"]),
+    "period-megatron": at_most(1.1, f"{_PERIOD}, HF to Megatron, {_FLUSHED}", "period-megatron", "cp-sync-period"),
+    "period-import": faster_by(10, f"The same, {_BRIDGE}", "period-megatron", "bridge-import"),
+    "period-hf": at_most(1.1, f"{_PERIOD}, Megatron to HF, {_FLUSHED}", "period-hf", "cp-sync-period"),
+    "period-export": faster_by(10, f"The same, {_BRIDGE}", "period-hf", "bridge-export"),
+    "period-rss": within_memory(256, "Peak RSS of either", ["period-megatron", "period-hf"]),
     "disk": at_most(None, "MXFP4 to bf16 HF, flushed, against `dd` of zeros", "mxfp4-hf", "dd"),
     "cp": at_most(1, f"{_UNFLUSHED}, against `cp`", "mxfp4-hf-unflushed", "cp-hf"),
     "transformers": faster_by(

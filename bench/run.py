@@ -1,6 +1,7 @@
 """Measures Reloom beside its baselines and prints a Markdown table.
 
-RELOOM_COMMAND and RELOOM_KERNELS_BENCH name the programs to measure; `make bench` sets them.
+RELOOM_COMMAND, RELOOM_KERNELS_BENCH and RELOOM_BRIDGE_PYTHON name the programs to measure;
+`make bench` sets them.
 """
 
 import argparse
@@ -11,12 +12,14 @@ import tempfile
 from pathlib import Path
 
 from contenders import CONTENDERS
-from inputs import Inputs
+from inputs import QWEN3_5_PERIOD, Inputs
 from measure import Result, measure
 from rows import ROWS, Row
 
 GB = 10**9
-SPACE_NEEDED = 30 * GB  # All the inputs and one output.
+SPACE_NEEDED = 30 * GB  # All the inputs and one output, but for the period of Qwen3.5.
+SPACE_PER_EXPERT = 80 * 10**6  # Of that period, in two inputs and an output.
+FEWEST_EXPERTS = 32
 BUILD = Path(__file__).resolve().parents[1] / "build"
 
 
@@ -48,27 +51,40 @@ def table(rows: list[Row], results: dict[str, Result]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def experts_that_fit(rows: list[str], folder: Path, small: bool) -> int:
+    """How many the period of Qwen3.5 gets, or 0 if no row needs it."""
+    of_period = [name.startswith("period-") for name in rows]
+    experts = QWEN3_5_PERIOD["num_experts"] * any(of_period)
+    free = shutil.disk_usage(folder).free
+    rest = GB if small or all(of_period) else SPACE_NEEDED
+    while (needed := rest + (0 if small else experts * SPACE_PER_EXPERT)) > free:
+        if experts <= FEWEST_EXPERTS:
+            raise SystemExit(
+                f"{folder} has {free / GB:.1f} GB free, and the benchmarks need "
+                f"{needed / GB:.0f} GB. Choose another disk with --dir."
+            )
+        experts //= 2
+    return int(experts)
+
+
 def main() -> None:
     arguments = parse_arguments()
     patterns = arguments.only or ["*"]
-    rows = [row for name, row in ROWS.items() if any(fnmatch.fnmatch(name, p) for p in patterns)]
+    chosen = [name for name in ROWS if any(fnmatch.fnmatch(name, p) for p in patterns)]
+    rows = [ROWS[name] for name in chosen]
     arguments.dir.mkdir(parents=True, exist_ok=True)
-    free, needed = shutil.disk_usage(arguments.dir).free, GB if arguments.small else SPACE_NEEDED
-    if free < needed:
-        raise SystemExit(
-            f"{arguments.dir} has {free / GB:.1f} GB free, and the benchmarks need "
-            f"{needed // GB} GB. Choose another disk with --dir."
-        )
+    experts = experts_that_fit(chosen, arguments.dir, arguments.small)
     wanted = {name.partition(":")[0] for row in rows for name in row.contenders}
     with tempfile.TemporaryDirectory(prefix="reloom-bench-", dir=arguments.dir) as home:
         reloom = os.environ.get("RELOOM_COMMAND", str(BUILD / "reloom"))
-        inputs = Inputs(reloom, Path(home), arguments.small)
+        inputs = Inputs(reloom, Path(home), arguments.small, experts)
         contenders = {name: make(inputs) for name, make in CONTENDERS.items() if name in wanted}
         results = measure(contenders, inputs.output, arguments.repeats)
     print(table(rows, results))
     print(
         f"\nMedian (range) of {arguments.repeats} runs, and peak RSS, on "
         f"{len(os.sched_getaffinity(0))} cores{', with toy models' if arguments.small else ''}."
+        + (f" The period of Qwen3.5 has {experts} experts." if experts else "")
     )
 
 
