@@ -50,7 +50,7 @@ Timed = tuple[str, float]
 def state_of(config: dict[str, Any], rank: int, ranks: int, device: str) -> State:
     """A Megatron rank with its share of the experts. The other tensors are the same on all."""
     parallel = reloom.MegatronParallel(ep=ranks)
-    [place] = parallel._core().places(config["num_hidden_layers"], rank, ranks)
+    [place] = parallel._core().places(model_of(config), rank, ranks)
     torch.manual_seed(0)
     return {
         name: torch.empty(shape, dtype=torch.bfloat16, device=device).uniform_(-0.05, 0.05)

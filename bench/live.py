@@ -29,8 +29,9 @@ Stream = Iterator[tuple[str, torch.Tensor]]
 
 
 def state_of(config: dict[str, Any], rank: int) -> State:
-    [place] = PARALLEL._core().places(config["num_hidden_layers"], rank, RANKS)
-    shapes = model_of(config).megatron_shapes(place)
+    model = model_of(config)
+    [place] = PARALLEL._core().places(model, rank, RANKS)
+    shapes = model.megatron_shapes(place)
     # Each tensor is another window on the same noise, which is quicker than drawing it all.
     size = max(math.prod(shape) for _, shape in shapes) + RANKS * len(shapes)
     noise = torch.randn(size, generator=torch.Generator().manual_seed(0)).bfloat16()

@@ -105,7 +105,7 @@ def from_megatron_ranks(
     model = _core.with_held_mtp(model, list(names))
     shards, data = [], []
     for rank, chunks in enumerate(ranks):
-        places = sizes.places(model.layers, rank, len(state_dicts))
+        places = sizes.places(model, rank, len(state_dicts), list(chunks[0] if chunks else ()))
         if len(chunks) != len(places):
             raise Error(f"rank {rank} has {len(chunks)} state dicts, but vpp is {len(places)}")
         for index, (state, place) in enumerate(zip(chunks, places, strict=True)):

@@ -10,6 +10,7 @@
 #include "base/json.h"
 #include "bindings/arrays.h"
 #include "layouts/mtp.h"
+#include "layouts/towers.h"
 #include "live/facts.h"
 #include "live/serving.h"
 #include "models/config.h"
@@ -32,6 +33,7 @@ void bind_settings(nb::class_<ModelDescription>& model) {
       .def_prop_ro("layers", [](Self self) { return self.model->layers(); })
       .def_prop_ro("mtp_layers", [](Self self) { return self.model->layers(Tower::kMtp); })
       .def_prop_ro("can_have_mtp", [](Self self) { return can_have_mtp(self.model->settings()); })
+      .def_prop_ro("is_multimodal", [](Self self) { return is_multimodal(self.model->settings()); })
       .def_prop_ro("vocabulary", [](Self self) { return self.model->settings()[kVocab]; })
       .def_prop_ro(
           "class_name",

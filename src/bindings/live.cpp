@@ -11,6 +11,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <unordered_map>
+
 #include "api/state.h"
 #include "base/buffer.h"
 #include "base/json.h"
@@ -19,6 +21,7 @@
 #include "bindings/traces.h"
 #include "kernels/magnitude.h"
 #include "layouts/megatron/launch.h"
+#include "layouts/megatron/layout.h"
 #include "layouts/megatron/settings.h"
 #include "layouts/megatron/shard.h"
 #include "layouts/module_shard.h"
@@ -101,10 +104,13 @@ void bind_places(nb::module_& module) {
            "stage_layers"_a)
       .def(
           "places",
-          [](const MegatronParallel& self, int layers, int64_t rank, int64_t world) {
-            return megatron_places(self, layers, rank, world);
+          [](const MegatronParallel& self, const ModelDescription& model, int64_t rank,
+             int64_t world, std::vector<std::string> names) {
+            for (std::string& name : names) name = unwrapped_name(name);
+            const LayerKeys keys = held_layer_keys(*model.model, names);
+            return megatron_places(self, megatron_layers(*model.model, keys), rank, world);
           },
-          "layers"_a, "rank"_a, "world"_a);
+          "model"_a, "rank"_a, "world"_a, "names"_a = nb::tuple());
 }
 
 void bind_companions(nb::class_<ModelDescription>& model) {
@@ -235,9 +241,13 @@ void bind_plan_types(nb::module_& module) {
       .def_prop_ro("target_strides",
                    [](const Stride& s) { return std::pair(s.to_line, s.to_step); });
   nb::class_<Copy>(module, "Copy")
-      .def(nb::init<size_t, Stride>(), "tensor"_a, "stride"_a)
+      .def(
+          "out_of",
+          [](const Copy& self, size_t tensor) { return Copy{tensor, self.stride, self.shift}; },
+          "tensor"_a)
       .def_ro("tensor", &Copy::tensor)
-      .def_ro("stride", &Copy::stride);
+      .def_ro("stride", &Copy::stride)
+      .def_ro("shift", &Copy::shift);
   nb::class_<Message>(module, "Message")
       .def_ro("shard", &Message::shard)
       .def_ro("count", &Message::count)
@@ -249,6 +259,7 @@ void bind_plan_types(nb::module_& module) {
   nb::class_<ShardPart>(module, "ShardPart")
       .def_ro("parameter", &ShardPart::parameter)
       .def_ro("stride", &ShardPart::stride)
+      .def_ro("shift", &ShardPart::shift)
       .def_prop_ro("region",
                    [](const ShardPart& self) {
                      const auto& [experts, rows, columns] = self.region;
@@ -350,6 +361,18 @@ void copy(const std::vector<Copy>& copies,
   run_copies(copies, buffers, {bytes_of(target), dtype_named(dtype)});
 }
 
+// A process with torch has half a million objects, too many for a loop in Python at each load.
+nb::list of_classes(const nb::list& objects, const nb::callable& is_wanted) {
+  std::unordered_map<const PyTypeObject*, bool> verdicts;
+  nb::list found;
+  for (const nb::handle each : objects) {
+    const auto [verdict, is_new] = verdicts.try_emplace(Py_TYPE(each.ptr()));
+    if (is_new) verdict->second = nb::cast<bool>(is_wanted(each.type()));
+    if (verdict->second) found.append(each);
+  }
+  return found;
+}
+
 }  // namespace
 
 void bind_live(nb::module_& module) {
@@ -359,6 +382,7 @@ void bind_live(nb::module_& module) {
   bind_exchange(module);
   module.def("open_for", open_for_live, "model"_a, "path"_a, "download"_a, "prefer"_a,
              "tolerant"_a = false);
+  module.def("of_classes", of_classes, "objects"_a, "is_wanted"_a);
   module.def("check_replicas", check_copies, "weights"_a, "resources"_a);
   module.def("copy", copy, "copies"_a, "sources"_a, "target"_a.noconvert(), "dtype"_a);
   module.def(

@@ -36,22 +36,14 @@ struct Input {
 
 }  // namespace
 
-void refuse_shift(const StoredTensor& tensor) {
-  if (tensor.shift == 0) return;
-  fail(
-      "tensor {} holds its values plus {}, which is not supported for a live model's copies and "
-      "digests; save a checkpoint and convert that",
-      tensor.name, tensor.shift);
-}
-
 void run_copies(std::span<const Copy> copies, std::span<const FlatBuffer> sources,
                 const FlatBuffer& target) {
   std::map<size_t, Input> inputs;
   std::vector<Move> moves;
-  for (const auto& [tensor, stride] : copies) {
+  for (const auto& [tensor, stride, shift] : copies) {
     if (tensor >= sources.size()) fail("the plan reads tensor {} of {}", tensor, sources.size());
     if (const DType dtype = sources[tensor].dtype;
-        dtype != target.dtype && !(is_weight_dtype(dtype) && is_weight_dtype(target.dtype))) {
+        (dtype != target.dtype || shift != 0) && !(is_weight_dtype(dtype) && is_weight_dtype(target.dtype))) {
       fail("a buffer of {} cannot be cast to {}", name_of(dtype), name_of(target.dtype));
     }
     const Dims shape = {stride.lines, stride.length};
@@ -59,6 +51,7 @@ void run_copies(std::span<const Copy> copies, std::span<const FlatBuffer> source
     check_inside(target, stride.to, shape, {stride.to_line, stride.to_step});
     const Input& input = inputs.try_emplace(tensor, sources[tensor], tensor).first->second;
     moves.push_back(make_move(stride, &input.chunk, nullptr, target.bytes.data(), target.dtype));
+    moves.back().shift = shift;
   }
   Gatherer().run_moves(moves);
 }

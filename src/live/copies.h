@@ -12,15 +12,13 @@ namespace reloom {
 struct Copy {
   size_t tensor = 0;
   Stride stride;
+  float shift = 0;  // Added to each value, in f32.
 };
 
 struct FlatBuffer {
   std::span<std::byte> bytes;
   DType dtype = DType::kBF16;
 };
-
-// Throws for a tensor with a shift. A copy only moves and casts values, as a GPU's must too.
-void refuse_shift(const StoredTensor& tensor);
 
 // Runs copies through the kernels, on the calling thread. One that reaches outside a buffer is an
 // error, and then none has run.

@@ -47,10 +47,10 @@ bool is_run(int64_t lines, int64_t length, int64_t line, int64_t step) {
 }
 
 // Given `direct`. The sender arranges what it can, so that this work is spread over the ranks.
-void plan_transfer(Message& message, bool casts) {
+void plan_transfer(Message& message, bool computes) {
   int64_t lowest = INT64_MAX;
   int64_t highest = 0;
-  for (const auto& [tensor, s] : message.direct) {
+  for (const auto& [tensor, s, shift] : message.direct) {
     message.count += s.lines * s.length;
     lowest = std::min(lowest, s.to);
     highest = std::max(highest, s.to + (s.lines - 1) * s.to_line + (s.length - 1) * s.to_step);
@@ -69,7 +69,7 @@ void plan_transfer(Message& message, bool casts) {
     }
   }
   const Stride& first = message.pack.front().stride;
-  message.as_stored = !casts && message.pack.size() == 1 &&
+  message.as_stored = !computes && message.pack.size() == 1 &&
                       is_run(first.lines, first.length, first.from_line, first.from_step) &&
                       is_run(first.lines, first.length, first.to_line, first.to_step);
 }
@@ -82,8 +82,6 @@ Exchange::Exchange(const ModelDescription& description, std::span<const Labelled
       arrangement_(checkpoint_, target),
       message_bytes_(message_bytes) {
   if (message_bytes < 1) fail("a message must be allowed at least one byte");
-  std::ranges::for_each(checkpoint_.source->layout(), refuse_shift);
-  std::ranges::for_each(arrangement_.layout(), refuse_shift);
 }
 
 std::vector<Message> Exchange::messages(size_t tensor) const {
@@ -91,7 +89,7 @@ std::vector<Message> Exchange::messages(size_t tensor) const {
   const Dims strides = row_major_strides(output.stored->shape);
   std::vector<Message> all;
   for (const Box& band : cut_into_bands(output, Box::whole(output.stored->shape), message_bytes_)) {
-    std::map<size_t, std::pair<Message, bool>> by_shard;  // With whether it casts.
+    std::map<size_t, std::pair<Message, bool>> by_shard;  // With whether it casts or shifts.
     for (Piece piece : output.stored->pieces_in(band)) {
       for (size_t axis = 0; axis < strides.size(); ++axis) piece.origin[axis] += band.origin[axis];
       const std::array steps = {piece.stride(kExpert, strides), piece.stride(kRow, strides),
@@ -104,10 +102,11 @@ std::vector<Message> Exchange::messages(size_t tensor) const {
           if (!stride) continue;
           stride->to += piece.offset(strides);
           const auto [shard, held_as] = RemoteBlob::place_of(fragment);
-          auto& [message, casts] = by_shard[shard];
+          auto& [message, computes] = by_shard[shard];
           message.shard = shard;
-          message.direct.push_back({held_as, *stride});
-          casts |= fragment.values->dtype() != output.dtype;
+          const float shift = output.stored->shift - fragment.shift;
+          message.direct.push_back({held_as, *stride, shift});
+          computes |= fragment.values->dtype() != output.dtype || shift != 0;
         }
       }
     }

@@ -21,7 +21,7 @@ struct Message {
   // From the shard's tensors straight into the target, for when both are on one rank.
   std::vector<Copy> direct;
   // Otherwise the sender fills a buffer with `pack`. If it is one run of a shard's tensor, with no
-  // cast, `as_stored` is set and that can be sent in its place.
+  // cast or shift, `as_stored` is set and that can be sent in its place.
   std::vector<Copy> pack;
   bool as_stored = false;
   // The buffer is this run of the target, and can be received in place. Or else `unpack` spreads

@@ -82,7 +82,6 @@ void ShardLoader::read(size_t tensor, std::span<std::byte> out, Runner& runner) 
 }
 
 std::vector<ShardPart> parts_of(const Model& model, const StoredTensor& tensor) {
-  refuse_shift(tensor);
   std::vector<ShardPart> parts;
   for (const Piece& piece : tensor.pieces) {
     if (piece.parameter == Piece::kPadding) continue;
@@ -95,7 +94,7 @@ std::vector<ShardPart> parts_of(const Model& model, const StoredTensor& tensor) 
                                        {0, size[kColumn], 1})) {
         stride->to +=
             (expert * size[kRow] + region[kRow].begin) * size[kColumn] + region[kColumn].begin;
-        parts.push_back({piece.parameter, region, *stride});
+        parts.push_back({piece.parameter, region, *stride, -tensor.shift});
       }
     }
   }
@@ -116,7 +115,8 @@ std::uint64_t digest_part(const ShardPart& part, const FlatBuffer& tensor) {
     const FlatBuffer band{{buffer.reserve(bytes), static_cast<size_t>(bytes)}, dtype};
     const Copy copy{0,
                     {whole.from + first * whole.from_line, 0, lines, whole.length, whole.from_line,
-                     whole.from_step, whole.length, 1}};
+                     whole.from_step, whole.length, 1},
+                    part.shift};
     run_copies({&copy, 1}, {&tensor, 1}, band);
     for (int64_t line = 0; line < lines; ++line) {
       const auto index = static_cast<std::uint64_t>(whole.to + (first + line) * whole.to_line);

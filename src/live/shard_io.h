@@ -33,6 +33,7 @@ struct ShardPart {
   Region region;
   // From the tensor to the whole parameter, row-major. So `to` gives each element's logical index.
   Stride stride;
+  float shift = 0;  // Added to what is stored, it gives the value.
 };
 
 // Without padding.

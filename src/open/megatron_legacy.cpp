@@ -12,6 +12,21 @@ namespace {
 constexpr std::string_view kRankPrefix = "mp_rank_";
 constexpr std::string_view kRankFile = "model_optim_rng.pt";
 
+// A hybrid model's pattern may cut itself into stages, with bars. What follows a slash is MTP's.
+std::vector<int64_t> stages_in_pattern(const Json& args) {
+  const auto pattern = optional_value<std::string>(args, "hybrid_layer_pattern").value_or("");
+  std::vector<int64_t> counts = {0};
+  for (const char symbol : pattern.substr(0, pattern.find('/'))) {
+    if (symbol == '|') {
+      counts.push_back(0);
+    } else {
+      ++counts.back();
+    }
+  }
+  if (counts.size() == 1) counts.clear();
+  return counts;
+}
+
 MegatronParallel read_parallel(const Json& args) {
   if (find_value(args, "pipeline_model_parallel_layout") != nullptr) {
     fail("'pipeline_model_parallel_layout' is not supported in per-rank files; save as torch_dist");
@@ -29,6 +44,7 @@ MegatronParallel read_parallel(const Json& args) {
       .last_stage_layers = optional_value<int64_t>(args, "decoder_last_pipeline_num_layers"),
       .embedding_is_a_layer = flag("account_for_embedding_in_pipeline_split"),
       .loss_is_a_layer = flag("account_for_loss_in_pipeline_split"),
+      .stage_layers = stages_in_pattern(args),
   };
 }
 
@@ -117,7 +133,13 @@ Checkpoint LegacyIteration::join(const ModelDescription& description) const {
   std::vector<LabelledShard> shards;
   std::vector<const Container*> containers;
   const Model& model = *description.model;
-  const int layers = megatron_layers(model, held_layer_keys(model, names()));
+  // One chunk's names, since each stage numbers its layers from 0.
+  std::vector<std::string> first;
+  for (const auto& [key, tensors] : ranks_.front().state_dicts) {
+    if (key != "model" && key != "model0") continue;
+    for (const auto& [name, tensor] : tensors) first.push_back(unwrapped_name(name));
+  }
+  const int layers = megatron_layers(model, held_layer_keys(model, first));
   for (const Rank& rank : ranks_) {
     in_context((folder_ / rank.name).string(), [&] {
       const auto places = places_of(rank.name, parallel_, layers);

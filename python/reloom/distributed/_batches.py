@@ -1,4 +1,4 @@
-"""Copies and digests on a GPU: planned once, and run in a launch for each form and dtype.
+"""Copies and digests on a GPU: planned once, and run in a launch for each form, dtype and shift.
 
 Each of Triton's kernels must first get a small case right on the device. One that does not, or
 cannot be compiled, is replaced by torch's slower operations, with a warning.
@@ -67,15 +67,15 @@ class Copies:
     def _plan(
         self, sources: Sequence[Any], targets: Sequence[Any], device: torch.device
     ) -> list[tuple[Form, _Dtypes, Any]]:
-        groups: dict[tuple[Form, _Dtypes], list[Move]] = defaultdict(list)
+        groups: dict[tuple[Form, _Dtypes, float], list[Move]] = defaultdict(list)
         for move in for_writing(self._moves):
             dtypes, aligned = zip(sources[move.source], targets[move.target], strict=True)
-            groups[move.form() if all(aligned) else Form.ANY, dtypes].append(move)
-        if any(dtype not in _TRITON_DTYPES for _, dtypes in groups for dtype in dtypes):
+            groups[move.form() if all(aligned) else Form.ANY, dtypes, move.shift].append(move)
+        if any(dtype not in _TRITON_DTYPES for _, dtypes, _ in groups for dtype in dtypes):
             return []
         if not all(_passes(_try_copy, device, *group) for group in groups):
             return []
-        return [(*key, _triton().copy_table(moves, key[0])) for key, moves in groups.items()]
+        return [(form, dtypes, _triton().copy_table(moves, form)) for (form, dtypes, _), moves in groups.items()]
 
 
 class Digests:
@@ -105,10 +105,10 @@ class Digests:
     ) -> list[tuple[torch.dtype, Any]]:
         groups = defaultdict(list)
         for move in self._moves:
-            groups[dtypes[move.source]].append(move)
-        if not all(_passes(_try_digest, device, dtype) for dtype in groups):
+            groups[dtypes[move.source], move.shift].append(move)
+        if not all(_passes(_try_digest, device, *group) for group in groups):
             return []
-        return [(dtype, _triton().digest_table(moves)) for dtype, moves in groups.items()]
+        return [(dtype, _triton().digest_table(moves)) for (dtype, _), moves in groups.items()]
 
 
 @cache
@@ -140,18 +140,19 @@ def _passes(trial: Callable[..., bool], device: torch.device, *variant: Any) -> 
     return False
 
 
-def _try_copy(device: torch.device, form: Form, dtypes: _Dtypes) -> bool:
+def _try_copy(device: torch.device, form: Form, dtypes: _Dtypes, shift: float) -> bool:
+    moves = [move._replace(shift=shift) for move in _TRIALS[form]]
     source, expected = _trial_values(dtypes[0]), _trial_values(dtypes[1]).flip(0)
     moved, found = source.to(device), expected.to(device, copy=True)
-    _torch_kernels.copy(_TRIALS[form], [source], [expected])
-    table = _triton().copy_table(for_writing(_TRIALS[form]), form)
+    _torch_kernels.copy(moves, [source], [expected])
+    table = _triton().copy_table(for_writing(moves), form)
     _triton().copy(table, form, dtypes, [moved.data_ptr()], [found.data_ptr()], device)
     return bool(found.cpu().view(torch.uint8).equal(expected.view(torch.uint8)))
 
 
-def _try_digest(device: torch.device, dtype: torch.dtype) -> bool:
+def _try_digest(device: torch.device, dtype: torch.dtype, shift: float) -> bool:
     moves = [
-        move._replace(target=number, target_start=number << 40)
+        move._replace(target=number, target_start=number << 40, shift=shift)
         for number, move in enumerate(_TRIALS[Form.ANY])
     ]
     source, expected = (

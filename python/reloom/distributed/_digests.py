@@ -12,7 +12,7 @@ from reloom.distributed import _batches, _kernels
 from reloom.distributed._moves import move_of
 from reloom.distributed._round import Round, SharedError
 from reloom.distributed._shards import Held, Shards, device_of
-from reloom.distributed._torch_kernels import source_view
+from reloom.distributed._torch_kernels import source_values
 
 _VERSION = 1
 
@@ -51,7 +51,7 @@ class Digests:
                     continue
                 # Its parts tell the parameter, and leave out padding, which may hold anything.
                 parts = self._parts_of(shard, number)
-                views = [source_view(move_of(0, 0, p.stride), tensors[number]) for p in parts]
+                views = [source_values(move_of(0, 0, p), tensors[number]) for p in parts]
                 for part, view in zip(parts, views, strict=True):
                     if fault := _fault(_kernels.magnitudes_in_torch([view])[0], dtype):
                         where = f"{self._shards.names[shard][number]} on rank {current.rank}"
@@ -99,17 +99,24 @@ class Digests:
         """Of each part in turn. Only one tensor at a time is rounded, since that copies it."""
         on_host = _kernels.on_host(device_of(held))
         for group in [places] if not on_host and dtype is None else [[each] for each in places]:
-            tensors = [held[shard][tensor].to(dtype) for shard, tensor in group]
+            tensors = [self._rounded(held, shard, tensor, dtype) for shard, tensor in group]
             if on_host:
                 yield from _kernels.digests(self._parts_of(*group[0]), tensors.pop())
             else:
                 yield from self._batch_of(tuple(group)).run(tensors)
             del tensors
 
+    def _rounded(self, held: Held, shard: int, tensor: int, dtype: Any) -> torch.Tensor:
+        """It is the values that are rounded, and not what a shifted tensor holds of them."""
+        stored, parts = held[shard][tensor], self._parts_of(shard, tensor)
+        if dtype is None or not parts or not (shift := parts[0].shift):
+            return stored.to(dtype)
+        return (stored.float() + shift).to(dtype).float() - shift
+
     def _batch_of(self, places: tuple[tuple[int, int], ...]) -> _batches.Digests:
         if places not in self._batches:
             parts = [(n, part) for n, place in enumerate(places) for part in self._parts_of(*place)]
-            moves = [move_of(n, number, part.stride) for number, (n, part) in enumerate(parts)]
+            moves = [move_of(n, number, part) for number, (n, part) in enumerate(parts)]
             self._batches[places] = _batches.Digests(moves)
         return self._batches[places]
 

@@ -36,7 +36,7 @@ def copy(
     copies: Sequence[_core.Copy], sources: Sequence[torch.Tensor], target: torch.Tensor
 ) -> None:
     if not on_host(target.device):
-        Copies(move_of(each.tensor, 0, each.stride) for each in copies).run(sources, [target])
+        Copies(move_of(each.tensor, 0, each) for each in copies).run(sources, [target])
         return
     buffers = [(source.view(torch.uint8), _dtype_of(source)) for source in sources]
     _core.copy(copies, buffers, target.view(torch.uint8), _dtype_of(target))

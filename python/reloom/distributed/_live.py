@@ -83,7 +83,8 @@ class LiveModel:
                 self._model = given
             else:
                 raise Error("a Megatron model needs its Hugging Face config as the second argument")
-            states = self._source.tensors(chunks) if self._model.can_have_mtp else []
+            may_lack_parts = self._model.can_have_mtp or self._model.is_multimodal
+            states = self._source.tensors(chunks) if may_lack_parts else []
             _, names = gather_distinct(current, [sorted(state) for state in states])
             self._names = sorted({name for each in names.values() for name in each})
             self._model = _core.with_held_mtp(self._model, self._names)

@@ -18,7 +18,7 @@ from reloom.distributed._round import Round
 # The arguments of _core.MegatronPlace, and the trainer's settings for "padding".
 Place = dict[str, Any]
 
-_LAYER = re.compile(r"(?:module\.)*decoder\.layers\.(\d+)\.")
+_LAYER = re.compile(r"(?:module\.)*(?:language_model\.)?decoder\.layers\.(\d+)\.")
 _WHOLE = (0, 1)
 # Only a longer wave is stretched by the whole factor.
 _LLAMA3_POSITIONS = 8192
@@ -43,7 +43,7 @@ class MegatronSource:
 
     def places(self, chunks: list[Any], model: _core.Model, current: Round) -> list[Place]:
         """A collective. It also checks that the modules compute what the config says."""
-        chunks = chunks if self._are_dicts else [_unwrap(chunk) for chunk in chunks]
+        chunks = chunks if self._are_dicts else [_language_model(_unwrap(c)) for c in chunks]
         modules = _modules_behind(chunks) if self._are_dicts else chunks
         for module in modules:
             model.check_megatron_settings(json.dumps(_settings(module)))
@@ -59,7 +59,7 @@ class MegatronSource:
         parallel = self._parallel or MegatronParallel()
         if len(chunks) != parallel.vpp:
             raise Error(f"there are {len(chunks)} state dicts, but vpp is {parallel.vpp}")
-        return _stated_places(parallel, model.layers, current.rank, current.size)
+        return _stated_places(parallel, model, list(chunks[0]), current)
 
     @staticmethod
     def local(tensor: Any) -> Any:
@@ -87,30 +87,41 @@ def require_gathered(chunks: list[Any]) -> None:
 
 
 def _modules_behind(states: list[Any]) -> list[Any]:
-    """A dict has no settings, but the GPTModel that shares its memory has."""
+    """A dict has no settings, but the language model that shares its memory has."""
     if "megatron.core" not in sys.modules:
         return []
     storages = {storage_of(tensor) for _, tensor in named(states)}
     return [
         module
-        for module in instances("GPTModel")
+        for module in instances("GPTModel", "HybridModel", "MambaModel")
         if hasattr(module, "decoder")
         and any(storage_of(parameter) in storages for parameter in module.parameters())
     ]
 
 
 def _weights(chunk: Any) -> dict[str, Any]:
-    """A router's correction is trained, but not by gradients, so Megatron makes it a buffer."""
-    # Float16Module narrows it, and the router widens it again only at its first step.
+    """What a checkpoint would hold. Some of that is in buffers, such as a router's correction."""
+    # Float16Module narrows that one, and the router widens it again only at its first step.
     for module in chunk.modules():
         if widen := getattr(module, "_maintain_float32_expert_bias", None):
             widen()
-    buffers = {name: each for name, each in chunk.named_buffers() if name.endswith(".expert_bias")}
+    buffers = {
+        name: buffer
+        for path, module in chunk.named_modules()
+        if "_quantizer" not in path  # ModelOpt's statistics.
+        for name, buffer in module.named_buffers(path, recurse=False)
+        if name.rpartition(".")[2] not in module._non_persistent_buffers_set
+    }
     return dict(chunk.named_parameters()) | buffers
 
 
+def _language_model(chunk: Any) -> Any:
+    """A model with a vision tower holds it beside the tower."""
+    return getattr(chunk, "language_model", chunk)
+
+
 def is_megatron(module: Any) -> bool:
-    return all(hasattr(module, name) for name in ("decoder", "pre_process", "config"))
+    return all(hasattr(_language_model(module), name) for name in ("decoder", "pre_process", "config"))
 
 
 def _unwrap(chunk: Any) -> Any:
@@ -120,7 +131,7 @@ def _unwrap(chunk: Any) -> Any:
         inner = inner.module
     if not is_megatron(inner):
         raise Error(
-            "the model should be a Megatron GPTModel, a transformers or Automodel model with its "
+            "the model should be a Megatron language model, a transformers or Automodel model with its "
             f"head, a dict of its tensors, or a list of those, not {type(chunk).__name__}"
         )
     return inner
@@ -192,8 +203,9 @@ def _counted_places(chunks: Sequence[Mapping[str, Any]], state: Any, current: Ro
     return places
 
 
-def _stated_places(parallel: MegatronParallel, layers: int, rank: int, size: int) -> list[Place]:
-    places = parallel._core().places(layers, rank, size)
+def _stated_places(parallel: MegatronParallel, model: _core.Model, names: list[str], current: Round) -> list[Place]:
+    rank, size = current.rank, current.size
+    places = parallel._core().places(model, rank, size, names)
     etp, stage = parallel.etp or parallel.tp, rank // (size // parallel.pp)
     return [
         {
@@ -209,13 +221,14 @@ def _stated_places(parallel: MegatronParallel, layers: int, rank: int, size: int
 
 
 def _settings(chunk: Any) -> dict[str, Any]:
-    """The fields of the TransformerConfig, with those that only the GPTModel knows."""
+    """The fields of the TransformerConfig, with those that only the model knows."""
     fields = dict(vars(chunk.config))
     # A provider's vocabulary may be the tokenizer's. The embedding's shape is what is checked.
     fields.pop("vocab_size", None)
     rotary = getattr(chunk, "rotary_pos_emb", None)
     for name, owner, attribute in [
         ("share_embeddings_and_output_weights", chunk, "share_embeddings_and_output_weights"),
+        ("hybrid_layer_pattern", chunk, "hybrid_layer_pattern"),
         ("position_embedding_type", chunk, "position_embedding_type"),
         ("rotary_base", chunk, "rotary_base"),
         ("rotary_percent", chunk, "rotary_percent"),
@@ -224,6 +237,8 @@ def _settings(chunk: Any) -> dict[str, Any]:
     ]:
         if hasattr(owner, attribute):
             fields[name] = getattr(owner, attribute)
+    if fields.get("multi_latent_attention"):  # It makes its own table, whatever the model was told.
+        fields["rotary_base"] = chunk.config.rotary_base
     if fields.get("rope_scaling") and (factor := _llama3_factor(chunk, rotary)):
         fields["rope_scaling_factor"] = factor
     return {name: _plain(value) for name, value in fields.items()}

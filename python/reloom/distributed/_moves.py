@@ -36,6 +36,8 @@ class Move(NamedTuple):
     weave: int | None = None
     """If set, the source's step takes an even column to the next even one, and each odd column is
     this far from the even one before it."""
+    shift: float = 0.0
+    """Added to each value, in f32."""
 
     def source_end(self) -> int:
         """Of a move that is not woven."""
@@ -60,9 +62,10 @@ class Move(NamedTuple):
         return Form.ANY
 
 
-def move_of(source: int, target: int, stride: _core.Stride) -> Move:
+def move_of(source: int, target: int, plan: _core.Copy | _core.ShardPart) -> Move:
+    stride = plan.stride
     rows, columns = map(Axis, stride.shape, stride.source_strides, stride.target_strides)
-    return Move(source, target, stride.source, stride.target, rows, columns)
+    return Move(source, target, stride.source, stride.target, rows, columns, shift=plan.shift)
 
 
 def for_reading(move: Move) -> Move:
@@ -79,7 +82,7 @@ def for_writing(moves: Iterable[Move]) -> list[Move]:
     for move in sorted(moves, key=lambda move: move.target_start):
         columns, rows = sorted(move.axes, key=lambda axis: (axis.size == 1, axis.target_step))
         move = move._replace(rows=rows, columns=columns)
-        alike = (move.source, move.target, rows, columns)
+        alike = (move.source, move.target, rows, columns, move.shift)
         if columns.target_step != 2:
             done.append(move)
         elif even := halves.pop((alike, move.target_start - 1), None):

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from reloom import _core
+
 _SAMPLED_VALUES = 64
 
 
@@ -20,13 +22,9 @@ def instances(*class_names: str) -> list[Any]:
         gc.unfreeze()
         objects = gc.get_objects()
         gc.freeze()
-    kinds = {id(kind): kind for kind in map(type, objects)}
-    wanted = {
-        key
-        for key, kind in kinds.items()
-        if any(base.__name__ in class_names for base in kind.__mro__)
-    }
-    return [each for each in objects if id(type(each)) in wanted]
+    return _core.of_classes(
+        objects, lambda kind: any(base.__name__ in class_names for base in kind.__mro__)
+    )
 
 
 def named(chunks: Iterable[Any]) -> list[tuple[str, torch.Tensor]]:

@@ -51,9 +51,7 @@ class Gather:
     def __init__(self, shard: int, copies: Sequence[_core.Copy]) -> None:
         numbers: dict[int, int] = {}
         self.shard = shard
-        self.copies = [
-            _core.Copy(numbers.setdefault(c.tensor, len(numbers)), c.stride) for c in copies
-        ]
+        self.copies = [c.out_of(numbers.setdefault(c.tensor, len(numbers))) for c in copies]
         self.tensors = list(numbers)
 
 
@@ -91,7 +89,7 @@ class Bucket:
             move_of(
                 sources.setdefault((gather.shard, gather.tensors[copy.tensor]), len(sources)),
                 targets[output.number],
-                copy.stride,
+                copy,
             )
             for output, gather in self.local
             for copy in gather.copies

@@ -16,7 +16,7 @@ def copy(
     for move in moves:
         target, (shape, _, steps) = targets[move.target], zip(*move.axes, strict=True)
         view = target.as_strided(shape, steps, target.storage_offset() + move.target_start)
-        view.copy_(source_view(move, sources[move.source]))
+        view.copy_(source_values(move, sources[move.source]))
 
 
 def digest(moves: Sequence[Move], sources: Sequence[torch.Tensor], sums: torch.Tensor) -> None:
@@ -24,15 +24,16 @@ def digest(moves: Sequence[Move], sources: Sequence[torch.Tensor], sums: torch.T
         rows, columns = (
             torch.arange(a.size, device=sums.device) * a.target_step for a in move.axes
         )
-        starts, values = rows[:, None] + move.target_start, source_view(move, sources[move.source])
+        starts, values = rows[:, None] + move.target_start, source_values(move, sources[move.source])
         band = max(1, _DIGEST_VALUES // len(columns))
         for first, part in zip(starts.split(band), values.split(band), strict=True):
             sums[move.target] += _hashes(first + columns, part).sum()
 
 
-def source_view(move: Move, source: torch.Tensor) -> torch.Tensor:
+def source_values(move: Move, source: torch.Tensor) -> torch.Tensor:
     shape, steps, _ = zip(*move.axes, strict=True)
-    return source.as_strided(shape, steps, source.storage_offset() + move.source_start)
+    view = source.as_strided(shape, steps, source.storage_offset() + move.source_start)
+    return view.float() + move.shift if move.shift else view
 
 
 def _hashes(index: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

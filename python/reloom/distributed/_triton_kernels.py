@@ -30,10 +30,13 @@ _STRAIGHT = tl.constexpr(Form.STRAIGHT.value)
 
 
 class Table:
-    """It stays on the host, since a trainer may unmap the device's memory between two calls."""
+    """Of moves with one shift. It stays on the host, since a trainer may unmap the device's memory
+    between two calls."""
 
     def __init__(self, moves: Sequence[Move], tile: tuple[int, int, int]) -> None:
         self._count, self._tiles, self._tile = len(moves), 0, tile
+        # The kernel is compiled for it, so that moves with none do no arithmetic.
+        [self._shift] = {move.shift for move in moves}
         self._records = array("q")
         for move in moves:
             woven = move.weave is not None
@@ -50,7 +53,7 @@ class Table:
         rows, columns, warps = self._tile
         # There is no arithmetic to fuse, but Triton warns if it is not told.
         options = {"num_warps": warps, "enable_fp_fusion": False}
-        kernel[(self._tiles,)](numbers, self._count, *arguments, rows, columns, **options)
+        kernel[(self._tiles,)](numbers, self._count, *arguments, self._shift, rows, columns, **options)
 
 
 def copy_table(moves: Sequence[Move], form: Form) -> Table:
@@ -130,6 +133,15 @@ def _widen(bits: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _value(bits: tl.tensor, TYPE: tl.constexpr, SHIFT: tl.constexpr) -> tl.tensor:
+    """The bits of an f32."""
+    bits = _widen(bits, TYPE)
+    if SHIFT != 0:
+        bits = (bits.to(tl.float32, bitcast=True) + SHIFT).to(tl.int32, bitcast=True)
+    return bits
+
+
+@triton.jit
 def _narrow(bits: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     """To the nearest, and ties to even. A NaN becomes quiet, and keeps what fits of the rest."""
     is_nan = (bits & 0x7FFFFFFF) > 0x7F800000
@@ -151,6 +163,7 @@ def copy_tiles(
     HELD: tl.constexpr,
     WANTED: tl.constexpr,
     FORM: tl.constexpr,
+    SHIFT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -182,8 +195,8 @@ def copy_tiles(
 
     inside = (row < rows) & (column < columns)
     bits = tl.load(source, inside)
-    if HELD != WANTED:
-        bits = _narrow(_widen(bits, HELD), WANTED)
+    if HELD != WANTED or SHIFT != 0:
+        bits = _narrow(_value(bits, HELD, SHIFT), WANTED)
     tl.store(target, bits, inside)
 
 
@@ -193,6 +206,7 @@ def digest_tiles(
     count: tl.tensor,
     sums: tl.tensor,
     HELD: tl.constexpr,
+    SHIFT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -205,7 +219,7 @@ def digest_tiles(
     rows = tl.minimum(tl.load(record + 5) - first_row, ROWS).to(tl.int32)
     inside = down < tl.where(column < tl.load(record + 8), rows, 0)
     source = (source + first_row * source_row + column * tl.load(record + 9)) + down * source_row
-    bits = _widen(tl.load(source, inside, 0), HELD)
+    bits = _value(tl.load(source, inside, 0), HELD, SHIFT)
     magnitude = bits & 0x7FFFFFFF
     bits = tl.where(magnitude > 0x7F800000, 0x7FC00000, tl.where(magnitude == 0, 0, bits))
 

@@ -53,7 +53,7 @@ class Plan:
             for message in exchange.messages(index):
                 for copy in message.direct:
                     source = source_names[copy.tensor]
-                    self.sources[source].copies[name].append(_core.Copy(0, copy.stride))
+                    self.sources[source].copies[name].append(copy.out_of(0))
                     self.targets[name].sources.add(source)
 
 

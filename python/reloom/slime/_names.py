@@ -17,7 +17,7 @@ def is_correction(name: str) -> bool:
 
 def whole_shard(model: _core.Model, dtype: str) -> _core.Shard:
     """The shard of a rank that holds everything, with no padding."""
-    [place] = MegatronParallel()._core().places(model.layers, 0, 1)
+    [place] = MegatronParallel()._core().places(model, 0, 1)
     headers = [
         (name, "f32" if is_correction(name) else dtype, shape)
         for name, shape in model.megatron_shapes(place)

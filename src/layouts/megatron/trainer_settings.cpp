@@ -109,7 +109,12 @@ Json fields_of_run_config(const Json& run) {
   const Json* transformer = find_value(*model, "transformer");
   Json fields = transformer != nullptr && transformer->is_object() ? *transformer : Json::object();
   fields.erase("_target_");
+  const Json inner = fields;
   fields.update(*model);
+  // Latent attention takes its own, and the outer one may have kept its default.
+  if (is_on(inner, "multi_latent_attention") && inner.contains("rotary_base")) {
+    fields["rotary_base"] = inner["rotary_base"];
+  }
   fill_from(fields, "peft", find_value(run, "peft"));
 
   const std::string writer = optional_value<std::string>(run, "_target_").value_or("");

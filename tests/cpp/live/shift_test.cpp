@@ -138,7 +138,7 @@ TEST_F(Shift, ReplicasAreComparedByTheirValues) {
   EXPECT_THAT([&] { check(plus(values, -1)); }, fails_with("their values differ"));
 }
 
-TEST_F(Shift, ALiveModelIsLoadedWithItButNotCopiedOrDigested) {
+TEST_F(Shift, ALiveModelIsLoadedWithIt) {
   const Shard shard{layout_, std::vector(layout_.size(), DType::kF32)};
   Floats loaded(64);
   Runner runner({.threads = 1});
@@ -146,11 +146,39 @@ TEST_F(Shift, ALiveModelIsLoadedWithItButNotCopiedOrDigested) {
       .read(static_cast<size_t>(&norm() - layout_.data()),
             std::as_writable_bytes(std::span(loaded)), runner);
   EXPECT_EQ(loaded, read(*plain_.source, norm()));
+}
 
-  EXPECT_THAT([&] { parts_of(*model_, norm()); }, fails_with("model.norm.weight holds"));
-  const std::array shards = {LabelledShard{"rank 0", std::make_shared<Shard>(shard)}};
-  const auto plan = [&] { Exchange({model_, plain_}, shards, {.layout = "hf"}, kMiB, false); };
-  EXPECT_THAT(plan, fails_with("(rank 0) holds its values plus -1"));
+TEST_F(Shift, ALiveModelIsCopiedAndDigestedByItsValues) {
+  const Layout unshifted = hf_layout(*model_);
+  const std::array shards = {LabelledShard{
+      "rank 0", std::make_shared<Shard>(Shard{layout_, std::vector(layout_.size(), DType::kF32)})}};
+  const Exchange exchange({model_, plain_}, shards, {.layout = "hf"}, kMiB, false);
+  const auto flat = [](Floats& values) {
+    return FlatBuffer{std::as_writable_bytes(std::span(values)), DType::kF32};
+  };
+  const auto digest = [&](const StoredTensor& tensor, Floats values) {
+    std::uint64_t sum = 0;
+    for (const ShardPart& part : parts_of(*model_, tensor)) sum += digest_part(part, flat(values));
+    return sum;
+  };
+  std::vector<Floats> held(layout_.size());
+  std::vector<FlatBuffer> sources(layout_.size());
+  for (size_t index = 0; index < layout_.size(); ++index) {
+    sources[index] = flat(held[index] = read(*plain_.source, layout_[index]));
+  }
+  for (size_t index = 0; index < layout_.size(); ++index) {
+    SCOPED_TRACE(layout_[index].name);
+    const Floats values = read(*plain_.source, unshifted[index]);
+    Floats direct(values.size());
+    Floats sent(values.size());
+    const Message message = exchange.messages(index).at(0);
+    run_copies(message.direct, sources, flat(direct));
+    run_copies(message.pack, sources, flat(sent));
+    EXPECT_EQ(direct, values);
+    EXPECT_EQ(sent, values);
+    EXPECT_FALSE(message.as_stored && layout_[index].shift != 0);
+    EXPECT_EQ(digest(layout_[index], held[index]), digest(unshifted[index], values));
+  }
 }
 
 }  // namespace

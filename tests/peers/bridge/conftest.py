@@ -11,6 +11,7 @@ from judges import families, family_models
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "imports: it needs Megatron-Bridge's own mapping")
+    config.addinivalue_line("markers", "multimodal: it needs a vision tower")
     config.addinivalue_line("filterwarnings", r"ignore:::megatron\..*")
     config.addinivalue_line("filterwarnings", r"ignore:.*use of fork\(\)")
 
@@ -20,6 +21,8 @@ def pytest_generate_tests(metafunc):
     cases = [c for c in families.all_cases() if not (c.megatron_refusal or c.cannot_build)]
     if metafunc.definition.get_closest_marker("imports"):
         cases = [case for case in cases if not case.bridge_refusal]
+    if metafunc.definition.get_closest_marker("multimodal"):
+        cases = [case for case in cases if case.config.get("vision_config")]
     if "sharding" in metafunc.fixturenames:
         metafunc.parametrize("case,sharding", [(c, s) for c in cases for s in c.shardings], ids=str)
     elif "case" in metafunc.fixturenames:

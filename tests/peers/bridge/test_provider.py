@@ -1,6 +1,7 @@
 """run_config.yaml against the config that Megatron-Bridge makes from the Hugging Face model."""
 
 import bridge_models as bridge
+import pytest
 from megatron.bridge.training.config import ConfigContainer
 from megatron.bridge.utils.instantiate_utils import InstantiationMode
 from megatron.training.models.base import ModelConfig
@@ -12,6 +13,8 @@ _SOURCE = ("hf_model_id", "hf_model_path", "extra_checkpoint_metadata")
 
 
 def test_run_config_equals_bridges_own(built, tmp_path):
+    if built.case.bridge_refusal and not built.case.corrections:
+        pytest.skip(built.case.bridge_refusal)
     source = tmp_path / "bf16"
     reloom.convert(built.folder, source, "hf", dtype="bf16", fsync=False)
     reloom.convert(source, tmp_path / "out", "megatron-bridge", fsync=False)

@@ -43,7 +43,7 @@ def shards_of(config, dtype, ranks):
     parallel = reloom.MegatronParallel(tp=ranks, ep=min(2, ranks), etp=etp)
     shards, data = [], []
     for rank in range(ranks):
-        [place] = parallel._core().places(1, rank, ranks)
+        [place] = parallel._core().places(model, rank, ranks)
         headers = [(key, dtype, shape) for key, shape in model.megatron_shapes(place)]
         shards.append((f"rank {rank}", model.megatron_shard(place, headers)))
         values = [torch.randn(math.prod(h[2]), generator=generator) for h in headers]
@@ -61,11 +61,11 @@ def placed(tensors, device):
 
 
 def copy(copies, sources, target):
-    Copies(move_of(each.tensor, 0, each.stride) for each in copies).run(sources, [target])
+    Copies(move_of(each.tensor, 0, each) for each in copies).run(sources, [target])
 
 
 def digests(parts, tensor):
-    return Digests([move_of(0, n, part.stride) for n, part in enumerate(parts)]).run([tensor])
+    return Digests([move_of(0, n, part) for n, part in enumerate(parts)]).run([tensor])
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_digests_of_a_shard_in_mixed_dtypes(route, device):
     moves, expected = [], []
     for number, tensor in enumerate(tensors):
         parts = model.parts(shards[3][1], number)
-        moves += [move_of(number, len(moves) + n, part.stride) for n, part in enumerate(parts)]
+        moves += [move_of(number, len(moves) + n, part) for n, part in enumerate(parts)]
         expected += _kernels.digests(parts, tensor)
     assert Digests(moves).run(placed(tensors, device)) == expected
 
@@ -193,6 +193,23 @@ def test_random_plans(route, device):
             batch.run(found[:3], found[3:])
             assert all(a.cpu().equal(b) for a, b in zip(found, values, strict=True)), seed
     assert len(forms) == 5, "each form, and woven where it can be"
+
+
+@pytest.mark.parametrize(("held", "wanted"), [("bf16", "f32"), ("f32", "bf16"), ("f16", "f16")])
+def test_a_shift_is_added_in_f32(route, held, wanted, device):
+    source = (torch.randn(2, 8, 16) ** 3).to(_kernels.DTYPES[held])
+    values = torch.stack([source[0].float() + 1, source[1].float()], -1)
+    # But for the shift, these two would be woven into one.
+    moves = [
+        Move(0, 0, 128 * way, way, Axis(8, 16, 32), Axis(16, 1, 2), shift=shift)
+        for way, shift in enumerate((1.0, 0.0))
+    ]
+    flat = source.flatten().to(device)
+    found = torch.zeros(256, dtype=_kernels.DTYPES[wanted], device=device)
+    Copies(moves).run([flat], [found])
+    assert found.cpu().equal(values.flatten().to(found.dtype))
+    expected = _torch_kernels._hashes(torch.arange(256), values.flatten()).sum().item() % 2**64
+    assert Digests(moves).run([flat])[0] == expected
 
 
 def test_offsets_beyond_32_bits(route, device):
@@ -261,6 +278,7 @@ def test_magnitudes(dtype, device):
 
 if not torch.cuda.is_available() and not INTERPRETED:
 
+    @pytest.mark.slow
     def test_in_the_interpreter():
         command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
         quick = "-k 'triton and not (square or qwen3)'"
@@ -269,8 +287,10 @@ if not torch.cuda.is_available() and not INTERPRETED:
         assert done.returncode == 0 and " passed" in done.stdout, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("form", [*Form, None], ids=[*Form.__members__, "digest"])
-def test_compiled_for_hopper_the_kernels_use_whole_cache_lines(form):
+@pytest.mark.parametrize(
+    ("form", "shift"), [*((form, 0.0) for form in [*Form, None]), (Form.STRAIGHT, 1.0), (None, 1.0)]
+)
+def test_compiled_for_hopper_the_kernels_use_whole_cache_lines(form, shift):
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -280,6 +300,7 @@ def test_compiled_for_hopper_the_kernels_use_whole_cache_lines(form):
     kernel = kernels.digest_tiles if form is None else kernels.copy_tiles
     held = triton.language.bfloat16
     known = {"HELD": held, "WANTED": held, "FORM": int(form or 0), "ROWS": rows, "COLUMNS": columns}
+    known["SHIFT"] = shift
     source = triton.compiler.ASTSource(
         kernel,
         {name: signature.get(name, "constexpr") for name in kernel.arg_names},

@@ -1,6 +1,5 @@
 """Ranks that hold dicts of tensors, any of which may die while the others carry on."""
 
-import json
 import multiprocessing
 import os
 import pkgutil
@@ -13,15 +12,14 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from judges.megatron_ranks import TIME_LIMIT_S
+from judges.megatron_ranks import PRELOADED, TIME_LIMIT_S
 from reloom._ranks import model_of
 
 
 def random_state(config, parallel, rank, world):
     """A rank's tensors under Transformer Engine's names. Replicas are equal."""
     model = model_of(config)
-    layers = json.loads(model.config())["num_hidden_layers"]
-    [place] = parallel._core().places(layers, rank, world)
+    [place] = parallel._core().places(model, rank, world)
     state = {}
     for name, shape in model.megatron_shapes(place):
         owner = rank % parallel.ep if ".experts." in name else 0
@@ -47,7 +45,7 @@ def _rank_main(job, case, rank, world, listener, scratch):
 def launch(job, world, **case):
     """Returns what `job(rank, **case)` gave on each rank, or the exit code of one that died."""
     # The fork server is the one that Megatron's ranks use.
-    multiprocessing.set_forkserver_preload(["judges.megatron_jobs"])
+    multiprocessing.set_forkserver_preload(PRELOADED)
     context = multiprocessing.get_context("forkserver")
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
