@@ -2,7 +2,7 @@
 
 export RELOOM_CACHE ?= $(HOME)/.cache/reloom
 JOBS ?= $(shell nproc)
-PEERS ?= $(filter-out __pycache__,$(notdir $(patsubst %/,%,$(wildcard tests/peers/*/))))
+PEERS ?= slow $(filter-out __pycache__,$(notdir $(patsubst %/,%,$(wildcard tests/peers/*/))))
 FUZZ_SECONDS ?= 600
 PYTEST_WORKERS ?= 2
 
@@ -33,8 +33,9 @@ CXX_FILES = $(shell find include src tests bench fuzz cmake -name '*.h' -o -name
 
 .NOTPARALLEL:
 .PHONY: command demo package wheel gpu-kit test test-cpp test-python test-install test-peers \
-        test-peer-families test-peer-real test-peer-types test-gpu-kit test-sanitized fuzz bench \
-        lint format stub docs clean build-packages test-packages configured sanitized
+        test-peer-families test-peer-real test-peer-slow test-peer-types test-gpu-kit \
+        test-sanitized fuzz bench lint format stub docs clean build-packages test-packages configured \
+        sanitized
 
 command: build-packages
 	$(call configure,build)
@@ -59,7 +60,10 @@ test-cpp: configured
 	$(call run_ctest,build)
 
 test-python: package
-	$(call python,test) -m pytest tests/python -n $(PYTEST_WORKERS) --dist loadfile $(PYTEST_ARGS)
+	$(call python,test) -m pytest tests/python -m "not slow" -n $(PYTEST_WORKERS) --dist loadfile $(PYTEST_ARGS)
+
+test-peer-slow: package
+	$(call python,test) -m pytest tests/python -m slow -n $(PYTEST_WORKERS) --dist loadfile $(PYTEST_ARGS)
 
 test-install: package
 	"$(call env_bin,test)/python" -m pytest tests/install $(PYTEST_ARGS)
@@ -94,7 +98,9 @@ fuzz: sanitized
 
 bench: package
 	cmake --build build --target kernels_bench
-	RELOOM_KERNELS_BENCH="$(CURDIR)/build/kernels_bench" $(call python,test) bench/run.py $(BENCH_ARGS)
+	@scripts/python-env.sh bridge
+	RELOOM_KERNELS_BENCH="$(CURDIR)/build/kernels_bench" RELOOM_BRIDGE_PYTHON="$(call env_bin,bridge)/python" \
+	    $(call python,test) bench/run.py $(BENCH_ARGS)
 
 lint: test-packages
 	@scripts/install-packages.sh clang-format clang-tidy

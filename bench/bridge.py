@@ -31,7 +31,9 @@ def to_hf(source: Path, output: Path, like: Path) -> None:
     """What AutoBridge.export_ckpt does, but for the tokenizer."""
     bridge = AutoBridge.from_hf_pretrained(like)
     settings = bridge_models.kernel_settings(bridge_models.saved_config(source / "iter_0000000"))
-    bridge.save_hf_weights(bridge.load_megatron_model(source, mp_overrides=settings), output, show_progress=False)
+    bridge.save_hf_weights(
+        bridge.load_megatron_model(source, mp_overrides=settings), output, show_progress=False
+    )
 
 
 def main(job: str, *paths: str) -> None:

@@ -103,9 +103,13 @@ ROWS = {
         None, "The same, against PyTorch's consolidation and `sync`", "sharded-hf", "consolidate"
     ),
     "sharded-rss": within_memory(256, "Its peak RSS", ["sharded-hf"]),
-    "period-megatron": at_most(1.1, f"{_PERIOD}, HF to Megatron, {_FLUSHED}", "period-megatron", "cp-sync-period"),
+    "period-megatron": at_most(
+        1.1, f"{_PERIOD}, HF to Megatron, {_FLUSHED}", "period-megatron", "cp-sync-period"
+    ),
     "period-import": faster_by(10, f"The same, {_BRIDGE}", "period-megatron", "bridge-import"),
-    "period-hf": at_most(1.1, f"{_PERIOD}, Megatron to HF, {_FLUSHED}", "period-hf", "cp-sync-period"),
+    "period-hf": at_most(
+        1.1, f"{_PERIOD}, Megatron to HF, {_FLUSHED}", "period-hf", "cp-sync-period"
+    ),
     "period-export": faster_by(10, f"The same, {_BRIDGE}", "period-hf", "bridge-export"),
     "period-rss": within_memory(256, "Peak RSS of either", ["period-megatron", "period-hf"]),
     "disk": at_most(None, "MXFP4 to bf16 HF, flushed, against `dd` of zeros", "mxfp4-hf", "dd"),

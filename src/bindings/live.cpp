@@ -243,7 +243,9 @@ void bind_plan_types(nb::module_& module) {
   nb::class_<Copy>(module, "Copy")
       .def(
           "out_of",
-          [](const Copy& self, size_t tensor) { return Copy{tensor, self.stride, self.shift}; },
+          [](const Copy& self, size_t tensor) {
+            return Copy{tensor, self.stride, self.shift};
+          },
           "tensor"_a)
       .def_ro("tensor", &Copy::tensor)
       .def_ro("stride", &Copy::stride)

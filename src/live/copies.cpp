@@ -43,7 +43,8 @@ void run_copies(std::span<const Copy> copies, std::span<const FlatBuffer> source
   for (const auto& [tensor, stride, shift] : copies) {
     if (tensor >= sources.size()) fail("the plan reads tensor {} of {}", tensor, sources.size());
     if (const DType dtype = sources[tensor].dtype;
-        (dtype != target.dtype || shift != 0) && !(is_weight_dtype(dtype) && is_weight_dtype(target.dtype))) {
+        (dtype != target.dtype || shift != 0) &&
+        !(is_weight_dtype(dtype) && is_weight_dtype(target.dtype))) {
       fail("a buffer of {} cannot be cast to {}", name_of(dtype), name_of(target.dtype));
     }
     const Dims shape = {stride.lines, stride.length};

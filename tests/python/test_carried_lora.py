@@ -1,4 +1,4 @@
-"""Adapters merged into models that have no family, judged by PEFT's own merge."""
+"""Adapters merged into carried models, judged by PEFT's own merge."""
 
 import json
 import shutil
@@ -9,14 +9,16 @@ from safetensors.torch import load_file, save_file
 
 from judges import any_model, folders
 from judges.any_model_trials import assert_goes_through, assert_is_merge, train_adapter
+from judges.marks import slow
 from judges.tensors import edit_config, read_config, read_tensors
+from reloom import _core
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 LINEAR = {"target_modules": "all-linear"}
 # Conv1D; renamed stacks; fused on loading, with convolutions; towers; integers; two stacks.
-TYPES = ["gpt2", "granitemoe", "qwen3_5_moe", "gemma3", "gemma4", "deepseek_v4", "t5gemma2"]
+TYPES = ["gpt2", "qwen3_5_moe", *slow("granitemoe", "gemma3", "gemma4", "deepseek_v4", "t5gemma2")]
 
 
 @pytest.fixture(scope="module")
@@ -31,9 +33,14 @@ def base(tmp_path_factory):
     return folder
 
 
+def carrying(source):
+    """A type with no family is carried without being asked."""
+    return ["--carry"] if _core.has_family(read_config(source)["model_type"]) else []
+
+
 @pytest.mark.parametrize("model_type", TYPES)
 def test_a_type_converts_loads_and_verifies(base, model_type, tmp_path):
-    assert_goes_through(base(model_type), tmp_path)
+    assert_goes_through(base(model_type), tmp_path, *carrying(base(model_type)))
 
 
 @pytest.fixture
@@ -47,7 +54,7 @@ def adapt(tmp_path):
 def merge(run, tmp_path):
     def merge(source, *options):
         arguments = [source, tmp_path / "merged", "--to", "hf", "--lora", tmp_path / "adapter"]
-        run("convert", *arguments, "--no-fsync", *options)
+        run("convert", *arguments, "--no-fsync", *carrying(source), *options)
         return tmp_path / "merged"
 
     return merge
@@ -57,7 +64,9 @@ def merge(run, tmp_path):
 def refused(run, tmp_path):
     def refused(source, *naming):
         arguments = [source, tmp_path / "merged", "--to", "hf", "--lora", tmp_path / "adapter"]
-        folders.assert_refused(run, tmp_path, "convert", *arguments, naming=naming)
+        folders.assert_refused(
+            run, tmp_path, "convert", *arguments, *carrying(source), naming=naming
+        )
 
     return refused
 
@@ -117,7 +126,7 @@ def test_a_base_without_its_prefix_and_of_an_unknown_type(base, adapt, merge, tm
 def test_a_known_family_merges_alike_when_carried(fixtures, adapt, merge):
     source = fixtures / "hf/gpt-oss-mxfp4-square/expected"
     adapted = adapt(source, target_modules=["o_proj"], target_parameters=EXPERTS)
-    assert_is_merge(merge(source, "--carry", "--dtype", "f32"), adapted)
+    assert_is_merge(merge(source, "--dtype", "f32"), adapted)
 
 
 def test_a_square_that_nothing_speaks_for(base, fixtures, adapt, refused, tmp_path):
@@ -187,5 +196,5 @@ def test_a_small_update_that_rounding_would_lose(run, base, adapt, refused, tmp_
     adapt(base("gemma3"), target_modules=["patch_embedding", "q_proj"])
     file = tmp_path / "adapter/adapter_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"lora_alpha": 1e-3}))
-    run("convert", base("gemma3"), tmp_path / "bf16", "--to", "hf", "--dtype", "bf16")
+    run("convert", base("gemma3"), tmp_path / "bf16", "--to", "hf", "--dtype", "bf16", "--carry")
     refused(tmp_path / "bf16", "survives")

@@ -8,6 +8,7 @@ import torch
 import reloom
 from judges import mxfp4
 from judges.hf_models import TOLERANCE, assert_transformers_agrees, make_reference
+from judges.marks import slow
 from judges.megatron import save_with_megatron
 from judges.megatron_ranks import Parallel, Spec, launch
 from judges.tensors import assert_same_bits, read_tensors
@@ -78,7 +79,7 @@ def load_case(reference, checkpoint):
     }
 
 
-@pytest.mark.parametrize("parallel", SHAPES, ids=str)
+@pytest.mark.parametrize("parallel", [SPREAD, *slow(*list(SHAPES)[1:])], ids=str)
 def test_export_save_and_load(references, tmp_path, parallel):
     names, cases = SHAPES[parallel], []
     for name in names:

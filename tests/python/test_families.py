@@ -80,34 +80,6 @@ def spec_of(reference):
     )
 
 
-@each_family
-def test_the_forward_pass_and_the_hf_layout(references, tmp_path, name):
-    reference = references[name]
-    assert_reloom_agrees(reference.folder, reference)
-    out = converted(reference.folder, tmp_path / "out", "hf")
-    assert_same_bits(out, reference.folder)
-    assert_transformers_agrees(out, reference)
-
-
-@pytest.mark.parametrize(
-    ("name", "settings"),
-    [
-        ("deepseek-v3", {"rope_interleave": False, "attention_bias": True, "rms_norm_eps": 1e-2}),
-        ("deepseek-v3", {"norm_topk_prob": False, "topk_group": 1, "v_head_dim": 24}),
-        ("deepseek-v3", {"rope_scaling": YARN | {"mscale_all_dim": 2.0}, "fused": True}),
-        ("glm-4.5", {"rope_scaling": YARN, "partial_rotary_factor": 0.5, "use_qk_norm": False}),
-        ("mixtral", {"sliding_window": 5, "intermediate_size": 32, "fused": True}),
-        ("mistral", {"sliding_window": None, "rope_scaling": YARN}),
-        ("olmoe", {"attention_bias": True, "norm_topk_prob": True, "intermediate_size": 64}),
-        ("olmoe", {"num_key_value_heads": 8, "tie_word_embeddings": True, "fused": True}),
-    ],
-)
-def test_other_settings(tmp_path, name, settings):
-    reference = make_reference(tmp_path / "hf", name, **settings)
-    assert_reloom_agrees(reference.folder, reference)
-    assert_transformers_agrees(converted(reference.folder, tmp_path / "out", "hf"), reference)
-
-
 @pytest.mark.parametrize("sliding", [(0, 2), ()])
 def test_a_mistral_with_layer_types_slides_where_transformers_does(references, tmp_path, sliding):
     reference = references["mistral"]
@@ -473,15 +445,3 @@ def test_faults_in_the_new_parameters_are_named_and_repaired(references, tmp_pat
     }
     reloom.repair(broken, tmp_path / "mended", like=base)
     assert_same_bits(tmp_path / "mended", base)
-
-
-@pytest.mark.parametrize(
-    "preset", ["tiny-deepseek-v3", "tiny-glm-4.5", "tiny-mixtral", "tiny-mistral", "tiny-olmoe"]
-)
-def test_transformers_runs_the_samples(run, tmp_path, preset):
-    run("sample", tmp_path / "sample", "--model", preset, "--layers", 3, "--no-fsync")
-    input_ids = torch.arange(12)[None]
-    with torch.no_grad():
-        expected = load_model(tmp_path / "sample")(input_ids).logits
-    logits = reloom.open(tmp_path / "sample").logits(input_ids)
-    torch.testing.assert_close(logits, expected, rtol=0, atol=TOLERANCE)

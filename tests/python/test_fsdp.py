@@ -1,5 +1,7 @@
 """Wrapped and sharded transformers models, trained on gloo ranks and judged by transformers."""
 
+import functools
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ import reloom.torch
 from judges import folders
 from judges.fsdp_jobs import checkpointed, train
 from judges.hf_models import TOLERANCE, load_model, make_reference
+from judges.marks import slow
 from judges.mxfp4 import save_mxfp4
 from judges.plain_ranks import launch
 from judges.tensors import assert_same_bits, edit_config, read_tensors
@@ -52,6 +55,7 @@ def planted(home, references):
 
 @pytest.fixture(scope="module")
 def ranks(home, references, planted):
+    """Runs a case once, and gives each rank's result."""
     cases = {}
     for name, wrap in TRAINED:
         given = {"folder": references[name].folder, "ids": references[name].input_ids}
@@ -66,16 +70,21 @@ def ranks(home, references, planted):
     cases["mixed"] = ("check_mixed_precision", given)
     given = {"folder": save_mxfp4(home / "mxfp4", "gpt-oss"), "ids": reference.input_ids}
     cases["packed"] = ("train_packed", given | {"out": home / "packed"})
-    results = launch("judges.fsdp_jobs:run", 2, cases=cases)
-    assert all(isinstance(result, dict) for result in results), results
-    return results
+
+    @functools.cache
+    def ranks(key):
+        results = launch("judges.fsdp_jobs:run", 2, cases={key: cases[key]})
+        assert all(isinstance(result, dict) for result in results), results
+        return [result[key] for result in results]
+
+    return ranks
 
 
-@pytest.mark.parametrize(("name", "wrap"), TRAINED)
+@pytest.mark.parametrize(("name", "wrap"), [TRAINED[0], *slow(*TRAINED[1:])])
 def test_fifty_steps_reload_from_the_live_model_and_the_saved_one(
     ranks, references, home, name, wrap
 ):
-    first, second = (rank[name, wrap] for rank in ranks)
+    first, second = ranks((name, wrap))
     reference, out = references[name], home / f"{name}-{wrap}"
     assert len(first["losses"]) == 50 and first["losses"][-1] < first["losses"][0] / 2
     assert largest_kl(first["logits"], reference.logits) > 0.1
@@ -93,21 +102,21 @@ def test_fifty_steps_reload_from_the_live_model_and_the_saved_one(
 @pytest.mark.parametrize("number", range(len(ORDERS)))
 def test_wrappers_in_any_order(ranks, references, number):
     reference = list(references.values())[number]
-    first, second = (rank[ORDERS[number]] for rank in ranks)
+    first, second = ranks(ORDERS[number])
     assert (second["logits"] - reference.logits).abs().max() < TOLERANCE
     assert_same_bits(first["hf"], reference.folder)
     assert second["report"].cause == "none" and second["report"].logits_routed_alike
 
 
-def test_any_placement_on_a_mesh_of_two_axes(references):
+@pytest.mark.parametrize("seed", [0, *slow(1)])
+def test_any_placement_on_a_mesh_of_two_axes(references, seed):
     cases = {
-        (name, seed): ("placed_at_random", {"folder": references[name].folder, "seed": seed})
+        name: ("placed_at_random", {"folder": references[name].folder, "seed": seed})
         for name in FAMILIES
-        for seed in range(2)
     }
     results = launch("judges.fsdp_jobs:run", 4, cases=cases)
-    for name, seed in cases:
-        found, folder = results[0][name, seed], references[name].folder
+    for name in cases:
+        found, folder = results[0][name], references[name].folder
         assert_same_bits(found["hf"], folder)
         assert_same_bits(found["loaded"], dict(load_model(folder).state_dict()))
         assert found["fingerprint"] == reloom.open(folder).fingerprint()
@@ -118,7 +127,7 @@ def named(report):
 
 
 def test_the_reload_check_names_planted_faults(ranks, home):
-    reports = ranks[1]["mixed"]
+    reports = ranks("mixed")[1]
     assert (reports["turned"].same, reports["turned"].cause) == (False, "weights")
     assert named(reports["turned"]) == {("layers.1.experts.down", "transposed")}
     assert (reports["rope"].same, reports["rope"].cause) == (False, "config")
@@ -130,7 +139,7 @@ def test_the_reload_check_names_planted_faults(ranks, home):
 
 
 def test_the_reload_check_passes_a_clean_bf16_run(ranks):
-    report = ranks[1]["mixed"]["clean"]
+    report = ranks("mixed")[1]["clean"]
     assert report and report.cause in ("arithmetic", "routing"), str(report)
     assert {cause for _, cause in named(report)} == {"rounded"}
     assert 1e-7 < report.logits_routed_alike.max_kl < 0.05
@@ -257,7 +266,7 @@ def test_packed_experts_train_wrapped_and_export_unchanged(tmp_path, wrap):
 
 
 def test_packed_experts_train_under_fsdp2(ranks, references, home):
-    found, ids = ranks[0]["packed"], references["gpt-oss-square"].input_ids
+    found, ids = ranks("packed")[0], references["gpt-oss-square"].input_ids
     assert found["losses"][-1] < found["losses"][0]
     assert_experts_unchanged(home / "packed", home / "mxfp4")
     assert largest_kl(found["logits"], load_model(home / "packed")(ids).logits) < 1e-6

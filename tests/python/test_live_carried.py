@@ -14,6 +14,7 @@ import reloom.torch
 from judges import any_model, folders
 from judges.any_model_trials import train_adapter
 from judges.carried_jobs import blank, class_in
+from judges.marks import slow
 from judges.plain_ranks import launch
 from judges.tensors import edit_config, read_tensors
 from reloom.distributed import LiveModel
@@ -23,14 +24,16 @@ from reloom.sync import SGLang
 RANKS = 3
 SPREAD = [
     ("gpt2", "ddp"),
-    ("gpt2", "fsdp"),
-    ("qwen2_moe", "fsdp"),
-    ("qwen2_moe", "inner axes"),
-    ("granitemoe", "fsdp"),
-    ("qwen2_5_vl", "fsdp"),
-    ("resnet", "inner axes"),
+    ("flex_olmo", "inner axes"),
+    *slow(
+        ("gpt2", "fsdp"),
+        ("flex_olmo", "fsdp"),
+        ("granitemoeshared", "fsdp"),
+        ("qwen2_5_vl", "fsdp"),
+        ("resnet", "inner axes"),
+    ),
 ]
-TRAINED = [("resnet", "ddp"), ("resnet", "fsdp"), ("qwen2_moe", "fsdp")]
+TRAINED = [("resnet", "fsdp"), *slow(("resnet", "ddp"), ("flex_olmo", "fsdp"))]
 
 assert_equal = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
 
@@ -62,25 +65,24 @@ def folder_of(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def ranks(folder_of, tmp_path_factory):
-    """For each case, the folder that it wrote in, and what each rank saw."""
-    cases = {}
-    for kind, how in SPREAD:
-        cases[kind, how] = ("round_trip", {"folder": folder_of(kind), "how": how})
-    for kind, how in TRAINED:
-        images, ids = torch.randn(RANKS, 2, 3, 16, 16), torch.randint(100, (RANKS, 2, 8))
-        given = {"folder": folder_of(kind), "inputs": images if kind == "resnet" else ids}
-        cases["train", kind, how] = ("train", given | {"how": how})
-    cases["lack"] = ("lack_a_rank", {"folder": folder_of("gpt2")})
-    for _, case in cases.values():
-        case["out"] = tmp_path_factory.mktemp("out")
-    results = launch("judges.carried_jobs:run", RANKS, cases=cases)
-    assert all(isinstance(result, dict) for result in results), results
-    return {name: (case["out"], [r[name] for r in results]) for name, (_, case) in cases.items()}
+    """Runs a job once. Gives the folder that it wrote in, and what each rank saw."""
+
+    @functools.cache
+    def ranks(job, kind, how=None):
+        case = {"folder": folder_of(kind), "out": tmp_path_factory.mktemp("out")}
+        if how:
+            case["how"] = how
+        if job == "train":
+            images, ids = torch.randn(RANKS, 2, 3, 16, 16), torch.randint(100, (RANKS, 2, 8))
+            case["inputs"] = images if kind == "resnet" else ids
+        return case["out"], launch("judges.carried_jobs:run", RANKS, name=job, case=case)
+
+    return ranks
 
 
 @pytest.mark.parametrize(("kind", "how"), SPREAD)
 def test_ranks_give_what_save_pretrained_wrote(ranks, folder_of, kind, how):
-    (out, seen), folder = ranks[kind, how], folder_of(kind)
+    (out, seen), folder = ranks("round_trip", kind, how), folder_of(kind)
     assert isinstance(seen[0], dict), seen
     expected, state = read_tensors(folder), loaded(folder).state_dict()
     assert_equal(read_tensors(out / "saved"), expected)
@@ -96,14 +98,14 @@ def test_ranks_give_what_save_pretrained_wrote(ranks, folder_of, kind, how):
 
 @pytest.mark.parametrize(("kind", "how"), SPREAD)
 def test_their_distributed_checkpoint_converts(ranks, folder_of, kind, how):
-    out, folder = ranks[kind, how][0], folder_of(kind)
+    out, folder = ranks("round_trip", kind, how)[0], folder_of(kind)
     reloom.convert(out / "dcp", out / "converted", "hf", config=folder, fsync=False)
     assert_equal(loaded(out / "converted").state_dict(), loaded(folder).state_dict())
 
 
 @pytest.mark.parametrize(("kind", "how"), TRAINED)
 def test_a_trained_model_is_saved_with_the_first_ranks_statistics(ranks, kind, how):
-    out, seen = ranks["train", kind, how]
+    out, seen = ranks("train", kind, how)
     assert isinstance(seen[0], dict), seen
     assert_equal(read_tensors(out / "saved"), read_tensors(out / "expected"))
     for name in [name for name in seen[0]["state"] if name.endswith("running_mean")][:1]:
@@ -114,7 +116,7 @@ def test_a_trained_model_is_saved_with_the_first_ranks_statistics(ranks, kind, h
 
 
 def test_a_group_that_lacks_a_rank_saves_nothing(ranks):
-    out, seen = ranks["lack"]
+    out, seen = ranks("lack_a_rank", "gpt2")
     assert "a rank is missing" in seen[0] and seen[0] == seen[1]
     assert not list(out.iterdir())
 
@@ -124,17 +126,18 @@ def test_a_group_that_lacks_a_rank_saves_nothing(ranks):
 def test_one_process(folder_of, tmp_path, kind):
     folder = folder_of(kind)
     model, expected = loaded(folder), read_tensors(folder)
-    LiveModel(model).save(tmp_path / "live", fsync=False)
-    reloom.convert(model, tmp_path / "opened", "hf", fsync=False)
+    LiveModel(model, carry=True).save(tmp_path / "live", fsync=False)
+    reloom.convert(model, tmp_path / "opened", "hf", carry=True, fsync=False)
     for out in (tmp_path / "live", tmp_path / "opened"):
         assert_equal(read_tensors(out), expected)
         assert_equal(loaded(out).state_dict(), model.state_dict())
     other = blank(folder)
-    live = LiveModel(other.state_dict, folder)
+    live = LiveModel(other.state_dict, folder, carry=True)
     live.load(folder)
     assert_equal(other.state_dict(), model.state_dict())
-    assert live.fingerprint() == reloom.open(folder).fingerprint()
-    assert_equal(reloom.torch.load(folder).state_dict(), model.state_dict())
+    carried = reloom.open(folder, carry=True)
+    assert live.fingerprint() == carried.fingerprint()
+    assert_equal(reloom.torch.load(carried).state_dict(), model.state_dict())
 
 
 def test_a_checkpoint_loads_under_any_names_that_transformers_takes(folder_of, tmp_path):
@@ -186,7 +189,7 @@ EXPERT = "model.layers.1.mlp.experts.{}.up_proj.weight"
     ],
 )
 def test_a_faulty_checkpoint_is_named_and_not_loaded(folder_of, tmp_path, fault, cause, words):
-    folder = folder_of("qwen2_moe")
+    folder = folder_of("flex_olmo")
     bad = folders.copy(folder, tmp_path / "bad")
     edits = {
         "changed": {EXPERT.format(2): read_tensors(folder)[EXPERT.format(2)] + 1},
@@ -261,7 +264,7 @@ def _spoil_f64(model):
     ],
 )
 def test_what_would_not_load_is_not_saved(folder_of, tmp_path, edit, words):
-    model = loaded(folder_of("qwen2_moe"))
+    model = loaded(folder_of("flex_olmo"))
     edit(model)
     with pytest.raises(reloom.Error, match=words):
         LiveModel(model).save(tmp_path / "out")
@@ -270,7 +273,7 @@ def test_what_would_not_load_is_not_saved(folder_of, tmp_path, edit, words):
 
 def test_a_cast_leaves_integers_and_what_the_class_keeps_in_f32(folder_of, tmp_path):
     folder = folder_of("deepseek_v4")
-    live = LiveModel(loaded(folder))
+    live = LiveModel(loaded(folder), carry=True)
     live.save(tmp_path / "out", dtype="bf16")
     class_in(folder).from_pretrained(folder, dtype=torch.bfloat16).save_pretrained(tmp_path / "hf")
     expected = read_tensors(tmp_path / "hf")
@@ -305,7 +308,7 @@ def test_a_known_type_can_be_carried(fixtures, tmp_path):
 
 
 def test_what_needs_a_family_says_so(folder_of, start_engine, generations):
-    folder = folder_of("qwen2_moe")
+    folder = folder_of("flex_olmo")
     weights, live = reloom.open(folder), LiveModel(loaded(folder))
     engine = SGLang(start_engine(generations("qwen3-moe-mixed")[0]).url)
     for call in [

@@ -124,10 +124,11 @@ class Trial:
         return done.returncode != 0
 
 
-def test_200_runs_that_seeded_faults_stop(command, home, right, tmp_path):
+@pytest.mark.parametrize("runs", [25, pytest.param(200, marks=pytest.mark.slow)])
+def test_runs_that_seeded_faults_stop(command, home, right, tmp_path, runs):
     calls, stopped = {}, 0
     for seed in range(400):
-        if stopped == 200:
+        if stopped == runs:
             break
         draw = random.Random(seed)
         memory = draw.choice(["1MB", "1MB", "16MB"])
@@ -147,7 +148,7 @@ def test_200_runs_that_seeded_faults_stop(command, home, right, tmp_path):
             stopped += trial.fail_and_resume(*faults)
         except AssertionError as error:
             raise AssertionError(f"seed {seed}: {shape} {memory} {faults}") from error
-    assert stopped == 200
+    assert stopped == runs
 
 
 @pytest.mark.parametrize("kind", ["kill", "eio", "eio-on"])

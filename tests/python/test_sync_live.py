@@ -6,6 +6,7 @@ import pytest
 
 import reloom
 from judges.engine_launcher import UNFINISHED, same_as_fresh_load
+from judges.marks import slow
 from judges.megatron_ranks import Parallel, launch
 from reloom.sync import SGLang
 
@@ -14,7 +15,7 @@ FAMILIES = ["gpt-oss-square", "qwen3-moe"]
 SPREAD = Parallel(tp=2, pp=2, ep=2)
 
 
-@pytest.mark.parametrize("parallel", [SPREAD, Parallel(pp=2, ep=4)], ids=str)
+@pytest.mark.parametrize("parallel", [SPREAD, *slow(Parallel(pp=2, ep=4))], ids=str)
 def test_after_each_step_the_engine_equals_a_fresh_load(start_engine, generations, parallel):
     cases = [
         {"steps": steps, "engines": [start_engine(first, tp_size=2)]}
@@ -63,7 +64,7 @@ def test_no_rank_sends_what_an_engine_would_hold_as_nan_or_infinity(start_engine
     assert engines[0].holds(first)
 
 
-@pytest.mark.parametrize("victim", [0, 3], ids=["the sender", "another"])
+@pytest.mark.parametrize("victim", [0, *slow(3)], ids=["the sender", "another"])
 def test_a_dead_rank_leaves_the_engine_paused(start_engine, generations, tmp_path, victim):
     first, second, _ = generations(FAMILIES[0])
     engine = start_engine(first)

@@ -31,6 +31,7 @@ def answer(folder):
     return tokenizer.decode(tokens[0])
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_smollm2_through_megatron(tmp_path):
     try:

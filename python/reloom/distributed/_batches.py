@@ -75,7 +75,10 @@ class Copies:
             return []
         if not all(_passes(_try_copy, device, *group) for group in groups):
             return []
-        return [(form, dtypes, _triton().copy_table(moves, form)) for (form, dtypes, _), moves in groups.items()]
+        return [
+            (form, dtypes, _triton().copy_table(moves, form))
+            for (form, dtypes, _), moves in groups.items()
+        ]
 
 
 class Digests:

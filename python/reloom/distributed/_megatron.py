@@ -121,7 +121,9 @@ def _language_model(chunk: Any) -> Any:
 
 
 def is_megatron(module: Any) -> bool:
-    return all(hasattr(_language_model(module), name) for name in ("decoder", "pre_process", "config"))
+    return all(
+        hasattr(_language_model(module), name) for name in ("decoder", "pre_process", "config")
+    )
 
 
 def _unwrap(chunk: Any) -> Any:
@@ -131,7 +133,7 @@ def _unwrap(chunk: Any) -> Any:
         inner = inner.module
     if not is_megatron(inner):
         raise Error(
-            "the model should be a Megatron language model, a transformers or Automodel model with its "
+            "the model should be Megatron's, a transformers or Automodel model with its "
             f"head, a dict of its tensors, or a list of those, not {type(chunk).__name__}"
         )
     return inner
@@ -203,7 +205,9 @@ def _counted_places(chunks: Sequence[Mapping[str, Any]], state: Any, current: Ro
     return places
 
 
-def _stated_places(parallel: MegatronParallel, model: _core.Model, names: list[str], current: Round) -> list[Place]:
+def _stated_places(
+    parallel: MegatronParallel, model: _core.Model, names: list[str], current: Round
+) -> list[Place]:
     rank, size = current.rank, current.size
     places = parallel._core().places(model, rank, size, names)
     etp, stage = parallel.etp or parallel.tp, rank // (size // parallel.pp)

@@ -24,7 +24,10 @@ def digest(moves: Sequence[Move], sources: Sequence[torch.Tensor], sums: torch.T
         rows, columns = (
             torch.arange(a.size, device=sums.device) * a.target_step for a in move.axes
         )
-        starts, values = rows[:, None] + move.target_start, source_values(move, sources[move.source])
+        starts, values = (
+            rows[:, None] + move.target_start,
+            source_values(move, sources[move.source]),
+        )
         band = max(1, _DIGEST_VALUES // len(columns))
         for first, part in zip(starts.split(band), values.split(band), strict=True):
             sums[move.target] += _hashes(first + columns, part).sum()

@@ -53,7 +53,9 @@ class Table:
         rows, columns, warps = self._tile
         # There is no arithmetic to fuse, but Triton warns if it is not told.
         options = {"num_warps": warps, "enable_fp_fusion": False}
-        kernel[(self._tiles,)](numbers, self._count, *arguments, self._shift, rows, columns, **options)
+        kernel[(self._tiles,)](
+            numbers, self._count, *arguments, self._shift, rows, columns, **options
+        )
 
 
 def copy_table(moves: Sequence[Move], form: Form) -> Table:

@@ -91,7 +91,9 @@ def test_per_rank_tensors_and_files_are_joined(built, parallel, tmp_path):
         return _folder_of_rank(parallel), state
 
     ranks = bridge.on_ranks(job, parallel)
-    sizes = {k: v for k, v in dataclasses.asdict(parallel).items() if k in ("tp", "pp", "ep", "etp")}
+    sizes = {
+        k: v for k, v in dataclasses.asdict(parallel).items() if k in ("tp", "pp", "ep", "etp")
+    }
     states = [state for _, state in ranks]
     joined = reloom.from_megatron_ranks(states, built.folder, reloom.MegatronParallel(**sizes))
     assert_same_bits(dict(joined.tensors()), read_tensors(built.folder))

@@ -13,8 +13,15 @@ import transformers
 from judges import any_model
 from judges.any_model_exceptions import NOT_BUILT
 from judges.any_model_trials import assert_goes_through, assert_is_merge, reloom, train_adapter
+from reloom._core import has_family
 
 BUILT = [name for name in any_model.TYPES if name not in NOT_BUILT]
+# Each as it opens by default, and one that has a family as carried too.
+each_way = pytest.mark.parametrize(
+    ("model_type", "options"),
+    [pytest.param(name, [], id=name) for name in BUILT]
+    + [pytest.param(name, ["--carry"], id=f"{name}-carried") for name in BUILT if has_family(name)],
+)
 
 
 @pytest.fixture(scope="session")
@@ -29,9 +36,9 @@ def checkpoint(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("model_type", BUILT)
-def test_it_converts_loads_and_verifies(checkpoint, model_type, tmp_path):
-    assert_goes_through(checkpoint(model_type), tmp_path)
+@each_way
+def test_it_converts_loads_and_verifies(checkpoint, model_type, options, tmp_path):
+    assert_goes_through(checkpoint(model_type), tmp_path, *options)
 
 
 @pytest.mark.parametrize("model_type", NOT_BUILT)
@@ -56,15 +63,17 @@ def _embedding(model):
 
 @pytest.mark.filterwarnings("ignore:::peft")
 @pytest.mark.parametrize("targets", [_everything, _embedding])
-@pytest.mark.parametrize("model_type", BUILT)
-def test_a_merge_is_pefts_or_is_refused(checkpoint, model_type, targets, tmp_path):
+@each_way
+def test_a_merge_is_pefts_or_is_refused(checkpoint, model_type, options, targets, tmp_path):
     source, merged = checkpoint(model_type), tmp_path / "merged"
     model = any_model.load(source)
     try:
         adapted = train_adapter(model, tmp_path / "adapter", **targets(model))
     except (ValueError, NotImplementedError, AttributeError) as error:
         pytest.skip(f"PEFT cannot adapt it: {error}")
-    result = reloom("convert", source, merged, "--to", "hf", "--lora", tmp_path / "adapter")
+    result = reloom(
+        "convert", source, merged, "--to", "hf", "--lora", tmp_path / "adapter", *options
+    )
     if result.returncode == 0:
         assert_is_merge(merged, adapted)
     else:

@@ -22,15 +22,25 @@ def succeed(*args, code=0):
     return result.stdout
 
 
-def assert_goes_through(source, work):
+def assert_goes_through(source, work, *options):
     """Into small shards that transformers takes for the same model, and in which a change shows."""
     output = work / "output"
     size = sum(file.stat().st_size for file in source.glob("model*.safetensors"))
-    succeed("convert", source, output, "--to", "hf", "--max-shard-size", size // 4, "--no-fsync")
+    succeed(
+        "convert",
+        source,
+        output,
+        "--to",
+        "hf",
+        "--max-shard-size",
+        size // 4,
+        "--no-fsync",
+        *options,
+    )
     assert len(list(output.glob("model-*.safetensors"))) >= 2
     any_model.assert_same_model(output, source)
-    succeed("verify", output)
-    succeed("verify", source, output)
+    succeed("verify", output, *options)
+    succeed("verify", source, output, *options)
 
     tensors = read_tensors(output)
     chooser = random.Random(source.name)
@@ -39,10 +49,12 @@ def assert_goes_through(source, work):
     place = chooser.randrange(len(values))
     values[place] = 1 if values[place] == 0 else 0
     folders.write_shards(output, tensors)
-    findings = json.loads(succeed("verify", source, output, "--json", code=1))["findings"]
+    findings = json.loads(succeed("verify", source, output, "--json", *options, code=1))["findings"]
     [named] = {finding["parameter"] for finding in findings}
     # A family has names of its own for its parameters.
-    assert named == name or not json.loads(succeed("inspect", source, "--json")).get("carried")
+    assert named == name or not json.loads(succeed("inspect", source, "--json", *options)).get(
+        "carried"
+    )
 
 
 def train_adapter(model, folder, **settings):

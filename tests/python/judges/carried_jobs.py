@@ -16,15 +16,12 @@ import reloom
 from reloom.distributed import LiveModel
 
 
-def run(rank, cases):
+def run(rank, name, case):
     torch.set_num_threads(1)
-    results = {}
-    for name, (job, case) in cases.items():
-        try:
-            results[name] = globals()[job](rank, **case)
-        except reloom.Error as error:  # Every rank has it, so the next case can run.
-            results[name] = str(error)
-    return results
+    try:
+        return globals()[name](rank, **case)
+    except reloom.Error as error:
+        return str(error)
 
 
 def class_in(folder):

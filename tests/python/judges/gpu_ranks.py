@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from judges.megatron_ranks import RankError
+from judges.megatron_ranks import PRELOADED, RankError
 
 TIME_LIMIT_S = 150
 _SETTINGS = {
@@ -79,7 +79,7 @@ def launch(job, world, **case):
     `job` is a "module:function" name, and `case` includes the `device`.
     """
     # The fork server is the one that Megatron's ranks use, and it hides any GPU.
-    multiprocessing.set_forkserver_preload(["judges.megatron_jobs"])
+    multiprocessing.set_forkserver_preload(PRELOADED)
     context = multiprocessing.get_context("spawn" if case["device"] == "cuda" else "forkserver")
     with tempfile.TemporaryDirectory() as name:
         scratch, ranks = Path(name), []

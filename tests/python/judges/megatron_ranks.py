@@ -17,6 +17,8 @@ from pathlib import Path
 import torch
 
 TIME_LIMIT_S = 600
+# What the fork server imports, once for all ranks.
+PRELOADED = ["judges.megatron_jobs", "judges.fsdp_jobs", "transformers.modeling_layers"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +93,7 @@ def launch(job, cases, parallel):
     that has done so already gives the function, and is forked itself.
     """
     context = multiprocessing.get_context("fork" if callable(job) else "forkserver")
-    multiprocessing.set_forkserver_preload(["judges.megatron_jobs"])
+    multiprocessing.set_forkserver_preload(PRELOADED)
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         torch.save(cases, scratch / "cases")

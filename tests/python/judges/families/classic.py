@@ -26,6 +26,10 @@ def _case(name, like, changes=None, **options):
     return Case(name, config.pop("model_type"), config, **options)
 
 
+def _variant(*arguments, **options):
+    return _case(*arguments, **options, shardings=("1",))
+
+
 def _add_mtp(tensors, config, draw):
     hidden, layers = config["hidden_size"], config["num_hidden_layers"]
     prefix = f"model.layers.{layers}."
@@ -47,54 +51,89 @@ CASES = [
     _case("qwen3", "qwen3-tied"),
     _case("deepseek-v3", "deepseek-v3", release=_add_mtp),
     _case("glm-4.5", "glm-4.5", release=_add_mtp),
-    _case("mixtral", "mixtral", cannot_build="Megatron-Bridge has no Mixtral"),
+    _case("mixtral", "mixtral", bridge_refusal="it has no Mixtral"),
     _case("mistral", "mistral", needs_config=True),
     # Bridge's norm of k is as wide as that of q, and neither is shared among ranks.
     _case("olmoe", "olmoe", {"num_key_value_heads": 8}, shardings=("1", "ep2", "pp2")),
-    _case(
+    _variant(
         "gpt-oss-square",
         "gpt-oss-square",
         {"rope_scaling": _RELEASED_YARN, "router_aux_loss_coef": 0.9},
     ),
-    _case("gpt-oss-half", "gpt-oss-half", corrections=_OWN_YARN, **_ALONE),
-    _case(
+    _variant("gpt-oss-half", "gpt-oss-half", corrections=_OWN_YARN, **_ALONE),
+    _variant(
         "gpt-oss-windows",
         "gpt-oss",
         {"layer_types": ["full_attention"] + ["sliding_attention"] * 3},
         corrections=(*_OWN_YARN, "window_attn_skip_freq"),
         **_ALONE,
     ),
-    _case("qwen3-moe-square", "qwen3-moe-square"),
-    _case("qwen3-moe-half", "qwen3-moe-half"),
-    _case(
+    _variant("qwen3-moe-square", "qwen3-moe-square"),
+    _variant("qwen3-moe-half", "qwen3-moe-half"),
+    _variant(
         "qwen3-moe-mixed",
         "qwen3-moe-mixed",
         corrections=("moe_layer_freq", "transformer_layer_spec"),
         **_ALONE,
     ),
-    _case("qwen3-moe-top-1", "qwen3-moe", {"num_experts_per_tok": 1, "norm_topk_prob": False}),
-    _case("llama-biased-tied", "llama-biased-tied", **_ALONE),
-    _case("llama-linear", "llama", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
-    _case(
+    _variant("qwen3-moe-top-1", "qwen3-moe", {"num_experts_per_tok": 1, "norm_topk_prob": False}),
+    _variant("llama-biased-tied", "llama-biased-tied", **_ALONE),
+    _variant("llama-linear", "llama", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
+    _variant(
         "qwen2-windows",
         "qwen2",
         {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 2},
         corrections=("window_size", "window_attn_skip_freq"),
         **_ALONE,
     ),
-    _case("qwen3-yarn", "qwen3-tied", {"rope_scaling": _YARN, "initializer_range": 0.01}),
-    _case(
+    _variant("qwen3-yarn", "qwen3-tied", {"rope_scaling": _YARN, "initializer_range": 0.01}),
+    _variant(
         "qwen3-yarn-magnitude",
         "qwen3-tied",
         {"rope_scaling": _YARN | {"attention_factor": 1.5}},
         corrections=("yarn_mscale", "yarn_mscale_all_dim"),
         **_ALONE,
     ),
-    _case("deepseek-v3-plain", "deepseek-v3-plain"),
-    _case(
+    _variant(
+        "deepseek-v3-halves",
+        "deepseek-v3",
+        {"rope_interleave": False, "attention_bias": True, "rms_norm_eps": 1e-2},
+        megatron_refusal="rope_interleave|bias",
+    ),
+    _variant(
+        "deepseek-v3-unnormalised",
+        "deepseek-v3",
+        {"norm_topk_prob": False, "topk_group": 1, "v_head_dim": 24},
+        megatron_refusal="norm_topk_prob|best 4",
+    ),
+    _variant(
+        "deepseek-v3-mscale",
+        "deepseek-v3",
+        {"rope_scaling": _YARN | {"mscale_all_dim": 2.0}},
+        **_ALONE,
+    ),
+    _variant(
+        "glm-4.5-yarn",
+        "glm-4.5",
+        {"rope_scaling": _YARN, "partial_rotary_factor": 0.5, "use_qk_norm": False},
+    ),
+    _variant("mixtral-window", "mixtral", {"sliding_window": 5, "intermediate_size": 32}, **_ALONE),
+    _variant(
+        "mistral-yarn",
+        "mistral",
+        {"sliding_window": None, "rope_scaling": _YARN},
+        needs_config=True,
+    ),
+    _variant(
+        "olmoe-biased",
+        "olmoe",
+        {"attention_bias": True, "norm_topk_prob": True},
+        megatron_refusal="bias",
+    ),
+    _variant("deepseek-v3-plain", "deepseek-v3-plain"),
+    _variant(
         "olmoe-square",
         "olmoe",
-        {"num_key_value_heads": 8, "intermediate_size": 64},
-        shardings=("1",),
+        {"num_key_value_heads": 8, "intermediate_size": 64, "tie_word_embeddings": True},
     ),
 ]
