@@ -91,8 +91,8 @@ void require_complete(const Targets& targets, const Model& model,
       // transformers 5 has no module for each expert, so a name such as up_proj may save none.
       const std::string module = module_of(tensor->name);
       const bool by_leaf = targets.saves_module(module.substr(module.rfind('.') + 1));
-      const bool optional =
-          parameter.keep_f32 || (is_one_expert && by_leaf && !replaced.has_experts());
+      const bool optional = (parameter.keep_f32 && parameter.bias) ||
+                            (is_one_expert && by_leaf && !replaced.has_experts());
       if (!optional && !replaced.has_all(*tensor)) omitted.saved.push_back(tensor->name);
     } else if (targets.has_parameter(tensor->name)) {
       omitted.parameters.push_back(tensor->name);

@@ -19,8 +19,9 @@ constexpr int64_t kLargestSide = 1024;
 constexpr double kLeastCorrelation = 0.999;
 
 bool declares_blocks(const Json& settings) {
-  return optional_value<std::string>(settings, "quant_method") == "fp8" &&
-         optional_value<std::string>(settings, "fmt").value_or("e4m3") == "e4m3" &&
+  if (optional_value<std::string>(settings, "quant_method") != "fp8") return false;
+  const auto format = optional_value<std::string>(settings, "fmt").value_or("e4m3");
+  return (format == "e4m3" || format == "float8_e4m3fn") &&
          optional_value<std::string>(settings, "activation_scheme").value_or("dynamic") ==
              "dynamic" &&
          find_value(settings, "weight_block_size") != nullptr;

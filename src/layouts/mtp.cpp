@@ -20,11 +20,12 @@ int64_t declared_count(const Settings& settings, const Json& config) {
 
 Settings with_named_mtp(Settings settings, const Stem& stem, Tables tables, const HasTensor& has) {
   const auto first = static_cast<int>(stem.numbered_on ? settings[kLayers] : 0);
+  const int step = stem.layer_a_module && stem.inner.empty() ? kModulesInMtpLayer : 1;
   const auto has_part = [&](int number, std::string_view part) {
     const Place* place = find_place(tables, part);
     // A name outside the layers can be the first layer's alone.
     if (place == nullptr || (number > 0 && place->names.starts_with('/'))) return false;
-    const auto prefixes = prefixes_of({.name = "", .layer = number}, stem, first + number);
+    const auto prefixes = prefixes_of({.name = "", .layer = number}, stem, first + number * step);
     return std::ranges::any_of(spellings(prefixes, Placed{*place, {}}.names()), has);
   };
   // Either tensor is enough, so that the other is reported if it is missing.
@@ -64,8 +65,12 @@ Settings with_declared_mtp(Settings settings, const Json& config) {
   const int64_t count = declared_count(settings, config);
   if (count > kMostLayers) fail("'{}' is {}, over the limit of {}", kCountKey, count, kMostLayers);
   settings.set(kMtpLayers, count);
-  settings.set(kMtpVocabulary, count > 0);
+  settings.set(kMtpVocabulary, count > 0 && can_repeat_vocabulary(settings));
   return settings;
+}
+
+bool can_repeat_vocabulary(const Settings& settings) {
+  return can_have_mtp(settings) && find_place({settings.family->hf}, "mtp.embedding") != nullptr;
 }
 
 void write_mtp_count(const Model& model, const Layout& layout, Json& config) {

@@ -26,6 +26,9 @@ Settings with_megatron_mtp(Settings settings, const HasTensor& has);
 // With the MTP layers that a release with this config would have.
 Settings with_declared_mtp(Settings settings, const Json& config);
 
+// Whether the family has names for copies of the embedding and the head in them.
+bool can_repeat_vocabulary(const Settings& settings);
+
 // Makes the config name as many as the layout holds.
 void write_mtp_count(const Model& model, const Layout& layout, Json& config);
 

@@ -1,6 +1,7 @@
 #include "layouts/resolver.h"
 
 #include "models/module.h"
+#include "models/modules/mtp.h"
 
 namespace reloom {
 namespace {
@@ -88,7 +89,13 @@ std::optional<size_t> second_of_pair(const Model& model, size_t parameter) {
 }
 
 int layer_number(const Model& model, const Parameter& parameter, const Stem& stem) {
-  if (stem.layer_a_module && stem.inner.empty()) return parameter.block;
+  if (stem.layer_a_module && stem.inner.empty()) {
+    if (!parameter.is_mtp()) return parameter.block;
+    // What stands around a layer's modules goes with the nearer of them.
+    const int nearer = parameter.local_name() == "mtp.final_norm" ? kModulesInMtpLayer - 1 : 0;
+    return (parameter.layer - model.layers()) * kModulesInMtpLayer +
+           (parameter.block == kNoLayer ? nearer : parameter.block);
+  }
   return parameter.layer - (parameter.is_mtp() && !stem.numbered_on ? model.layers() : 0);
 }
 

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "layouts/hf.h"
+#include "layouts/mtp.h"
 #include "layouts/shard.h"
 #include "models/modules/mtp.h"
 #include "models/modules/rope.h"
@@ -33,7 +34,7 @@ std::map<std::string, int> router_modules(const Model& model) {
 
 std::map<std::string, std::string> mtp_tables(const Model& model) {
   std::map<std::string, std::string> tables;
-  if (model.layers(Tower::kMtp) == 0) return tables;
+  if (model.layers(Tower::kMtp) == 0 || !can_repeat_vocabulary(model.settings())) return tables;
   Settings settings = model.settings();
   settings.set(kMtpVocabulary, true);
   const Model repeating(settings);

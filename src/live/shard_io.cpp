@@ -61,7 +61,9 @@ ShardLoader::ShardLoader(std::shared_ptr<const Source> source, const Model& mode
       continue;
     }
     const bool needs_f32 = std::ranges::any_of(stored.pieces, [&](const Piece& piece) {
-      return piece.parameter != Piece::kPadding && stored_model[piece.parameter].keep_f32;
+      if (piece.parameter == Piece::kPadding) return false;
+      // Trainers hold a router's matrix in the dtype of the others.
+      return stored_model[piece.parameter].keep_f32 && !stored_model[piece.parameter].is_matrix();
     });
     if (needs_f32 && held != DType::kF32 &&
         held != plain_output_tensor(*source_, stored, std::nullopt).dtype) {

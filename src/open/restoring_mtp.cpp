@@ -84,7 +84,8 @@ void add_mtp_of(const Checkpoint& base, Checkpoint& checkpoint) {
 
 bool should_share_vocabulary(const Settings& settings, std::span<const fs::path> config_folders,
                              const Supplied& supplied) {
-  if (settings[kMtpLayers] == 0 || settings[kMtpVocabulary]) return false;
+  if (settings[kMtpLayers] == 0 || settings[kMtpVocabulary] || !can_repeat_vocabulary(settings))
+    return false;
   const ModelDescription start = with_held_mtp({std::make_shared<const Model>(settings), {}},
                                                starting_names(config_folders, supplied));
   const Settings& had = start.model->settings();

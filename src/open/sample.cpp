@@ -126,7 +126,8 @@ Container random_container(const Model& model, const Layout& layout, std::uint64
     auto& curve = curves[{mean, deviation}];
     if (!curve) curve = std::make_shared<Table>(bell_curve(mean, deviation));
     // Two bf16 values make an f32 that is near the second.
-    add(stored.name, parameter.keep_f32 ? DType::kF32 : DType::kBF16, stored.shape, curve);
+    add(stored.name, parameter.keep_f32 ? DType::kF32 : DType::kBF16,
+        stored.declared.value_or(stored.shape), curve);
   }
   return container;
 }

@@ -115,6 +115,15 @@ void Mlp::add(int layer, const Activations& normed, Activations& sum) {
   }
   if (model().find(layer, "shared.up")) run(layer, "shared", {&all, 1}, normed, sum);
   const std::vector<Expert> experts = route(layer);
+  if (!model().find(layer, "latent.in")) return run_in_batches(layer, experts, normed, sum);
+  project(layer, "latent.in", latent_in_);
+  latent_sum_.zeros(latent_in_.count(), latent_in_.width());
+  run_in_batches(layer, experts, latent_in_, latent_sum_);
+  add_projection(layer, "latent.out", latent_sum_, sum);
+}
+
+void Mlp::run_in_batches(int layer, std::span<const Expert> experts, const Activations& normed,
+                         Activations& sum) {
   for (std::span<const Expert> left = experts; !left.empty();) {
     size_t count = 0;
     for (size_t visits = 0; count < left.size() && visits < kBatchVisits; ++count) {
@@ -188,7 +197,7 @@ void Mlp::run(int layer, std::string_view module, std::span<const Expert> expert
   }
   gates_.resize(std::ssize(rows), width);
   ups_.resize(std::ssize(rows), width);
-  out_.resize(std::ssize(rows), a.hidden);
+  out_.resize(std::ssize(rows), sum.width());
 
   // `values` gives the values of a row.
   const auto apply = [&](size_t parameter, int64_t length, Activations& out, Activations* up_out,
@@ -207,9 +216,9 @@ void Mlp::run(int layer, std::string_view module, std::span<const Expert> expert
   };
   const auto visitor = [&](int64_t row) { return normed.row(rows[row].visit.token); };
   if (a.activation == Architecture::Activation::kSquared) {
-    apply(up, a.hidden, ups_, nullptr, visitor);
+    apply(up, normed.width(), ups_, nullptr, visitor);
   } else {
-    apply(matrix("gate"), a.hidden, gates_, &ups_, visitor);
+    apply(matrix("gate"), normed.width(), gates_, &ups_, visitor);
   }
   apply(matrix("down"), width, out_, nullptr, [&](int64_t row) {
     activate(a, gates_.row(row), {ups_.row(row), static_cast<size_t>(width)});

@@ -26,6 +26,8 @@ class Mlp final : public Step {
 
   // Only the experts that some token of the input chose, in order.
   std::vector<Expert> route(int layer);
+  void run_in_batches(int layer, std::span<const Expert> experts, const Activations& normed,
+                      Activations& sum);
   // `module` is what the names of its matrices start with.
   void run(int layer, std::string_view module, std::span<const Expert> experts,
            const Activations& normed, Activations& sum);
@@ -35,6 +37,9 @@ class Mlp final : public Step {
   Activations gates_;
   Activations ups_;
   Activations out_;
+  // A row for each token, where experts have a space of their own.
+  Activations latent_in_;
+  Activations latent_sum_;
 };
 
 }  // namespace reloom

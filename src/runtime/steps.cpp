@@ -8,11 +8,16 @@
 #include "models/modules/attention_gate.h"
 #include "models/modules/centred_norms.h"
 #include "models/modules/latent_attention.h"
+#include "models/modules/latent_experts.h"
+#include "models/modules/mamba.h"
 #include "models/modules/mtp.h"
+#include "models/modules/multipliers.h"
+#include "models/modules/no_positions.h"
 #include "models/modules/rope.h"
 #include "models/modules/shared_gate.h"
 #include "runtime/attention.h"
 #include "runtime/latent_attention.h"
+#include "runtime/mamba.h"
 #include "runtime/mlp.h"
 #include "runtime/stream.h"
 
@@ -38,9 +43,13 @@ constexpr auto kComputed = std::to_array<Computed>({
     {modules::centred_norms},
     {modules::decoder},
     {modules::latent_attention, construct<Step, LatentAttention>},
+    {modules::latent_experts},
+    {modules::mamba, construct<Step, Mamba>},
     {modules::mlp, construct<Step, Mlp>},
     {modules::moe, construct<Step, Mlp>},
     {modules::mtp},
+    {modules::multipliers},
+    {modules::no_positions},
     {modules::rope},
     {modules::shared_gate},
 });

@@ -110,7 +110,8 @@ std::optional<Fault> judge_vector(const Parameter& parameter, const Moments& mom
   constexpr double kLeastDeviation = 0.05;
   constexpr double kStandardErrors = 6;
   // Load balancing sets a router's correction, whatever it was.
-  if ((parameter.use == Use::kRouter && parameter.keep_f32) || moments.count < kShortestVector)
+  if ((parameter.use == Use::kRouter && parameter.bias && parameter.keep_f32) ||
+      moments.count < kShortestVector)
     return std::nullopt;
   const auto [narrow, wide] = std::minmax(moments.squares[0], moments.squares[1]);
   const double r = moments.correlation();

@@ -133,7 +133,8 @@ void check_mended(const Source& mended, CheckedReader& base, const Diagnosis& di
     if (!found) continue;
     const Parameter& parameter = model[found->parameter];
     // A router's rows were each looked for already.
-    if (moves_values(*found) && (parameter.use != Use::kRouter || parameter.keep_f32)) {
+    const bool is_correction = parameter.bias && parameter.keep_f32;
+    if (moves_values(*found) && (parameter.use != Use::kRouter || is_correction)) {
       pairs.push_back({found->parameter, base.source().model().index(parameter.name)});
     }
   }

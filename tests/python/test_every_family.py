@@ -38,7 +38,10 @@ def assert_reads_back(root, source, built, tmp_path):
         if built.case.needs_config and "--config" in str(error):
             return
         raise
-    assert_same_bits(untold, source)
+    if built.case.read_as:
+        assert read_config(untold)["model_type"] == built.case.read_as
+    else:
+        assert_same_bits(untold, source)
     if source == built.folder:
         assert_reloom_agrees(root, built)
         assert_transformers_agrees(untold, built)

@@ -147,6 +147,7 @@ LayerKeys stored_layer_keys(const Model& model, bool rootless, const HasTensor& 
     if (parameter.per_expert) key = within_experts(key, "experts.0.");
     key.insert(0, prefixes_of(parameter, stem, layer_number(model, parameter, stem)).front());
     if (placed->place.split == Split::kEachPart && has(key + "_w")) return LayerKeys::kSingleton;
+    if (parameter.per_expert && has(key)) return LayerKeys::kSingleton;  // It has no gate.
     if (has(key)) keys = by_layer;
   }
   return keys;

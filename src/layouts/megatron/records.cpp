@@ -3,7 +3,9 @@
 #include <set>
 #include <tuple>
 
+#include "layouts/megatron/hybrid.h"
 #include "layouts/megatron/layout.h"
+#include "models/family.h"
 #include "models/module.h"
 
 namespace reloom {
@@ -45,6 +47,11 @@ class ExtraStateKeys {
     result_.push_back(fmt::format("{}{}._extra_state/shard_0_1",
                                   megatron_stem(model_, Tower::kMain, keys_).root,
                                   norm.substr(0, norm.rfind('.'))));
+    // A GPT model drops this one.
+    if (is_hybrid(model_, keys_)) {
+      result_.push_back(fmt::format("{}output_layer._extra_state/shard_0_1",
+                                    megatron_family(model_).megatron.root));
+    }
     std::set<std::tuple<Tower, int, const Module*>> seen;
     for (size_t index = 0; index < model_.parameters().size(); ++index) {
       const Parameter& parameter = model_[index];

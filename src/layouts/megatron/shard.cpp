@@ -18,6 +18,17 @@ Range part_of(int64_t size, const Share& share, std::string_view what) {
   return {size / share.count * share.index, size / share.count};
 }
 
+// With more ranks than groups, neighbours hold the same one.
+Share among_groups(Share share, int64_t groups) {
+  if (share.count <= groups) return share;
+  if (share.count % groups != 0) {
+    fail("{} ranks cannot be shared equally among {} groups of heads", share.count, groups);
+  }
+  share.index /= share.count / groups;
+  share.count = groups;
+  return share;
+}
+
 // What lies in that range of one axis, as a tensor of its own.
 StoredTensor slice(StoredTensor tensor, size_t axis, const Range& range) {
   Box box = Box::whole(tensor.shape);
@@ -147,6 +158,12 @@ class RankBuilder {
       const int64_t ranks = std::max<int64_t>(share.count, 1);
       const int64_t local = held == shapes_.end() || held->second.empty() ? 0 : held->second[0];
       pad_rows(whole, checked_mul(std::max(local, ceil_div(whole.shape[0], ranks)), ranks));
+    }
+    if (split == Split::kGroups) {
+      const Range own =
+          part_of(whole.shape[0], among_groups(share, model_.settings()[*placed.place.groups]),
+                  "rows of " + name);
+      return slice(std::move(whole), 0, own);
     }
     const bool by_rows =
         split == Split::kRows || split == Split::kVocabulary ||

@@ -40,13 +40,18 @@ void read_heads(const Json& config, Settings& s) {
   size_or(kHeadDim, s[kHidden] / s[kHeads]);
 }
 
-void read_layer_types(const Json& config, LayerType other, Settings& s) {
-  const Json* types = find_value(config, kLayerTypes.name);
-  if (types == nullptr) return;
-  if (!types->is_array() || std::ssize(*types) != s[kLayers]) {
-    fail("'layer_types' should list {} layers, as 'num_hidden_layers' says, but is {}", s[kLayers],
-         json_brief(*types));
+const Json* find_layer_list(const Json& config, std::string_view name, const Settings& s) {
+  const Json* list = find_value(config, name);
+  if (list != nullptr && (!list->is_array() || std::ssize(*list) != s[kLayers])) {
+    fail("'{}' should list {} layers, as 'num_hidden_layers' says, but is {}", name, s[kLayers],
+         json_brief(*list));
   }
+  return list;
+}
+
+void read_layer_types(const Json& config, LayerType other, Settings& s) {
+  const Json* types = find_layer_list(config, kLayerTypes.name, s);
+  if (types == nullptr) return;
   PerLayer pattern;
   for (const Json& type : *types) {
     pattern.push_back(
@@ -84,6 +89,17 @@ ConfigRow only(std::string_view name, std::string_view json, bool written) {
           [=](const Settings& s, Json& config) {
             if (written && !s.foreign.contains(std::string(name))) config[name] = parse_json(json);
           }};
+}
+
+std::string first_departure(const Json& config, std::string_view usual) {
+  const Json values = parse_json(usual);
+  for (const auto& item : values.items()) {
+    const Json* value = find_value(config, item.key());
+    if (value != nullptr && *value != item.value()) {
+      return fmt::format("'{}' as {}", item.key(), json_brief(*value));
+    }
+  }
+  return {};
 }
 
 ConfigRow all_of(const std::vector<ConfigRow>& rows) {
@@ -166,6 +182,26 @@ ConfigRow layer_types(Condition needed, LayerType other) {
             if (!needed(s) && !config.contains(kLayerTypes.name)) return;
             Json& types = config[kLayerTypes.name] = Json::array();
             for (const int64_t type : s[kLayerTypes]) types.push_back(kLayerTypeNames.at(type));
+          }};
+}
+
+ConfigRow mlp_layer_types() {
+  static constexpr const char* kKey = "mlp_layer_types";
+  return {[](const Json& config, Settings& s) {
+            const Json* types = find_layer_list(config, kKey, s);
+            if (types == nullptr) return;
+            PerLayer pattern;
+            for (const Json& type : *types) {
+              pattern.push_back(choose<MlpType>("MLP type", json_as<std::string>(type, kKey),
+                                                {{"dense", kDenseMlp}, {"sparse", kExpertMlp}}));
+            }
+            s.set(kMoeLayers, pattern);
+          },
+          [](const Settings& s, Json& config) {
+            Json& types = config[kKey] = Json::array();
+            for (const int64_t type : s[kMoeLayers]) {
+              types.push_back(type == kExpertMlp ? "sparse" : "dense");
+            }
           }};
 }
 

@@ -9,10 +9,14 @@ namespace family {
 Family deepseek_v3();
 Family glm4_moe();
 Family gpt_oss();
+Family granitemoe();
+Family hy_v3();
 Family kimi_k2();
 Family llama();
+Family minimax_m2();
 Family mistral();
 Family mixtral();
+Family nemotron_h();
 Family olmoe();
 Family qwen2();
 Family qwen3();
@@ -23,9 +27,10 @@ Family qwen3_moe();
 std::span<const Family> families() {
   return made_once([] {
     return std::vector{
-        family::gpt_oss(),  family::qwen3_moe(), family::llama(),       family::qwen2(),
-        family::qwen3(),    family::mixtral(),   family::deepseek_v3(), family::kimi_k2(),
-        family::glm4_moe(), family::mistral(),   family::olmoe(),
+        family::gpt_oss(),  family::qwen3_moe(),  family::llama(),       family::qwen2(),
+        family::qwen3(),    family::mixtral(),    family::deepseek_v3(), family::kimi_k2(),
+        family::glm4_moe(), family::mistral(),    family::olmoe(),       family::minimax_m2(),
+        family::hy_v3(),    family::granitemoe(), family::nemotron_h(),
     };
   });
 }

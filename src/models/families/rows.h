@@ -22,6 +22,8 @@ ConfigRow key(const AnySetting& setting, std::string_view keys = "");
 ConfigRow fixed(const AnySetting& setting, SettingValue value);
 // A key whose other values are foreign maths. `written` states it even where it was absent.
 ConfigRow only(std::string_view name, std::string_view json, bool written = false);
+// For Family::beyond: the first of the object's keys to which the config gives another value.
+std::string first_departure(const Json& config, std::string_view usual);
 ConfigRow all_of(const std::vector<ConfigRow>& rows);
 // Rows of the object under that key, such as "vision_config", with its `defaults` as JSON.
 ConfigRow within(std::string_view name, std::string_view defaults,
@@ -46,6 +48,8 @@ ConfigRow window_everywhere();
 // `layer_types`, over any rule before it. It is written where it was, and wherever `needed`. Beside
 // full attention, it may name the `other` type.
 ConfigRow layer_types(Condition needed, LayerType other = kSlidingAttention);
+// `mlp_layer_types`, over any rule before it.
+ConfigRow mlp_layer_types();
 // Experts in every layer, as wide as `intermediate_size`.
 ConfigRow experts_everywhere(std::string_view count_keys);
 

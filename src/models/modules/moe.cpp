@@ -5,6 +5,7 @@
 #include "models/family.h"
 #include "models/launch.h"
 #include "models/modules/activation.h"
+#include "models/modules/latent_experts.h"
 #include "models/modules/shared_gate.h"
 
 namespace reloom {
@@ -20,20 +21,23 @@ SettingValue kept_groups(const Settings& s) { return limits_groups(s) ? s[kGroup
 void build_moe(const Settings& s, ModelBuilder& model) {
   const int64_t hidden = s[kHidden];
   model.norm("mlp.norm", hidden);
-  model.matrix("router", s[kExperts], hidden, {Use::kRouter, s[kRouterBias]});
+  model.tensor("router", {s[kExperts], hidden}, Use::kRouter).keep_f32 = s[kF32Router];
+  if (s[kRouterBias]) model.tensor("router.bias", {s[kExperts]}, Use::kRouter).bias = true;
   if (s[kScoring] == "sigmoid") {
     Parameter& correction = model.tensor("router.correction", {s[kExperts]}, Use::kRouter);
     correction.bias = true;
     correction.keep_f32 = true;  // Rounding it would change which experts are chosen.
   }
-  const MatrixTraits each{.bias = s[kMlpBias], .experts = s[kExperts]};
-  if (has_mlp_gate(s)) model.matrix("experts.gate", s[kExpertWidth], hidden, each);
-  model.matrix("experts.up", s[kExpertWidth], hidden, each);
-  model.matrix("experts.down", hidden, s[kExpertWidth], each);
+  const MatrixTraits each{.bias = s[kMlpBias] && !s[kUnbiasedExperts], .experts = s[kExperts]};
+  const int64_t space = s[kExpertLatent] == 0 ? hidden : s[kExpertLatent];
+  if (has_mlp_gate(s)) model.matrix("experts.gate", s[kExpertWidth], space, each);
+  model.matrix("experts.up", s[kExpertWidth], space, each);
+  model.matrix("experts.down", space, s[kExpertWidth], each);
   if (s[kSharedWidth] == 0) return;
-  if (has_mlp_gate(s)) model.matrix("shared.gate", s[kSharedWidth], hidden);
-  model.matrix("shared.up", s[kSharedWidth], hidden);
-  model.matrix("shared.down", hidden, s[kSharedWidth]);
+  const MatrixTraits shared{.bias = s[kMlpBias]};
+  if (has_mlp_gate(s)) model.matrix("shared.gate", s[kSharedWidth], hidden, shared);
+  model.matrix("shared.up", s[kSharedWidth], hidden, shared);
+  model.matrix("shared.down", hidden, s[kSharedWidth], shared);
 }
 
 void check_groups(const Settings& s) {

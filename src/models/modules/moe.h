@@ -10,6 +10,8 @@ inline constexpr Size kExpertWidth("moe_intermediate_size");
 inline constexpr Size kExpertsPerToken("num_experts_per_tok");
 inline constexpr Switch kNormalizeTopK("norm_topk_prob");  // The chosen experts' weights sum to 1.
 inline constexpr Switch kRouterBias("router bias");
+inline constexpr Switch kF32Router("router in f32");  // As its makers or transformers hold it.
+inline constexpr Switch kUnbiasedExperts("routed experts without kMlpBias");
 // Under "sigmoid", experts are weighed by a sigmoid each, and chosen by that plus a correction.
 inline constexpr Text kScoring("scoring_func", "softmax");
 inline constexpr Positive kRoutedScale("routed_scaling_factor", 1);  // Multiplies those weights.

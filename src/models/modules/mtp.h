@@ -8,6 +8,7 @@ namespace reloom {
 
 inline constexpr Count kMtpLayers("num_nextn_predict_layers");
 inline constexpr Switch kMtpVocabulary("an embedding and a head in each of those layers");
+constexpr int kModulesInMtpLayer = 2;  // A mixer and an MLP.
 
 namespace modules {
 const Module& mtp();

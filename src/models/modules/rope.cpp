@@ -4,8 +4,8 @@
 
 #include "base/error.h"
 #include "base/made_once.h"
+#include "models/family.h"
 #include "models/launch.h"
-#include "models/module.h"
 #include "models/modules/latent_attention.h"
 
 namespace reloom {
@@ -78,7 +78,8 @@ void read_plain(const Json& fields, Settings& stated) {
 }
 
 void read_rope_fields(const Json& fields, Settings& stated) {
-  if (!is_grouped(stated)) return;
+  const bool lacks_rope = stated.family != nullptr && !stated.family->has(modules::rope());
+  if (lacks_rope || !is_grouped(stated)) return;
   if (stated.has(kRotaryShare) && stated.has(kHeadDim)) {
     stated.set(kRotaryShare, plain_rotary_share(stated[kHeadDim], stated[kRotaryShare]));
   }
@@ -162,6 +163,7 @@ const Module& modules::rope() {
   return made_once([] {
     return Module{
         .name = "RoPE",
+        .when = [](const Settings& s) { return s[kRotaryShare] != 0; },
         .check = check_rope,
         .settings =
             {

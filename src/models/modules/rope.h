@@ -8,7 +8,7 @@
 namespace reloom {
 
 inline constexpr Positive kTheta("rope_theta");
-// Of a head of grouped attention, from its first value.
+// Of a head of grouped attention, from its first value. No config can state 0, which is no RoPE.
 inline constexpr Positive kRotaryShare("partial_rotary_factor", 1);
 
 inline constexpr std::string_view kRopeScaling = "rope_scaling";  // These names start with it.

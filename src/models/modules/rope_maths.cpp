@@ -46,7 +46,7 @@ Rope rope_of(const Settings& settings) {
 }
 
 std::int64_t rotary_dim(std::int64_t head_dim, double share) {
-  if (share <= 0 || share > 1) {
+  if (share < 0 || share > 1) {
     fail("the rotated share of a head is {}, but must be above 0 and at most 1", share);
   }
   return static_cast<std::int64_t>(static_cast<double>(head_dim) * share);

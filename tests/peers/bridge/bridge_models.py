@@ -57,7 +57,9 @@ def stand_in_for_cuda():
     torch.cuda.get_device_capability = lambda *_: (9, 0)
     torch.cuda.get_rng_state = torch.get_rng_state
     delta_net.HAVE_FLA = True  # Its constructor insists, though the torch backend does without.
-    minimax_m2_bridge.torch = mock.Mock(wraps=torch, device=lambda *_: "cpu")
+    minimax_m2_bridge.torch = mock.Mock(
+        wraps=torch, bfloat16=torch.bfloat16, device=lambda *_: "cpu"
+    )
 
 
 def on_ranks(job, parallel=ONE_RANK):

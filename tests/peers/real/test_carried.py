@@ -18,7 +18,6 @@ GPT2 = "openai-community/gpt2"
 MODELS = {
     GPT2: ("Berlin is the capital of Germany, Rome is the capital of", "Italy"),
     "google/flan-t5-small": ("Translate English to German: The house is old.", "Haus"),
-    "ibm-granite/granite-3.1-1b-a400m-instruct": ("The capital of France is", "Paris"),
 }
 
 

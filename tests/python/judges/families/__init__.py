@@ -27,6 +27,8 @@ class Case:
     """If it cannot go to Megatron, a pattern in the error."""
     needs_config: bool = False
     """A trainer's settings need not describe it, so it may be refused without `--config`."""
+    read_as: str | None = None
+    """An older family that computes the same, for which it is taken without `--config`."""
     bridge_refusal: str | None = None
     """Why Megatron-Bridge cannot import it rightly itself. It must still load and run Reloom's."""
     cannot_build: str | None = None

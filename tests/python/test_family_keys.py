@@ -1,0 +1,198 @@
+"""The keys and spellings that only MiniMax-M2, Hy3, Granite and Nemotron-H have."""
+
+import functools
+import json
+import math
+import shutil
+
+import pytest
+
+import reloom
+from judges import families, family_models, quantizers
+from judges.family_models import load, logits_of, write_folder
+from judges.tensors import assert_same_bits, read_config, read_tensors
+
+ABSENT = object()
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    cases = {case.name: case for case in families.all_cases()}
+    return functools.cache(
+        lambda name: family_models.build(cases[name], tmp_path_factory.mktemp(name))
+    )
+
+
+@pytest.fixture
+def edited(built, tmp_path):
+    def edit(name, changes):
+        folder = shutil.copytree(built(name).folder, tmp_path / "edited")
+        config = {k: v for k, v in (read_config(folder) | changes).items() if v is not ABSENT}
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
+    return edit
+
+
+def converted(source, folder, layout="hf", **options):
+    reloom.convert(source, folder, layout, fsync=False, **options)
+    return folder
+
+
+def ids(value):
+    return "-".join(value) if isinstance(value, dict) else None
+
+
+LISTED = ["mamba", "moe", "attention", "mlp", "mamba", "moe"]
+SAME = [
+    ("minimax-m2", {"rotary_dim": ABSENT, "partial_rotary_factor": 0.25}),
+    ("minimax-m2", {"rotary_dim": 8, "partial_rotary_factor": 0.25}),
+    ("hy3", {"mlp_layer_types": ABSENT}),
+    ("hy3", {"first_k_dense_replace": 1}),
+    ("hy3", {"moe_intermediate_size": ABSENT}),
+    ("nemotron-h", {"hybrid_override_pattern": ABSENT, "layers_block_type": LISTED}),
+    ("nemotron-h", {"head_dim": ABSENT, "attention_head_dim": 16}),
+    ("nemotron-h", {"n_groups": ABSENT, "mamba_n_groups": 4}),
+    ("nemotron-h", {"rope_theta": 5, "n_shared_experts": 3, "expand": 7}),
+    *[
+        ("nemotron-h", {"time_step_limit": limit})
+        for limit in (ABSENT, None, [0, None], [0, 1e30], [0, {"__float__": "Infinity"}])
+    ],
+]
+
+
+@pytest.mark.parametrize(("name", "changes"), SAME, ids=ids)
+def test_other_spellings_are_the_same_model(built, edited, name, changes):
+    assert reloom.verify(edited(name, changes), built(name).folder).findings == []
+
+
+@pytest.mark.parametrize(("name", "changes"), SAME[:8], ids=ids)
+def test_they_are_written_so_that_transformers_reads_them(built, edited, tmp_path, name, changes):
+    model = load(converted(edited(name, changes), tmp_path / "out"))
+    built(name).assert_logits(logits_of(model, built(name).input_ids))
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("minimax-m2", {"rotary_dim": 4, "scoring_func": "sigmoid", "use_routing_bias": True}),
+        ("hy3", {"first_k_dense_replace": 2, "expert_hidden_dim": 24, "route_norm": True}),
+        ("nemotron-h", {"hybrid_override_pattern": "ME*-ME", "num_hidden_layers": 6}),
+    ],
+)
+def test_keys_that_only_the_engines_read_are_added(built, tmp_path, name, keys):
+    assert read_config(converted(built(name).saved, tmp_path / "out")).items() >= keys.items()
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        *[
+            ("granite-moe", key, 0.125)
+            for key in ("embedding_multiplier", "attention_multiplier", "residual_multiplier")
+        ],
+        ("granite-moe", "logits_scaling", 8),
+        ("minimax-m2", "scoring_func", "softmax"),
+        ("hy3", "route_norm", False),
+        ("nemotron-h", "time_step_limit", [0.1, math.inf]),
+        ("nemotron-h", "mlp_hidden_act", "relu"),
+        ("nemotron-h", "mamba_hidden_act", "gelu"),
+        ("nemotron-h", "sliding_window", 4),
+    ],
+)
+def test_other_maths_is_a_finding(built, edited, name, key, value):
+    [finding] = reloom.verify(edited(name, {key: value}), built(name).folder).findings
+    assert key in str(finding)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("minimax-m2", {"use_qk_norm": False}),
+        ("hy3", {"qk_norm": False}),
+        ("nemotron-h", {"intermediate_size": [40]}),
+        ("nemotron-h", {"attention_bias": True}),
+        ("nemotron-h", {"mtp_hybrid_override_pattern": "M-"}),
+    ],
+    ids=ids,
+)
+def test_other_parameters_are_carried(edited, name, changes):
+    assert reloom.open(edited(name, changes)).describe()["carried"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "error"),
+    [
+        ({"hybrid_override_pattern": "MEG-ME"}, "its letters should be"),
+        ({"hybrid_override_pattern": ABSENT}, "hybrid_override_pattern"),
+        ({"layers_block_type": LISTED[::-1]}, "also gives them as"),
+        ({"time_step_limit": [2, 1]}, "leaves no time step"),
+        ({"time_step_limit": 1}, "two numbers"),
+        ({"n_groups": 3}, "not a multiple of 'n_groups'"),
+    ],
+    ids=ids,
+)
+def test_a_nemotron_that_is_no_model(edited, changes, error):
+    with pytest.raises(reloom.Error, match=error):
+        reloom.open(edited("nemotron-h", changes))
+
+
+@pytest.mark.parametrize("layout", ["megatron", "megatron-bridge"])
+@pytest.mark.parametrize(
+    ("key", "value"), [("layer_norm_epsilon", 1e-3), ("time_step_limit", [0, 0.5])]
+)
+def test_what_megatrons_mamba_would_ignore_is_refused(edited, tmp_path, layout, key, value):
+    with pytest.raises(reloom.Error, match=f"Megatron's Mamba .*{key}"):
+        converted(edited("nemotron-h", {key: value}), tmp_path / "out", layout)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("field", "ours", "theirs"),
+    [("layernorm_epsilon", "1.0e-05", "0.001"), ("position_embedding_type", "none", "rope")],
+)
+def test_a_mamba_run_that_no_config_can_state_is_refused(built, tmp_path, field, ours, theirs):
+    source = built("nemotron-h").folder
+    root = converted(source, tmp_path / "run", "megatron-bridge")
+    run_config = root / "iter_0000000/run_config.yaml"
+    text = run_config.read_text().replace(f'"{ours}"', ours)
+    assert f"{field}: {ours}" in text
+    run_config.write_text(text.replace(f"{field}: {ours}", f"{field}: {theirs}"))
+    with pytest.raises(reloom.Error, match=field):
+        reloom.open(root, config=source, prefer="checkpoint")
+
+
+def test_minimax_as_it_is_released_in_fp8(built, tmp_path):
+    source, block = built("minimax-m2").folder, (16, 16)
+    tensors = quantizers.in_fp8(read_tensors(source), block)
+    for name in [name for name in tensors if ".experts." in name]:
+        tensors[name], tensors[f"{name}_scale_inv"] = quantizers.encode_fp8(tensors[name], block)
+    quantization = {
+        "activation_scheme": "dynamic",
+        "fmt": "float8_e4m3fn",
+        "quant_method": "fp8",
+        "weight_block_size": block,
+        "modules_to_not_convert": ["gate", "e_score_correction_bias", "lm_head"],
+    }
+    config = read_config(source) | {"quantization_config": quantization}
+    released = write_folder(tmp_path / "fp8", tensors, config)
+    assert_same_bits(converted(released, tmp_path / "kept"), tensors)
+
+    decoded = quantizers.decoded(tensors, block)
+    narrow = {
+        name: t if "_moe.gate" in name or "_bias" in name else t.bfloat16()
+        for name, t in decoded.items()
+    }
+    root = converted(released, tmp_path / "megatron", "megatron-bridge", dtype="bf16")
+    assert_same_bits(converted(root, tmp_path / "back"), narrow)
+    plain = load(write_folder(tmp_path / "plain", decoded, read_config(source)))
+    expected = family_models.expected_of(plain)
+    expected.assert_logits(reloom.open(released).logits(expected.input_ids))
+
+
+def test_nemotron_with_a_singular_embedding(built, tmp_path):
+    source = built("nemotron-h").folder
+    tensors = read_tensors(source)
+    tensors["backbone.embedding.weight"] = tensors.pop("backbone.embeddings.weight")
+    folder = write_folder(tmp_path / "singular", tensors, read_config(source))
+    assert_same_bits(converted(folder, tmp_path / "out"), source)
