@@ -18,6 +18,13 @@ _OWN_YARN = (
     "yarn_beta_fast",
     "yarn_beta_slow",
 )
+# Bridge's choices of kernels and losses, which these families' run_config.yaml leaves to the user.
+_TRAINING = ("bias_activation_fusion", "bias_dropout_fusion", "persist_layer_norm", "moe_aux_loss_coeff", "moe_router_load_balancing_type", "moe_shared_expert_overlap")
+_GLM = (*_TRAINING, "moe_router_bias_update_rate", "mtp_loss_scaling_factor")
+_DEEPSEEK = (*_TRAINING, "attention_softmax_in_fp32", "cross_entropy_fusion_impl", "cross_entropy_loss_fusion", "gradient_accumulation_fusion", "masked_softmax_fusion", "make_vocab_size_divisible_by",
+    # These come to the same model.
+    "kv_channels", "moe_router_pre_softmax", "mtp_layer_spec_transform", "transformer_layer_spec")
+_PLAIN = (*_DEEPSEEK, "moe_layer_freq", "moe_router_group_topk", "moe_router_num_groups", "mscale_all_dim", "rope_type")
 _ALONE = {"bridge_refusal": "its own config or mapping lacks a setting of this model"}
 
 
@@ -49,8 +56,8 @@ CASES = [
     _case("llama", "llama"),
     _case("qwen2", "qwen2"),
     _case("qwen3", "qwen3-tied"),
-    _case("deepseek-v3", "deepseek-v3", release=_add_mtp),
-    _case("glm-4.5", "glm-4.5", release=_add_mtp),
+    _case("deepseek-v3", "deepseek-v3", release=_add_mtp, corrections=_DEEPSEEK),
+    _case("glm-4.5", "glm-4.5", {"n_shared_experts": 1}, release=_add_mtp, corrections=_GLM),
     _case("mixtral", "mixtral", bridge_refusal="it has no Mixtral"),
     _case("mistral", "mistral", needs_config=True),
     # Bridge's norm of k is as wide as that of q, and neither is shared among ranks.
@@ -115,14 +122,14 @@ CASES = [
     _variant(
         "glm-4.5-yarn",
         "glm-4.5",
-        {"rope_scaling": _YARN, "partial_rotary_factor": 0.5, "use_qk_norm": False},
+        {"rope_scaling": _YARN, "partial_rotary_factor": 0.5, "use_qk_norm": False}, **_ALONE,
     ),
     _variant("mixtral-window", "mixtral", {"sliding_window": 5, "intermediate_size": 32}, **_ALONE),
     _variant(
         "mistral-yarn",
         "mistral",
         {"sliding_window": None, "rope_scaling": _YARN},
-        needs_config=True,
+        needs_config=True, corrections=("cp_comm_type",),
     ),
     _variant(
         "olmoe-biased",
@@ -130,10 +137,10 @@ CASES = [
         {"attention_bias": True, "norm_topk_prob": True},
         megatron_refusal="bias",
     ),
-    _variant("deepseek-v3-plain", "deepseek-v3-plain"),
+    _variant("deepseek-v3-plain", "deepseek-v3-plain", corrections=_PLAIN),
     _variant(
         "olmoe-square",
         "olmoe",
-        {"num_key_value_heads": 8, "intermediate_size": 64, "tie_word_embeddings": True},
+        {"num_key_value_heads": 8, "intermediate_size": 64, "tie_word_embeddings": True}, corrections=("share_embeddings_and_output_weights",), **_ALONE,
     ),
 ]
