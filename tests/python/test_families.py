@@ -415,6 +415,16 @@ def test_what_would_compute_something_else_is_refused(references, tmp_path, sett
         converted(folder, tmp_path / "out", "megatron")
 
 
+def test_a_trainers_yarn_rotated_whole_heads_whatever_its_rotary_percent(tmp_path):
+    source = make_reference(tmp_path / "hf", "glm-4.5", rope_scaling=YARN, partial_rotary_factor=1)
+    out = converted(source.folder, tmp_path / "out", "megatron-bridge")
+    (out / "iter_0000000/hf/config.json").unlink()
+    [file] = out.rglob("run_config.yaml")
+    file.write_text(file.read_text().replace("\nmodel:\n", "\nmodel:\n  rotary_percent: 0.5\n"))
+    assert "rotary_percent: 0.5" in file.read_text()
+    assert_reloom_agrees(out, source)
+
+
 def swap(tensors, first, second):
     tensors[first], tensors[second] = tensors[second], tensors[first]
 

@@ -85,7 +85,10 @@ void read_rope_fields(const Json& fields, Settings& stated) {
   }
   const auto type = optional_value<std::string>(fields, "position_embedding_type");
   if (!type) return;
-  if (*type == "yarn") return read_yarn_fields(fields, stated);
+  if (*type == "yarn") {
+    stated.set(kRotaryShare, 1);  // Its table takes a rotary_percent, and does not use it.
+    return read_yarn_fields(fields, stated);
+  }
   if (*type != "rope") refuse_field("position_embedding_type", *type, "positions without RoPE");
   read_plain(fields, stated);
 }
@@ -142,6 +145,12 @@ void write_rope_fields(const Settings& s, Launch& launch) {
   launch.fields["position_embedding_type"] = "rope";
   launch.fields["rope_scaling"] = is_llama3(s);
   if (is_yarn(s)) write_yarn_fields(rope, launch.fields);
+  if (is_yarn(s) && s[kRotaryShare] != 1) {
+    launch.refusals.push_back(fmt::format(
+        "partial_rotary_factor is {}, but under YaRN Megatron rotates the whole of each head; "
+        "train without the rope_scaling, and add it to the config afterwards",
+        s[kRotaryShare]));
+  }
   if (is_llama3(s)) write_llama3(rope, launch);
   if (rope.scaling == Scaling::kLinear) {
     launch.fields["seq_len_interpolation_factor"] = rope.factor;

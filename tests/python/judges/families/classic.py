@@ -19,12 +19,29 @@ _OWN_YARN = (
     "yarn_beta_slow",
 )
 # Bridge's choices of kernels and losses, which these families' run_config.yaml leaves to the user.
-_TRAINING = ("bias_activation_fusion", "bias_dropout_fusion", "persist_layer_norm", "moe_aux_loss_coeff", "moe_router_load_balancing_type", "moe_shared_expert_overlap")
+_TRAINING = (
+    "bias_activation_fusion",
+    "bias_dropout_fusion",
+    "persist_layer_norm",
+    "moe_aux_loss_coeff",
+    "moe_router_load_balancing_type",
+    "moe_shared_expert_overlap",
+)
 _GLM = (*_TRAINING, "moe_router_bias_update_rate", "mtp_loss_scaling_factor")
-_DEEPSEEK = (*_TRAINING, "attention_softmax_in_fp32", "cross_entropy_fusion_impl", "cross_entropy_loss_fusion", "gradient_accumulation_fusion", "masked_softmax_fusion", "make_vocab_size_divisible_by",
+_DEEPSEEK = (
+    *_TRAINING,
+    "attention_softmax_in_fp32",
+    "cross_entropy_fusion_impl",
+    "cross_entropy_loss_fusion",
+    "gradient_accumulation_fusion",
+    "masked_softmax_fusion",
+    "make_vocab_size_divisible_by",
     # These come to the same model.
-    "kv_channels", "moe_router_pre_softmax", "mtp_layer_spec_transform", "transformer_layer_spec")
-_PLAIN = (*_DEEPSEEK, "moe_layer_freq", "moe_router_group_topk", "moe_router_num_groups", "mscale_all_dim", "rope_type")
+    "kv_channels",
+    "moe_router_pre_softmax",
+    "mtp_layer_spec_transform",
+    "transformer_layer_spec",
+)
 _ALONE = {"bridge_refusal": "its own config or mapping lacks a setting of this model"}
 
 
@@ -122,14 +139,22 @@ CASES = [
     _variant(
         "glm-4.5-yarn",
         "glm-4.5",
-        {"rope_scaling": _YARN, "partial_rotary_factor": 0.5, "use_qk_norm": False}, **_ALONE,
+        {"rope_scaling": _YARN, "partial_rotary_factor": 0.5, "use_qk_norm": False},
+        megatron_refusal="under YaRN Megatron rotates the whole",
+    ),
+    _variant(
+        "glm-4.5-whole-yarn",
+        "glm-4.5",
+        {"rope_scaling": _YARN, "partial_rotary_factor": 1.0},
+        **_ALONE,
     ),
     _variant("mixtral-window", "mixtral", {"sliding_window": 5, "intermediate_size": 32}, **_ALONE),
     _variant(
         "mistral-yarn",
         "mistral",
         {"sliding_window": None, "rope_scaling": _YARN},
-        needs_config=True, corrections=("cp_comm_type",),
+        needs_config=True,
+        corrections=("cp_comm_type",),
     ),
     _variant(
         "olmoe-biased",
@@ -137,10 +162,12 @@ CASES = [
         {"attention_bias": True, "norm_topk_prob": True},
         megatron_refusal="bias",
     ),
-    _variant("deepseek-v3-plain", "deepseek-v3-plain", corrections=_PLAIN),
+    _variant("deepseek-v3-plain", "deepseek-v3-plain", **_ALONE),
     _variant(
         "olmoe-square",
         "olmoe",
-        {"num_key_value_heads": 8, "intermediate_size": 64, "tie_word_embeddings": True}, corrections=("share_embeddings_and_output_weights",), **_ALONE,
+        {"num_key_value_heads": 8, "intermediate_size": 64, "tie_word_embeddings": True},
+        corrections=("share_embeddings_and_output_weights",),
+        **_ALONE,
     ),
 ]
