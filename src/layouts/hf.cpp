@@ -7,39 +7,52 @@ namespace {
 
 constexpr std::string_view kPurpose = "a layout under other names";
 
-const Stem& stem_of(const Family& family, const Parameter& parameter) {
-  return family.stems[static_cast<size_t>(parameter.tower)];
-}
+// A model under the names that it is saved with or, given `renamed`, under those that
+// transformers holds it by.
+struct Naming {
+  const Model& model;
+  const ExpertRows* renamed = nullptr;
 
-std::optional<Placed> placed_in(const Model& model, size_t parameter, const ExpertRows* form) {
-  const Family& family = model.family(kPurpose);
-  if (form == nullptr) return placed_from(model, parameter, {family.hf});
-  return placed_from(model, parameter, {form->places, family.hf});
-}
+  [[nodiscard]] const Family& family() const { return model.family(kPurpose); }
+  [[nodiscard]] std::span<const Place> own_places() const {
+    return renamed == nullptr ? std::span<const Place>() : renamed->places;
+  }
+  [[nodiscard]] Stem stem_of(const Parameter& parameter) const {
+    const auto& stems =
+        renamed == nullptr ? family().stems : renamed->stems.value_or(family().stems);
+    return stems[static_cast<size_t>(parameter.tower)];
+  }
+  [[nodiscard]] std::optional<Placed> placed_in(size_t parameter, const ExpertRows* form) const {
+    if (form == nullptr) return placed_from(model, parameter, {own_places(), family().hf});
+    return placed_from(model, parameter, {form->places, own_places(), family().hf});
+  }
+};
 
-bool is_there(const Model& model, const Placed& placed, const HasTensor& has) {
-  const Parameter& first = model[placed.parts.front()];
-  const Stem& stem = stem_of(model.family(kPurpose), first);
+bool is_there(const Naming& naming, const Placed& placed, const HasTensor& has) {
+  const Parameter& first = naming.model[placed.parts.front()];
+  const Stem stem = naming.stem_of(first);
   std::vector<std::string> names = placed.names();
   if (placed.place.codec != nullptr) {
     names = StoredTensor{names.front(), {}, {}, placed.place.codec()}.keys();
   }
   return std::ranges::any_of(
-      spellings(prefixes_of(first, stem, layer_number(model, first, stem)), names),
+      spellings(prefixes_of(first, stem, layer_number(naming.model, first, stem)), names),
       [&](const std::string& name) { return has(for_expert(name, 0)); });
 }
 
 // Any one matrix shows a layer's form, so that another that is missing gets reported under its own
 // name. A live model's packed experts are no tensors, but its router still tells.
-std::map<int, const ExpertRows*> stored_forms(const Model& model, const HasTensor& has) {
+std::map<int, const ExpertRows*> stored_forms(const Naming& naming, const HasTensor& has) {
+  const Model& model = naming.model;
   std::map<int, const ExpertRows*> forms;
   const auto look_at = [&](auto is_sign) {
     for (size_t index = 0; index < model.parameters().size(); ++index) {
       if (!is_sign(model[index])) continue;
       for (const ExpertRows& form : model.family(kPurpose).experts) {
         if (forms.contains(model[index].layer)) break;
-        const std::optional<Placed> placed = placed_in(model, index, &form);
-        if (placed && is_there(model, *placed, has)) forms[model[index].layer] = &form;
+        if (form.stems && &form != naming.renamed) continue;
+        const std::optional<Placed> placed = naming.placed_in(index, &form);
+        if (placed && is_there(naming, *placed, has)) forms[model[index].layer] = &form;
       }
     }
   };
@@ -49,52 +62,67 @@ std::map<int, const ExpertRows*> stored_forms(const Model& model, const HasTenso
   return forms;
 }
 
-}  // namespace
-
-Layout hf_layout(const Model& model, const HfOptions& options) {
-  const Family& family = model.family(kPurpose);
-  const ExpertRows* form = family.find(options.experts);
-  if (form == nullptr) form = family.find(ExpertForm::kSaved);
-  Layout layout;
-  for (size_t index = 0; index < model.parameters().size(); ++index) {
-    const Parameter& parameter = model[index];
-    std::optional<Placed> placed = placed_in(model, index, form);
-    if (!placed || (!options.mtp && parameter.is_mtp())) continue;
-    if (options.down_transposed && parameter.local_name() == "experts.down") {
-      placed->place.transposed = *options.down_transposed;
-    }
-    add_resolved(model, *placed, stem_of(family, parameter), {}, layout);
-  }
-  return layout;
-}
-
-StoredHfLayout stored_hf_layout(const Model& model, const HasTensor& has) {
-  const Family& family = model.family(kPurpose);
-  const std::map<int, const ExpertRows*> forms = stored_forms(model, has);
+StoredHfLayout stored_under(const Naming& naming, const HasTensor& has) {
+  const Model& model = naming.model;
+  const Family& family = naming.family();
+  const std::map<int, const ExpertRows*> forms = stored_forms(naming, has);
   std::optional<Placed> head;
-  if (model.is_tied()) head = tied_head(model, {family.hf});
-  if (head && !is_there(model, *head, has)) head.reset();
+  if (model.is_tied()) head = tied_head(model, {naming.own_places(), family.hf});
+  if (head && !is_there(naming, *head, has)) head.reset();
 
   StoredHfLayout stored;
   bool embedding_stored = true;
   for (size_t index = 0; index < model.parameters().size(); ++index) {
     const auto found = forms.find(model[index].layer);
     const ExpertRows* form = found == forms.end() ? family.find(ExpertForm::kSaved) : found->second;
-    const std::optional<Placed> placed = placed_in(model, index, form);
+    const std::optional<Placed> placed = naming.placed_in(index, form);
     if (!placed) continue;
-    if (head && index == head->parts.front() && !is_there(model, *placed, has)) {
+    if (head && index == head->parts.front() && !is_there(naming, *placed, has)) {
       embedding_stored = false;
       continue;
     }
-    add_resolved(model, *placed, stem_of(family, model[index]), has, stored.layout);
+    add_resolved(model, *placed, naming.stem_of(model[index]), has, stored.layout);
     stored.automodel |= (form != nullptr && form->form == ExpertForm::kAutomodel) ||
                         stored.layout.back().name.find(".attn_module.") != std::string::npos;
   }
   if (head) {
-    add_resolved(model, *head, family.stems.front(), has, stored.layout);
+    add_resolved(model, *head, naming.stem_of(model[model.embedding()]), has, stored.layout);
     stored.layout.back().replica = embedding_stored;
   }
   return stored;
+}
+
+}  // namespace
+
+Layout hf_layout(const Model& model, const HfOptions& options) {
+  const Family& family = model.family(kPurpose);
+  const ExpertRows* form = family.find(options.experts);
+  if (form == nullptr) form = family.find(ExpertForm::kSaved);
+  const Naming naming{model, form != nullptr && form->stems ? form : nullptr};
+  Layout layout;
+  for (size_t index = 0; index < model.parameters().size(); ++index) {
+    const Parameter& parameter = model[index];
+    std::optional<Placed> placed = naming.placed_in(index, form);
+    if (!placed || (!options.mtp && parameter.is_mtp())) continue;
+    if (options.down_transposed && parameter.local_name() == "experts.down") {
+      placed->place.transposed = *options.down_transposed;
+    }
+    add_resolved(model, *placed, naming.stem_of(parameter), {}, layout);
+  }
+  return layout;
+}
+
+StoredHfLayout stored_hf_layout(const Model& model, const HasTensor& has) {
+  StoredHfLayout saved = stored_under({model}, has);
+  const ExpertRows* in_memory = model.family(kPurpose).find(ExpertForm::kInMemory);
+  if (in_memory == nullptr || !in_memory->stems) return saved;
+  // A name can mean another tensor in the other set, so a checkpoint has one set or the other.
+  const auto found = [&](const StoredHfLayout& stored) {
+    return std::ranges::count_if(stored.layout, has, &StoredTensor::name);
+  };
+  if (found(saved) == std::ssize(saved.layout)) return saved;
+  StoredHfLayout held = stored_under({model, in_memory}, has);
+  return std::move(found(held) > found(saved) ? held : saved);
 }
 
 std::string_view hf_set_aside_rule(std::string_view name) {

@@ -1,6 +1,7 @@
 #include "layouts/module_shard.h"
 
 #include "layouts/hf.h"
+#include "layouts/indices.h"
 
 namespace reloom {
 namespace {
@@ -38,9 +39,10 @@ Dims lay_out_boxes(const HeldTensor& tensor, std::vector<std::pair<Box, Dims>>& 
   return shape;
 }
 
-void add_part(const StoredTensor& whole, const HeldTensors::value_type& entry, Shard& shard) {
+void add_part(const Model& model, const StoredTensor& whole, const HeldTensors::value_type& entry,
+              Shard& shard) {
   const auto& [name, tensor] = entry;
-  if (!is_weight_dtype(tensor.dtype)) {
+  if (!can_hold(model, whole, tensor.dtype)) {
     fail("tensor {} is {}, a quantization that cannot be read from memory", name,
          name_of(tensor.dtype));
   }
@@ -73,7 +75,7 @@ Shard module_shard(const Model& model, const HeldTensors& held, bool partial) {
   for (const StoredTensor& whole : stored_hf_layout(model, has).layout) {
     const auto found = names.find(whole.name);
     if (found != names.end()) {
-      add_part(whole, *found->second, shard);
+      add_part(model, whole, *found->second, shard);
       names.erase(found);
     } else if (!partial) {
       missing.push_back(whole.name);

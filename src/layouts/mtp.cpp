@@ -65,7 +65,8 @@ Settings with_declared_mtp(Settings settings, const Json& config) {
   const int64_t count = declared_count(settings, config);
   if (count > kMostLayers) fail("'{}' is {}, over the limit of {}", kCountKey, count, kMostLayers);
   settings.set(kMtpLayers, count);
-  settings.set(kMtpVocabulary, count > 0 && can_repeat_vocabulary(settings));
+  settings.set(kMtpVocabulary,
+               count > 0 && can_repeat_vocabulary(settings) && !settings[kMtpReleasedBare]);
   return settings;
 }
 

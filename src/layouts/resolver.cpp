@@ -17,9 +17,28 @@ bool lists(std::string_view words, std::string_view word) {
   return false;
 }
 
+Rows halved(const Model& model, size_t parameter, int64_t heads) {
+  const int64_t head = model[parameter].size[kRow] / heads;
+  Rows rows(static_cast<size_t>(heads * head));
+  for (int64_t row = 0; row < heads * head; ++row) {
+    rows[row] = {parameter, {row, 1}, row / head * head + row % 2 * (head / 2) + row % head / 2};
+  }
+  return rows;
+}
+
 bool serves_bias(const Place& place, std::string_view local) {
   return local.ends_with(kBias) && place.names.find('*') != std::string_view::npos &&
          lists(place.parts, local.substr(0, local.size() - kBias.size()));
+}
+
+template <typename Serves>
+const Place* first_place(Tables tables, std::string_view local, Serves serves) {
+  for (const std::span<const Place> table : tables) {
+    for (const Place& place : table) {
+      if ((lists(place.parts, local) || serves_bias(place, local)) && serves(place)) return &place;
+    }
+  }
+  return nullptr;
 }
 
 }  // namespace
@@ -36,17 +55,14 @@ std::vector<std::string> Placed::names() const {
 }
 
 const Place* find_place(Tables tables, std::string_view local) {
-  for (const std::span<const Place> table : tables) {
-    for (const Place& place : table) {
-      if (lists(place.parts, local) || serves_bias(place, local)) return &place;
-    }
-  }
-  return nullptr;
+  return first_place(tables, local, [](const Place&) { return true; });
 }
 
 std::optional<Placed> placed_with(const Model& model, size_t parameter, Tables tables) {
   const std::string_view local = model[parameter].local_name();
-  const Place* place = find_place(tables, local);
+  const Place* place = first_place(tables, local, [&](const Place& each) {
+    return each.when == nullptr || each.when(model.settings(), model[parameter].layer);
+  });
   if (place == nullptr) return std::nullopt;
   Placed placed{*place, {}, !lists(place->parts, local)};
   if (place->parts.find(' ') == std::string_view::npos) {
@@ -101,10 +117,17 @@ int layer_number(const Model& model, const Parameter& parameter, const Stem& ste
 
 std::vector<std::string> prefixes_of(const Parameter& parameter, const Stem& stem,
                                      std::optional<int> number) {
-  if (parameter.layer == kNoLayer) return {std::string(stem.root)};
+  std::vector<std::string> roots;
+  for (const std::string_view root : words_of(stem.root)) roots.emplace_back(root);
+  if (roots.empty()) roots.emplace_back();
+  if (parameter.layer == kNoLayer) return roots;
+  std::vector<std::string> starts;
+  for (const std::string& root : roots) {
+    for (const std::string_view layers : words_of(stem.layers))
+      starts.push_back(root + std::string(layers));
+  }
   std::vector<std::string> all;
-  for (const std::string_view layers : words_of(stem.layers)) {
-    std::string start = std::string(stem.root).append(layers);
+  for (std::string& start : starts) {
     if (number) start += fmt::format("{}.", *number);
     if (parameter.block == kNoLayer || stem.inner.empty()) {
       all.push_back(std::move(start));
@@ -115,6 +138,8 @@ std::vector<std::string> prefixes_of(const Parameter& parameter, const Stem& ste
       if (stem.layer_a_module) all.back() += fmt::format("{}.", parameter.block);
     }
   }
+  if (parameter.block == kNoLayer || parameter.module->wraps) return all;
+  for (std::string& prefix : all) prefix += stem.wrapped;
   return all;
 }
 
@@ -145,6 +170,9 @@ std::string for_expert(std::string name, int64_t expert) {
 Rows rows_of(const Model& model, const Placed& placed) {
   const Place& place = placed.place;
   if (place.alternating) return alternating(model, placed.parts.at(0), placed.parts.at(1));
+  if (place.halved_heads != nullptr) {
+    return halved(model, placed.parts.front(), model.settings()[*place.halved_heads]);
+  }
   return grouped(model, placed.parts,
                  place.groups == nullptr ? 1 : model.settings()[*place.groups]);
 }

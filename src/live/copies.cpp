@@ -3,6 +3,7 @@
 #include <map>
 
 #include "source/gatherer.h"
+#include "source/indices.h"
 
 namespace reloom {
 namespace {
@@ -43,7 +44,7 @@ void run_copies(std::span<const Copy> copies, std::span<const FlatBuffer> source
   for (const auto& [tensor, stride, shift] : copies) {
     if (tensor >= sources.size()) fail("the plan reads tensor {} of {}", tensor, sources.size());
     if (const DType dtype = sources[tensor].dtype;
-        (dtype != target.dtype || shift != 0) &&
+        (dtype != target.dtype || shift != 0) && !recodes_indices(dtype, target.dtype) &&
         !(is_weight_dtype(dtype) && is_weight_dtype(target.dtype))) {
       fail("a buffer of {} cannot be cast to {}", name_of(dtype), name_of(target.dtype));
     }

@@ -63,7 +63,8 @@ ShardLoader::ShardLoader(std::shared_ptr<const Source> source, const Model& mode
     const bool needs_f32 = std::ranges::any_of(stored.pieces, [&](const Piece& piece) {
       if (piece.parameter == Piece::kPadding) return false;
       // Trainers hold a router's matrix in the dtype of the others.
-      return stored_model[piece.parameter].keep_f32 && !stored_model[piece.parameter].is_matrix();
+      const Parameter& parameter = stored_model[piece.parameter];
+      return parameter.keep_f32 && !parameter.is_matrix() && parameter.use != Use::kNorm;
     });
     if (needs_f32 && held != DType::kF32 &&
         held != plain_output_tensor(*source_, stored, std::nullopt).dtype) {
@@ -96,7 +97,8 @@ std::vector<ShardPart> parts_of(const Model& model, const StoredTensor& tensor) 
                                        {0, size[kColumn], 1})) {
         stride->to +=
             (expert * size[kRow] + region[kRow].begin) * size[kColumn] + region[kColumn].begin;
-        parts.push_back({piece.parameter, region, *stride, -tensor.shift});
+        parts.push_back({piece.parameter, region, *stride, -tensor.shift,
+                         model[piece.parameter].use == Use::kIndices});
       }
     }
   }
@@ -105,7 +107,7 @@ std::vector<ShardPart> parts_of(const Model& model, const StoredTensor& tensor) 
 
 std::uint64_t digest_part(const ShardPart& part, const FlatBuffer& tensor) {
   constexpr int64_t kBandValues = 32 * kKiB;
-  const DType dtype = is_weight_dtype(tensor.dtype) ? DType::kF32 : tensor.dtype;
+  const DType dtype = is_weight_dtype(tensor.dtype) || part.indices ? DType::kF32 : tensor.dtype;
   const int64_t size = size_of(dtype);
   const Stride& whole = part.stride;
   const int64_t most_lines = ceil_div(kBandValues, whole.length);

@@ -33,7 +33,8 @@ struct ShardPart {
   Region region;
   // From the tensor to the whole parameter, row-major. So `to` gives each element's logical index.
   Stride stride;
-  float shift = 0;  // Added to what is stored, it gives the value.
+  float shift = 0;       // Added to what is stored, it gives the value.
+  bool indices = false;  // They are digested as f32, whichever integers hold them.
 };
 
 // Without padding.

@@ -5,6 +5,7 @@
 
 #include "models/family.h"
 #include "models/modules/decoder.h"
+#include "models/modules/hyper_connections.h"
 
 namespace reloom {
 namespace {
@@ -56,6 +57,7 @@ Parameter& ModelBuilder::tensor(std::string_view name, const Dims& shape, Use us
 
 Parameter& ModelBuilder::norm(std::string_view name, int64_t size) {
   Parameter& parameter = tensor(name, {size}, Use::kNorm);
+  parameter.keep_f32 = settings_[kHyperConnected];  // As transformers holds them.
   parameter.centred = settings_[kCentredNorms] && parameter.is_text();
   return parameter;
 }

@@ -63,6 +63,7 @@ Json write_config(const Settings& settings, const Json& base) {
   config["model_type"] = family.model_type;
   config["architectures"] = Json::array({family.class_name});
   Json& keys = family.config_root.empty() ? config : config[family.config_root];
+  if (!keys.is_object()) keys = Json::object();
   for (const ConfigRow& row : family.config) {
     if (row.write) row.write(settings, keys);
   }

@@ -39,6 +39,18 @@ void drop_stale_quantization(const Container& container, Json& config, Checkpoin
   checkpoint.notes.emplace_back("no tensor is quantized, so quantization_config is left out");
 }
 
+// DeepSeek's own code calls a weight's scales "scale", and packs FP4 experts into i8, under a
+// config that declares the usual FP8.
+bool has_other_planes(const Container& container) {
+  constexpr std::string_view kWeight = ".weight";
+  return std::ranges::any_of(container, [&](const auto& entry) {
+    const auto& [name, tensor] = entry;
+    if (tensor.dtype == DType::kI8 && name.find(".experts.") != std::string::npos) return true;
+    return may_hold_codes(tensor.dtype) && name.ends_with(kWeight) &&
+           container.contains(name.substr(0, name.size() - kWeight.size()) + ".scale");
+  });
+}
+
 }  // namespace
 
 bool holds_codes(const Container& container) {
@@ -73,7 +85,7 @@ std::string reason_not_to_decode(const fs::path& folder, const Container& contai
       return elsewhere ? "since Reloom cannot decode its quantization" : "";
     }
     const Family* family = find_family(required_value<std::string>(config, "model_type"));
-    if (can_decode(stored.values, *family)) return "";
+    if (can_decode(stored.values, *family) && !has_other_planes(container)) return "";
     return fmt::format("since Reloom cannot decode its quantization, '{}'",
                        optional_value<std::string>(*settings, "quant_method").value_or("unnamed"));
   });

@@ -89,7 +89,7 @@ bool should_share_vocabulary(const Settings& settings, std::span<const fs::path>
   const ModelDescription start = with_held_mtp({std::make_shared<const Model>(settings), {}},
                                                starting_names(config_folders, supplied));
   const Settings& had = start.model->settings();
-  return had[kMtpLayers] == 0 || had[kMtpVocabulary];
+  return had[kMtpLayers] == 0 ? !settings[kMtpReleasedBare] : had[kMtpVocabulary];
 }
 
 void share_vocabulary_with_mtp(Checkpoint& checkpoint, std::span<const fs::path> config_folders,

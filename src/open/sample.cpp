@@ -10,6 +10,7 @@
 #include "layouts/hf.h"
 #include "layouts/mtp.h"
 #include "models/config.h"
+#include "models/modules/moe.h"
 #include "models/presets.h"
 #include "models/quantization.h"
 #include "open/opening.h"
@@ -98,6 +99,23 @@ std::pair<double, double> distribution_of(const Parameter& parameter, bool tied)
   return {0, 1 / std::sqrt(static_cast<double>(parameter.size[kColumn]))};
 }
 
+// A table with a row of different experts for each token.
+ContainerTensor random_experts(const Model& model, const Dims& shape, std::uint64_t key) {
+  const auto experts = static_cast<std::uint64_t>(model.settings()[kExperts]);
+  const auto chosen = static_cast<std::uint64_t>(shape[1]);
+  std::string bytes(static_cast<size_t>(volume(shape)) * sizeof(std::uint64_t), '\0');
+  for (std::uint64_t index = 0; index < bytes.size() / sizeof index; ++index) {
+    const std::uint64_t bits = random_bits(key, index / chosen);
+    const std::uint64_t step = 1 + (bits >> 32) % (experts / chosen);
+    const std::uint64_t expert = (bits % experts + index % chosen * step) % experts;
+    std::memcpy(&bytes[index * sizeof expert], &expert, sizeof expert);
+  }
+  const int64_t size = std::ssize(bytes);
+  return {DType::kI64,
+          shape,
+          {{Box::whole(shape), string_blob("random experts", std::move(bytes)), 0, size}}};
+}
+
 Container random_container(const Model& model, const Layout& layout, std::uint64_t seed) {
   Container container;
   std::map<std::pair<double, double>, std::shared_ptr<const Table>> curves;
@@ -113,6 +131,11 @@ Container random_container(const Model& model, const Layout& layout, std::uint64
   };
   for (const StoredTensor& stored : layout) {
     const Parameter& parameter = model[stored.pieces.front().parameter];
+    if (parameter.use == Use::kIndices) {
+      container[stored.name] =
+          random_experts(model, stored.shape, random_bits(seed, stored.pieces.front().parameter));
+      continue;
+    }
     const auto [mean, deviation] = distribution_of(parameter, model.is_tied());
     if (const CodecPtr& codec = stored.codec) {
       stored.check_codec();

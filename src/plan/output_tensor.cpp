@@ -4,6 +4,7 @@
 #include <iterator>
 
 #include "plan/copied_planes.h"
+#include "source/indices.h"
 
 namespace reloom {
 namespace {
@@ -133,6 +134,10 @@ std::vector<OutputTensor> output_tensors(const Source& source, const Layout& lay
   for (const StoredTensor& stored : layout) {
     if (stored.codec) {
       std::ranges::copy(planes_of(source, stored), std::back_inserter(tensors));
+      continue;
+    }
+    if (holds_indices(source.model(), stored)) {
+      tensors.push_back(plain_output_tensor(source, stored, kSavedIndices));
       continue;
     }
     const size_t first = stored.pieces.front().parameter;

@@ -4,6 +4,7 @@
 #include "models/family.h"
 #include "models/modules/activation.h"
 #include "models/modules/attention.h"
+#include "models/modules/hash_router.h"
 #include "models/modules/moe.h"
 #include "runtime/steps.h"
 
@@ -35,11 +36,13 @@ Architecture::Architecture(const Model& model) {
   if (s[kClamped]) activation = Activation::kClamped;
   if (s[kActivation] == kTanhGelu) activation = Activation::kGelu;
   if (s[kActivation] == kSquaredRelu) activation = Activation::kSquared;
-  swiglu_limit = s[kSwiGluLimit];
+  if (s.has(kSiluLimit)) activation = Activation::kLimited;
+  swiglu_limit = s.find(kSiluLimit).value_or(s[kSwiGluLimit]);
   experts = s[kExperts];
   experts_per_token = s[kExpertsPerToken];
   normalize_top_k = s[kNormalizeTopK];
   sigmoid_router = has_sigmoid_router(s);
+  root_softplus = s[kScoring] == kRootSoftplus;
   expert_groups = s[kExpertGroups];
   groups_per_token = s[kGroupsPerToken];
   routed_scale = s[kRoutedScale];

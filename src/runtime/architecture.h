@@ -25,13 +25,14 @@ struct Architecture {
 
   std::int64_t window = 0;
 
-  enum class Activation : std::uint8_t { kSilu, kClamped, kGelu, kSquared };
+  enum class Activation : std::uint8_t { kSilu, kClamped, kLimited, kGelu, kSquared };
   Activation activation = Activation::kSilu;
   double swiglu_limit = 0;
   std::int64_t experts = 0;
   std::int64_t experts_per_token = 0;
   bool normalize_top_k = false;
   bool sigmoid_router = false;
+  bool root_softplus = false;  // In place of its sigmoid.
   std::int64_t expert_groups = 1;
   std::int64_t groups_per_token = 1;
   double routed_scale = 1;

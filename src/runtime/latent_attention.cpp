@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "models/modules/latent_attention.h"
+#include "models/modules/indexer.h"
 
 namespace reloom {
 namespace {
@@ -24,7 +24,9 @@ LatentAttention::LatentAttention(const PassContext& pass)
       rotated_(settings()[kRotatedDim]),
       rotary_(rope_of(settings()), {unrotated_, rotated_}, settings()[kInterleavedRotary],
               pass.length),
-      attending_(team(), pass.length) {}
+      attending_(team(), pass.length) {
+  if (settings().has(kIndexTopK) && pass.length > settings()[kIndexTopK]) indexer_.emplace(pass);
+}
 
 void LatentAttention::add(int layer, const Activations& normed, Activations& sum) {
   take_input(normed);
@@ -39,8 +41,14 @@ void LatentAttention::add(int layer, const Activations& normed, Activations& sum
     }
   });
   const double scale = score_gain(settings()) / std::sqrt(static_cast<double>(size));
-  add_projection(layer, "attention.out",
-                 attending_.gather({queries_, keys_, values_, size, scale, pass().length}), sum);
+  Heads heads{queries_, keys_, values_, size, scale, pass().length};
+  if (indexer_) {
+    indexer_->choose_tokens(layer, normed, query_latent_);
+    heads.mask = [&](int64_t token, int64_t, std::span<float> scores) {
+      indexer_->mask(token, scores);
+    };
+  }
+  add_projection(layer, "attention.out", attending_.gather(heads), sum);
 }
 
 void LatentAttention::take_latent(int layer, std::string_view norm, Activations& from) {

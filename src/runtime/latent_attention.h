@@ -1,6 +1,9 @@
 #pragma once
 
+#include <optional>
+
 #include "runtime/attending.h"
+#include "runtime/indexer.h"
 #include "runtime/rotary.h"
 #include "runtime/step.h"
 
@@ -23,6 +26,7 @@ class LatentAttention final : public Step {
   int64_t rotated_;
   Rotary rotary_;
   Attending attending_;
+  std::optional<TokenIndexer> indexer_;  // Unless every token sees all those before it.
   Activations query_latent_;
   Activations latent_;
   Activations expanded_;

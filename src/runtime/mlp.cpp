@@ -18,6 +18,8 @@ void activate(const Architecture& a, const float* gates, std::span<float> ups) {
     for (float& up : ups) up *= std::max(up, 0.0F);
   } else if (a.activation == kSilu) {
     for (float& up : ups) up *= silu(*gates++);
+  } else if (a.activation == kLimited) {
+    for (float& up : ups) up = std::clamp(up, -limit, limit) * silu(std::min(*gates++, limit));
   } else if (a.activation == kGelu) {
     for (float& up : ups) up *= tanh_gelu(*gates++);
   } else {
@@ -52,6 +54,17 @@ int64_t promote(std::span<const int64_t> chosen, std::vector<int64_t>& experts) 
   return departures;
 }
 
+// Puts first those in the token's row of the table, which may name one twice.
+void look_up_experts(const Architecture& a, std::span<const float> table, int64_t id,
+                     std::vector<int64_t>& experts) {
+  for (int64_t place = 0; place < a.experts_per_token; ++place) {
+    experts[place] = static_cast<int64_t>(table[id * a.experts_per_token + place]);
+    if (experts[place] >= 0 && experts[place] < a.experts) continue;
+    fail("a router's table gives token {} expert {}, but there are {}", id, experts[place],
+         a.experts);
+  }
+}
+
 // Bars the experts outside the token's best groups.
 void bar_groups(const Architecture& a, std::vector<float>& merits) {
   if (a.groups_per_token == a.expert_groups) return;
@@ -74,8 +87,9 @@ std::vector<float> sigmoid_merits(const Architecture& a, float* scores,
                                   std::span<const float> correction) {
   std::vector<float> merits(a.experts);
   for (int64_t expert = 0; expert < a.experts; ++expert) {
-    scores[expert] = sigmoid(scores[expert]);
-    merits[expert] = scores[expert] + correction[expert];
+    scores[expert] =
+        a.root_softplus ? std::sqrt(softplus(scores[expert])) : sigmoid(scores[expert]);
+    merits[expert] = scores[expert] + (correction.empty() ? 0 : correction[expert]);
   }
   bar_groups(a, merits);
   return merits;
@@ -151,6 +165,7 @@ std::vector<Mlp::Expert> Mlp::route(int layer) {
   std::vector<Expert> experts(a.experts);
   std::vector<int64_t> ranked(a.experts);
   const std::vector<float> correction = read(layer, "router.correction");
+  const std::vector<float> table = read(layer, "router.table");
   for (int64_t token = 0; token < tokens; ++token) {
     float* scores = out_.row(token);
     if (a.sigmoid_router) {
@@ -159,7 +174,9 @@ std::vector<Mlp::Expert> Mlp::route(int layer) {
       rank(scores, a.experts_per_token, ranked);
     }
     const float best = scores[ranked[0]];
-    if (!chosen.empty()) {
+    if (!table.empty()) {
+      look_up_experts(a, table, pass().tokens.ids[token], ranked);
+    } else if (!chosen.empty()) {
       given->choices += a.experts_per_token;
       given->departures +=
           promote(chosen.subspan(token * a.experts_per_token, a.experts_per_token), ranked);

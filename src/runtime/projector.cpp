@@ -95,8 +95,9 @@ void Projector::apply(std::span<const Product> products) {
   std::vector<std::pair<size_t, Range>> slabs;
   for (const Product& product : products) {
     const Job& job = jobs.emplace_back(plan(product));
-    for (int64_t row = 0; row < job.rows; row += job.slab_rows) {
-      slabs.emplace_back(jobs.size() - 1, Range{row, std::min(job.slab_rows, job.rows - row)});
+    const Range rows = product.rows.value_or(Range{0, job.rows});
+    for (int64_t row = rows.begin; row < rows.end(); row += job.slab_rows) {
+      slabs.emplace_back(jobs.size() - 1, Range{row, std::min(job.slab_rows, rows.end() - row)});
     }
   }
   team_.for_each(slabs.size(), [&](size_t index, size_t member) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -19,6 +20,7 @@ struct Product {
   float* up_out = nullptr;
   size_t up = 0;
   bool adds_bias = true;
+  std::optional<Range> rows{};  // Only these, which keep their places in `out`.
 };
 
 // Applies a source's weights. Each thread reads a slab of rows into its cache, in their own

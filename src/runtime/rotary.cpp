@@ -62,7 +62,7 @@ Rotary::Rotary(const Rope& rope, Range rotated, bool interleaved, int64_t positi
   }
 }
 
-void Rotary::rotate(float* head, int64_t position) const {
+void Rotary::turn(float* head, int64_t position, float sense) const {
   const int64_t pairs = turns_.width() / 2;
   const float* cosines = turns_.row(position);
   const float* sines = cosines + pairs;
@@ -71,8 +71,8 @@ void Rotary::rotate(float* head, int64_t position) const {
     float* pair = head + first_ + (interleaved_ ? 2 * i : i);
     const float a = pair[0];
     const float b = pair[partner];
-    pair[0] = a * cosines[i] - b * sines[i];
-    pair[partner] = b * cosines[i] + a * sines[i];
+    pair[0] = a * cosines[i] - b * (sense * sines[i]);
+    pair[partner] = b * cosines[i] + a * (sense * sines[i]);
   }
 }
 

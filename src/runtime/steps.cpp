@@ -7,15 +7,21 @@
 #include "models/modules/activation.h"
 #include "models/modules/attention_gate.h"
 #include "models/modules/centred_norms.h"
+#include "models/modules/compressed_attention.h"
+#include "models/modules/hash_router.h"
+#include "models/modules/hyper_connections.h"
 #include "models/modules/latent_attention.h"
 #include "models/modules/latent_experts.h"
 #include "models/modules/mamba.h"
+#include "models/modules/moon_vision.h"
 #include "models/modules/mtp.h"
 #include "models/modules/multipliers.h"
 #include "models/modules/no_positions.h"
 #include "models/modules/rope.h"
 #include "models/modules/shared_gate.h"
 #include "runtime/attention.h"
+#include "runtime/compressed_attention.h"
+#include "runtime/hyper_stream.h"
 #include "runtime/latent_attention.h"
 #include "runtime/mamba.h"
 #include "runtime/mlp.h"
@@ -40,13 +46,20 @@ constexpr auto kComputed = std::to_array<Computed>({
     {modules::activation},
     {modules::attention, construct<Step, Attention>},
     {modules::attention_gate},
+    {modules::attention_streams},
     {modules::centred_norms},
+    {modules::compressed_attention, construct<Step, CompressedAttention>},
     {modules::decoder},
+    {modules::hash_router},
+    {modules::hyper_connections, nullptr, construct<Stream, HyperStream>},
+    {modules::indexer},
     {modules::latent_attention, construct<Step, LatentAttention>},
     {modules::latent_experts},
     {modules::mamba, construct<Step, Mamba>},
     {modules::mlp, construct<Step, Mlp>},
+    {modules::mlp_streams},
     {modules::moe, construct<Step, Mlp>},
+    {modules::moon_vision},
     {modules::mtp},
     {modules::multipliers},
     {modules::no_positions},

@@ -3,6 +3,8 @@
 #include <cstring>
 #include <tuple>
 
+#include "source/indices.h"
+
 namespace reloom {
 namespace {
 
@@ -100,7 +102,21 @@ void copy_bytes(const Move& move, const SourceLines& in, int64_t count,
   }
 }
 
+void recode_lines(const Move& move, const SourceLines& in, int64_t count, std::byte* to) {
+  const int64_t from_step = move.from_step * size_of(move.from_dtype);
+  for (int64_t line = 0; line < in.count; ++line) {
+    for (int64_t i = 0; i < count; ++i) {
+      std::byte* place = to + (line * move.to_line + i * move.to_step) * size_of(move.to_dtype);
+      if (!recode_index(in.values.line(line) + i * from_step, move.from_dtype, place,
+                        move.to_dtype)) {
+        fail("tensor {} holds a value that is no index", move.way[0].values->tensor_name());
+      }
+    }
+  }
+}
+
 void check_dtypes(const Move& move) {
+  if (recodes_indices(move.from_dtype, move.to_dtype)) return;
   const bool converts = is_weight_dtype(move.from_dtype) || move.decodes();
   if (converts ? is_weight_dtype(move.to_dtype) : move.from_dtype == move.to_dtype) return;
   fail("tensor {} is {}, which cannot be read as {}", move.way[0].values->tensor_name(),
@@ -242,7 +258,9 @@ void Gatherer::run_slab(const Move& move, const Slab& slab) {
   }
 
   bool in_range = true;
-  if (transposes_every_other(move)) {
+  if (recodes_indices(move.from_dtype, move.to_dtype)) {
+    recode_lines(move, in, slab.values.size, out.base[0]);
+  } else if (transposes_every_other(move)) {
     in_range = transpose_every_other(in, move, out.base[0], converted_);
   } else if (!is_weight_dtype(move.to_dtype)) {
     copy_bytes(move, in, slab.values.size, out);

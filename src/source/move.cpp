@@ -2,6 +2,8 @@
 
 #include <tuple>
 
+#include "source/indices.h"
+
 namespace reloom {
 namespace {
 
@@ -47,6 +49,7 @@ auto geometry(const Move& move) {
 bool try_pair(Move& first, const Move& second) {
   if (first.ways != Move::Ways::kOne || geometry(first) != geometry(second)) return false;
   if (first.shift != 0 || second.shift != 0) return false;
+  if (recodes_indices(first.from_dtype, first.to_dtype)) return false;
   Move pair = first;
   pair.way[1] = second.way[0];
   if (!pair.whole_blocks() || !second.whole_blocks()) return false;

@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "source/decoded_blob.h"
+#include "source/indices.h"
 #include "tensor/tiling.h"
 
 namespace reloom {
@@ -176,7 +177,13 @@ const Container::value_type& Source::in_own_shape(const StoredTensor& tensor,
 
 void Source::bind_plain(const StoredTensor& tensor) {
   const auto& entry = in_own_shape(tensor, *container_.find(tensor.name));
-  if (!is_weight_dtype(entry.second.dtype) && !model_->is_carried()) {
+  if (holds_indices(*model_, tensor)) {
+    // A cast to 16 bits may have rounded them.
+    if (!is_index_dtype(entry.second.dtype) && entry.second.dtype != DType::kF32) {
+      fail("tensor {} is {}, but it holds indices, which must be i32 or i64", tensor.name,
+           name_of(entry.second.dtype));
+    }
+  } else if (!is_weight_dtype(entry.second.dtype) && !model_->is_carried()) {
     fail("tensor {} is {}, an unsupported quantization; weights must be bf16, f16 or f32",
          tensor.name, name_of(entry.second.dtype));
   }
@@ -289,6 +296,7 @@ void Source::check_coverage(size_t parameter, int64_t expert) {
 
 Storage Source::summarise(size_t parameter) const {
   if (!flaws_[parameter].missing.empty()) return {};
+  if ((*model_)[parameter].use == Use::kIndices) return {Encoding::kF32, {DType::kF32}};
   const Fragment& first = fragments_[parameter].front().front();
   Storage storage{first.encoding(), first.origin()};
   for (const auto& list : fragments_[parameter]) {

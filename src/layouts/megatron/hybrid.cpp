@@ -137,7 +137,8 @@ void write_hybrid_fields(const Model& model, Launch& launch) {
   }
   fields.update({{kPatternField, pattern}, {"is_hybrid_model", true}});
   launch.provider.erase("transformer_layer_spec");
-  launch.provider["_target_"] = "megatron.bridge.models.hybrid.hybrid_provider.HybridModelProvider";
+  launch.provider.emplace("_target_",
+                          "megatron.bridge.models.hybrid.hybrid_provider.HybridModelProvider");
   if (launch.flavor != MegatronFlavor::kMegatron || !launch.beyond_flags.empty()) return;
   launch.notes.emplace_back(
       "these flags are for Megatron-LM's pretrain_hybrid.py, which gives each mixer and each MLP "

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "layouts/indices.h"
 #include "layouts/megatron/layout.h"
 
 namespace reloom {
@@ -253,7 +254,7 @@ Shard megatron_shard(const Model& model, const MegatronPlace& place, const Tenso
       fail("tensor {} has shape {}, but the config and the parallel sizes imply {}", name,
            to_string(header.shape), to_string(expected));
     }
-    if (!is_weight_dtype(header.dtype)) {
+    if (!can_hold(model, tensor, header.dtype)) {
       fail("tensor {} is {}; weights must be bf16, f16 or f32", name, name_of(header.dtype));
     }
     tensor.name = name;

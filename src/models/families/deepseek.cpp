@@ -4,28 +4,14 @@
 
 #include "base/error.h"
 #include "models/config.h"
-#include "models/families/rows.h"
+#include "models/families/deepseek.h"
 
 namespace reloom::family {
 namespace {
 
-constexpr std::string_view kReleasedLatent = R"({
-  "num_hidden_layers": 61, "hidden_size": 7168, "intermediate_size": 18432,
-  "moe_intermediate_size": 2048, "q_lora_rank": 1536, "kv_lora_rank": 512, "v_head_dim": 128,
-  "qk_nope_head_dim": 128, "qk_rope_head_dim": 64})";
-
 constexpr std::string_view kReleasedGlm = R"({
   "vocab_size": 151552, "num_attention_heads": 96, "head_dim": 128, "attention_bias": true,
   "rope_theta": 1e6, "num_nextn_predict_layers": 1})";
-
-constexpr std::string_view kTinyLatent = R"({
-  "num_hidden_layers": 4, "vocab_size": 256, "hidden_size": 64, "intermediate_size": 96,
-  "num_attention_heads": 8, "q_lora_rank": 48, "kv_lora_rank": 32, "v_head_dim": 12,
-  "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "first_k_dense_replace": 1,
-  "moe_intermediate_size": 48, "n_routed_experts": 12, "num_experts_per_tok": 4,
-  "max_position_embeddings": 16384,
-  "rope_scaling": {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 4096,
-                   "mscale": 1, "mscale_all_dim": 1}})";
 
 void read_counts(const Json& config, Settings& s) {
   const int64_t dense = read_count(config, "first_k_dense_replace");
@@ -39,17 +25,6 @@ void write_counts(const Settings& s, Json& config) {
   const PerLayer moe = s[kMoeLayers];
   config["first_k_dense_replace"] = std::ranges::find(moe, 1) - moe.begin();
   config["n_shared_experts"] = s[kSharedWidth] / std::max<int64_t>(s[kExpertWidth], 1);
-}
-
-// transformers ignores the three keys of one value. The releases' own code reads them, and with
-// engines looks for them in DeepSeek's configs, where they are `written`.
-ConfigRow expert_keys(bool written) {
-  return all_of({only("scoring_func", R"("sigmoid")", written),
-                 only("topk_method", R"("noaux_tc")", written), only("moe_layer_freq", "1"),
-                 fixed(kScoring, std::string("sigmoid")),
-                 key(kExperts, "n_routed_experts num_local_experts"), key(kExpertWidth),
-                 ConfigRow{read_counts, write_counts}, key(kExpertsPerToken), key(kNormalizeTopK),
-                 key(kRoutedScale), key(kExpertGroups), key(kGroupsPerToken)});
 }
 
 void read_latent_heads(const Json& config, Settings& s) {
@@ -73,6 +48,64 @@ void write_latent_heads(const Settings& s, Json& config) {
 
 }  // namespace
 
+const std::string_view kReleasedLatent = R"({
+  "num_hidden_layers": 61, "hidden_size": 7168, "intermediate_size": 18432,
+  "moe_intermediate_size": 2048, "q_lora_rank": 1536, "kv_lora_rank": 512, "v_head_dim": 128,
+  "qk_nope_head_dim": 128, "qk_rope_head_dim": 64})";
+
+const std::string_view kTinyLatent = R"({
+  "num_hidden_layers": 4, "vocab_size": 256, "hidden_size": 64, "intermediate_size": 96,
+  "num_attention_heads": 8, "q_lora_rank": 48, "kv_lora_rank": 32, "v_head_dim": 12,
+  "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "first_k_dense_replace": 1,
+  "moe_intermediate_size": 48, "n_routed_experts": 12, "num_experts_per_tok": 4,
+  "max_position_embeddings": 16384,
+  "rope_scaling": {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 4096,
+                   "mscale": 1, "mscale_all_dim": 1}})";
+
+ConfigRow latent_keys() {
+  return all_of({decoder_keys(), fixed(kLatent, true), key(kHeads),
+                 ConfigRow{read_latent_heads, write_latent_heads}, key(kLatentRank),
+                 key(kUnrotatedDim), key(kRotatedDim), key(kValueDim), key(kInterleavedRotary),
+                 attention_bias(), rope_keys(), silu()});
+}
+
+// transformers ignores the three keys of one value. The releases' own code reads them, and with
+// engines looks for them in DeepSeek's configs, where they are `written`.
+ConfigRow expert_keys(bool written, std::string_view count_keys) {
+  return all_of({only("scoring_func", R"("sigmoid")", written),
+                 only("topk_method", R"("noaux_tc")", written), only("moe_layer_freq", "1"),
+                 fixed(kScoring, std::string("sigmoid")), key(kExperts, count_keys),
+                 key(kExpertWidth), ConfigRow{read_counts, write_counts}, key(kExpertsPerToken),
+                 key(kNormalizeTopK), key(kRoutedScale), key(kExpertGroups), key(kGroupsPerToken)});
+}
+
+std::optional<PerLayer> read_layer_words(const Json& config, std::string_view name,
+                                         std::string_view words, const Settings& settings) {
+  const Json* list = find_value(config, name);
+  if (list == nullptr) return std::nullopt;
+  if (!list->is_array() || std::ssize(*list) < settings[kLayers]) {
+    fail("'{}' should list {} layers, as 'num_hidden_layers' says, but is {}", name,
+         settings[kLayers], json_brief(*list));
+  }
+  const std::vector known = words_of(words);
+  PerLayer pattern = in_every_layer(settings, 0);
+  for (size_t layer = 0; layer < pattern.size(); ++layer) {
+    const auto found = std::ranges::find(known, json_as<std::string>((*list)[layer], name));
+    if (found == known.end()) {
+      fail("'{}' has {}, which is none of: {}", name, json_brief((*list)[layer]), words);
+    }
+    pattern[layer] = found - known.begin();
+  }
+  return pattern;
+}
+
+Json layer_words(const PerLayer& pattern, std::string_view words) {
+  const std::vector known = words_of(words);
+  Json list = Json::array();
+  for (const int64_t number : pattern) list.push_back(known.at(static_cast<size_t>(number)));
+  return list;
+}
+
 Family deepseek_v3() {
   return {
       .model_type = "deepseek_v3",
@@ -83,13 +116,11 @@ Family deepseek_v3() {
         "max_position_embeddings": 4096, "rms_norm_eps": 1e-6, "first_k_dense_replace": 3,
         "n_shared_experts": 1, "num_experts_per_tok": 8, "norm_topk_prob": true,
         "routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4, "rope_interleave": true})",
-      .config = {decoder_keys(), fixed(kLatent, true), key(kHeads),
-                 ConfigRow{read_latent_heads, write_latent_heads}, key(kLatentRank),
-                 key(kUnrotatedDim), key(kRotatedDim), key(kValueDim), key(kInterleavedRotary),
-                 attention_bias(), rope_keys(), silu(), expert_keys(true)},
+      .config = {latent_keys(), expert_keys(true)},
       .hf = usual_names(),
       .experts = usual_experts(),
-      .megatron = {.code = "megatron.bridge.models.deepseek.deepseek_provider."},
+      .megatron = {.code = "megatron.bridge.models.deepseek.deepseek_provider. "
+                           "megatron.bridge.models.deepseek.attention."},
       .presets = {{"deepseek-v3", kReleasedLatent, R"({
                      "vocab_size": 129280, "num_attention_heads": 128, "n_routed_experts": 256,
                      "num_nextn_predict_layers": 1, "max_position_embeddings": 163840,

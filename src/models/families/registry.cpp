@@ -7,11 +7,16 @@ namespace reloom {
 namespace family {
 
 Family deepseek_v3();
+Family deepseek_v32();
+Family deepseek_v4();
 Family glm4_moe();
+Family glm4_moe_lite();
+Family glm_moe_dsa();
 Family gpt_oss();
 Family granitemoe();
 Family hy_v3();
 Family kimi_k2();
+Family kimi_k25();
 Family llama();
 Family minimax_m2();
 Family mistral();
@@ -27,10 +32,13 @@ Family qwen3_moe();
 std::span<const Family> families() {
   return made_once([] {
     return std::vector{
-        family::gpt_oss(),  family::qwen3_moe(),  family::llama(),       family::qwen2(),
-        family::qwen3(),    family::mixtral(),    family::deepseek_v3(), family::kimi_k2(),
-        family::glm4_moe(), family::mistral(),    family::olmoe(),       family::minimax_m2(),
-        family::hy_v3(),    family::granitemoe(), family::nemotron_h(),
+        family::gpt_oss(),       family::qwen3_moe(),   family::llama(),
+        family::qwen2(),         family::qwen3(),       family::mixtral(),
+        family::deepseek_v3(),   family::kimi_k2(),     family::glm4_moe(),
+        family::mistral(),       family::olmoe(),       family::minimax_m2(),
+        family::hy_v3(),         family::granitemoe(),  family::nemotron_h(),
+        family::glm4_moe_lite(), family::glm_moe_dsa(), family::deepseek_v32(),
+        family::kimi_k25(),      family::deepseek_v4(),
     };
   });
 }

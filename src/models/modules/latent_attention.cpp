@@ -46,34 +46,6 @@ void check_latent(const Settings& s) {
   check_total(s, s[kHeads], "heads");
 }
 
-// It has a RoPE of its own. What Megatron-LM has no flag for may have been set in code, as Kimi-K2
-// needs, so it is stated only if it was recorded.
-void read_latent_rope(const Json& fields, Settings& stated) {
-  const auto positions = optional_value<std::string>(fields, "position_embedding_type");
-  if (!positions) return;
-  if (*positions != "rope" && *positions != "none") {
-    refuse_field("position_embedding_type", *positions,
-                 "a second encoding beside latent attention's");
-  }
-  const auto factor = required_value<double>(fields, "rotary_scaling_factor");
-  const double all_dim = optional_value<double>(fields, "mscale_all_dim").value_or(0);
-  const std::string type = optional_value<std::string>(fields, "rope_type").value_or("yarn");
-  if (type != "yarn" && type != "rope") refuse_field("rope_type", type, "another RoPE");
-  if (type == "rope" && factor > 1 && all_dim != 0) {
-    refuse_field("mscale_all_dim", all_dim, "YaRN's scale of the scores on plain RoPE");
-  }
-  if (type == "rope" || factor == 1) return stated.set(kRopeType, "default");
-  stated.set(kRopeType, "yarn");
-  stated.set(kRopeFactor, factor);
-  copy_setting(fields, "original_max_position_embeddings", kOriginalPositions, stated);
-  copy_setting(fields, "beta_fast", kBetaFast, stated);
-  copy_setting(fields, "beta_slow", kBetaSlow, stated);
-  stated.set(kTruncate, true);
-  stated.set(kMscale, optional_value<double>(fields, "mscale").value_or(1));
-  stated.set(kMscaleAllDim, all_dim);
-  if (factor < 1) stated.set_value(kAttentionFactor, attention_factor_effect(factor, 1));
-}
-
 void read_latent_fields(const Json& fields, Settings& stated) {
   if (!is_latent(stated)) return;
   read_latent_rope(fields, stated);
@@ -93,28 +65,6 @@ void read_latent_fields(const Json& fields, Settings& stated) {
   refuse_other_softmax_scale(fields,
                              checked_add(required_value<int64_t>(fields, "qk_head_dim"),
                                          required_value<int64_t>(fields, "qk_pos_emb_head_dim")));
-}
-
-void write_latent_yarn(const Rope& rope, Launch& launch) {
-  launch.fields.update({{"original_max_position_embeddings", rope.original_positions},
-                        {"beta_fast", rope.beta_fast},
-                        {"beta_slow", rope.beta_slow},
-                        {"mscale", megatron_mscale(rope)},
-                        {"mscale_all_dim", rope.mscale_all_dim.value_or(0)}});
-  // Older versions, such as slime's, lack the flag and have this value.
-  if (rope.original_positions == 4096) {
-    launch.arguments["original_max_position_embeddings"] = nullptr;
-  } else {
-    launch.needs_provider = true;
-  }
-  if (!rope.truncate) {
-    launch.refusals.emplace_back(
-        "Megatron's latent attention always truncates, but rope_scaling.truncate is false");
-  }
-  if (const Rope usual; rope.beta_fast != usual.beta_fast || rope.beta_slow != usual.beta_slow) {
-    launch.beyond_flags.push_back(
-        fmt::format("YaRN's beta_fast of {} and beta_slow of {}", rope.beta_fast, rope.beta_slow));
-  }
 }
 
 // Megatron's own layer specs would build another attention. Its --attention-latent-norm-epsilon
@@ -154,7 +104,14 @@ void write_latent_fields(const Settings& s, Launch& launch) {
         "Megatron's latent attention always rotates neighbours, but rope_interleave is false");
   }
   if (yarn) write_latent_yarn(rope, launch);
-  if (has_other_latent_eps(s) || s[kQueryRank] == 0) ask_for_own_spec(s, launch);
+  const bool other_eps = has_other_latent_eps(s);
+  if ((other_eps && !s[kTrainsWithOneEps]) || s[kQueryRank] == 0)
+    return ask_for_own_spec(s, launch);
+  if (!other_eps) return;
+  launch.notes.push_back(fmt::format(
+      "Megatron, like the makers' code and vLLM, uses rms_norm_eps ({}) in the latent norms; "
+      "transformers and Reloom use {} there, so their logits differ slightly",
+      s[kNormEps], kLatentNormEps));
 }
 
 // Unlike transformers, Megatron honours an mscale of zero.
@@ -166,6 +123,56 @@ void complete_latent(Settings& s) {
 }
 
 }  // namespace
+
+// What Megatron-LM has no flag for may have been set in code, as Kimi-K2
+// needs, so it is stated only if it was recorded.
+void read_latent_rope(const Json& fields, Settings& stated) {
+  const auto positions = optional_value<std::string>(fields, "position_embedding_type");
+  if (!positions) return;
+  if (*positions != "rope" && *positions != "none") {
+    refuse_field("position_embedding_type", *positions,
+                 "a second encoding beside latent attention's");
+  }
+  const auto factor = required_value<double>(fields, "rotary_scaling_factor");
+  const double all_dim = optional_value<double>(fields, "mscale_all_dim").value_or(0);
+  const std::string type = optional_value<std::string>(fields, "rope_type").value_or("yarn");
+  if (type != "yarn" && type != "rope") refuse_field("rope_type", type, "another RoPE");
+  if (type == "rope" && factor > 1 && all_dim != 0) {
+    refuse_field("mscale_all_dim", all_dim, "YaRN's scale of the scores on plain RoPE");
+  }
+  if (type == "rope" || factor == 1) return stated.set(kRopeType, "default");
+  stated.set(kRopeType, "yarn");
+  stated.set(kRopeFactor, factor);
+  copy_setting(fields, "original_max_position_embeddings", kOriginalPositions, stated);
+  copy_setting(fields, "beta_fast", kBetaFast, stated);
+  copy_setting(fields, "beta_slow", kBetaSlow, stated);
+  stated.set(kTruncate, true);
+  stated.set(kMscale, optional_value<double>(fields, "mscale").value_or(1));
+  stated.set(kMscaleAllDim, all_dim);
+  if (factor < 1) stated.set_value(kAttentionFactor, attention_factor_effect(factor, 1));
+}
+
+void write_latent_yarn(const Rope& rope, Launch& launch) {
+  launch.fields.update({{"original_max_position_embeddings", rope.original_positions},
+                        {"beta_fast", rope.beta_fast},
+                        {"beta_slow", rope.beta_slow},
+                        {"mscale", megatron_mscale(rope)},
+                        {"mscale_all_dim", rope.mscale_all_dim.value_or(0)}});
+  // Older versions, such as slime's, lack the flag and have this value.
+  if (rope.original_positions == 4096) {
+    launch.arguments["original_max_position_embeddings"] = nullptr;
+  } else {
+    launch.needs_provider = true;
+  }
+  if (!rope.truncate) {
+    launch.refusals.emplace_back(
+        "Megatron's latent attention always truncates, but rope_scaling.truncate is false");
+  }
+  if (const Rope usual; rope.beta_fast != usual.beta_fast || rope.beta_slow != usual.beta_slow) {
+    launch.beyond_flags.push_back(
+        fmt::format("YaRN's beta_fast of {} and beta_slow of {}", rope.beta_fast, rope.beta_slow));
+  }
+}
 
 std::string show_query_rank(const SettingValue& value) {
   const int64_t rank = std::get<int64_t>(value);

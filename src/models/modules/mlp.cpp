@@ -6,6 +6,7 @@
 #include "models/launch.h"
 #include "models/modules/activation.h"
 #include "models/modules/attention.h"
+#include "models/modules/hash_router.h"
 #include "models/modules/moe.h"
 
 namespace reloom {
@@ -37,6 +38,7 @@ void read_mlp_fields(const Json& fields, Settings& stated) {
   if (offset != (clamped ? 1 : 0)) {
     refuse_field("glu_linear_offset", offset, "SwiGLU needs 0, and quick GeGLU 1");
   }
+  if (!clamped && stated.has(kSiluLimit)) stated.erase(kSwiGluLimit);
   if (const auto limit = stated.find(kSwiGluLimit); limit.has_value() != clamped) {
     refuse_field("activation_func_clamp_value", limit ? Json(*limit) : Json(),
                  "quick GeGLU needs a clamp, and SwiGLU none");

@@ -5,6 +5,7 @@
 #include "models/family.h"
 #include "models/launch.h"
 #include "models/modules/activation.h"
+#include "models/modules/hash_router.h"
 #include "models/modules/latent_experts.h"
 #include "models/modules/shared_gate.h"
 
@@ -23,7 +24,7 @@ void build_moe(const Settings& s, ModelBuilder& model) {
   model.norm("mlp.norm", hidden);
   model.tensor("router", {s[kExperts], hidden}, Use::kRouter).keep_f32 = s[kF32Router];
   if (s[kRouterBias]) model.tensor("router.bias", {s[kExperts]}, Use::kRouter).bias = true;
-  if (s[kScoring] == "sigmoid") {
+  if (s[kScoring] != "softmax" && !is_hashed_layer(s, model.layer())) {
     Parameter& correction = model.tensor("router.correction", {s[kExperts]}, Use::kRouter);
     correction.bias = true;
     correction.keep_f32 = true;  // Rounding it would change which experts are chosen.
@@ -105,7 +106,7 @@ void read_moe_fields(const Json& fields, Settings& stated) {
   const std::string scoring = stated[kScoring];
   if (scoring == "softmax") {
     refuse_beside_softmax(fields, stated.family);
-  } else if (scoring != "sigmoid") {
+  } else if (scoring != "sigmoid" && (scoring != kRootSoftplus || !stated.has(kFirstHashed))) {
     refuse_field("moe_router_score_function", scoring, "other router scores");
   }
   if (!stated.has(kLayers)) return;
@@ -116,7 +117,7 @@ void read_moe_fields(const Json& fields, Settings& stated) {
                              : read_pattern(*frequency, "moe_layer_freq", stated[kLayers], is_moe));
   if (!stated.has(kExpertWidth)) copy_setting(fields, "ffn_hidden_size", kExpertWidth, stated);
   stated.set(kNormalizeTopK, !is_on(fields, "moe_router_pre_softmax"));
-  if (scoring == "sigmoid") read_sigmoid_router(fields, stated);
+  if (scoring != "softmax") read_sigmoid_router(fields, stated);
 }
 
 void write_sigmoid_router(const Settings& s, Launch& launch) {
@@ -127,11 +128,14 @@ void write_sigmoid_router(const Settings& s, Launch& launch) {
         "but norm_topk_prob is {} and num_experts_per_tok is {}",
         s[kNormalizeTopK], s[kExpertsPerToken]));
   }
-  launch.notes.push_back(fmt::format(
-      "Megatron moves the routers' correction bias at every step, by 1e-3 unless told otherwise "
-      "and whatever the learning rate; to keep it as it is, set {} to 0",
-      launch.flavor == MegatronFlavor::kBridge ? "moe_router_bias_update_rate"
-                                               : "--moe-router-bias-update-rate"));
+  constexpr std::string_view kRate = "moe_router_bias_update_rate";
+  const bool bridge = launch.flavor == MegatronFlavor::kBridge;
+  if (!bridge || optional_value<double>(parse_json(s.family->megatron.provider), kRate) != 0.0) {
+    launch.notes.push_back(fmt::format(
+        "Megatron moves the routers' correction bias at every step, by 1e-3 unless told otherwise "
+        "and whatever the learning rate; to keep it as it is, set {} to 0",
+        bridge ? kRate : "--moe-router-bias-update-rate"));
+  }
   if (!limits_groups(s)) return;
   launch.fields["moe_router_num_groups"] = s[kExpertGroups];
   launch.fields["moe_router_group_topk"] = s[kGroupsPerToken];

@@ -21,8 +21,9 @@ inline constexpr Size kGroupsPerToken("topk_group", 1);
 // Of the expert that every token visits as well. 0: none.
 inline constexpr Count kSharedWidth("shared_expert_intermediate_size");
 
+// Or one that scores by kRootSoftplus, and is otherwise the same.
 inline bool has_sigmoid_router(const Settings& s) {
-  return has_moe_layers(s) && s[kScoring] == "sigmoid";
+  return has_moe_layers(s) && s[kScoring] != "softmax";
 }
 
 namespace modules {

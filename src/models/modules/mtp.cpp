@@ -4,6 +4,7 @@
 #include "models/builder.h"
 #include "models/launch.h"
 #include "models/module.h"
+#include "models/modules/hyper_connections.h"
 #include "models/modules/mlp.h"
 
 namespace reloom {
@@ -21,8 +22,15 @@ void build_mtp(const Settings& s, ModelBuilder& model) {
     add_copy("mtp.embedding", Use::kEmbedding, "embedding");
     model.norm("mtp.embedding_norm", hidden);
     model.norm("mtp.hidden_norm", hidden);
-    model.matrix("mtp.merge", hidden, 2 * hidden, {Use::kMatrix});
+    if (s[kHyperConnected]) {
+      // The embedding's product is added to each stream's.
+      model.matrix("mtp.from_embedding", hidden, hidden);
+      model.matrix("mtp.from_hidden", hidden, hidden);
+    } else {
+      model.matrix("mtp.merge", hidden, 2 * hidden, {Use::kMatrix});
+    }
     model.add_layer();
+    if (s[kHyperConnected]) build_last_mix(s, model, "mtp.");
     model.norm("mtp.final_norm", hidden);
     add_copy("mtp.head", Use::kHead, s[kTied] ? "embedding" : "head");
   }
@@ -56,6 +64,11 @@ const Module& modules::mtp() {
                 {"enorm.weight", "mtp.embedding_norm"},
                 {"hnorm.weight", "mtp.hidden_norm"},
                 {"eh_proj.weight", "mtp.merge", Split::kRows},
+                {"e_proj.weight", "mtp.from_embedding", Split::kRows},
+                {"h_proj.weight", "mtp.from_hidden", Split::kRows},
+                {"hc_head_fn", "mtp.last_mix"},
+                {"hc_head_base", "mtp.last_mix.base"},
+                {"hc_head_scale", "mtp.last_mix.read_scale"},
                 {"final_layernorm.weight", "mtp.final_norm"},
                 // Megatron, like the engines, uses the model's own and never asks for these two.
                 {"embed_tokens.weight", "mtp.embedding", Split::kNoRank},
@@ -64,6 +77,8 @@ const Module& modules::mtp() {
         .extra_state = {{"enorm", "mtp.embedding_norm"},
                         {"hnorm", "mtp.hidden_norm"},
                         {"eh_proj", "mtp.merge"},
+                        {"e_proj", "mtp.from_embedding"},
+                        {"h_proj", "mtp.from_hidden"},
                         {"final_layernorm", "mtp.final_norm"}},
     };
   });

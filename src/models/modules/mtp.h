@@ -10,6 +10,9 @@ inline constexpr Count kMtpLayers("num_nextn_predict_layers");
 inline constexpr Switch kMtpVocabulary("an embedding and a head in each of those layers");
 constexpr int kModulesInMtpLayer = 2;  // A mixer and an MLP.
 
+// The family's releases have neither, so none are made up for a trainer's save.
+inline constexpr Switch kMtpReleasedBare("releases with no embedding or head in those layers");
+
 namespace modules {
 const Module& mtp();
 }  // namespace modules

@@ -10,12 +10,14 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+import transformer_engine as te
 from megatron.bridge import AutoBridge
 from megatron.bridge.models.minimax_m2 import minimax_m2_bridge
 from megatron.bridge.training import checkpointing, model_load_save
 from megatron.bridge.utils.instantiate_utils import register_allowed_target_prefix
 from megatron.core import parallel_state
 from megatron.core.ssm.gated_delta_net import common as delta_net
+from megatron.core.transformer.experimental_attention_variant import csa
 from megatron.core.utils import unwrap_model
 from megatron.training.models.base import ModelConfig
 
@@ -60,6 +62,8 @@ def stand_in_for_cuda():
     minimax_m2_bridge.torch = mock.Mock(
         wraps=torch, bfloat16=torch.bfloat16, device=lambda *_: "cpu"
     )
+    csa.rotate_activation = lambda x: x  # A kernel for bf16. It is orthogonal, so no score changes.
+    te.pytorch.ops.BatchedLinear = None  # Megatron then multiplies the groups itself.
 
 
 def on_ranks(job, parallel=ONE_RANK):
@@ -119,7 +123,12 @@ def own_config(folder, builder=None):
     bridge = AutoBridge.from_hf_pretrained(folder)
     if builder is None:
         builder = bridge._model_bridge.USE_MODEL_CONFIG_FOR_CONVERSION
-    return bridge.get_model_config() if builder else bridge.to_megatron_provider(load_weights=False)
+    config = (
+        bridge.get_model_config() if builder else bridge.to_megatron_provider(load_weights=False)
+    )
+    if config.experimental_attention_variant == "dsa":  # It has the mapping, but leaves this off.
+        config.mtp_num_layers = getattr(bridge.hf_pretrained.config, "num_nextn_predict_layers", 0)
+    return config
 
 
 def own_model(folder, dtype=torch.float32, builder=None):
