@@ -161,6 +161,8 @@ class RankBuilder {
       pad_rows(whole, checked_mul(std::max(local, ceil_div(whole.shape[0], ranks)), ranks));
     }
     if (split == Split::kGroups) {
+      // Some specs give each rank all of it.
+      if (held != shapes_.end() && held->second == whole.shape) return whole;
       const Range own =
           part_of(whole.shape[0], among_groups(share, model_.settings()[*placed.place.groups]),
                   "rows of " + name);

@@ -52,17 +52,16 @@ Family minimax_m2() {
       .experts = experts,
       .megatron = {.lacking_slime =
                        "Reloom knows only Megatron-Bridge's spec for its norms of q and k",
-                   .places = {{"self_attention.q_layernorm.weight", "attention.q_norm",
-                               Split::kRows},
-                              {"self_attention.k_layernorm.weight", "attention.k_norm",
-                               Split::kGroups, &kKvHeads}},
+                   .places = wide_norm_places(),
                    .code = "megatron.bridge.models.minimax_m2.",
                    .provider = R"({
-                     "transformer_layer_spec": {"_call_": false, "_target_":
-                       "megatron.bridge.models.minimax_m2.minimax_m2_provider.minimax_m2_layer_spec"},
                      "autocast_dtype": {"_target_": "torch.bfloat16", "_call_": false},
                      "moe_router_load_balancing_type": "aux_loss", "moe_aux_loss_coeff": 0.001})",
-                   .provider_keys = {{"moe_aux_loss_coeff", "router_aux_loss_coef"}}},
+                   .provider_keys = {{"moe_aux_loss_coeff", "router_aux_loss_coef"}},
+                   .finish_run_config =
+                       [](const Json&, Json& model) {
+                         model["transformer_layer_spec"] = reference_to(kWideNormSpec);
+                       }},
       .presets = {{"minimax-m2", "{}", R"({
                      "num_hidden_layers": 62, "vocab_size": 200064, "hidden_size": 3072,
                      "intermediate_size": 1536, "num_attention_heads": 48, "rotary_dim": 64,

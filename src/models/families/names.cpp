@@ -42,6 +42,11 @@ Places usual_names(Places own) {
   return own;
 }
 
+Places wide_norm_places() {
+  return {{"self_attention.q_layernorm.weight", "attention.q_norm", Split::kGroups, &kHeads},
+          {"self_attention.k_layernorm.weight", "attention.k_norm", Split::kGroups, &kKvHeads}};
+}
+
 std::vector<ExpertRows> usual_experts() {
   return {
       {ExpertForm::kSaved,

@@ -61,6 +61,12 @@ Places usual_names(Places own = {});
 // One tensor for each expert's matrix, as `mlp.experts.N.gate_proj`; transformers fuses them.
 std::vector<ExpertRows> usual_experts();
 
+// Megatron's rows for norms of q and k across all heads, and Megatron-Bridge's layer spec that
+// shares them out among ranks.
+Places wide_norm_places();
+constexpr std::string_view kWideNormSpec =
+    "megatron.bridge.models.minimax_m2.minimax_m2_provider.minimax_m2_layer_spec";
+
 // The sizes that the tiny presets of grouped attention start from.
 constexpr std::string_view kTiny = R"({
   "num_hidden_layers": 4, "vocab_size": 256, "hidden_size": 64, "intermediate_size": 96,

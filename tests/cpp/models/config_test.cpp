@@ -29,6 +29,7 @@ TEST(Presets, HaveThePublishedSizes) {
   EXPECT_EQ(count_values("Qwen3-30B-A3B"), 30'532'122'624);
   EXPECT_EQ(count_values("qwen3-235b-a22b"), 235'093'634'560);
   EXPECT_EQ(count_values("mistral-7b"), 7'241'732'096);
+  EXPECT_EQ(count_values("granite-3.1-1b-a400m"), 1'334'628'352);
   EXPECT_EQ(count_values("olmoe-1b-7b"), 6'919'161'856);
 }
 

@@ -162,6 +162,14 @@ CASES = [
         {"attention_bias": True, "norm_topk_prob": True},
         megatron_refusal="bias",
     ),
+    _case(
+        "olmoe-grouped",
+        "olmoe",
+        {"num_key_value_heads": 2},
+        shardings=("tp2-ep2", "tp4"),
+        corrections=("transformer_layer_spec",),
+        **_ALONE,
+    ),
     _variant("deepseek-v3-plain", "deepseek-v3-plain", **_ALONE),
     _variant(
         "olmoe-square",
