@@ -1,5 +1,6 @@
 #include "layouts/module_shard.h"
 
+#include "layouts/expert_orientation.h"
 #include "layouts/hf.h"
 #include "layouts/indices.h"
 
@@ -70,9 +71,14 @@ void add_part(const Model& model, const StoredTensor& whole, const HeldTensors::
 Shard module_shard(const Model& model, const HeldTensors& held, bool partial) {
   Names names = unwrap(held);
   const auto has = [&](std::string_view name) { return names.contains(name); };
+  Layout layout = stored_hf_layout(model, has).layout;
+  const auto shape_of = [&](std::string_view name) {
+    return has(name) ? &names.find(name)->second->second.shape : nullptr;
+  };
+  orient_stored_experts(model, shape_of, layout);
   Shard shard;
   std::vector<std::string> missing;
-  for (const StoredTensor& whole : stored_hf_layout(model, has).layout) {
+  for (const StoredTensor& whole : layout) {
     const auto found = names.find(whole.name);
     if (found != names.end()) {
       add_part(model, whole, *found->second, shard);

@@ -121,9 +121,10 @@ std::vector<std::string> prefixes_of(const Parameter& parameter, const Stem& ste
   for (const std::string_view root : words_of(stem.root)) roots.emplace_back(root);
   if (roots.empty()) roots.emplace_back();
   if (parameter.layer == kNoLayer) return roots;
+  const bool aside = parameter.module != nullptr && parameter.module->aside;
   std::vector<std::string> starts;
   for (const std::string& root : roots) {
-    for (const std::string_view layers : words_of(stem.layers))
+    for (const std::string_view layers : words_of(aside ? stem.side_layers : stem.layers))
       starts.push_back(root + std::string(layers));
   }
   std::vector<std::string> all;

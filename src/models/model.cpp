@@ -25,6 +25,7 @@ Model::Model(std::string model_type, Settings settings, std::vector<Parameter> p
     if (!indices_.emplace(parameter.name, index++).second) {
       fail("internal error: two parameters are both {}", parameter.name);
     }
+    if (parameter.module != nullptr && parameter.module->aside) continue;
     int& count = layers_[static_cast<size_t>(parameter.tower)];
     count = std::max(count, parameter.layer + 1 - (parameter.is_mtp() ? layers() : 0));
   }

@@ -22,7 +22,7 @@ std::optional<Json> find_preset(std::string_view name) {
     for (const Preset& preset : family.presets) {
       if (!std::ranges::equal(name, preset.name, {}, lower)) continue;
       Json config = parse_json(preset.base);
-      config.update(parse_json(preset.changes));
+      config.update(parse_json(preset.changes), true);
       config["model_type"] = family.model_type;
       return config;
     }

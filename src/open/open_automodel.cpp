@@ -1,6 +1,7 @@
 #include "checkpoint/companions.h"
 #include "checkpoint/folder.h"
 #include "containers/safetensors.h"
+#include "layouts/expert_orientation.h"
 #include "layouts/hf.h"
 #include "layouts/mtp.h"
 #include "layouts/towers.h"
@@ -46,7 +47,8 @@ void bind_family(const StatedSettings& config, Container container, bool sharded
     return std::make_shared<const Model>(
         with_stored_mtp(with_held_towers(read_config(config.values), has), has));
   });
-  const Layout layout = stored_hf_layout(*model, has).layout;
+  Layout layout = stored_hf_layout(*model, has).layout;
+  orient_stored_experts(*model, shapes_in(container), layout);
   if (sharded) check_extents(layout, container, checkpoint);
   bind_checkpoint(checkpoint, model, config.values, layout, std::move(container),
                   supplied.tolerant);

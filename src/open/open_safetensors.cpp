@@ -2,6 +2,7 @@
 #include "checkpoint/companions.h"
 #include "checkpoint/folder.h"
 #include "containers/safetensors.h"
+#include "layouts/expert_orientation.h"
 #include "layouts/hf.h"
 #include "layouts/hooked.h"
 #include "layouts/mtp.h"
@@ -198,6 +199,7 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
     return std::make_shared<const Model>(with_stored_mtp(with_held_towers(stated, has), has));
   });
   Layout layout = detect_layout(*model, has, checkpoint.layout);
+  orient_stored_experts(*model, shapes_in(container), layout);
   attach_codecs(declared, container, layout);
 
   note_progress(checkpoint);

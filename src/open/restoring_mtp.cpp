@@ -70,6 +70,7 @@ void add_mtp_of(const Checkpoint& base, Checkpoint& checkpoint) {
   const Settings& theirs = base.model().settings();
   Settings settings = source.model().settings();
   settings.set(kMtpLayers, theirs[kMtpLayers]);
+  settings.set(kMtpFusedExperts, theirs[kMtpFusedExperts]);
   // Tables of another vocabulary are of no use, and engines need none.
   settings.set(kMtpVocabulary, theirs[kMtpVocabulary] && theirs[kVocab] == settings[kVocab]);
   const auto model = std::make_shared<const Model>(settings);
@@ -109,7 +110,7 @@ void restore_mtp(Checkpoint& checkpoint, const Supplied& supplied) {
   const Settings& settings = checkpoint.model().settings();
   // A tolerant opening is for a comparison, which must see what is missing.
   if (settings[kMtpLayers] > 0 || supplied.tolerant || !supplied.config || !supplied.base ||
-      with_declared_mtp(settings, supplied.config->values)[kMtpLayers] == 0) {
+      !may_have_mtp(settings, supplied.config->values)) {
     return;
   }
   const std::string context =

@@ -49,6 +49,7 @@ void restore_towers(Checkpoint& checkpoint, const Supplied& supplied) {
     Settings whole = in_context(supplied.config->origin, [&] { return read_config(config); });
     whole.set(kMtpLayers, settings[kMtpLayers]);
     whole.set(kMtpVocabulary, settings[kMtpVocabulary]);
+    whole.set(kMtpFusedExperts, settings[kMtpFusedExperts]);
     checkpoint.config = std::make_shared<Json>(write_config(whole, config));
     settings = std::move(whole);
   } else if (!settings[kTextAlone]) {

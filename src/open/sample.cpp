@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "checkpoint/companions.h"
 #include "codecs/registry.h"
+#include "layouts/expert_orientation.h"
 #include "layouts/hf.h"
 #include "layouts/mtp.h"
 #include "models/config.h"
@@ -92,7 +93,7 @@ class RandomBlob final : public Blob {
 
 // Mean and deviation that keep activations near 1 from layer to layer.
 std::pair<double, double> distribution_of(const Parameter& parameter, bool tied) {
-  if (parameter.use == Use::kNorm) return {1, 0.1};
+  if (parameter.use == Use::kNorm) return {parameter.centred || parameter.bias ? 0 : 1, 0.1};
   if (parameter.bias) return {0, 0.1};
   if (parameter.use == Use::kVector) return {0, 1};
   if (parameter.use == Use::kEmbedding && !parameter.original && !tied) return {0, 1};
@@ -155,6 +156,24 @@ Container random_container(const Model& model, const Layout& layout, std::uint64
   return container;
 }
 
+void cut_to_layers(int layers, Json& config) {
+  if (layers < 1) fail("a sample needs at least one layer, not {}", layers);
+  const Family* family =
+      find_family(optional_value<std::string>(config, "model_type").value_or(""));
+  if (family == nullptr) return;
+  Json& keys = family->config_root.empty() ? config : config[family->config_root];
+  if (!keys.is_object()) return;
+  keys["num_hidden_layers"] = layers;
+  for (const std::string_view key : words_of(family->mtp_keys)) keys.erase(key);
+  // The pattern of layer types repeats, or is cut short.
+  const Json pattern = keys.value("layer_types", Json());
+  if (!pattern.is_array() || pattern.empty()) return;
+  Json& types = keys["layer_types"] = Json::array();
+  while (std::ssize(types) < std::min(layers, 1 << 16)) {
+    types.push_back(pattern[types.size() % pattern.size()]);
+  }
+}
+
 }  // namespace
 
 Checkpoint sample_checkpoint(const SampleOptions& options) {
@@ -174,25 +193,12 @@ Checkpoint sample_checkpoint(const SampleOptions& options) {
     add_companions({&supplied.folder, 1}, checkpoint);
   }
   Json values = config.value_or(Json::object());
-  if (options.layers) {
-    if (*options.layers < 1) fail("a sample needs at least one layer, not {}", *options.layers);
-    values["num_hidden_layers"] = *options.layers;
-    values.erase("num_nextn_predict_layers");
-    // The pattern of layer types repeats, or is cut short.
-    if (const Json* found = find_value(values, "layer_types");
-        found && found->is_array() && !found->empty()) {
-      const Json pattern = *found;
-      Json& types = values["layer_types"] = Json::array();
-      while (std::ssize(types) < std::min(*options.layers, 1 << 16)) {
-        types.push_back(pattern[types.size() % pattern.size()]);
-      }
-    }
-  }
+  if (options.layers) cut_to_layers(*options.layers, values);
   const auto model = in_context(options.model, [&] {
     return std::make_shared<const Model>(with_declared_mtp(read_config(values), values));
   });
 
-  HfOptions form;
+  HfOptions form{form_for_transformers(*model)};
   const auto declared = in_context(options.model, [&] { return declared_codecs(values); });
   if (!declared.empty() && codec_for(*model, declared.front()->name)->needs_rows) {
     form.experts = ExpertForm::kPacked;

@@ -11,7 +11,6 @@
 #include "checkpoint/inventory.h"
 #include "containers/safetensors.h"
 #include "layouts/mtp.h"
-#include "models/modules/decoder.h"
 
 namespace reloom {
 namespace {
@@ -52,7 +51,7 @@ class Judge {
   [[nodiscard]] bool are_mtp(const Container& tensors) const {
     return can_have_mtp(settings_) && !tensors.empty() &&
            std::ranges::all_of(tensors, [&](const auto& tensor) {
-             return follows_last_layer(tensor.first) && !model_.contains(tensor.first);
+             return is_mtp_name(settings_, tensor.first) && !model_.contains(tensor.first);
            });
   }
 
@@ -72,11 +71,6 @@ class Judge {
   [[nodiscard]] bool may_be_weight(std::string_view name) const {
     return is_parameter(name) ||
            (settings_.family == nullptr && name.find('.') != std::string_view::npos);
-  }
-
-  [[nodiscard]] bool follows_last_layer(std::string_view name) const {
-    constexpr std::string_view kPrefix = "model.layers.";
-    return numbered(name.substr(0, name.find('.', kPrefix.size())), kPrefix) >= settings_[kLayers];
   }
 
   const Settings& settings_;

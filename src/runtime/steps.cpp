@@ -8,6 +8,7 @@
 #include "models/modules/attention_gate.h"
 #include "models/modules/centred_norms.h"
 #include "models/modules/compressed_attention.h"
+#include "models/modules/delta_net.h"
 #include "models/modules/hash_router.h"
 #include "models/modules/hyper_connections.h"
 #include "models/modules/latent_attention.h"
@@ -15,12 +16,15 @@
 #include "models/modules/mamba.h"
 #include "models/modules/moon_vision.h"
 #include "models/modules/mtp.h"
+#include "models/modules/multimodal_rope.h"
 #include "models/modules/multipliers.h"
 #include "models/modules/no_positions.h"
+#include "models/modules/qwen_vision.h"
 #include "models/modules/rope.h"
 #include "models/modules/shared_gate.h"
 #include "runtime/attention.h"
 #include "runtime/compressed_attention.h"
+#include "runtime/delta_net.h"
 #include "runtime/hyper_stream.h"
 #include "runtime/latent_attention.h"
 #include "runtime/mamba.h"
@@ -53,6 +57,8 @@ constexpr auto kComputed = std::to_array<Computed>({
     {modules::hash_router},
     {modules::hyper_connections, nullptr, construct<Stream, HyperStream>},
     {modules::indexer},
+    {modules::deepstack},
+    {modules::delta_net, construct<Step, DeltaNet>},
     {modules::latent_attention, construct<Step, LatentAttention>},
     {modules::latent_experts},
     {modules::mamba, construct<Step, Mamba>},
@@ -63,6 +69,8 @@ constexpr auto kComputed = std::to_array<Computed>({
     {modules::mtp},
     {modules::multipliers},
     {modules::no_positions},
+    {modules::multimodal_rope},
+    {modules::qwen_vision},
     {modules::rope},
     {modules::shared_gate},
 });

@@ -9,12 +9,14 @@
 #include "base/choice.h"
 #include "base/json.h"
 #include "layouts/carried.h"
+#include "layouts/expert_orientation.h"
 #include "layouts/hf.h"
 #include "layouts/hooked.h"
 #include "layouts/megatron/layout.h"
 #include "layouts/mtp.h"
 #include "layouts/openai.h"
 #include "save/casting.h"
+#include "save/unshifting.h"
 
 namespace reloom {
 namespace {
@@ -73,6 +75,8 @@ Arrangement::Arrangement(const Checkpoint& checkpoint, const Target& target)
     if (is_all_padding(*tensor.stored)) tensor.dtype = launch_.dtype;
   }
   note_losses(checkpoint);
+  // Only Megatron's files: the tensors of live ranks cannot be read yet.
+  if (!dtype && checkpoint.layer_keys) narrow_unshifted(source, tensors_);
   if (holds_blocks && target.quant.empty() && target.dtype == "keep" &&
       changes_quantized_weights(checkpoint)) {
     notes_.emplace_back(
@@ -143,7 +147,8 @@ void Arrangement::choose_layout(const Model& model, const Target& target,
   if (form_ != Form::kOpenAi) {
     HfOptions options{.down_transposed = down_transposed,
                       .mtp = form_ == Form::kHf || form_ == Form::kAutomodel};
-    if (codecs.packs_experts()) options.experts = ExpertForm::kPacked;
+    if (form_ != Form::kEngine) options.experts = form_for_transformers(model);
+    options.experts = codecs.expert_form().value_or(options.experts);
     if (form_ == Form::kModule) options.experts = ExpertForm::kInMemory;
     layout_ = hf_layout(model, options);
     codecs.apply(layout_);

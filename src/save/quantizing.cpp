@@ -69,6 +69,22 @@ CodecChoice::CodecChoice(const Checkpoint& checkpoint, const Target& target, boo
   packs_experts_ = named_->needs_rows;
 }
 
+std::optional<ExpertForm> CodecChoice::expert_form() const {
+  if (packs_experts_) return ExpertForm::kPacked;
+  const Model& model = source_.model();
+  const Family& family = *model.settings().family;
+  if (family.find(ExpertForm::kApart) == nullptr) return std::nullopt;
+  // transformers joins no experts for a family whose releases it only turns.
+  const bool turned = family.experts.front().places.front().transposed;
+  if (named_) return turned ? ExpertForm::kSaved : ExpertForm::kApart;
+  for (const StoredTensor& tensor : source_.layout()) {
+    if (!keeps_ || !tensor.codec || !model[tensor.pieces.front().parameter].per_expert) continue;
+    if (tensor.shape.size() == 2) return ExpertForm::kApart;
+    return is_transposed(tensor) == turned ? ExpertForm::kSaved : ExpertForm::kInMemory;
+  }
+  return std::nullopt;
+}
+
 CodecPtr CodecChoice::codec_of(const StoredTensor& tensor) const {
   if (tensor.codec || (!named_ && !keeps_)) return nullptr;
   CodecPtr codec = named_;
@@ -95,7 +111,7 @@ void CodecChoice::apply(Layout& layout) const {
   for (StoredTensor* tensor : chosen) {
     if (decodes) {
       tensor->codec = nullptr;
-    } else if (is_transposed(*tensor)) {
+    } else if (is_transposed(*tensor) && copied_planes(source_, *tensor).empty()) {
       fail(
           "quantized blocks cannot be transposed, as tensor {} is here; decode them first, with "
           "--quant none",

@@ -6,6 +6,7 @@
 
 #include "base/json_fwd.h"
 #include "checkpoint/checkpoint.h"
+#include "models/family.h"
 #include "reloom/reloom.h"
 
 namespace reloom {
@@ -18,6 +19,8 @@ class CodecChoice {
 
   // Whether the layout is to be made from the family's rows for packed experts.
   [[nodiscard]] bool packs_experts() const { return packs_experts_; }
+  // The rows that quantized experts need, if the family has several forms.
+  [[nodiscard]] std::optional<ExpertForm> expert_form() const;
   // Gives codecs to the other tensors of a Hugging Face layout: the named one to every projection,
   // or to each what the source has it in.
   void apply(Layout& layout) const;

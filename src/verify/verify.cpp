@@ -153,9 +153,9 @@ Verdict verify_alone(const Checkpoint& checkpoint, const VerifyOptions& options,
   const int64_t held = checkpoint.model().layers(Tower::kMtp);
   if (const int64_t declared = declared_mtp_layers(checkpoint); declared > held) {
     findings.push_back({std::string(kMtpRule), std::string(cause::kMissing),
-                        fmt::format("num_nextn_predict_layers is {}, but the weights have {}; "
+                        fmt::format("{} is {}, but the weights have {}; "
                                     "converting it corrects the config",
-                                    declared, held)});
+                                    mtp_count_key(checkpoint.model().settings()), declared, held)});
   }
   return judge(std::move(findings), logits, options);
 }

@@ -91,7 +91,7 @@ class KeyBuilder {
           pad_rows(tensor, is_head ? options_.head_rows : options_.embedding_rows);
         }
         if (stacked) {
-          stack(layer, first.tower, tensor);
+          stack(layer, first, tensor);
         } else {
           layout_.push_back(std::move(tensor));
         }
@@ -100,7 +100,7 @@ class KeyBuilder {
     }
   }
 
-  void stack(int layer, Tower tower, const StoredTensor& slice) {
+  void stack(int layer, const Parameter& first, const StoredTensor& slice) {
     const auto prepend = [](int64_t first, const Dims& rest) {
       Dims dims = {first};
       for (const int64_t value : rest) dims.push_back(value);
@@ -108,7 +108,7 @@ class KeyBuilder {
     };
     const auto [entry, is_new] = stacks_.try_emplace(slice.name, layout_.size());
     if (is_new) {
-      const int layers = megatron_layers(model_, options_.layer_keys, tower);
+      const int layers = stacked_layers(model_, options_.layer_keys, first);
       StoredTensor& all = layout_.emplace_back(slice);
       all.shape = prepend(layers, slice.shape);
       if (slice.declared) all.declared = prepend(layers, *slice.declared);
@@ -220,6 +220,12 @@ int megatron_layers(const Model& model, LayerKeys keys, Tower tower) {
     if (parameter.tower == tower) count = std::max(count, parameter.block + 1);
   }
   return count;
+}
+
+int stacked_layers(const Model& model, LayerKeys keys, const Parameter& parameter) {
+  if (!parameter.module->aside) return megatron_layers(model, keys, parameter.tower);
+  return static_cast<int>(
+      std::ranges::count(model.parameters(), parameter.local_name(), &Parameter::local_name));
 }
 
 LayerKeys held_layer_keys(const Model& model, std::span<const std::string> names) {

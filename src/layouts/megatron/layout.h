@@ -48,6 +48,8 @@ Stem megatron_stem(const Model& model, Tower tower, LayerKeys keys);
 bool is_stacked(const Stem& stem, LayerKeys keys);
 // How many layers Megatron counts in the tower.
 int megatron_layers(const Model& model, LayerKeys keys, Tower tower = Tower::kMain);
+// How many the tensor holds that stacks this parameter.
+int stacked_layers(const Model& model, LayerKeys keys, const Parameter& parameter);
 // kUndoubled if these names of a rank's tensors show it, and otherwise kPerLayer.
 LayerKeys held_layer_keys(const Model& model, std::span<const std::string> names);
 // Whether they differ, so that no tensor can hold them all.

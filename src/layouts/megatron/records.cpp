@@ -55,7 +55,6 @@ class ExtraStateKeys {
     std::set<std::tuple<Tower, int, const Module*>> seen;
     for (size_t index = 0; index < model_.parameters().size(); ++index) {
       const Parameter& parameter = model_[index];
-      if (parameter.layer == kNoLayer) continue;
       if (seen.emplace(parameter.tower, parameter.layer, parameter.module).second)
         add_module(index);
     }
@@ -66,9 +65,9 @@ class ExtraStateKeys {
   void add_module(size_t first) {
     const Parameter& parameter = model_[first];
     const Stem stem = megatron_stem(model_, parameter.tower, keys_);
-    const bool stacked = is_stacked(stem, keys_);
+    const bool stacked = parameter.layer != kNoLayer && is_stacked(stem, keys_);
     const int layer = layer_number(model_, parameter, stem);
-    const int layers = stacked ? megatron_layers(model_, keys_, parameter.tower) : 1;
+    const int layers = stacked ? stacked_layers(model_, keys_, parameter) : 1;
     const std::string prefix =
         prefixes_of(parameter, stem, stacked ? std::nullopt : std::optional(layer)).front();
     const auto add = [&](std::string_view name, const std::string& shard) {

@@ -71,8 +71,11 @@ void add_patterns(const Json& config, std::optional<int64_t> layers, Settings& s
 }  // namespace
 
 Settings stated_by_fields(const Json& trainers, const Family* family) {
-  const Json fields = fields_by_own_layers(trainers, family);
+  Json fields = fields_by_own_layers(trainers, family);
   const std::vector<const Module*> modules = modules_to_compare(family);
+  for (const Module* module : modules) {
+    if (module->respell != nullptr) module->respell(fields);
+  }
   refuse_unclaimed_fields(fields, family);
   const std::vector<SettingRow> rows = setting_rows(family);
   Settings stated;

@@ -8,6 +8,7 @@
 #include "base/checked.h"
 #include "base/error.h"
 #include "layouts/megatron/settings.h"
+#include "layouts/megatron/unsupported.h"
 #include "layouts/megatron/yaml.h"
 #include "models/family.h"
 #include "models/launch.h"
@@ -86,6 +87,25 @@ std::vector<std::pair<const char*, std::string>> code_in(const Json& fields) {
   return names;
 }
 
+bool is_shared_code(std::string_view name) {
+  constexpr std::array kShared{
+      "megatron.bridge.models.gpt_provider.",
+      "megatron.bridge.models.gpt.",
+      "megatron.bridge.models.hybrid.",
+      "megatron.bridge.models.hybrid_mla_provider.",
+      "megatron.bridge.models.mamba.",
+      "megatron.bridge.models.mla_provider.",
+      "megatron.core.models.hybrid.hybrid_layer_specs.",
+      "megatron.training.models.hybrid.",
+      "megatron.core.models.gpt.experimental_attention_variant_module_specs.",
+      "megatron.core.models.gpt.gpt_layer_specs.",
+      "megatron.core.transformer.spec_utils.ModuleSpec",
+      "megatron.core.transformer.transformer_block.TransformerBlockSubmodules",
+      "megatron.training.models.gpt.",
+      "reloom.megatron."};
+  return std::ranges::any_of(kShared, [&](const char* start) { return name.starts_with(start); });
+}
+
 bool is_code_of(const Family& family, std::string_view name) {
   return std::ranges::any_of(words_of(family.megatron.code),
                              [&](std::string_view start) { return name.starts_with(start); });
@@ -152,8 +172,12 @@ std::vector<const Family*> families_named_by_code(const std::vector<StatedSettin
   for (const Family& family : families().subspan(guessable_families().size())) {
     const auto names_it = [&](const StatedSettings& source) {
       const auto names = in_context(source.origin, [&] { return code_in(source.values); });
-      return std::ranges::any_of(
-          names, [&](const auto& entry) { return is_code_of(family, entry.second); });
+      return std::ranges::any_of(names, [&](const auto& entry) {
+        if (!is_code_of(family, entry.second)) return false;
+        // Code that builds many families names only one whose own switches are on.
+        return !is_shared_code(entry.second) ||
+               in_context(source.origin, [&] { return has_own_switches(source.values, family); });
+      });
     };
     if (std::ranges::any_of(trainer, names_it)) named.push_back(&family);
   }
@@ -161,25 +185,11 @@ std::vector<const Family*> families_named_by_code(const std::vector<StatedSettin
 }
 
 void refuse_foreign_code(const Json& fields, const Family* family) {
-  constexpr std::array kShared{
-      "megatron.bridge.models.gpt_provider.",
-      "megatron.bridge.models.gpt.",
-      "megatron.bridge.models.hybrid.",
-      "megatron.bridge.models.hybrid_mla_provider.",
-      "megatron.bridge.models.mamba.",
-      "megatron.bridge.models.mla_provider.",
-      "megatron.core.models.hybrid.hybrid_layer_specs.",
-      "megatron.training.models.hybrid.",
-      "megatron.core.models.gpt.gpt_layer_specs.",
-      "megatron.core.transformer.spec_utils.ModuleSpec",
-      "megatron.core.transformer.transformer_block.TransformerBlockSubmodules",
-      "megatron.training.models.gpt.",
-      "reloom.megatron."};
   for (const auto& entry : code_in(fields)) {
     const std::string& name = entry.second;
     // The guessable families' code does nothing that their fields do not show.
     const bool known =
-        std::ranges::any_of(kShared, [&](const char* start) { return name.starts_with(start); }) ||
+        is_shared_code(name) ||
         std::ranges::any_of(guessable_families(),
                             [&](const Family& each) { return is_code_of(each, name); }) ||
         (family != nullptr && is_code_of(*family, name));

@@ -118,6 +118,10 @@ std::vector<std::string> unclaimed_fields(const Json& fields, const Family* fami
 
 }  // namespace
 
+bool has_own_switches(const Json& fields, const Family& family) {
+  return !unclaimed_fields(fields, nullptr).empty() && unclaimed_fields(fields, &family).empty();
+}
+
 void refuse_unclaimed_fields(const Json& fields, const Family* family) {
   const std::vector<std::string> found = unclaimed_fields(fields, family);
   if (found.empty()) return;

@@ -9,4 +9,7 @@ namespace reloom {
 // maths, unless one of its modules claims that field. `family` is null until it is known.
 void refuse_unclaimed_fields(const Json& fields, const Family* family);
 
+// Whether they turn on something that only a module of this family claims, and nothing unclaimed.
+bool has_own_switches(const Json& fields, const Family& family);
+
 }  // namespace reloom

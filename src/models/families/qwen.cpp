@@ -1,29 +1,27 @@
 #include "base/error.h"
 #include "models/config.h"
-#include "models/families/rows.h"
+#include "models/families/qwen_rows.h"
+#include "models/modules/shared_gate.h"
 
 namespace reloom::family {
 namespace {
 
 constexpr std::string_view kCode = "megatron.bridge.models.qwen.qwen_provider.";
-constexpr std::string_view kAutocast =
-    R"({"autocast_dtype": {"_target_": "torch.bfloat16", "_call_": false}})";
 
 constexpr std::string_view kReleasedMoe = R"({
   "vocab_size": 151936, "head_dim": 128, "num_experts": 128, "norm_topk_prob": true,
   "rope_theta": 1e6, "max_position_embeddings": 40960})";
 
-// `sliding_window` counts only with `use_sliding_window`. With `late`, it starts at the layer
+// `sliding_window` counts only with `use_sliding_window`, in the layers that `slides` picks by
 // `max_window_layers`.
-ConfigRow window(bool late) {
-  return {[late](const Json& config, Settings& s) {
+ConfigRow window(bool (*slides)(int64_t layer, int64_t limit)) {
+  return {[slides](const Json& config, Settings& s) {
             if (!is_on(config, "use_sliding_window") || !find_value(config, kWindow.name)) return;
             s.set(kWindow, read_size(config, kWindow.name));
-            const int64_t first =
-                late ? optional_value<int64_t>(config, "max_window_layers").value_or(28) : 0;
+            const auto limit = optional_value<int64_t>(config, "max_window_layers").value_or(28);
             PerLayer types;
             for (int64_t layer = 0; layer < s[kLayers]; ++layer) {
-              types.push_back(layer >= first ? kSlidingAttention : kFullAttention);
+              types.push_back(slides(layer, limit) ? kSlidingAttention : kFullAttention);
             }
             s.set(kLayerTypes, types);
           },
@@ -33,27 +31,9 @@ ConfigRow window(bool late) {
           }};
 }
 
-void read_moe_layers(const Json& config, Settings& s) {
-  const int64_t step = read_size(config, "decoder_sparse_step");
-  PerLayer moe;
-  for (int64_t layer = 1; layer <= s[kLayers]; ++layer) moe.push_back(layer % step == 0 ? 1 : 0);
-  if (const Json* dense = find_value(config, kMoeLayers.name)) {
-    if (!dense->is_array()) fail("'mlp_only_layers' should be a list, not {}", json_brief(*dense));
-    for (const Json& entry : *dense) {
-      const auto layer = static_cast<size_t>(json_as<int64_t>(entry, kMoeLayers.name));
-      if (layer < moe.size()) moe[layer] = 0;
-    }
-  }
-  s.set(kMoeLayers, moe);
-}
-
-void write_moe_layers(const Settings& s, Json& config) {
-  config["decoder_sparse_step"] = 1;
-  Json& dense = config[kMoeLayers.name] = Json::array();
-  for (int layer = 0; layer < s[kLayers]; ++layer) {
-    if (!is_moe_layer(s, layer)) dense.push_back(layer);
-  }
-}
+bool from_limit(int64_t layer, int64_t limit) { return layer >= limit; }
+bool even_below_limit(int64_t layer, int64_t limit) { return layer % 2 == 0 && layer < limit; }
+bool whatever_limit(int64_t /*layer*/, int64_t /*limit*/) { return true; }
 
 }  // namespace
 
@@ -64,12 +44,41 @@ Family qwen2() {
       .modules = {&modules::decoder(), &modules::attention(), &modules::rope(), &modules::mlp()},
       .defaults = R"({"num_key_value_heads": 32, "max_position_embeddings": 32768,
                       "rms_norm_eps": 1e-6, "sliding_window": 4096})",
-      .config = {llama_keys(), window(true), layer_types(has_sliding_layers),
+      .config = {llama_keys(), window(from_limit), layer_types(has_sliding_layers),
                  fixed(kQkvBias, true)},
       .hf = usual_names(),
       .peft_defaults = true,
-      .megatron = {.code = kCode, .provider = kAutocast},
+      .megatron = {.code = kCode, .provider = kQwenProvider},
       .presets = {{"tiny-qwen2", kTiny, "{}"}},
+  };
+}
+
+Family qwen2_moe() {
+  return {
+      .model_type = "qwen2_moe",
+      .class_name = "Qwen2MoeForCausalLM",
+      .modules = {&modules::decoder(), &modules::attention(), &modules::rope(), &modules::mlp(),
+                  &modules::moe(), &modules::shared_gate()},
+      .defaults = R"({"num_key_value_heads": 16, "max_position_embeddings": 32768,
+                      "rms_norm_eps": 1e-6, "sliding_window": 4096, "decoder_sparse_step": 1,
+                      "num_experts_per_tok": 4, "qkv_bias": true})",
+      .config = {llama_keys(), window(even_below_limit), layer_types(has_sliding_layers),
+                 key(kQkvBias, "qkv_bias"), qwen_expert_keys(), key(kNormalizeTopK),
+                 qwen_shared_keys()},
+      .beyond = beyond_qwen,
+      .hf = qwen_names(),
+      .experts = usual_experts(),
+      .stems = qwen_stems(false),
+      .megatron = {.lacking_slime = "none of its scripts has been checked with this family",
+                   .provider = kQwenProvider},
+      .presets = {{"qwen1.5-moe-a2.7b", "{}", R"({
+                     "num_hidden_layers": 24, "vocab_size": 151936, "hidden_size": 2048,
+                     "intermediate_size": 5632, "num_attention_heads": 16, "num_experts": 60,
+                     "moe_intermediate_size": 1408, "shared_expert_intermediate_size": 5632,
+                     "rope_theta": 1e6, "max_position_embeddings": 8192})"},
+                  {"tiny-qwen2-moe", kTiny, R"({
+                     "num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 48,
+                     "shared_expert_intermediate_size": 40})"}},
   };
 }
 
@@ -80,11 +89,11 @@ Family qwen3() {
       .modules = {&modules::decoder(), &modules::attention(), &modules::rope(), &modules::mlp()},
       .defaults = R"({"num_key_value_heads": 32, "head_dim": 128, "max_position_embeddings": 32768,
                       "rms_norm_eps": 1e-6, "sliding_window": 4096})",
-      .config = {llama_keys(), window(true), layer_types(has_sliding_layers), attention_bias(),
-                 fixed(kQkNorm, true)},
+      .config = {llama_keys(), window(from_limit), layer_types(has_sliding_layers),
+                 attention_bias(), fixed(kQkNorm, true)},
       .hf = usual_names(),
       .peft_defaults = true,
-      .megatron = {.code = kCode, .provider = kAutocast},
+      .megatron = {.code = kCode, .provider = kQwenProvider},
       .presets = {{"tiny-qwen3", kTiny, R"({"tie_word_embeddings": true})"}},
   };
 }
@@ -98,11 +107,8 @@ Family qwen3_moe() {
       .defaults = R"({"num_key_value_heads": 4, "max_position_embeddings": 32768,
                       "rms_norm_eps": 1e-6, "sliding_window": 4096, "decoder_sparse_step": 1,
                       "num_experts_per_tok": 8})",
-      .config = {llama_keys(), window(false), attention_bias(), fixed(kQkNorm, true),
-                 // transformers 4 ignores the second spelling and assumes 128.
-                 key(kExperts, "num_experts num_local_experts"), key(kExpertWidth),
-                 key(kExpertsPerToken), key(kNormalizeTopK),
-                 ConfigRow{read_moe_layers, write_moe_layers}},
+      .config = {llama_keys(), window(whatever_limit), attention_bias(), fixed(kQkNorm, true),
+                 qwen_expert_keys(), key(kNormalizeTopK)},
       .hf = usual_names(),
       .experts = usual_experts(),
       .megatron = {.code = kCode, .provider = R"({

@@ -26,19 +26,48 @@ Family olmoe();
 Family qwen2();
 Family qwen3();
 Family qwen3_moe();
+Family qwen2_moe();
+Family qwen3_5();
+Family qwen3_5_moe();
+Family qwen3_5_moe_text();
+Family qwen3_5_text();
+Family qwen3_next();
+Family qwen3_vl();
+Family qwen3_vl_moe();
 
 }  // namespace family
 
 std::span<const Family> families() {
   return made_once([] {
     return std::vector{
-        family::gpt_oss(),       family::qwen3_moe(),   family::llama(),
-        family::qwen2(),         family::qwen3(),       family::mixtral(),
-        family::deepseek_v3(),   family::kimi_k2(),     family::glm4_moe(),
-        family::mistral(),       family::olmoe(),       family::minimax_m2(),
-        family::hy_v3(),         family::granitemoe(),  family::nemotron_h(),
-        family::glm4_moe_lite(), family::glm_moe_dsa(), family::deepseek_v32(),
-        family::kimi_k25(),      family::deepseek_v4(),
+        family::gpt_oss(),
+        family::qwen3_moe(),
+        family::llama(),
+        family::qwen2(),
+        family::qwen3(),
+        family::mixtral(),
+        family::deepseek_v3(),
+        family::kimi_k2(),
+        family::glm4_moe(),
+        family::mistral(),
+        family::olmoe(),
+        family::minimax_m2(),
+        family::hy_v3(),
+        family::granitemoe(),
+        family::nemotron_h(),
+        family::glm4_moe_lite(),
+        family::glm_moe_dsa(),
+        family::deepseek_v32(),
+        family::kimi_k25(),
+        family::deepseek_v4(),
+        family::qwen2_moe(),
+        family::qwen3_5_text(),
+        family::qwen3_5_moe_text(),
+        family::qwen3_5(),
+        family::qwen3_5_moe(),
+        family::qwen3_next(),
+        family::qwen3_vl(),
+        family::qwen3_vl_moe(),
     };
   });
 }

@@ -1,16 +1,24 @@
 #include "models/modules/mtp.h"
 
+#include <algorithm>
+
+#include "base/error.h"
 #include "base/made_once.h"
 #include "models/builder.h"
+#include "models/family.h"
 #include "models/launch.h"
-#include "models/module.h"
 #include "models/modules/hyper_connections.h"
 #include "models/modules/mlp.h"
+#include "models/modules/rope.h"
 
 namespace reloom {
 namespace {
 
 void build_mtp(const Settings& s, ModelBuilder& model) {
+  if (const int64_t most = most_mtp_layers(*s.family); s[kMtpLayers] > most) {
+    fail("there are {} layers of multi-token prediction, over the limit of {} for {}",
+         s[kMtpLayers], most, s.family->model_type);
+  }
   const int64_t hidden = s[kHidden];
   const auto add_copy = [&](std::string_view name, Use use, std::string_view of) {
     if (!s[kMtpVocabulary]) return;
@@ -43,6 +51,10 @@ void write_mtp_fields(const Settings& s, Launch& launch) {
     launch.refusals.emplace_back(
         "Megatron builds multi-token prediction like the last layer, which in this model is dense");
   }
+  if (launch.hybrid && s[kRopeType] == "yarn") {
+    launch.refusals.emplace_back(
+        "Megatron's hybrid models have no multi-token prediction under YaRN");
+  }
   if (!s[kMtpVocabulary]) return;
   launch.notes.emplace_back(
       "Megatron's multi-token prediction uses the model's embedding and head, as vLLM's does; the "
@@ -50,6 +62,11 @@ void write_mtp_fields(const Settings& s, Launch& launch) {
 }
 
 }  // namespace
+
+int64_t most_mtp_layers(const Family& family) {
+  const auto merge = std::ranges::find(family.hf, "mtp.merge", &Place::parts);
+  return merge != family.hf.end() && merge->names.starts_with('/') ? 1 : 16;
+}
 
 const Module& modules::mtp() {
   return made_once([] {
