@@ -6,6 +6,7 @@ import math
 import shutil
 
 import pytest
+import torch
 
 import reloom
 from judges import families, family_models, quantizers
@@ -190,9 +191,33 @@ def test_minimax_as_it_is_released_in_fp8(built, tmp_path):
     expected.assert_logits(reloom.open(released).logits(expected.input_ids))
 
 
-def test_nemotron_with_a_singular_embedding(built, tmp_path):
+@pytest.mark.parametrize(
+    ("spelling", "old", "new"),
+    [
+        ("saved", "embeddings", "embedding"),
+        ("saved", "backbone.", "model."),
+        ("in_memory", "model.", "backbone."),
+    ],
+)
+def test_nemotrons_mixed_spellings(built, tmp_path, spelling, old, new):
+    source = getattr(built("nemotron-h"), spelling)
+    tensors = {name.replace(old, new): tensor for name, tensor in read_tensors(source).items()}
+    folder = write_folder(tmp_path / "mixed", tensors, read_config(source))
+    assert_same_bits(converted(folder, tmp_path / "out"), built("nemotron-h").saved)
+
+
+@pytest.mark.parametrize("name", ["hy3", "nemotron-h"])
+def test_multi_token_prediction_is_restored_from_the_base(built, tmp_path, name):
+    root = converted(built(name).saved, tmp_path / "run", "megatron-bridge")
+    assert_same_bits(converted(root, tmp_path / "out", config=built(name).folder), built(name).folder)
+
+
+def test_mambas_b_and_c_swapped_are_named_and_mended(built, tmp_path):
     source = built("nemotron-h").folder
-    tensors = read_tensors(source)
-    tensors["backbone.embedding.weight"] = tensors.pop("backbone.embeddings.weight")
-    folder = write_folder(tmp_path / "singular", tensors, read_config(source))
-    assert_same_bits(converted(folder, tmp_path / "out"), source)
+    tensors, name = read_tensors(source), "backbone.layers.4.mixer.in_proj.weight"
+    zx, b, c, dt = tensors[name].split([160, 24, 24, 8])
+    tensors[name] = torch.cat([zx, c, b, dt])
+    broken = write_folder(tmp_path / "broken", tensors, read_config(source))
+    assert {finding.cause for finding in reloom.verify(broken, source).findings} == {"section_order"}
+    reloom.repair(broken, tmp_path / "out", like=source, fsync=False)
+    assert_same_bits(tmp_path / "out", source)

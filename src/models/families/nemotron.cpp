@@ -7,9 +7,9 @@
 namespace reloom::family {
 namespace {
 
-constexpr std::string_view kReleasedNemotron = R"({
-  "vocab_size": 131072, "num_attention_heads": 32, "mamba_head_dim": 64, "ssm_state_size": 128,
-  "n_groups": 8, "conv_kernel": 4})";
+std::array<Stem, kTowers> nemotron_stems(std::string_view layers) {
+  return {{{.layers = layers}, {.layers = "mtp.layers.", .layer_a_module = true}}};
+}
 
 // What bears on training alone, as Megatron-Bridge takes it from a config.
 void finish_nemotron(const Json& config, Json& model) {
@@ -75,14 +75,17 @@ Family nemotron_h() {
             {{"mixer.experts.{}.up_proj.*", "experts.up"},
              {"mixer.experts.{}.down_proj.*", "experts.down"}}},
            {ExpertForm::kInMemory,
-            {{"mixer.experts.up_proj", "experts.up"}, {"mixer.experts.down_proj", "experts.down"}}},
+            {{"mixer.experts.up_proj", "experts.up"},
+             {"mixer.experts.down_proj", "experts.down"},
+             {"model.embeddings.* backbone.embeddings.* backbone.embedding.*", "embedding"},
+             {"model.norm_f.* backbone.norm_f.*", "final_norm"}},
+            nemotron_stems("model.layers. backbone.layers.")},
            {ExpertForm::kAutomodel,
             {{.names = "mixer.experts.gate_and_up_projs",
               .parts = "experts.up",
               .transposed = true},
              {.names = "mixer.experts.down_projs", .parts = "experts.down", .transposed = true}}}},
-      .stems = {{{.layers = "backbone.layers. model.layers."},
-                 {.layers = "mtp.layers.", .layer_a_module = true}}},
+      .stems = nemotron_stems("backbone.layers. model.layers."),
       .megatron = {.lacking_slime = "Reloom's flags for slime build only GPT models",
                    .hybrid = FamilyInMegatron::Hybrid::kOneModuleALayer,
                    .code = "megatron.bridge.models.hybrid. megatron.bridge.models.mamba. "
@@ -91,20 +94,7 @@ Family nemotron_h() {
                      "attention_softmax_in_fp32": false, "masked_softmax_fusion": true,
                      "moe_router_load_balancing_type": "seq_aux_loss", "moe_aux_loss_coeff": 0.0001})",
                    .finish_run_config = finish_nemotron},
-      .presets = {{"nemotron-h-8b", kReleasedNemotron, R"({
-                     "hybrid_override_pattern": "M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M-",
-                     "hidden_size": 4096, "mamba_num_heads": 128, "max_position_embeddings": 8192})"},
-                  {"nemotron-3-nano-30b-a3b", kReleasedNemotron, R"({
-                     "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
-                     "hidden_size": 2688, "mamba_num_heads": 64, "num_key_value_heads": 2,
-                     "max_position_embeddings": 262144, "intermediate_size": 1856,
-                     "n_routed_experts": 128, "num_experts_per_tok": 6, "routed_scaling_factor": 2.5,
-                     "moe_intermediate_size": 1856, "moe_shared_expert_intermediate_size": 3712})"},
-                  {"tiny-nemotron-h", kTiny, R"({
-                     "hybrid_override_pattern": "ME*-ME", "mamba_num_heads": 8, "mamba_head_dim": 16,
-                     "ssm_state_size": 8, "n_groups": 2, "conv_kernel": 4, "n_routed_experts": 12,
-                     "moe_intermediate_size": 48, "moe_shared_expert_intermediate_size": 80,
-                     "moe_latent_size": 32, "num_nextn_predict_layers": 1})"}},
+      .presets = nemotron_presets(),
   };
 }
 

@@ -213,4 +213,24 @@ std::string beyond_nemotron(const Json& config) {
   return first_departure(config, R"({"attention_bias": false})");
 }
 
+std::vector<Preset> nemotron_presets() {
+  constexpr std::string_view kReleased = R"({
+    "vocab_size": 131072, "num_attention_heads": 32, "mamba_head_dim": 64, "ssm_state_size": 128,
+    "n_groups": 8, "conv_kernel": 4})";
+  return {{"nemotron-h-8b", kReleased, R"({
+             "hybrid_override_pattern": "M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M-",
+             "hidden_size": 4096, "mamba_num_heads": 128, "max_position_embeddings": 8192})"},
+          {"nemotron-3-nano-30b-a3b", kReleased, R"({
+             "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+             "hidden_size": 2688, "mamba_num_heads": 64, "num_key_value_heads": 2,
+             "max_position_embeddings": 262144, "intermediate_size": 1856,
+             "n_routed_experts": 128, "num_experts_per_tok": 6, "routed_scaling_factor": 2.5,
+             "moe_intermediate_size": 1856, "moe_shared_expert_intermediate_size": 3712})"},
+          {"tiny-nemotron-h", kTiny, R"({
+             "hybrid_override_pattern": "ME*-ME", "mamba_num_heads": 8, "mamba_head_dim": 16,
+             "ssm_state_size": 8, "n_groups": 2, "conv_kernel": 4, "n_routed_experts": 12,
+             "moe_intermediate_size": 48, "moe_shared_expert_intermediate_size": 80,
+             "moe_latent_size": 32, "num_nextn_predict_layers": 1})"}};
+}
+
 }  // namespace reloom

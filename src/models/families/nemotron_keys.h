@@ -10,5 +10,6 @@ namespace reloom {
 // The decoder and its pattern of layers, attention, Mamba and the experts.
 ConfigRow nemotron_keys();
 std::string beyond_nemotron(const Json& config);
+std::vector<Preset> nemotron_presets();
 
 }  // namespace reloom

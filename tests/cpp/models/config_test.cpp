@@ -30,6 +30,8 @@ TEST(Presets, HaveThePublishedSizes) {
   EXPECT_EQ(count_values("qwen3-235b-a22b"), 235'093'634'560);
   EXPECT_EQ(count_values("mistral-7b"), 7'241'732'096);
   EXPECT_EQ(count_values("granite-3.1-1b-a400m"), 1'334'628'352);
+  EXPECT_EQ(count_values("nemotron-h-8b"), 8'100'852'736);
+  EXPECT_EQ(count_values("nemotron-3-nano-30b-a3b"), 31'577'940'288);
   EXPECT_EQ(count_values("olmoe-1b-7b"), 6'919'161'856);
 }
 
