@@ -127,6 +127,19 @@ OutputTensor plain_output_tensor(const Source& source, const StoredTensor& store
   return {&stored, dtype.value_or(own), transposes};
 }
 
+namespace {
+
+bool resists_casting(const Source& source, const StoredTensor& stored) {
+  const size_t first = stored.pieces.front().parameter;
+  if (first == Piece::kPadding || !source.model()[first].keep_f32) return false;
+  // Some releases and all trainers hold a router in 16 bits, and widening it would gain nothing.
+  const Parameter& parameter = source.model()[first];
+  return parameter.use != Use::kRouter || parameter.bias ||
+         plain_output_tensor(source, stored, std::nullopt).dtype == DType::kF32;
+}
+
+}  // namespace
+
 std::vector<OutputTensor> output_tensors(const Source& source, const Layout& layout,
                                          std::optional<DType> dtype) {
   check_layout(source.model(), layout);
@@ -140,10 +153,8 @@ std::vector<OutputTensor> output_tensors(const Source& source, const Layout& lay
       tensors.push_back(plain_output_tensor(source, stored, kSavedIndices));
       continue;
     }
-    const size_t first = stored.pieces.front().parameter;
     // A shift moves small values to where 16 bits cannot tell them apart.
-    const bool wide =
-        stored.shift != 0 || (dtype && first != Piece::kPadding && source.model()[first].keep_f32);
+    const bool wide = stored.shift != 0 || (dtype && resists_casting(source, stored));
     tensors.push_back(plain_output_tensor(source, stored, wide ? DType::kF32 : dtype));
   }
   return tensors;

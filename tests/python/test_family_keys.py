@@ -209,7 +209,9 @@ def test_nemotrons_mixed_spellings(built, tmp_path, spelling, old, new):
 @pytest.mark.parametrize("name", ["hy3", "nemotron-h"])
 def test_multi_token_prediction_is_restored_from_the_base(built, tmp_path, name):
     root = converted(built(name).saved, tmp_path / "run", "megatron-bridge")
-    assert_same_bits(converted(root, tmp_path / "out", config=built(name).folder), built(name).folder)
+    assert_same_bits(
+        converted(root, tmp_path / "out", config=built(name).folder), built(name).folder
+    )
 
 
 def test_mambas_b_and_c_swapped_are_named_and_mended(built, tmp_path):
@@ -218,6 +220,22 @@ def test_mambas_b_and_c_swapped_are_named_and_mended(built, tmp_path):
     zx, b, c, dt = tensors[name].split([160, 24, 24, 8])
     tensors[name] = torch.cat([zx, c, b, dt])
     broken = write_folder(tmp_path / "broken", tensors, read_config(source))
-    assert {finding.cause for finding in reloom.verify(broken, source).findings} == {"section_order"}
+    assert {finding.cause for finding in reloom.verify(broken, source).findings} == {
+        "section_order"
+    }
     reloom.repair(broken, tmp_path / "out", like=source, fsync=False)
     assert_same_bits(tmp_path / "out", source)
+
+
+@pytest.mark.parametrize("held", [torch.float32, torch.bfloat16], ids=str)
+def test_a_router_is_neither_rounded_nor_widened(built, tmp_path, held):
+    source = built("nemotron-h").folder
+    dtypes = {"e_score_correction_bias": torch.float32, "gate.weight": held}
+    tensors = {
+        name: tensor.to(
+            next((t for end, t in dtypes.items() if name.endswith(end)), torch.bfloat16)
+        )
+        for name, tensor in read_tensors(source).items()
+    }
+    folder = write_folder(tmp_path / "bf16", tensors, read_config(source))
+    assert_same_bits(converted(folder, tmp_path / "out", dtype="bf16"), tensors)

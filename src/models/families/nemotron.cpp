@@ -15,8 +15,7 @@ std::array<Stem, kTowers> nemotron_stems(std::string_view layers) {
 void finish_nemotron(const Json& config, Json& model) {
   model["mamba_chunk_size"] = optional_value<int64_t>(config, "chunk_size").value_or(128);
   model["fp32_residual_connection"] = is_on(config, "residual_in_fp32");
-  model["moe_shared_expert_overlap"] =
-      optional_value<bool>(config, "moe_shared_expert_overlap").value_or(true);
+  model["moe_shared_expert_overlap"] = config.value("moe_shared_expert_overlap", Json()) != false;
   if (!model.contains("mtp_num_layers")) return;
   // Recipes raise mtp_num_layers, to run one stored layer several times.
   model.update({{"mtp_hybrid_override_pattern", "*E"},
