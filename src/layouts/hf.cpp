@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include "layouts/idle.h"
+
 namespace reloom {
 namespace {
 
@@ -113,6 +115,14 @@ Layout hf_layout(const Model& model, const HfOptions& options) {
 }
 
 StoredHfLayout stored_hf_layout(const Model& model, const HasTensor& has) {
+  if (const auto padded = with_idle_weights(model, kIdleInReleases)) {
+    StoredHfLayout stored = stored_hf_layout(*padded, has);
+    stored.layout = idle_as_padding(std::move(stored.layout), *padded, model);
+    std::erase_if(stored.layout, [&](const StoredTensor& tensor) {
+      return tensor.pieces.front().parameter == Piece::kPadding && !has(tensor.name);
+    });
+    return stored;
+  }
   StoredHfLayout saved = stored_under({model}, has);
   const ExpertRows* in_memory = model.family(kPurpose).find(ExpertForm::kInMemory);
   if (in_memory == nullptr || !in_memory->stems) return saved;

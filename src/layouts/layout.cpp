@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "codecs/codec.h"
+#include "models/modules/attention.h"
 #include "tensor/tiling.h"
 
 namespace reloom {
@@ -70,12 +71,18 @@ std::vector<Piece> StoredTensor::pieces_in(const Box& box) const {
 void check_layout(const Model& model, const Layout& layout) {
   std::vector<std::vector<Lattice>> regions(model.parameters().size());
   std::vector<Lattice> places;
+  const bool keys_as_values = model.settings()[kKeysAsValues];
   for (const StoredTensor& tensor : layout) {
     places.clear();
     for (const Piece& piece : tensor.pieces) {
       places.push_back(stored_lattice(piece));
       if (piece.parameter == Piece::kPadding || tensor.replica) continue;
       const auto& [experts, rows, columns] = piece.region;
+      // Keys that are values too may come again, right after themselves.
+      const bool again = keys_as_values && &piece != tensor.pieces.data() &&
+                         (&piece - 1)->parameter == piece.parameter &&
+                         (&piece - 1)->region == piece.region;
+      if (again) continue;
       regions[piece.parameter].push_back({{experts.begin, rows.begin, columns.begin},
                                           {experts.size, rows.size, columns.size},
                                           {1, 1, 1}});

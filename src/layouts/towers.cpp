@@ -4,7 +4,7 @@
 #include "layouts/hf.h"
 #include "layouts/megatron/layout.h"
 #include "models/carried.h"
-#include "models/modules/decoder.h"
+#include "models/modules/siglip.h"
 
 namespace reloom {
 
@@ -21,19 +21,30 @@ Settings with_held_towers(Settings settings, const HasTensor& has) {
   if (!is_multimodal(settings)) return settings;
   settings.erase(kTextAlone);
   const Model model(settings);
-  const auto holds_any = [&](const Layout& layout) {
-    return std::ranges::any_of(layout, [&](const StoredTensor& tensor) {
-      return is_of_tower(model, tensor) && has(tensor.name);
-    });
-  };
   // Gemma 4's config may name no tower.
-  if (std::ranges::all_of(model.parameters(), &Parameter::is_text) ||
-      holds_any(stored_hf_layout(model, has).layout) ||
-      (settings.family->megatron.lacking.empty() &&
-       holds_any(megatron_layout(model, {.layer_keys = LayerKeys::kPerLayer})))) {
-    return settings;
-  }
-  settings.set(kTextAlone, true);
+  if (std::ranges::all_of(model.parameters(), &Parameter::is_text)) return settings;
+  const bool trains = settings.family->megatron.lacking.empty();
+  const auto is_untrained = [&](size_t index) {
+    return trains && !model[index].is_text() &&
+           megatron_place_of(model, index).place.split == Split::kNoRank;
+  };
+  bool any = false;
+  bool any_untrained = false;
+  bool all_trained = true;
+  const auto look_in = [&](const Layout& layout) {
+    for (const StoredTensor& tensor : layout) {
+      if (!is_of_tower(model, tensor)) continue;
+      const bool untrained = is_untrained(tensor.pieces.front().parameter);
+      all_trained &= !untrained;
+      if (!has(tensor.name)) continue;
+      any = true;
+      any_untrained |= untrained;
+    }
+  };
+  look_in(stored_hf_layout(model, has).layout);
+  if (!any && trains) look_in(megatron_layout(model, {.layer_keys = LayerKeys::kPerLayer}));
+  if (!any) settings.set(kTextAlone, true);
+  if (any && !any_untrained && !all_trained) settings.set(kTrainedAlone, true);
   return settings;
 }
 

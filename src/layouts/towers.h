@@ -11,7 +11,8 @@ bool is_multimodal(const Settings& settings);
 // Whether it holds parameters of a tower.
 bool is_of_tower(const Model& model, const StoredTensor& tensor);
 
-// With kTextAlone, unless one of these Hugging Face or Megatron names is a tower's.
+// With kTextAlone, unless one of these Hugging Face or Megatron names is a tower's, and with
+// kTrainedAlone if they show that.
 Settings with_held_towers(Settings settings, const HasTensor& has);
 
 // Whether `text` is a whole config of the language model within the multimodal `whole`, by type.

@@ -55,6 +55,9 @@ struct FamilyInMegatron {
   Hybrid hybrid = Hybrid::kNo;
   std::string_view root{};  // Before the language model's keys, such as "language_model.".
   Places places{};          // These come before the modules' own.
+  bool one_spec = false;    // Only its own layer spec builds it, so a norm has just its first key.
+  // A module whose keys end in "_sliding" or "_global", each stacked among the layers of its type.
+  std::string_view by_layer_type{};
   std::array<Stem, kTowers> stems = {{
       {.layers = "decoder.layers.", .stacking = Stem::Stacking::kAsAsked},
       // Newer cores renamed the inner module, and kept its key.

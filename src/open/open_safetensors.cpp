@@ -5,6 +5,7 @@
 #include "layouts/expert_orientation.h"
 #include "layouts/hf.h"
 #include "layouts/hooked.h"
+#include "layouts/idle.h"
 #include "layouts/mtp.h"
 #include "layouts/openai.h"
 #include "layouts/towers.h"
@@ -206,7 +207,16 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
   const bool carries = checkpoint.layout != "hf";
   add_companions(supplied.beside({folder, carries ? folder / kCarriedFolder : ""}), checkpoint);
   bind_checkpoint(checkpoint, model, settings, layout, std::move(container), supplied.tolerant);
-  in_context(folder.string(), [&] { check_absent_biases(layout, checkpoint.source->container()); });
+  if (checkpoint.layout == "hooked") {
+    in_context(folder.string(),
+               [&] { check_absent_biases(layout, checkpoint.source->container()); });
+  } else if (const auto idle = std::ranges::count_if(layout, is_all_padding); idle > 0) {
+    checkpoint.set_aside[std::string(kIdleRule)] = idle;
+    checkpoint.notes.push_back(fmt::format(
+        "{} tensors are set aside, as transformers does: the {} of layers that share another's. "
+        "--carry keeps them",
+        idle, kIdleRule));
+  }
   return checkpoint;
 }
 

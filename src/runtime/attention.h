@@ -1,5 +1,8 @@
 #pragma once
 
+#include <array>
+#include <optional>
+
 #include "runtime/attending.h"
 #include "runtime/rotary.h"
 #include "runtime/step.h"
@@ -14,14 +17,23 @@ class Attention final : public Step {
   void add(int layer, const Activations& normed, Activations& sum) override;
 
  private:
-  // Applies that norm, if the layer has it, and RoPE.
-  void encode_positions(int layer, std::string_view norm, Activations& heads);
+  // What each type of layer has for itself. Later layers may share its last keys and values.
+  struct OfType {
+    std::optional<Rotary> rotary;
+    Activations keys;
+    Activations values;
+  };
 
-  Rotary rotary_;
+  // Those of the queries, keys, values and gates that the layer has a matrix for.
+  void project_heads(int layer, OfType& own);
+  // Before the keys' norm.
+  void finish_values(int layer, OfType& own);
+  // Applies that norm, if the layer has it, and RoPE.
+  void encode_positions(int layer, std::string_view norm, const Rotary& rotary, Activations& heads);
+
+  std::array<OfType, 2> types_;  // Full, and sliding.
   Attending attending_;
   Activations queries_;
-  Activations keys_;
-  Activations values_;
   Activations gates_;
 };
 

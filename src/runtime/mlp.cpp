@@ -118,16 +118,34 @@ std::vector<float> weigh(const Architecture& a, const float* scores,
 
 }  // namespace
 
-void Mlp::add(int layer, const Activations& normed, Activations& sum) {
+Mlp::Expert Mlp::visited_by_all(const Activations& normed) {
   Expert all;
   for (int64_t token = 0; token < normed.count(); ++token) all.visits.push_back({token});
-  if (!architecture().layers[layer].moe) return run(layer, "mlp", {&all, 1}, normed, sum);
-  take_input(normed);
+  return all;
+}
+
+void Mlp::add(int layer, const Activations& normed, Activations& sum) {
+  if (!architecture().layers[layer].moe) {
+    const Expert all = visited_by_all(normed);
+    return run(layer, "mlp", {&all, 1}, normed, sum);
+  }
+  add_shared(layer, normed, sum);
+  add_routed(layer, normed, normed, sum);
+}
+
+void Mlp::add_shared(int layer, const Activations& normed, Activations& sum) {
+  Expert all = visited_by_all(normed);
   if (model().find(layer, "shared.weigher")) {
+    take_input(normed);
     project(layer, "shared.weigher", out_);
     for (Visit& visit : all.visits) visit.share = sigmoid(*out_.row(visit.token));
   }
   if (model().find(layer, "shared.up")) run(layer, "shared", {&all, 1}, normed, sum);
+}
+
+void Mlp::add_routed(int layer, const Activations& routed, const Activations& normed,
+                     Activations& sum) {
+  take_input(routed);
   const std::vector<Expert> experts = route(layer);
   if (!model().find(layer, "latent.in")) return run_in_batches(layer, experts, normed, sum);
   project(layer, "latent.in", latent_in_);
@@ -166,6 +184,7 @@ std::vector<Mlp::Expert> Mlp::route(int layer) {
   std::vector<int64_t> ranked(a.experts);
   const std::vector<float> correction = read(layer, "router.correction");
   const std::vector<float> table = read(layer, "router.table");
+  const std::vector<float> factors = read(layer, "router.factors");
   for (int64_t token = 0; token < tokens; ++token) {
     float* scores = out_.row(token);
     if (a.sigmoid_router) {
@@ -185,7 +204,8 @@ std::vector<Mlp::Expert> Mlp::route(int layer) {
     for (int64_t place = 0; place < a.experts_per_token; ++place) {
       Expert& expert = experts[ranked[place]];
       expert.index = ranked[place];
-      expert.visits.push_back({token, shares[place]});
+      expert.visits.push_back(
+          {token, shares[place] * (factors.empty() ? 1 : factors[expert.index])});
     }
   }
   std::erase_if(experts, [](const Expert& expert) { return expert.visits.empty(); });

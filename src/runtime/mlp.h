@@ -13,6 +13,10 @@ class Mlp final : public Step {
   explicit Mlp(const PassContext& pass) : Step(pass, "mlp") {}
 
   void add(int layer, const Activations& normed, Activations& sum) override;
+  // The two parts of that in a layer with experts. The router takes `routed`.
+  void add_shared(int layer, const Activations& normed, Activations& sum);
+  void add_routed(int layer, const Activations& routed, const Activations& normed,
+                  Activations& sum);
 
  private:
   struct Visit {
@@ -24,6 +28,7 @@ class Mlp final : public Step {
     std::vector<Visit> visits;
   };
 
+  static Expert visited_by_all(const Activations& normed);
   // Only the experts that some token of the input chose, in order.
   std::vector<Expert> route(int layer);
   void run_in_batches(int layer, std::span<const Expert> experts, const Activations& normed,

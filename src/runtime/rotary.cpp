@@ -50,10 +50,13 @@ float frequency(const Rope& rope, float head_dim, float pair) {
 Rotary::Rotary(const Rope& rope, Range rotated, bool interleaved, int64_t positions)
     : first_(rotated.begin), interleaved_(interleaved) {
   const int64_t pairs = rotated.size / 2;
+  const int64_t turning = rotary_dim(rotated.size, rope.turning_share) / 2;
   const float magnitude = single(rope.magnitude());
   turns_.resize(positions, 2 * pairs);
   for (int64_t pair = 0; pair < pairs; ++pair) {
-    const float step = frequency(rope, static_cast<float>(2 * pairs), static_cast<float>(pair));
+    const float step =
+        pair < turning ? frequency(rope, static_cast<float>(2 * pairs), static_cast<float>(pair))
+                       : 0;
     for (int64_t position = 0; position < positions; ++position) {
       const float angle = static_cast<float>(position) * step;
       turns_.row(position)[pair] = std::cos(angle) * magnitude;

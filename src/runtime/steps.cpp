@@ -7,12 +7,14 @@
 #include "models/modules/activation.h"
 #include "models/modules/attention_gate.h"
 #include "models/modules/centred_norms.h"
+#include "models/modules/clipped_towers.h"
 #include "models/modules/compressed_attention.h"
 #include "models/modules/delta_net.h"
 #include "models/modules/hash_router.h"
 #include "models/modules/hyper_connections.h"
 #include "models/modules/latent_attention.h"
 #include "models/modules/latent_experts.h"
+#include "models/modules/layer_inputs.h"
 #include "models/modules/mamba.h"
 #include "models/modules/moon_vision.h"
 #include "models/modules/mtp.h"
@@ -21,12 +23,17 @@
 #include "models/modules/no_positions.h"
 #include "models/modules/qwen_vision.h"
 #include "models/modules/rope.h"
+#include "models/modules/sandwich_norms.h"
 #include "models/modules/shared_gate.h"
+#include "models/modules/side_by_side.h"
+#include "models/modules/siglip.h"
+#include "models/modules/two_layer_types.h"
 #include "runtime/attention.h"
 #include "runtime/compressed_attention.h"
 #include "runtime/delta_net.h"
 #include "runtime/hyper_stream.h"
 #include "runtime/latent_attention.h"
+#include "runtime/layer_input_stream.h"
 #include "runtime/mamba.h"
 #include "runtime/mlp.h"
 #include "runtime/stream.h"
@@ -52,16 +59,23 @@ constexpr auto kComputed = std::to_array<Computed>({
     {modules::attention_gate},
     {modules::attention_streams},
     {modules::centred_norms},
+    {modules::clipped_audio},
+    {modules::clipped_vision},
     {modules::compressed_attention, construct<Step, CompressedAttention>},
     {modules::decoder},
+    {modules::deepstack},
+    {modules::delta_net, construct<Step, DeltaNet>},
+    {modules::gemma3_provider},
+    {modules::gemma4_provider},
     {modules::hash_router},
     {modules::hyper_connections, nullptr, construct<Stream, HyperStream>},
     {modules::indexer},
-    {modules::deepstack},
-    {modules::delta_net, construct<Step, DeltaNet>},
     {modules::latent_attention, construct<Step, LatentAttention>},
     {modules::latent_experts},
+    {modules::layer_embeddings},
+    {modules::layer_inputs, nullptr, construct<Stream, LayerInputStream>},
     {modules::mamba, construct<Step, Mamba>},
+    {modules::mimo_provider},
     {modules::mlp, construct<Step, Mlp>},
     {modules::mlp_streams},
     {modules::moe, construct<Step, Mlp>},
@@ -72,7 +86,11 @@ constexpr auto kComputed = std::to_array<Computed>({
     {modules::multimodal_rope},
     {modules::qwen_vision},
     {modules::rope},
+    {modules::sandwich_norms},
     {modules::shared_gate},
+    {modules::side_by_side},
+    {modules::siglip},
+    {modules::sliding_rope},
 });
 
 const Computed* find_computed(const Module& module) {

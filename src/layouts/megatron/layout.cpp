@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "layouts/idle.h"
 #include "layouts/megatron/hybrid.h"
 #include "models/family.h"
 #include "models/modules/decoder.h"
@@ -54,6 +55,7 @@ class KeyBuilder {
   [[nodiscard]] std::vector<std::string> keys_of(const Placed& placed,
                                                  const std::string& prefix) const {
     const std::vector<std::string> names = placed.names();
+    if (megatron_family(model_).megatron.one_spec) return {names.front()};
     std::vector keys = {names.front(), local_key(model_, names.back())};
     if (options_.spec != Spec::kBoth) return {keys[options_.spec == Spec::kLocal ? 1 : 0]};
     if (keys[0] == keys[1]) return {keys[0]};
@@ -70,13 +72,19 @@ class KeyBuilder {
     if (options_.rootless && first.is_text()) stem.root = "";
     const bool stacked = first.layer != kNoLayer && is_stacked(stem, options_.layer_keys);
     const int layer = layer_number(model_, first, stem);
+    const bool from_top = placed.place.names.starts_with('/');
     const std::string prefix =
         options_.prefix +
-        prefixes_of(first, stem, stacked ? std::nullopt : std::optional(layer)).front();
+        (from_top
+             ? ""
+             : prefixes_of(first, stem, stacked ? std::nullopt : std::optional(layer)).front());
     const bool apart = options_.layer_keys == LayerKeys::kSingleton;
 
     for (bool replica = false; std::string & key : keys_of(placed, prefix)) {
       if (first.per_expert) key = within_experts(key, apart ? "experts.{}." : "experts.");
+      const SavedName saved =
+          saved_name(model_, options_.layer_keys, first, key.substr(from_top ? 1 : 0));
+      key = saved.name;
       Layout tensors;
       const std::vector<std::string> sections = sections_of(placed, options_.layer_keys);
       if (sections.empty()) add_resolved(model_, placed, prefix + key, tensors);
@@ -91,7 +99,7 @@ class KeyBuilder {
           pad_rows(tensor, is_head ? options_.head_rows : options_.embedding_rows);
         }
         if (stacked) {
-          stack(layer, first, tensor);
+          stack(saved, tensor);
         } else {
           layout_.push_back(std::move(tensor));
         }
@@ -100,7 +108,7 @@ class KeyBuilder {
     }
   }
 
-  void stack(int layer, const Parameter& first, const StoredTensor& slice) {
+  void stack(const SavedName& saved, const StoredTensor& slice) {
     const auto prepend = [](int64_t first, const Dims& rest) {
       Dims dims = {first};
       for (const int64_t value : rest) dims.push_back(value);
@@ -108,15 +116,14 @@ class KeyBuilder {
     };
     const auto [entry, is_new] = stacks_.try_emplace(slice.name, layout_.size());
     if (is_new) {
-      const int layers = stacked_layers(model_, options_.layer_keys, first);
       StoredTensor& all = layout_.emplace_back(slice);
-      all.shape = prepend(layers, slice.shape);
-      if (slice.declared) all.declared = prepend(layers, *slice.declared);
+      all.shape = prepend(saved.layers, slice.shape);
+      if (slice.declared) all.declared = prepend(saved.layers, *slice.declared);
       all.pieces.clear();
       all.stacked = true;
     }
     for (Piece piece : slice.pieces) {
-      piece.origin = prepend(layer, piece.origin);
+      piece.origin = prepend(saved.index, piece.origin);
       for (Along& along : piece.along) along.axis += along.axis == Along::kNowhere ? 0 : 1;
       layout_[entry->second].pieces.push_back(piece);
     }
@@ -243,11 +250,28 @@ LayerKeys held_layer_keys(const Model& model, std::span<const std::string> names
   return has("mlp") && has("self_attention") ? LayerKeys::kUndoubled : LayerKeys::kPerLayer;
 }
 
+SavedName saved_name(const Model& model, LayerKeys keys, const Parameter& parameter,
+                     std::string name) {
+  const Stem stem = megatron_stem(model, parameter.tower, keys);
+  const std::string_view typed = megatron_family(model).megatron.by_layer_type;
+  if (typed.empty() || parameter.tower != Tower::kMain || !name.starts_with(typed)) {
+    const int layers = is_stacked(stem, keys) ? stacked_layers(model, keys, parameter) : 1;
+    return {std::move(name), layer_number(model, parameter, stem), layers};
+  }
+  const PerLayer types = model.settings()[kLayerTypes];
+  const auto own = types.begin() + parameter.layer;
+  return {name.insert(typed.size(), *own == kSlidingAttention ? "_sliding" : "_global"),
+          static_cast<int>(std::count(types.begin(), own, *own)),
+          static_cast<int>(std::ranges::count(types, *own))};
+}
+
 bool layers_differ(const Model& model) {
   const Stem stem = megatron_stem(model, Tower::kMain, LayerKeys::kStacked);
+  const bool by_type = !megatron_family(model).megatron.by_layer_type.empty();
   std::map<std::pair<std::string_view, Dims>, int> counts;
   for (const Parameter& parameter : model.parameters()) {
     if (parameter.tower != Tower::kMain || parameter.layer == kNoLayer) continue;
+    if (by_type && parameter.module == &modules::attention()) continue;
     ++counts[{parameter.local_name(), parameter.shape}];
   }
   return stem.layer_a_module || std::ranges::any_of(counts, [&](const auto& each) {
@@ -274,7 +298,9 @@ Layout megatron_layout(const Model& model, const MegatronOptions& options) {
         "stacked layer keys need layers that are all alike, and this model mixes kinds, such as "
         "dense and MoE layers; it needs per-layer keys");
   }
-  return KeyBuilder(model, options).build();
+  const auto padded = with_idle_weights(model, kIdleInMegatron);
+  if (!padded) return KeyBuilder(model, options).build();
+  return idle_as_padding(KeyBuilder(*padded, options).build(), *padded, model, !options.has);
 }
 
 MegatronOptions detect_megatron_options(

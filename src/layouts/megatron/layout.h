@@ -52,6 +52,14 @@ int megatron_layers(const Model& model, LayerKeys keys, Tower tower = Tower::kMa
 int stacked_layers(const Model& model, LayerKeys keys, const Parameter& parameter);
 // kUndoubled if these names of a rank's tensors show it, and otherwise kPerLayer.
 LayerKeys held_layer_keys(const Model& model, std::span<const std::string> names);
+// Where torch_dist keeps what a layer has under some name.
+struct SavedName {
+  std::string name;
+  int index = 0;   // Along the first axis, if it is stacked,
+  int layers = 0;  // which is this long.
+};
+SavedName saved_name(const Model& model, LayerKeys keys, const Parameter& parameter,
+                     std::string name);
 // Whether they differ, so that no tensor can hold them all.
 bool layers_differ(const Model& model);
 std::string megatron_embedding_key(const Model& model, bool rootless);

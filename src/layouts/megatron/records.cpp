@@ -3,6 +3,7 @@
 #include <set>
 #include <tuple>
 
+#include "layouts/idle.h"
 #include "layouts/megatron/hybrid.h"
 #include "layouts/megatron/layout.h"
 #include "models/family.h"
@@ -71,7 +72,9 @@ class ExtraStateKeys {
     const std::string prefix =
         prefixes_of(parameter, stem, stacked ? std::nullopt : std::optional(layer)).front();
     const auto add = [&](std::string_view name, const std::string& shard) {
-      result_.push_back(fmt::format("{}{}._extra_state/shard_{}", prefix, name, shard));
+      const std::string key =
+          name.starts_with('/') ? std::string(name.substr(1)) : prefix + std::string(name);
+      result_.push_back(fmt::format("{}._extra_state/shard_{}", key, shard));
     };
     std::vector<std::string> of_experts;
     int64_t experts = 0;
@@ -82,7 +85,8 @@ class ExtraStateKeys {
         of_experts.push_back(within_experts(std::string(name), "experts."));
         experts = model_[*found].size[kExpert];
       } else {
-        add(name, fmt::format("{}_{}", stacked ? layer : 0, layers));
+        const SavedName saved = saved_name(model_, keys_, parameter, std::string(name));
+        add(saved.name, stacked ? fmt::format("{}_{}", saved.index, saved.layers) : "0_1");
       }
     }
     for (int64_t expert = 0; expert < experts; ++expert) {
@@ -120,7 +124,10 @@ std::vector<Record> megatron_records(const Model& model, const Layout& layout) {
   for (const auto& [tensor, piece] : starts) {
     Record record{tensor, {piece->origin, layout[tensor].shape}};
     if (layout[tensor].stacked) record.box.shape[0] = 1;
-    const Cut cut = cut_for(model[piece->parameter], megatron_place_of(model, piece->parameter));
+    const size_t first = piece->parameter;
+    const Cut cut = first == Piece::kPadding
+                        ? Cut{kRow, 1}
+                        : cut_for(model[first], megatron_place_of(model, first));
     const int expert_axis = piece->along[kExpert].axis;
     for (int64_t expert = 0; expert < piece->region[kExpert].size; ++expert) {
       if (expert_axis != Along::kNowhere) {
@@ -134,7 +141,8 @@ std::vector<Record> megatron_records(const Model& model, const Layout& layout) {
 }
 
 std::vector<std::string> megatron_extra_state_keys(const Model& model, LayerKeys keys) {
-  return ExtraStateKeys(model, keys).build();
+  const auto padded = with_idle_weights(model, kIdleInMegatron);
+  return ExtraStateKeys(padded ? *padded : model, keys).build();
 }
 
 }  // namespace reloom

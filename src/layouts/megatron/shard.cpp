@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "layouts/idle.h"
 #include "layouts/indices.h"
 #include "layouts/megatron/layout.h"
 
@@ -214,10 +215,16 @@ class RankBuilder {
   Layout layout_;
 };
 
+Layout rank_layout(const Model& model, const MegatronPlace& place, const Shapes& shapes) {
+  const auto padded = with_idle_weights(model, kIdleInMegatron);
+  if (!padded) return RankBuilder(model, place, shapes).build();
+  return idle_as_padding(RankBuilder(*padded, place, shapes).build(), *padded, model);
+}
+
 }  // namespace
 
 Layout default_megatron_shard_layout(const Model& model, const MegatronPlace& place) {
-  return RankBuilder(model, place, {}).build();
+  return rank_layout(model, place, {});
 }
 
 int64_t embedding_rows(const MegatronPlace& place, const TensorHeaders& tensors) {
@@ -241,7 +248,7 @@ Shard megatron_shard(const Model& model, const MegatronPlace& place, const Tenso
     if (!unused.emplace(name, &entry).second) fail("two tensors are both {}", name);
     shapes[name] = entry.second.shape;
   }
-  Shard shard{RankBuilder(model, place, shapes).build(), {}};
+  Shard shard{rank_layout(model, place, shapes), {}};
   std::vector<std::string> missing;
   for (StoredTensor& tensor : shard.layout) {
     const auto node = unused.extract(tensor.name);

@@ -9,6 +9,10 @@ namespace family {
 Family deepseek_v3();
 Family deepseek_v32();
 Family deepseek_v4();
+Family gemma3();
+Family gemma3_text();
+Family gemma4();
+Family gemma4_text();
 Family glm4_moe();
 Family glm4_moe_lite();
 Family glm_moe_dsa();
@@ -19,6 +23,7 @@ Family kimi_k2();
 Family kimi_k25();
 Family llama();
 Family minimax_m2();
+Family mimo_v2_flash();
 Family mistral();
 Family mixtral();
 Family nemotron_h();
@@ -68,6 +73,11 @@ std::span<const Family> families() {
         family::qwen3_next(),
         family::qwen3_vl(),
         family::qwen3_vl_moe(),
+        family::gemma3_text(),
+        family::gemma3(),
+        family::gemma4_text(),
+        family::gemma4(),
+        family::mimo_v2_flash(),
     };
   });
 }

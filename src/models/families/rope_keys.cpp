@@ -152,7 +152,135 @@ void write_rope(const Settings& s, Json& config) {
   if (s[kLatent]) object["type"] = "yarn";
 }
 
+// RoPE by layer type. `both` is transformers 5's `rope_parameters`: an object for each type.
+
+constexpr const char* kFullKey = "full_attention";
+constexpr const char* kSlidingKey = "sliding_attention";
+
+// What one type of layer has.
+struct TypedRope {
+  std::string type;
+  double share = 1;
+  bool proportional = false;
+};
+
+// Empty if Reloom cannot compute it.
+std::optional<TypedRope> read_typed(const Json& config, const Json& object,
+                                    std::optional<double> default_share) {
+  TypedRope rope{read_type(object)};
+  rope.proportional = rope.type == "proportional";
+  const double usual = rope.type == "default" ? default_share.value_or(1) : 1;
+  rope.share = optional_value<double>(object, kRotaryShare.name)
+                   .value_or(optional_value<double>(config, kRotaryShare.name).value_or(usual));
+  if (rope.proportional) {
+    rope.type = optional_value<double>(object, "factor").value_or(1) == 1 ? "default" : "linear";
+  }
+  const bool nested =
+      std::ranges::any_of(object, [](const Json& item) { return item.is_object(); });
+  const bool partial = rope.share != 1 && !rope.proportional && !default_share;
+  return nested || partial || !scaling_named(rope.type) ? std::nullopt : std::optional(rope);
+}
+
+const Json& rope_of_type(const Json& both, const char* own, const char* other, bool needed) {
+  const Json* object = find_value(both, own);
+  if (object == nullptr && !needed) object = find_value(both, other);
+  if (object == nullptr) fail("'rope_parameters' has nothing for the {} layers", own);
+  if (!object->is_object()) fail("'{}' should be an object, not {}", own, json_brief(*object));
+  return *object;
+}
+
+void read_both(const Json& config, const Json& both, std::optional<double> default_share,
+               Settings& s) {
+  const auto keep_as_it_is = [&] { s.foreign[std::string(kRopeScaling)] = foreign_text(both); };
+  const auto is_flat = [](const Json& item) { return !item.is_object() && !item.is_null(); };
+  if (std::ranges::any_of(both, is_flat)) return keep_as_it_is();
+  const Json& full = rope_of_type(both, kFullKey, kSlidingKey, s.any(kLayerTypes, kFullAttention));
+  const Json& sliding = rope_of_type(both, kSlidingKey, kFullKey, has_sliding_layers(s));
+  for (const auto& [object, theta] : {std::pair{&full, &kTheta}, {&sliding, &kSlidingTheta}}) {
+    const bool own = find_value(*object, kTheta.name) != nullptr;
+    s.set(*theta, read_positive(own ? *object : config, kTheta.name));
+  }
+  const std::optional<TypedRope> far = read_typed(config, full, default_share);
+  const std::optional<TypedRope> near = read_typed(config, sliding, default_share);
+  if (!far) return keep_as_it_is();
+  const bool simple = near && (near->type == "default" || near->type == "linear") &&
+                      (!near->proportional || near->share == 1);
+  if (!simple && has_sliding_layers(s)) return keep_as_it_is();
+  const int64_t head = s.find(kFullHeadDim).value_or(s[kHeadDim]);
+  s.set(kRopeType, far->type);
+  read_scaling(full, full, *scaling_named(far->type), s);
+  s.set(kTurningShare, far->proportional ? plain_turning_share(head, far->share) : 1);
+  s.set(kRotaryShare, far->proportional ? 1 : plain_rotary_share(head, far->share));
+  if (!simple) return;
+  s.set(kSlidingRotaryShare, plain_rotary_share(s[kHeadDim], near->share));
+  s.set(kSlidingRopeFactor, near->type == "linear" ? read_positive(sliding, "factor") : 1);
+}
+
+void write_both(const Settings& s, bool with_shares, Json& config) {
+  Json older = Json::object();
+  write_rope(s, older);
+  Json full = older[kRopeScaling];
+  full.emplace("rope_type", "default");
+  full[kTheta.name] = s[kTheta];
+  Json sliding = {{"rope_type", "default"},
+                  {kTheta.name, s.find(kSlidingTheta).value_or(s[kTheta])}};
+  if (s[kSlidingRopeFactor] != 1) {
+    sliding.update({{"rope_type", "linear"}, {"factor", s[kSlidingRopeFactor]}});
+  }
+  if (with_shares) {
+    full[kRotaryShare.name] = s[kRotaryShare];
+    sliding[kRotaryShare.name] = s[kSlidingRotaryShare];
+  }
+  if (s[kTurningShare] != 1) {
+    full.update({{"rope_type", "proportional"}, {kRotaryShare.name, s[kTurningShare]}});
+  }
+  config.erase(kRopeScaling);
+  config["rope_parameters"] = {{kFullKey, full}, {kSlidingKey, sliding}};
+}
+
+// As transformers 5 completes Gemma 3's.
+Json from_global_and_local(const Json& config) {
+  const Json* stated = find_value(config, "rope_parameters");
+  Json both = stated == nullptr ? Json::object() : *stated;
+  if (!both.is_object()) fail("'rope_parameters' should be an object, not {}", json_brief(both));
+  for (const auto& [type, name, usual] :
+       {std::tuple{kFullKey, kTheta.name, 1e6}, {kSlidingKey, kSlidingTheta.name, 1e4}}) {
+    Json& own = both[type];
+    if (!own.is_null() && !own.is_object())
+      fail("'{}' should be an object, not {}", type, json_brief(own));
+    if (type == kFullKey && find_value(config, kRopeScaling) != nullptr) {
+      const Json& scaling = rope_object(config);
+      own.update(scaling);
+      // transformers 5 overlooks the older `type` here, which 4 and Megatron-Bridge go by.
+      if (scaling.contains("type")) own["rope_type"] = read_type(scaling);
+    }
+    own.emplace(kTheta.name, optional_value<double>(config, name).value_or(usual));
+  }
+  return both;
+}
+
 }  // namespace
+
+ConfigRow rope_by_layer_type(std::optional<double> default_share) {
+  return {[=](const Json& config, Settings& s) {
+            read_both(config, rope_object(config), default_share, s);
+          },
+          [=](const Settings& s, Json& config) {
+            if (!has_foreign_rope(s)) write_both(s, default_share.has_value(), config);
+          }};
+}
+
+ConfigRow global_and_local_rope() {
+  return {[](const Json& config, Settings& s) {
+            read_both(config, from_global_and_local(config), {}, s);
+          },
+          [](const Settings& s, Json& config) {
+            if (has_foreign_rope(s)) return;
+            write_rope(s, config);
+            if (s.has(kSlidingTheta)) config[kSlidingTheta.name] = s[kSlidingTheta];
+            if (s[kTurningShare] != 1 || s[kSlidingRopeFactor] != 1) write_both(s, false, config);
+          }};
+}
 
 bool has_foreign_rope(const Settings& settings) {
   return settings.foreign.contains(std::string(kRopeScaling)) ||

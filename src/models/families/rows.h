@@ -35,6 +35,10 @@ ConfigRow decoder_keys();
 ConfigRow head_keys();
 // `default_share`, if transformers honours this family's `partial_rotary_factor`.
 ConfigRow rope_keys(std::optional<double> default_share = {});
+// `rope_parameters` with an object for each type of layer, after the layers' types and sizes.
+ConfigRow rope_by_layer_type(std::optional<double> default_share = {});
+// The same, or as transformers 4 has it: with `rope_local_base_freq` for the sliding layers.
+ConfigRow global_and_local_rope();
 // Whether the config's RoPE is none that Reloom computes, so that its keys stay as they are.
 bool has_foreign_rope(const Settings& settings);
 ConfigRow silu();

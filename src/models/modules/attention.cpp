@@ -1,5 +1,6 @@
 #include "models/modules/attention.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "base/made_once.h"
@@ -7,6 +8,7 @@
 #include "models/launch.h"
 #include "models/module.h"
 #include "models/modules/latent_attention.h"
+#include "models/modules/mlp.h"
 #include "models/modules/rope.h"
 
 namespace reloom {
@@ -16,29 +18,57 @@ using Row = SettingRow;
 
 bool has_qk_norm(const Settings& s) { return is_grouped(s) && s[kQkNorm]; }
 
+// Whether the layer's KV heads are counted by that setting.
+template <const Size& kOwn, bool kSliding>
+bool has_own_kv_heads(const Settings& s, int layer) {
+  return s.has(kOwn) && slides(s, layer) == kSliding;
+}
+
 void build_attention(const Settings& s, ModelBuilder& model) {
+  const int layer = model.layer();
   const int64_t hidden = s[kHidden];
-  const int64_t head = s[kHeadDim];
+  const int64_t head = head_dim_in(s, layer);
+  const int64_t value = s.find(kValueWidth).value_or(head);
   const int64_t queries = s[kHeads] * head;
-  const int64_t keys = s[kKvHeads] * head;
-  const Rotated rotated{head, 0, rotary_dim(head, s[kRotaryShare])};
+  const int64_t keys = kv_heads_in(s, layer) * head;
+  const Rotated rotated{head, 0, rotary_dim_in(s, layer)};
+  const bool has_keys = !shares_keys(s, layer) || s[kIdleWeights] != kNoIdleWeights;
+  const bool has_values =
+      !s[kKeysAsValues] || slides(s, layer) || s[kIdleWeights] == kIdleInMegatron;
   model.norm("attention.norm", hidden);
   model.matrix("attention.q", queries, hidden, {.bias = s[kQkvBias], .rotated = rotated});
-  model.matrix("attention.k", keys, hidden, {.bias = s[kQkvBias], .rotated = rotated});
-  model.matrix("attention.v", keys, hidden, {.bias = s[kQkvBias]});
+  if (has_keys)
+    model.matrix("attention.k", keys, hidden, {.bias = s[kQkvBias], .rotated = rotated});
+  if (has_keys && has_values) {
+    model.matrix("attention.v", kv_heads_in(s, layer) * value, hidden, {.bias = s[kQkvBias]});
+  }
   if (s[kQkNorm]) {
     model.norm("attention.q_norm", s[kWideQkNorm] ? queries : head).rotated = rotated;
-    model.norm("attention.k_norm", s[kWideQkNorm] ? keys : head).rotated = rotated;
+    if (has_keys) model.norm("attention.k_norm", s[kWideQkNorm] ? keys : head).rotated = rotated;
   }
-  if (s[kSinks]) model.tensor("attention.sinks", {s[kHeads]}, Use::kVector);
-  model.matrix("attention.out", hidden, queries, {.bias = s[kOutputBias]});
+  if (s[kSinks] || (s[kSlidingSinks] && slides(s, layer))) {
+    model.tensor("attention.sinks", {s[kHeads]}, Use::kVector);
+  }
+  model.matrix("attention.out", hidden, s[kHeads] * value, {.bias = s[kOutputBias]});
+}
+
+void check_sharing(const Settings& s) {
+  const PerLayer types = s[kLayerTypes];
+  const auto first = types.end() - std::min(s[kSharingLayers], std::ssize(types));
+  for (auto type = first; type != types.end(); ++type) {
+    if (std::find(types.begin(), first, *type) != first) continue;
+    fail("'num_kv_shared_layers' is {}, which leaves no {} layer to make their keys and values",
+         s[kSharingLayers], kLayerTypeNames.at(*type));
+  }
 }
 
 void check_attention(const Settings& s) {
-  if (s[kHeads] % s[kKvHeads] != 0) {
-    fail("'num_attention_heads' ({}) is not a multiple of 'num_key_value_heads' ({})", s[kHeads],
-         s[kKvHeads]);
+  for (const Size* groups : {&kKvHeads, &kFullKvHeads, &kSlidingKvHeads}) {
+    if (!s.has(*groups) || s[kHeads] % s[*groups] == 0) continue;
+    fail("'num_attention_heads' ({}) is not a multiple of '{}' ({})", s[kHeads], groups->name,
+         s[*groups]);
   }
+  check_sharing(s);
   if (s[kHeadDim] < 1) fail("'head_dim' is {}, not above 0", s[kHeadDim]);
   if (s[kWindow] == 0 && has_sliding_layers(s)) {
     fail("'layer_types' has sliding layers, but the config turns on no 'sliding_window'");
@@ -131,6 +161,18 @@ std::string show_layer_types(const SettingValue& value) {
   return text;
 }
 
+bool slides(const Settings& s, int layer) {
+  return layer < s[kLayers] ? s.at(kLayerTypes, layer) == kSlidingAttention : s[kLightMtp];
+}
+
+int64_t kv_heads_in(const Settings& s, int layer) {
+  return s.find(slides(s, layer) ? kSlidingKvHeads : kFullKvHeads).value_or(s[kKvHeads]);
+}
+
+int64_t head_dim_in(const Settings& s, int layer) {
+  return slides(s, layer) ? s[kHeadDim] : s.find(kFullHeadDim).value_or(s[kHeadDim]);
+}
+
 void refuse_other_softmax_scale(const Json& fields, int64_t head_dim) {
   const auto scale = optional_value<double>(fields, "softmax_scale");
   if (scale && !same_value(*scale, 1 / std::sqrt(static_cast<double>(head_dim)))) {
@@ -169,6 +211,16 @@ const Module& modules::attention() {
             {
                 {"self_attention.linear_qkv.layer_norm_weight input_layernorm.weight",
                  "attention.norm"},
+                {.names = "self_attention.linear_qkv.*",
+                 .parts = "attention.q attention.k attention.v",
+                 .split = Split::kRows,
+                 .groups = &kFullKvHeads,
+                 .when = has_own_kv_heads<kFullKvHeads, false>},
+                {.names = "self_attention.linear_qkv.*",
+                 .parts = "attention.q attention.k attention.v",
+                 .split = Split::kRows,
+                 .groups = &kSlidingKvHeads,
+                 .when = has_own_kv_heads<kSlidingKvHeads, true>},
                 // With fewer KV heads than ranks, the cuts go through the groups.
                 {"self_attention.linear_qkv.*",
                  "attention.q attention.gate attention.k attention.v", Split::kRows, &kKvHeads},

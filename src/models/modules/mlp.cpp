@@ -15,10 +15,11 @@ namespace {
 bool is_clamped(const Settings& s) { return s[kClamped]; }
 
 void build_mlp(const Settings& s, ModelBuilder& model) {
+  const int64_t width = s[kDenseWidth] * (s[kDoubleWide] && shares_keys(s, model.layer()) ? 2 : 1);
   model.norm("mlp.norm", s[kHidden]);
-  if (has_mlp_gate(s)) model.matrix("mlp.gate", s[kDenseWidth], s[kHidden], {.bias = s[kMlpBias]});
-  model.matrix("mlp.up", s[kDenseWidth], s[kHidden], {.bias = s[kMlpBias]});
-  model.matrix("mlp.down", s[kHidden], s[kDenseWidth], {.bias = s[kMlpBias]});
+  if (has_mlp_gate(s)) model.matrix("mlp.gate", width, s[kHidden], {.bias = s[kMlpBias]});
+  model.matrix("mlp.up", width, s[kHidden], {.bias = s[kMlpBias]});
+  model.matrix("mlp.down", s[kHidden], width, {.bias = s[kMlpBias]});
 }
 
 void read_mlp_fields(const Json& fields, Settings& stated) {
@@ -73,7 +74,8 @@ std::string show_dense_layers(const SettingValue& value) {
 }
 
 bool is_moe_layer(const Settings& s, int layer) {
-  return layer < s[kLayers] ? s.at(kMoeLayers, layer) == kExpertMlp : s[kExperts] > 0;
+  return layer < s[kLayers] ? s.at(kMoeLayers, layer) == kExpertMlp
+                            : s[kExperts] > 0 && !s[kLightMtp];
 }
 
 bool is_dense_layer(const Settings& s, int layer) {

@@ -11,6 +11,9 @@ inline constexpr Switch kClamped("clamped SwiGLU");
 inline constexpr Positive kSwiGluLimit("swiglu_limit");
 inline constexpr Switch kMlpBias("mlp_bias");
 
+// Multi-token prediction has a dense MLP, and sliding attention.
+inline constexpr Switch kLightMtp("light multi-token prediction");
+
 enum MlpType : std::uint8_t { kDenseMlp, kExpertMlp, kNoMlp };
 std::string show_dense_layers(const SettingValue& value);
 inline constexpr Pattern kMoeLayers("mlp_only_layers", show_dense_layers);

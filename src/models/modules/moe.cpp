@@ -8,6 +8,7 @@
 #include "models/modules/hash_router.h"
 #include "models/modules/latent_experts.h"
 #include "models/modules/shared_gate.h"
+#include "models/modules/side_by_side.h"
 
 namespace reloom {
 namespace {
@@ -75,7 +76,8 @@ void refuse_beside_softmax(const Json& fields, const Family* family) {
   refuse("moe_router_topk_scaling_factor", "scaled softmax weights", 1);
   refuse("moe_router_group_topk", "softmax routing within groups");
   refuse("moe_router_enable_expert_bias", "a correction bias on a softmax");
-  if (family == nullptr || !family->has(modules::shared_gate())) {
+  if (family == nullptr ||
+      !(family->has(modules::shared_gate()) || family->has(modules::side_by_side()))) {
     refuse("moe_shared_expert_intermediate_size", "shared experts beside a softmax router");
   }
   if (!found.empty()) refuse_fields(found);

@@ -47,7 +47,7 @@ void build_mtp(const Settings& s, ModelBuilder& model) {
 void write_mtp_fields(const Settings& s, Launch& launch) {
   launch.fields["mtp_num_layers"] = s[kMtpLayers];
   const auto layers = static_cast<int>(s[kLayers]);
-  if (!launch.hybrid && is_moe_layer(s, layers - 1) != is_moe_layer(s, layers)) {
+  if (!launch.hybrid && !s[kLightMtp] && is_moe_layer(s, layers - 1) != is_moe_layer(s, layers)) {
     launch.refusals.emplace_back(
         "Megatron builds multi-token prediction like the last layer, which in this model is dense");
   }

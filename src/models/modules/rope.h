@@ -23,6 +23,13 @@ inline constexpr Real kMscale("rope_scaling.mscale");
 inline constexpr Real kMscaleAllDim("rope_scaling.mscale_all_dim");
 inline constexpr Positive kLowFreqFactor("rope_scaling.low_freq_factor", 1);
 inline constexpr Positive kHighFreqFactor("rope_scaling.high_freq_factor", 4);
+// The share of the rotated pairs that turn at all, from the fastest: "proportional" RoPE.
+inline constexpr Positive kTurningShare("partial_rotary_factor of proportional RoPE", 1);
+
+// If the first is stated, sliding layers have these in place of all that. The factor is linear.
+inline constexpr Positive kSlidingTheta("rope_local_base_freq");
+inline constexpr Positive kSlidingRotaryShare("partial_rotary_factor in sliding layers", 1);
+inline constexpr Positive kSlidingRopeFactor("RoPE's factor in sliding layers", 1);
 
 // Those settings, for computing with.
 struct Rope {
@@ -31,6 +38,7 @@ struct Rope {
   double theta = 10000;
   Scaling scaling = Scaling::kNone;
   double factor = 1;
+  double turning_share = 1;
   std::int64_t original_positions = 0;  // YaRN and Llama 3.
 
   // YaRN.
@@ -52,11 +60,16 @@ struct Rope {
 // Empty for a rope_type that Reloom cannot compute.
 std::optional<Rope::Scaling> scaling_named(std::string_view type);
 Rope rope_of(const Settings& settings);
+// Of a layer of grouped attention.
+Rope rope_in(const Settings& settings, int layer);
+std::int64_t rotary_dim_in(const Settings& settings, int layer);
 
 // How many values of a head that share rotates, rounded as in transformers and Megatron.
 std::int64_t rotary_dim(std::int64_t head_dim, double share);
 // The one share that stands for all which rotate as many.
 double plain_rotary_share(std::int64_t head_dim, double share);
+// The same for kTurningShare.
+double plain_turning_share(std::int64_t head_dim, double share);
 
 // Whether YaRN is compared by its two mscales, which latent attention has in place of an attention
 // factor.

@@ -34,6 +34,7 @@ Rope rope_of(const Settings& settings) {
   return {.theta = s[kTheta],
           .scaling = *scaling,
           .factor = s[kRopeFactor],
+          .turning_share = s[kTurningShare],
           .original_positions = s[kOriginalPositions],
           .beta_fast = s[kBetaFast],
           .beta_slow = s[kBetaSlow],
@@ -43,6 +44,21 @@ Rope rope_of(const Settings& settings) {
           .mscale_all_dim = s.find(kMscaleAllDim),
           .low_freq_factor = s[kLowFreqFactor],
           .high_freq_factor = s[kHighFreqFactor]};
+}
+
+Rope rope_in(const Settings& settings, int layer) {
+  if (!settings.has(kSlidingTheta) || !slides(settings, layer)) return rope_of(settings);
+  Rope rope;
+  rope.theta = settings[kSlidingTheta];
+  rope.scaling = Rope::Scaling::kLinear;
+  rope.factor = settings[kSlidingRopeFactor];
+  return rope;
+}
+
+std::int64_t rotary_dim_in(const Settings& settings, int layer) {
+  const bool own = settings.has(kSlidingTheta) && slides(settings, layer);
+  return rotary_dim(head_dim_in(settings, layer),
+                    settings[own ? kSlidingRotaryShare : kRotaryShare]);
 }
 
 std::int64_t rotary_dim(std::int64_t head_dim, double share) {
@@ -60,6 +76,13 @@ double plain_rotary_share(std::int64_t head_dim, double share) {
   if (rotated == 0) fail("'partial_rotary_factor' is {}, which rotates nothing", share);
   const double plain = rotated / whole;
   return whole * plain < rotated ? std::nextafter(plain, 1.0) : plain;
+}
+
+double plain_turning_share(std::int64_t head_dim, double share) {
+  const std::int64_t pairs = rotary_dim(head_dim, share) / 2;
+  if (pairs == 0) fail("'partial_rotary_factor' is {}, which rotates nothing", share);
+  const double plain = static_cast<double>(2 * pairs) / static_cast<double>(head_dim);
+  return rotary_dim(head_dim, plain) < 2 * pairs ? std::nextafter(plain, 1.0) : plain;
 }
 
 bool has_mscales(const Settings& settings) {

@@ -213,7 +213,9 @@ def assert_runs(model, built):
 
 def _comparable(value):
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {f.name: _comparable(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        # transformers refuses a plain look at a size that differs by layer.
+        names = [field.name for field in dataclasses.fields(value)]
+        return {name: _comparable(object.__getattribute__(value, name)) for name in names}
     if hasattr(value, "func"):
         return [value.func, _comparable(value.args), _comparable(value.keywords)]
     if hasattr(value, "to_dict"):  # A tower's config, from transformers.
