@@ -1,17 +1,14 @@
 """Finds out what a rank's share of a Megatron model is. Nothing here imports Megatron."""
 
-import json
-import math
 import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-
 from reloom import _core
 from reloom._error import Error
 from reloom._ranks import MegatronParallel
+from reloom.distributed._megatron_settings import check_settings, language_model, wrappers
 from reloom.distributed._process import instances, named, storage_of, values_of
 from reloom.distributed._round import Round
 
@@ -20,8 +17,6 @@ Place = dict[str, Any]
 
 _LAYER = re.compile(r"(?:module\.)*(?:language_model\.)?decoder\.layers\.(\d+)\.")
 _WHOLE = (0, 1)
-# Only a longer wave is stretched by the whole factor.
-_LLAMA3_POSITIONS = 8192
 
 
 class MegatronSource:
@@ -43,10 +38,11 @@ class MegatronSource:
 
     def places(self, chunks: list[Any], model: _core.Model, current: Round) -> list[Place]:
         """A collective. It also checks that the modules compute what the config says."""
-        chunks = chunks if self._are_dicts else [_language_model(_unwrap(c)) for c in chunks]
         modules = _modules_behind(chunks) if self._are_dicts else chunks
         for module in modules:
-            model.check_megatron_settings(json.dumps(_settings(module)))
+            check_settings(module, model)
+        modules = list(map(language_model, modules))
+        chunks = chunks if self._are_dicts else modules
         padding = _padding_settings(modules, model.vocabulary)
         return [place | {"padding": padding} for place in self._places(chunks, model, current)]
 
@@ -115,22 +111,15 @@ def _weights(chunk: Any) -> dict[str, Any]:
     return dict(chunk.named_parameters()) | buffers
 
 
-def _language_model(chunk: Any) -> Any:
-    """A model with a vision tower holds it beside the tower."""
-    return getattr(chunk, "language_model", chunk)
-
-
 def is_megatron(module: Any) -> bool:
     return all(
-        hasattr(_language_model(module), name) for name in ("decoder", "pre_process", "config")
+        hasattr(language_model(module), name) for name in ("decoder", "pre_process", "config")
     )
 
 
 def _unwrap(chunk: Any) -> Any:
     """Looks inside DistributedDataParallel and Float16Module."""
-    inner = chunk
-    while isinstance(getattr(inner, "module", None), torch.nn.Module):
-        inner = inner.module
+    inner = wrappers(chunk)[-1]
     if not is_megatron(inner):
         raise Error(
             "the model should be Megatron's, a transformers or Automodel model with its "
@@ -222,50 +211,3 @@ def _stated_places(
         }
         for index, place in enumerate(places)
     ]
-
-
-def _settings(chunk: Any) -> dict[str, Any]:
-    """The fields of the TransformerConfig, with those that only the model knows."""
-    fields = dict(vars(chunk.config))
-    # A provider's vocabulary may be the tokenizer's. The embedding's shape is what is checked.
-    fields.pop("vocab_size", None)
-    rotary = getattr(chunk, "rotary_pos_emb", None)
-    for name, owner, attribute in [
-        ("share_embeddings_and_output_weights", chunk, "share_embeddings_and_output_weights"),
-        ("hybrid_layer_pattern", chunk, "hybrid_layer_pattern"),
-        ("position_embedding_type", chunk, "position_embedding_type"),
-        ("rotary_base", chunk, "rotary_base"),
-        ("rotary_percent", chunk, "rotary_percent"),
-        ("rope_scaling", chunk, "rotary_scaling"),
-        ("seq_len_interpolation_factor", rotary, "seq_len_interpolation_factor"),
-    ]:
-        if hasattr(owner, attribute):
-            fields[name] = getattr(owner, attribute)
-    if fields.get("multi_latent_attention"):  # It makes its own table, whatever the model was told.
-        fields["rotary_base"] = chunk.config.rotary_base
-    if fields.get("rope_scaling") and (factor := _llama3_factor(chunk, rotary)):
-        fields["rope_scaling_factor"] = factor
-    return {name: _plain(value) for name, value in fields.items()}
-
-
-def _llama3_factor(chunk: Any, rotary: Any) -> float | None:
-    """GPTModel does not keep it, but it has divided the lowest frequency."""
-    frequencies = getattr(rotary, "inv_freq", None)
-    if frequencies is None or frequencies.is_meta:
-        return None
-    unscaled = chunk.rotary_base ** (1 / len(frequencies) - 1)
-    if 2 * math.pi / unscaled <= _LLAMA3_POSITIONS:
-        return None
-    return float(f"{unscaled / frequencies[-1].item():.5g}")
-
-
-def _plain(value: Any) -> Any:
-    """As JSON can hold it. A function becomes its dotted name."""
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, float):
-        return value if math.isfinite(value) else str(value)
-    if value is None or isinstance(value, int | str):
-        return value
-    known = value if hasattr(value, "__name__") else type(value)
-    return f"{getattr(known, '__module__', '')}.{known.__name__}"

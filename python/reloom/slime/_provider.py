@@ -7,7 +7,7 @@ from typing import Any
 
 from reloom import _core, megatron
 from reloom._error import Error
-from reloom.distributed._megatron import _settings
+from reloom.distributed._megatron_settings import check_settings
 from reloom.slime._start import check_checkpoints, trained_model
 
 # Flags of slime's own provider that this one would otherwise ignore.
@@ -119,7 +119,7 @@ def model_provider(
         mtp_block_spec=_mtp_spec(config, layers, vp_stage),
         vp_stage=vp_stage,
     )
-    model.check_megatron_settings(json.dumps(_settings(chunk)))
+    check_settings(chunk, model)
     _mark_sinks_as_sharded(chunk)
     _keep_corrections_in_f32(chunk)
     return chunk

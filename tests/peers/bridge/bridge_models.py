@@ -131,12 +131,12 @@ def own_config(folder, builder=None):
     return config
 
 
-def own_model(folder, dtype=torch.float32, builder=None):
+def own_model(folder, dtype=torch.float32, builder=None, **settings):
     """Built from a Hugging Face config, and not filled."""
     config = own_config(folder, builder)
     change(config, {"params_dtype": dtype, "autocast_dtype": dtype})
     change(config, {"bf16": dtype == torch.bfloat16, "fp16": False})
-    change(config, _run_settings(config))
+    change(config, _run_settings(config) | settings)
     bare = {"wrap_with_ddp": False, "mixed_precision_wrapper": None}
     if isinstance(config, ModelConfig):
         [model] = AutoBridge.from_hf_pretrained(folder).get_model(
@@ -148,9 +148,9 @@ def own_model(folder, dtype=torch.float32, builder=None):
     return model
 
 
-def imported(folder, dtype=torch.float32, builder=None):
+def imported(folder, dtype=torch.float32, builder=None, **settings):
     """Filled by Bridge's own mapping."""
-    model = emptied(own_model(folder, dtype, builder))
+    model = emptied(own_model(folder, dtype, builder, **settings))
     AutoBridge.from_hf_pretrained(folder).load_hf_weights([model])
     return filled(model)
 

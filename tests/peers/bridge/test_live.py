@@ -1,7 +1,7 @@
 """LiveModel and per-rank tensors, on the models that Megatron-Bridge builds and fills."""
 
 import argparse
-import dataclasses
+import functools
 
 import bridge_models as bridge
 import pytest
@@ -9,7 +9,7 @@ import torch
 from megatron.core import parallel_state
 
 import reloom
-from judges.tensors import assert_same_bits, read_tensors
+from judges.tensors import assert_same_bits, read_config, read_tensors
 from reloom.distributed import LiveModel
 
 pytestmark = pytest.mark.imports
@@ -47,7 +47,7 @@ def test_a_bf16_model_is_loaded_as_bridge_imports_it(built, tmp_path):
         bridge.save(model, tmp_path / "saved")
         saved = reloom.open(tmp_path / "saved", source)
         assert live.fingerprint() == saved.fingerprint()
-        assert_same_bits(dict(live.tensors()), dict(saved.tensors()))
+        assert_same_bits(*(dict(each.tensors(dtype="f32")) for each in (live, saved)))
         bridge.emptied(model)
         live.load(source)
         assert_same_bits(copies(model), mapped)
@@ -55,15 +55,27 @@ def test_a_bf16_model_is_loaded_as_bridge_imports_it(built, tmp_path):
     bridge.on_ranks(job)
 
 
-def test_a_config_of_another_model_is_refused(built, tmp_path):
-    config = reloom.open(built.folder).config
-    text = config.get("text_config") or config
-    [key] = [key for key in ("rms_norm_eps", "layer_norm_epsilon") if key in text]
-    text[key] *= 4
+@pytest.mark.parametrize(
+    ("name", "keys", "words"),
+    [
+        ("nemotron-h", ["layer_norm_epsilon"], "eps"),
+        ("deepseek-v3", ["rope_parameters", "rope_theta"], "rope_theta"),
+        ("qwen3.5-moe-text", ["rope_parameters", "rope_theta"], "rope_theta"),
+        ("qwen3.5-moe-text", ["rope_parameters", "partial_rotary_factor"], "partial_rotary_factor"),
+        # No shape shows it, and q, k and v are grouped by it.
+        ("qwen3.5-moe", ["vision_config", "num_heads"], "num_heads"),
+        ("qwen3-vl", ["vision_config", "num_heads"], "num_heads"),
+    ],
+)
+def test_a_config_of_another_model_is_refused(name, keys, words, build):
+    folder = build(name).folder
+    config = read_config(folder)
+    holder = functools.reduce(dict.get, keys[:-1], config)
+    holder[keys[-1]] = type(holder[keys[-1]])(holder[keys[-1]] / 2)
 
     def job():
-        with pytest.raises(reloom.Error, match=r"not this model's|Megatron"):
-            LiveModel(bridge.imported(built.folder), config)
+        with pytest.raises(reloom.Error, match=f"not this model's.*{words}"):
+            LiveModel(bridge.imported(folder), config)
 
     bridge.on_ranks(job)
 
@@ -78,32 +90,51 @@ def _folder_of_rank(parallel):
     return name
 
 
-def test_per_rank_tensors_and_files_are_joined(built, parallel, tmp_path):
+def assert_ranks_join(built, parallel, tmp_path, stage_layers=None, **settings):
+    """As state dicts, and as the files of `--ckpt-format torch`."""
+    sizes = {name: getattr(parallel, name) for name in ("tp", "pp", "ep", "etp")}
     args = argparse.Namespace(
         tensor_model_parallel_size=parallel.tp,
         pipeline_model_parallel_size=parallel.pp,
         expert_model_parallel_size=parallel.ep,
         expert_tensor_parallel_size=parallel.etp,
+        **settings,
     )
+    stated = reloom.MegatronParallel(**sizes, stage_layers=stage_layers)
 
     def job():
-        state = bridge.imported(built.folder).state_dict_for_save_checkpoint()
+        model = bridge.imported(built.folder, **settings)
+        state = model.state_dict_for_save_checkpoint()
+        for live in (
+            LiveModel(model, built.folder),
+            LiveModel(state, built.folder, parallel=stated),
+        ):
+            assert live.fingerprint() == reloom.open(built.folder).fingerprint()
         return _folder_of_rank(parallel), state
 
     ranks = bridge.on_ranks(job, parallel)
-    sizes = {
-        k: v for k, v in dataclasses.asdict(parallel).items() if k in ("tp", "pp", "ep", "etp")
-    }
-    states = [state for _, state in ranks]
-    joined = reloom.from_megatron_ranks(states, built.folder, reloom.MegatronParallel(**sizes))
-    assert_same_bits(dict(joined.tensors()), read_tensors(built.folder))
+    joined = reloom.from_megatron_ranks([state for _, state in ranks], built.folder, stated)
+    assert_same_bits(dict(joined.tensors()), built.folder)
 
     for name, state in dict(ranks).items():
         (tmp_path / "iter_0000001" / name).mkdir(parents=True)
         file = tmp_path / "iter_0000001" / name / "model_optim_rng.pt"
         torch.save({"args": args, "checkpoint_version": 3.0, "model": state}, file)
-    files = reloom.open(tmp_path / "iter_0000001", built.folder)
-    assert_same_bits(dict(files.tensors()), read_tensors(built.folder))
+    files = reloom.open(tmp_path / "iter_0000001", built.folder, prefer="config")
+    assert_same_bits(dict(files.tensors()), built.folder)
+
+
+def test_per_rank_tensors_and_files_are_joined(built, parallel, tmp_path):
+    assert_ranks_join(built, parallel, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["nemotron-h", "qwen3.5-moe-text"])
+def test_a_hybrid_pattern_may_end_a_stage_at_any_module(name, build, tmp_path):
+    built = build(name)
+    [pattern] = bridge.on_ranks(lambda: bridge.own_config(built.folder).hybrid_layer_pattern)
+    stages = [3, len(pattern.partition("/")[0]) - 3]
+    cut = f"{pattern[:3]}|{pattern[3:]}"
+    assert_ranks_join(built, bridge.parallel_of("pp2"), tmp_path, stages, hybrid_layer_pattern=cut)
 
 
 @pytest.mark.multimodal

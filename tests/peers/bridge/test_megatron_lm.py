@@ -15,6 +15,8 @@ from megatron.training.arguments import parse_args, validate_args
 from megatron.training.checkpointing import load_checkpoint, save_checkpoint
 
 import reloom
+from judges.tensors import assert_same_bits
+from reloom.distributed import LiveModel
 from test_every_family import assert_reads_back
 
 # What a user adds: nothing here describes the model.
@@ -70,3 +72,16 @@ def test_flags_load_per_layer_keys(name, layout, build, tmp_path):
     flags = reloom.convert(built.folder, root, layout, layer_keys="per-layer").megatron_args
     flags += ["--make-vocab-size-divisible-by", "8"]
     bridge.on_ranks(lambda: bridge.assert_runs(started(flags, root), built))
+
+
+def test_a_hybrid_family_runs_and_is_live_as_a_gpt_model_too(build, tmp_path):
+    built, root = build("qwen3.5-moe-text"), tmp_path / "out"
+    flags = reloom.convert(built.folder, root, "megatron", layer_keys="undoubled").megatron_args
+
+    def job():
+        model = started(flags, root)
+        assert type(model).__name__ == "GPTModel"
+        bridge.assert_runs(model, built)
+        assert_same_bits(dict(LiveModel(model, built.folder).tensors()), built.folder)
+
+    bridge.on_ranks(job)
