@@ -125,6 +125,14 @@ void write_mtp_count(const Model& model, const Layout& layout, Json& config) {
     config.erase(key);  // Engines look outside `config_root` first.
   }
   keys[mtp_count_key(model.settings())] = omits_mtp(model, layout) ? 0 : model.layers(Tower::kMtp);
+  keys.erase(kMtpFusedExperts.name);
+  const auto has = [&](std::string_view name) {
+    return std::ranges::find(layout, name, &StoredTensor::name) != layout.end();
+  };
+  if (model.settings()[kMtpFusedExperts] &&
+      with_megatron_mtp(model.settings(), has)[kMtpLayers] > 0) {
+    keys[kMtpFusedExperts.name] = true;
+  }
 }
 
 std::optional<std::string> mtp_note(const Model& model, const Layout& layout, const Json& config) {

@@ -197,6 +197,7 @@ std::optional<Checkpoint> open_megatron(const fs::path& path, const Supplied& su
   }
   (is_legacy_iteration(folder) ? open_legacy : open_torch_dist)(*iteration, supplied, checkpoint);
   share_vocabulary_with_mtp(checkpoint, iteration->config_folders, supplied);
+  spell_mtp_like_base(checkpoint, supplied);
   return checkpoint;
 }
 

@@ -8,6 +8,7 @@
 #include "containers/dcp.h"
 #include "layouts/megatron/layout.h"
 #include "layouts/mtp.h"
+#include "models/family.h"
 #include "models/modules/mtp.h"
 #include "open/borrowing.h"
 #include "open/shards.h"
@@ -104,6 +105,20 @@ void share_vocabulary_with_mtp(Checkpoint& checkpoint, std::span<const fs::path>
   add_aliases(*model, layout);
   checkpoint.source =
       std::make_shared<Source>(model, std::move(layout), source.container(), supplied.tolerant);
+}
+
+void spell_mtp_like_base(Checkpoint& checkpoint, const Supplied& supplied) {
+  const Source& source = *checkpoint.source;
+  Settings settings = source.model().settings();
+  if (settings[kMtpLayers] == 0 || settings.family->find(ExpertForm::kApart) == nullptr) return;
+  const std::vector<std::string> names = supplied.tensor_names();
+  const Settings base = with_stored_mtp(
+      settings, [&](std::string_view name) { return std::ranges::count(names, name) > 0; });
+  if (base[kMtpLayers] == 0 || base[kMtpFusedExperts] == settings[kMtpFusedExperts]) return;
+  settings.set(kMtpFusedExperts, base[kMtpFusedExperts]);
+  checkpoint.source =
+      std::make_shared<Source>(std::make_shared<const Model>(settings), source.layout(),
+                               source.container(), supplied.tolerant);
 }
 
 void restore_mtp(Checkpoint& checkpoint, const Supplied& supplied) {

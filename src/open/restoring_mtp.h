@@ -19,4 +19,7 @@ void share_vocabulary_with_mtp(Checkpoint& checkpoint, std::span<const fs::path>
 // If the checkpoint has no MTP layers and the supplied base model does, adds those.
 void restore_mtp(Checkpoint& checkpoint, const Supplied& supplied);
 
+// For a trainer's save: the layers' experts are to be written fused if the supplied base's are.
+void spell_mtp_like_base(Checkpoint& checkpoint, const Supplied& supplied);
+
 }  // namespace reloom

@@ -140,6 +140,7 @@ Family qwen3_5() {
 Family qwen3_5_moe() {
   Family family =
       qwen3_5_around(qwen3_5_moe_text(), "qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration");
+  family.config.push_back({key(kMtpFusedExperts).read});
   family.experts = fused_experts(false);
   family.presets = {{"qwen3.5-35b-a3b", kReleasedQwen35, R"({"text_config": {
     "num_hidden_layers": 40, "hidden_size": 2048, "num_experts": 256, "moe_intermediate_size": 512,

@@ -194,18 +194,24 @@ std::vector<const Module*> delta_net_modules(bool experts) {
 std::string beyond_qwen(const Json& config) {
   const Json* nested = find_value(config, "text_config");
   const Json& text = nested == nullptr ? config : *nested;
-  if (const Json* classes = find_value(config, "architectures")) {
-    if (classes->dump().find("Classification") != std::string::npos) return "a classifier's head";
+  const Json* classes = find_value(config, "architectures");
+  if (classes != nullptr && classes->is_array() && !classes->empty()) {
+    const auto name = json_as<std::string>(classes->front(), "architectures");
+    // A classifier, or the model without its head.
+    if (name.ends_with("Classification") || name.ends_with("Answering") ||
+        name.ends_with("Model")) {
+      return fmt::format("the class {}", json_brief(classes->front()));
+    }
   }
   if (nested != nullptr && find_value(config, kVitConfig) == nullptr) {
-    return "a text_config and no vision_config";
+    return "a form with no vision_config";
+  }
+  if (optional_value<int64_t>(text, "mtp_num_hidden_layers") > 1) {
+    return "a second layer of multi-token prediction";
   }
   // Engines build other parameters for these.
-  if (optional_value<bool>(text, "attn_output_gate") == false) return "attn_output_gate off";
-  for (const char* name : {"layer_scale", "mtp_use_dedicated_embeddings"}) {
-    if (is_on(text, name)) return name;
-  }
-  return "";
+  return first_departure(text, R"({"attn_output_gate": true, "layer_scale": false,
+                                   "mtp_use_dedicated_embeddings": false})");
 }
 
 Places qwen_names(Places own) {

@@ -9,8 +9,9 @@ namespace reloom {
 inline constexpr Count kMtpLayers("num_nextn_predict_layers");
 inline constexpr Switch kMtpVocabulary("an embedding and a head in each of those layers");
 constexpr int kModulesInMtpLayer = 2;  // A mixer and an MLP.
-// In a family with ExpertForm::kApart, whose releases have them either way.
-inline constexpr Switch kMtpFusedExperts("fused experts in those layers");
+// In a family with ExpertForm::kApart, whose releases have them either way. Megatron's keys do not
+// show which, so the config that travels with them has this key.
+inline constexpr Switch kMtpFusedExperts("mtp_fused_experts");
 
 // How many the family has Hugging Face names for.
 std::int64_t most_mtp_layers(const Family& family);
