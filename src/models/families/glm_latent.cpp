@@ -15,17 +15,6 @@ constexpr std::string_view kReleasedGlm5 = R"({
   "q_lora_rank": 2048, "kv_lora_rank": 512, "v_head_dim": 256, "qk_nope_head_dim": 192,
   "qk_rope_head_dim": 64, "rope_theta": 1e6, "num_nextn_predict_layers": 1})";
 
-// It overrides `first_k_dense_replace`, which engines read in its place.
-ConfigRow mlp_layer_types() {
-  return {[](const Json& config, Settings& s) {
-            const auto listed = read_layer_words(config, "mlp_layer_types", "dense sparse", s);
-            if (listed) s.set(kMoeLayers, *listed);
-          },
-          [](const Settings& s, Json& config) {
-            config["mlp_layer_types"] = layer_words(s[kMoeLayers], "dense sparse");
-          }};
-}
-
 // The spellings that engines read.
 PerLayer scheduled_indexers(const Json& config, const Settings& s) {
   constexpr std::string_view kPattern = "index_topk_pattern";

@@ -10,7 +10,6 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-import transformer_engine as te
 from megatron.bridge import AutoBridge
 from megatron.bridge.models.minimax_m2 import minimax_m2_bridge
 from megatron.bridge.training import checkpointing, model_load_save
@@ -63,7 +62,6 @@ def stand_in_for_cuda():
         wraps=torch, bfloat16=torch.bfloat16, device=lambda *_: "cpu"
     )
     csa.rotate_activation = lambda x: x  # A kernel for bf16. It is orthogonal, so no score changes.
-    te.pytorch.ops.BatchedLinear = None  # Megatron then multiplies the groups itself.
 
 
 def on_ranks(job, parallel=ONE_RANK):

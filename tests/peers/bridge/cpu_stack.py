@@ -34,6 +34,7 @@ _WORKING = {
         None,
     ),
     f"{_ENGINE}.fp8.FP8GlobalStateManager": mock.Mock(is_fp8_enabled=bool, is_fp8_calibration=bool),
+    f"{_ENGINE}.ops.BatchedLinear": None,  # Megatron then multiplies the groups itself.
     "mamba_ssm.ops.triton.layernorm_gated.RMSNorm": torch_kernels.GatedRMSNorm,
     "mamba_ssm.ops.triton.ssd_combined.mamba_chunk_scan_combined": torch_kernels.mamba_scan,
 }
