@@ -193,7 +193,9 @@ class Diagnoser {
     const std::string detail =
         fmt::format("{} of {} values differ, by up to {:.3g}", difference.count, parameter.values(),
                     difference.largest);
-    if (difference.rounded_to) {
+    if (parameter.use == Use::kIndices) {
+      add(name, cause::kUnrelated, detail + "; training never changes such a table");
+    } else if (difference.rounded_to) {
       add(name, cause::kRounded, fmt::format("to {}; {}", name_of(*difference.rounded_to), detail));
     } else if (const auto encoding =
                    find_quantization(first_, second_, pair, difference, runner_)) {

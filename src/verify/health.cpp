@@ -9,6 +9,7 @@
 #include "verify/causes.h"
 #include "verify/opaque.h"
 #include "verify/tiles.h"
+#include "models/modules/moe.h"
 
 namespace reloom {
 namespace {
@@ -100,12 +101,29 @@ void report(const Parameter& parameter, const Flaws& flaws, const Condition& con
   }
 }
 
+// Whether a table names only experts that there are.
+void check_table(CheckedReader& reader, size_t index, std::vector<Finding>& findings) {
+  const Model& model = reader.source().model();
+  const Parameter& table = model[index];
+  if (table.use != Use::kIndices || !reader.source().flaws(index).missing.empty()) return;
+  std::vector<float> values(static_cast<size_t>(table.values()));
+  Worker worker{Gatherer(reader)};
+  gather_flat(worker, model, index, {0, table.values()}, DType::kF32, reinterpret_cast<std::byte*>(values.data()));
+  const auto experts = static_cast<float>(model.settings()[kExperts]);
+  const auto stray = std::ranges::find_if(values, [&](float value) { return value < 0 || value >= experts; });
+  if (stray == values.end()) return;
+  findings.push_back({table.name, std::string(cause::kOutOfRange),
+                      fmt::format("it names expert {} at {}, but there are {}", *stray,
+                                  describe_position(table.shape, stray - values.begin()), experts)});
+}
+
 }  // namespace
 
 std::vector<Finding> check_health(CheckedReader& reader, Runner& runner) {
   std::vector<size_t> all(reader.source().model().parameters().size());
   std::iota(all.begin(), all.end(), 0);
   std::vector<Finding> findings = check_health(reader, all, runner);
+  for (const size_t index : all) check_table(reader, index, findings);
   for (Finding& finding : check_opaque(reader, opaque_parameters(reader.source()), runner)) {
     findings.push_back(std::move(finding));
   }

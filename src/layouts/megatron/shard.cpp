@@ -6,6 +6,7 @@
 #include "layouts/idle.h"
 #include "layouts/indices.h"
 #include "layouts/megatron/layout.h"
+#include "models/module.h"
 
 namespace reloom {
 namespace {
@@ -80,6 +81,7 @@ class RankBuilder {
     // With MTP, Megatron puts it on the stage of the last layer, which may not be the last stage.
     const Placed final_norm = megatron_place_of(model_, model_.index("final_norm"), keys_);
     if (has_mtp && !shapes_.empty() ? has_(name_of(final_norm)) : place_.last) add(final_norm);
+    if (place_.last) add_around_layers();
     // A tied head is a copy, and only where the embedding is on another stage.
     const Placed head = megatron_head(model_);
     if (place_.last && (!model_.is_tied() || !embeds || has_(name_of(head)))) {
@@ -111,6 +113,14 @@ class RankBuilder {
         if (const auto placed = megatron_placed(model_, index, keys_)) add(*placed, local);
       }
       ++local;
+    }
+  }
+
+  // What a module that stands around all the layers has after the last.
+  void add_around_layers() {
+    for (size_t index = 0; index < model_.parameters().size(); ++index) {
+      if (model_[index].layer != kNoLayer || !model_[index].module->wraps) continue;
+      if (const auto placed = megatron_placed(model_, index, keys_)) add(*placed);
     }
   }
 

@@ -48,7 +48,11 @@ Family deepseek_v4() {
                    .hybrid = FamilyInMegatron::Hybrid::kDoubled,
                    .stems = {{{.layers = "decoder.layers.", .wrapped = "inner_layer."},
                               {.layers = "mtp.layers.", .wrapped = "inner_layer."}}},
-                   .code = "megatron.bridge.models.deepseek.deepseek_v4_"},
+                   .code = "megatron.bridge.models.deepseek.deepseek_v4_ megatron.training.models.hybrid.",
+                   .provider = R"({
+                     "moe_router_load_balancing_type": "noaux_tc", "moe_shared_expert_overlap": true,
+                     "attention_softmax_in_fp32": false, "masked_softmax_fusion": true,
+                     "persist_layer_norm": true, "cross_entropy_fusion_impl": "te"})"},
       .presets = {{"deepseek-v4-flash", "{}", R"({
                      "num_hidden_layers": 43, "vocab_size": 129280, "hidden_size": 4096,
                      "moe_intermediate_size": 2048, "n_routed_experts": 256,

@@ -122,7 +122,7 @@ Family glm_moe_dsa() {
                        "it builds the indexer from a spec of its own, under other keys",
                    .hybrid = FamilyInMegatron::Hybrid::kDoubled,
                    .code = "megatron.bridge.models.glm_moe_dsa. megatron.core.models.gpt."
-                           "experimental_attention_variant_module_specs.",
+                           "experimental_attention_variant_module_specs. megatron.training.models.hybrid.",
                    .provider = R"({
                      "moe_router_bias_update_rate": 0, "moe_router_pre_softmax": true,
                      "moe_router_load_balancing_type": "seq_aux_loss",

@@ -73,6 +73,7 @@ const Module& modules::hyper_connections() {
   return made_once([] {
     return Module{
         .name = "hyper-connections",
+        .wraps = true,
         .build = [](const Settings& s, ModelBuilder& model) { build_last_mix(s, model, ""); },
         .check = check_streams,
         .settings =

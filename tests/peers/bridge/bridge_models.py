@@ -2,6 +2,7 @@
 
 import cpu_stack  # isort: skip  # noqa: F401
 
+import copy
 import dataclasses
 import math
 import re
@@ -11,6 +12,9 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from megatron.bridge import AutoBridge
+from megatron.bridge.models.deepseek.deepseek_v4_bridge import (
+    set_deepseek_v4_pipeline_model_parallel_layout,
+)
 from megatron.bridge.models.minimax_m2 import minimax_m2_bridge
 from megatron.bridge.training import checkpointing, model_load_save
 from megatron.bridge.utils.instantiate_utils import register_allowed_target_prefix
@@ -87,6 +91,12 @@ def _run_settings(config):
         "expert_tensor_parallel_size": parallel_state.get_expert_tensor_parallel_world_size(),
     }
     shares = {"sequence_parallel": sizes["tensor_model_parallel_size"] > 1}
+    if config.experimental_attention_variant == "dsv4_hybrid":  # Its stages must be spelled out.
+        staged = copy.deepcopy(config)
+        change(staged, sizes)
+        set_deepseek_v4_pipeline_model_parallel_layout(staged)
+        for name in ("hybrid_layer_pattern", "pipeline_model_parallel_layout"):
+            shares[name] = getattr(staged, name)
     return kernel_settings(config) | sizes | shares | {"pipeline_dtype": config.params_dtype}
 
 

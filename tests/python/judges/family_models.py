@@ -151,7 +151,7 @@ def expected_of(model, seed=0):
 
 
 @torch.no_grad()
-def _random_model(case, draw):
+def random_model(case, draw):
     config = transformers.CONFIG_MAPPING[case.model_type](**copy.deepcopy(case.config))
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(case.seed)
@@ -177,7 +177,7 @@ def build(case, home):
     """Everything is in f32."""
     folder, saved, in_memory = (Path(home, name) for name in ("released", "saved", "in-memory"))
     draw = Draw(zlib.crc32(case.name.encode()) + case.seed)
-    model = _random_model(case, draw)
+    model = random_model(case, draw)
     model.save_pretrained(saved)
     model.save_pretrained(in_memory, save_original_format=False)
     if case.release:
