@@ -6,6 +6,7 @@
 #include "layouts/towers.h"
 #include "models/carried.h"
 #include "save/quantizing.h"
+#include "models/family.h"
 
 namespace reloom {
 
@@ -19,6 +20,10 @@ Json output_config(const Checkpoint& checkpoint, const Arrangement& arrangement)
   write_dtype(info(arrangement.main_dtype()).torch, config);
   write_mtp_count(checkpoint.model(), arrangement.layout(), config);
   config.erase("quantization_config");
+  // Kimi-K2.5 declares its own there.
+  if (const Settings& settings = checkpoint.model().settings(); is_multimodal(settings)) {
+    config[settings.family->config_root].erase("quantization_config");
+  }
   if (Json settings = quantization_config(checkpoint.model(), arrangement.layout());
       !settings.is_null()) {
     config["quantization_config"] = std::move(settings);

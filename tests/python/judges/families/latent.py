@@ -209,7 +209,7 @@ CASES = [
         "deepseek_v32",
         _INDEXED | {"rope_parameters": _YARN},
         release=_add_mtp,
-        cannot_build="Megatron-Bridge has no DeepSeek-V3.2",
+        bridge_refusal="Megatron-Bridge has no DeepSeek-V3.2",
     ),
     Case("kimi-k2.5", "kimi_k25", _KIMI, release=_release_kimi, cannot_build=_OWN_TOWER),
     _v4("deepseek-v4", {}, _release_v4),
