@@ -5,8 +5,8 @@
 #include "layouts/mtp.h"
 #include "layouts/towers.h"
 #include "models/carried.h"
-#include "save/quantizing.h"
 #include "models/family.h"
+#include "save/quantizing.h"
 
 namespace reloom {
 

@@ -4,12 +4,12 @@
 #include <numeric>
 
 #include "base/text.h"
+#include "models/modules/moe.h"
 #include "source/flat.h"
 #include "verify/bounds.h"
 #include "verify/causes.h"
 #include "verify/opaque.h"
 #include "verify/tiles.h"
-#include "models/modules/moe.h"
 
 namespace reloom {
 namespace {
@@ -108,13 +108,16 @@ void check_table(CheckedReader& reader, size_t index, std::vector<Finding>& find
   if (table.use != Use::kIndices || !reader.source().flaws(index).missing.empty()) return;
   std::vector<float> values(static_cast<size_t>(table.values()));
   Worker worker{Gatherer(reader)};
-  gather_flat(worker, model, index, {0, table.values()}, DType::kF32, reinterpret_cast<std::byte*>(values.data()));
+  gather_flat(worker, model, index, {0, table.values()}, DType::kF32,
+              reinterpret_cast<std::byte*>(values.data()));
   const auto experts = static_cast<float>(model.settings()[kExperts]);
-  const auto stray = std::ranges::find_if(values, [&](float value) { return value < 0 || value >= experts; });
+  const auto stray =
+      std::ranges::find_if(values, [&](float value) { return value < 0 || value >= experts; });
   if (stray == values.end()) return;
-  findings.push_back({table.name, std::string(cause::kOutOfRange),
-                      fmt::format("it names expert {} at {}, but there are {}", *stray,
-                                  describe_position(table.shape, stray - values.begin()), experts)});
+  findings.push_back(
+      {table.name, std::string(cause::kOutOfRange),
+       fmt::format("it names expert {} at {}, but there are {}", *stray,
+                   describe_position(table.shape, stray - values.begin()), experts)});
 }
 
 }  // namespace

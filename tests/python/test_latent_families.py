@@ -14,7 +14,13 @@ from judges.family_models import load, logits_of, write_folder
 from judges.tensors import assert_same_bits, read_config, read_tensors
 
 TABLE = "layers.1.ffn.gate.tid2eid"
-FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
+FP8 = {
+    "quant_method": "fp8",
+    "fmt": "e4m3",
+    "activation_scheme": "dynamic",
+    "scale_fmt": "ue8m0",
+    "weight_block_size": [128, 128],
+}
 INT4 = {
     "quant_method": "compressed-tensors",
     "format": "pack-quantized",
@@ -33,7 +39,9 @@ def case_named(name):
 
 @pytest.fixture(scope="module")
 def build(tmp_path_factory):
-    return functools.cache(lambda name: family_models.build(case_named(name), tmp_path_factory.mktemp(name)))
+    return functools.cache(
+        lambda name: family_models.build(case_named(name), tmp_path_factory.mktemp(name))
+    )
 
 
 @pytest.fixture
@@ -159,7 +167,9 @@ def test_kimis_own_keys_describe_its_tower(build, edited, tmp_path):
     outer = {"projection_hidden_size": ..., "projection_layer_norm_eps": ...}
     own = edited("kimi-k2.5", vision_config=tower, **outer)
     assert reloom.verify(own, built.in_memory).findings == []
-    assert_same_bits(load(converted(own, tmp_path / "out")).state_dict(), load(built.saved).state_dict())
+    assert_same_bits(
+        load(converted(own, tmp_path / "out")).state_dict(), load(built.saved).state_dict()
+    )
     with pytest.raises(reloom.Error, match="'vt_hidden_size' is 24 but 'hidden_size' is 32"):
         reloom.open(edited("kimi-k2.5", vision_config=tower | {"hidden_size": 32}))
 
@@ -201,7 +211,13 @@ def test_a_key_that_only_engines_obey_is_kept_and_not_computed(edited, tmp_path,
 )
 def test_megatron_is_refused_what_it_would_ignore(run, build, tmp_path, keys, message):
     config = read_config(build("deepseek-v4").folder) | keys
-    run("sample", tmp_path / "in", "--model", write_folder(tmp_path / "config", {}, config), "--no-fsync")
+    run(
+        "sample",
+        tmp_path / "in",
+        "--model",
+        write_folder(tmp_path / "config", {}, config),
+        "--no-fsync",
+    )
     with pytest.raises(reloom.Error, match=message):
         converted(tmp_path / "in", tmp_path / "out", "megatron-bridge")
 
@@ -221,8 +237,12 @@ def quantized_kimi(build, edited):
     return edited("kimi-k2.5", {packed: torch.ones(12, 6, dtype=torch.int32)}, text_config=text)
 
 
-@pytest.mark.parametrize(("name", "quantized"), [("deepseek-v4", quantized_v4), ("kimi-k2.5", quantized_kimi)])
-def test_a_quantized_release_is_carried_and_still_describes_a_run(build, edited, tmp_path, name, quantized):
+@pytest.mark.parametrize(
+    ("name", "quantized"), [("deepseek-v4", quantized_v4), ("kimi-k2.5", quantized_kimi)]
+)
+def test_a_quantized_release_is_carried_and_still_describes_a_run(
+    build, edited, tmp_path, name, quantized
+):
     source, release = build(name).folder, quantized(build, edited)
     assert reloom.open(release).describe()["carried"]
     assert_same_bits(converted(release, tmp_path / "copy"), release)
@@ -235,7 +255,9 @@ def test_a_quantized_release_is_carried_and_still_describes_a_run(build, edited,
     assert "expert_dtype" not in read_config(out)
 
 
-@pytest.mark.parametrize("keys", [{"vision_n_layers": 2}, {"dspark_target_layer_ids": [1, 2]}, {"mlp_bias": True}])
+@pytest.mark.parametrize(
+    "keys", [{"vision_n_layers": 2}, {"dspark_target_layer_ids": [1, 2]}, {"mlp_bias": True}]
+)
 def test_deepseek_v4_with_further_parts_is_carried(edited, keys):
     assert any("lacks" in note for note in reloom.open(edited("deepseek-v4", **keys)).notes)
 

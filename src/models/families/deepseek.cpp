@@ -62,11 +62,11 @@ const std::string_view kTinyLatent = R"({
   "rope_scaling": {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 4096,
                    "mscale": 1, "mscale_all_dim": 1}})";
 
-ConfigRow latent_keys() {
+ConfigRow latent_keys(const ConfigRow& pairs) {
   return all_of({decoder_keys(), fixed(kLatent, true), key(kHeads),
                  ConfigRow{read_latent_heads, write_latent_heads}, key(kLatentRank),
-                 key(kUnrotatedDim), key(kRotatedDim), key(kValueDim), key(kInterleavedRotary),
-                 attention_bias(), rope_keys(), silu()});
+                 key(kUnrotatedDim), key(kRotatedDim), key(kValueDim), pairs, attention_bias(),
+                 rope_keys(), silu()});
 }
 
 // transformers ignores the three keys of one value. The releases' own code reads them, and with
@@ -116,7 +116,7 @@ Family deepseek_v3() {
         "max_position_embeddings": 4096, "rms_norm_eps": 1e-6, "first_k_dense_replace": 3,
         "n_shared_experts": 1, "num_experts_per_tok": 8, "norm_topk_prob": true,
         "routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4, "rope_interleave": true})",
-      .config = {latent_keys(), expert_keys(true)},
+      .config = {latent_keys(key(kInterleavedRotary)), expert_keys(true)},
       .hf = usual_names(),
       .experts = usual_experts(),
       .megatron = {.code = "megatron.bridge.models.deepseek.deepseek_provider. "

@@ -14,8 +14,8 @@ Family deepseek_v3();
 extern const std::string_view kReleasedLatent;
 extern const std::string_view kTinyLatent;
 
-// The decoder's keys, latent attention's and RoPE's.
-ConfigRow latent_keys();
+// The decoder's keys, latent attention's and RoPE's. `pairs` is the row of rope_interleave.
+ConfigRow latent_keys(const ConfigRow& pairs);
 // A sigmoid router, with experts after `first_k_dense_replace` layers. Keys that have one value are
 // `written` for the code that looks for them.
 ConfigRow expert_keys(bool written,

@@ -44,12 +44,13 @@ Family deepseek_v4() {
       // transformers adds the second root when it saves a model that it did not load from a
       // release.
       .stems = {{{.layers = "layers.", .root = " model."}, {.layers = "mtp."}}},
-      .megatron = {.lacking_slime = "it builds only GPT models",
-                   .hybrid = FamilyInMegatron::Hybrid::kDoubled,
-                   .stems = {{{.layers = "decoder.layers.", .wrapped = "inner_layer."},
-                              {.layers = "mtp.layers.", .wrapped = "inner_layer."}}},
-                   .code = "megatron.bridge.models.deepseek.deepseek_v4_ megatron.training.models.hybrid.",
-                   .provider = R"({
+      .megatron =
+          {.lacking_slime = "none of its scripts builds this family",
+           .hybrid = FamilyInMegatron::Hybrid::kDoubled,
+           .stems = {{{.layers = "decoder.layers.", .wrapped = "inner_layer."},
+                      {.layers = "mtp.layers.", .wrapped = "inner_layer."}}},
+           .code = "megatron.bridge.models.deepseek.deepseek_v4_ megatron.training.models.hybrid.",
+           .provider = R"({
                      "moe_router_load_balancing_type": "noaux_tc", "moe_shared_expert_overlap": true,
                      "attention_softmax_in_fp32": false, "masked_softmax_fusion": true,
                      "persist_layer_norm": true, "cross_entropy_fusion_impl": "te"})"},

@@ -53,9 +53,10 @@ void write_shared_indexers(const Settings& s, Json& config) {
 }
 
 // transformers rotates one way in each family, whatever the two keys say, and engines obey them.
-ConfigRow indexer_keys(bool interleaved) {
-  return all_of({only(kInterleavedRotary.name, "true"),
+ConfigRow sparse_keys(bool interleaved) {
+  return all_of({latent_keys(only(kInterleavedRotary.name, "true", true)),
                  fixed(kInterleavedRotary, true),
+                 fixed(kTrainsWithOneEps, true),
                  only(kInterleavedIndex.name, interleaved ? "true" : "false", interleaved),
                  fixed(kInterleavedIndex, interleaved),
                  fixed(kSparseVariant, std::string("dsa")),
@@ -79,8 +80,8 @@ Family glm4_moe_lite() {
         "max_position_embeddings": 202752, "rms_norm_eps": 1e-5, "first_k_dense_replace": 1,
         "n_shared_experts": 1, "num_experts_per_tok": 4, "norm_topk_prob": true,
         "routed_scaling_factor": 1.8, "n_group": 1, "topk_group": 1, "rope_interleave": true})",
-      .config = {latent_keys(), fixed(kTrainsWithOneEps, true), expert_keys(false),
-                 mlp_layer_types()},
+      .config = {latent_keys(key(kInterleavedRotary)), fixed(kTrainsWithOneEps, true),
+                 expert_keys(false), mlp_layer_types()},
       .hf = usual_names(),
       .experts = usual_experts(),
       .megatron = {.provider = R"({
@@ -108,8 +109,7 @@ Family glm_moe_dsa() {
         "n_shared_experts": 1, "num_experts_per_tok": 8, "norm_topk_prob": true,
         "routed_scaling_factor": 2.5, "n_group": 1, "topk_group": 1, "rope_interleave": true,
         "index_n_heads": 32, "index_head_dim": 128, "index_topk": 2048})",
-      .config = {latent_keys(), fixed(kTrainsWithOneEps, true), indexer_keys(true),
-                 fixed(kMtpReleasedBare, true),
+      .config = {sparse_keys(true), fixed(kMtpReleasedBare, true),
                  ConfigRow{read_shared_indexers, write_shared_indexers},
                  expert_keys(true, "n_routed_experts num_local_experts num_experts"),
                  mlp_layer_types()},
@@ -118,12 +118,12 @@ Family glm_moe_dsa() {
                          {"self_attn.indexer.k_norm.*", "indexer.k_norm"},
                          {"self_attn.indexer.weights_proj.*", "indexer.weights"}}),
       .experts = usual_experts(),
-      .megatron = {.lacking_slime =
-                       "it builds the indexer from a spec of its own, under other keys",
-                   .hybrid = FamilyInMegatron::Hybrid::kDoubled,
-                   .code = "megatron.bridge.models.glm_moe_dsa. megatron.core.models.gpt."
-                           "experimental_attention_variant_module_specs. megatron.training.models.hybrid.",
-                   .provider = R"({
+      .megatron =
+          {.lacking_slime = "it builds the indexer from a spec of its own, under other keys",
+           .hybrid = FamilyInMegatron::Hybrid::kDoubled,
+           .code = "megatron.bridge.models.glm_moe_dsa. megatron.core.models.gpt."
+                   "experimental_attention_variant_module_specs. megatron.training.models.hybrid.",
+           .provider = R"({
                      "moe_router_bias_update_rate": 0, "moe_router_pre_softmax": true,
                      "moe_router_load_balancing_type": "seq_aux_loss",
                      "moe_shared_expert_overlap": true, "attention_softmax_in_fp32": false})"},
@@ -153,9 +153,7 @@ Family deepseek_v32() {
       s.foreign["index_topk_pattern"] = foreign_text(layer_words(shared, "full shared"));
     }
   };
-  deepseek.config = {latent_keys(),
-                     fixed(kTrainsWithOneEps, true),
-                     indexer_keys(false),
+  deepseek.config = {sparse_keys(false),
                      {unshared},
                      expert_keys(true, "n_routed_experts num_local_experts num_experts"),
                      mlp_layer_types()};

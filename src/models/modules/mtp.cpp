@@ -8,6 +8,7 @@
 #include "models/family.h"
 #include "models/launch.h"
 #include "models/modules/hyper_connections.h"
+#include "models/modules/latent_attention.h"
 #include "models/modules/mlp.h"
 #include "models/modules/rope.h"
 
@@ -51,7 +52,7 @@ void write_mtp_fields(const Settings& s, Launch& launch) {
     launch.refusals.emplace_back(
         "Megatron builds multi-token prediction like the last layer, which in this model is dense");
   }
-  if (launch.hybrid && s[kRopeType] == "yarn") {
+  if (launch.hybrid && is_grouped(s) && s[kRopeType] == "yarn") {
     launch.refusals.emplace_back(
         "Megatron's hybrid models have no multi-token prediction under YaRN");
   }
