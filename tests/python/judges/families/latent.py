@@ -198,9 +198,8 @@ def _release_v4(tensors, config, draw):
 def _v4(name, changes, release=_respell_v4, **options):
     # Megatron runs its attention at a tensor parallel size of 1 only.
     options |= {"adjust": _fill_tables, "release": release, "shardings": ("1", "ep2", "pp2")}
-    corrections = _V4_OTHERWISE + (
-        "mtp_hybrid_override_pattern" if release is _release_v4 else "mtp_num_layers",
-    )
+    mtp = "mtp_hybrid_override_pattern" if release is _release_v4 else "mtp_num_layers"
+    corrections = (*_V4_OTHERWISE, mtp)
     return Case(name, "deepseek_v4", _V4 | changes, corrections=corrections, **options)
 
 
