@@ -12,7 +12,13 @@ import reloom
 from judges.tensors import assert_same_bits, read_config, read_tensors
 from reloom.distributed import LiveModel
 
-pytestmark = pytest.mark.imports
+
+def builder_of(built, tmp_path, **settings):
+    """Gives a rank its filled model: Bridge's own import, or where it has none, its load."""
+    if not built.case.bridge_refusal:
+        return lambda: bridge.imported(built.folder, **settings)
+    reloom.convert(built.folder, tmp_path / "start", "megatron-bridge", fsync=False)
+    return lambda: bridge.loaded(tmp_path / "start/iter_0000000")
 
 
 def copies(model):
@@ -20,8 +26,10 @@ def copies(model):
 
 
 def test_ranks_are_exported_digested_and_loaded(built, parallel, tmp_path):
+    make = builder_of(built, tmp_path)
+
     def job():
-        model = bridge.imported(built.folder)
+        model = make()
         live, mapped = LiveModel(model, built.folder), copies(model)
         assert_same_bits(dict(live.tensors(dst=None, bucket_size="64KB")), built.folder)
         assert live.fingerprint() == reloom.open(built.folder).fingerprint()
@@ -37,6 +45,7 @@ def test_ranks_are_exported_digested_and_loaded(built, parallel, tmp_path):
     assert_same_bits(tmp_path / "saved", tmp_path / "expected")
 
 
+@pytest.mark.imports
 def test_a_bf16_model_is_loaded_as_bridge_imports_it(built, tmp_path):
     source = tmp_path / "bf16"
     reloom.convert(built.folder, source, "hf", dtype="bf16", fsync=False)
@@ -101,9 +110,10 @@ def assert_ranks_join(built, parallel, tmp_path, stage_layers=None, **settings):
         **settings,
     )
     stated = reloom.MegatronParallel(**sizes, stage_layers=stage_layers)
+    make = builder_of(built, tmp_path, **settings)
 
     def job():
-        model = bridge.imported(built.folder, **settings)
+        model = make()
         state = model.state_dict_for_save_checkpoint()
         for live in (
             LiveModel(model, built.folder),
@@ -139,10 +149,10 @@ def test_a_hybrid_pattern_may_end_a_stage_at_any_module(name, build, tmp_path):
 
 @pytest.mark.multimodal
 def test_a_language_model_without_its_towers(built, tmp_path):
-    whole = read_tensors(built.folder)
+    whole, make = read_tensors(built.folder), builder_of(built, tmp_path)
 
     def job():
-        model = bridge.imported(built.folder).language_model
+        model = make().language_model
         live, mapped = LiveModel(model, built.folder), copies(model)
         exported = dict(live.tensors())
         assert len(exported) < len(whole)
@@ -154,4 +164,4 @@ def test_a_language_model_without_its_towers(built, tmp_path):
         assert_same_bits(copies(model), mapped)
 
     bridge.on_ranks(job)
-    assert not any(tmp_path.iterdir())
+    assert {each.name for each in tmp_path.iterdir()} <= {"start"}
