@@ -64,6 +64,7 @@ void bind_names(nb::class_<ModelDescription>& model) {
           },
           "names"_a)
       .def("router_modules", [](Self self) { return router_modules(*self.model); })
+      .def("unbounded_parameters", [](Self self) { return unbounded_parameters(*self.model); })
       .def("mtp_tables", [](Self self) { return mtp_tables(*self.model); })
       .def(
           "further_mtp",

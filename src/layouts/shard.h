@@ -22,6 +22,8 @@ struct Shard {
   // same row-major bytes.
   Layout layout;
   std::vector<DType> dtypes;  // One for each tensor.
+  // If a load fills some of their padding, each tensor's pieces with that.
+  Layout filled{};
 };
 
 // Without the parts that wrappers add, such as DDP's and activation checkpointing's.

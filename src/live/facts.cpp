@@ -44,6 +44,14 @@ std::map<std::string, std::string> mtp_tables(const Model& model) {
   return tables;
 }
 
+std::vector<size_t> unbounded_parameters(const Model& model) {
+  std::vector<size_t> found;
+  for (size_t index = 0; index < model.parameters().size(); ++index) {
+    if (model[index].unbounded) found.push_back(index);
+  }
+  return found;
+}
+
 std::vector<std::string> further_mtp(const Model& model, const Model& other) {
   std::vector<std::string> names;
   for (const Parameter& parameter : other.parameters()) {

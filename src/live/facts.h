@@ -19,6 +19,9 @@ std::map<std::string, int> router_modules(const Model& model);
 // For each table that a multi-token prediction layer may repeat, the parameter that it repeats.
 std::map<std::string, std::string> mtp_tables(const Model& model);
 
+// The indices of the parameters that may be infinite, as a bound may.
+std::vector<size_t> unbounded_parameters(const Model& model);
+
 // The parameters of `other` in multi-token prediction layers that `model` lacks.
 std::vector<std::string> further_mtp(const Model& model, const Model& other);
 

@@ -51,6 +51,7 @@ ShardLoader::ShardLoader(std::shared_ptr<const Source> source, const Model& mode
   }
   for (size_t i = 0; i < shard_.layout.size(); ++i) {
     StoredTensor& stored = shard_.layout[i];
+    if (!shard_.filled.empty()) stored.pieces = shard_.filled[i].pieces;
     for (Piece& piece : stored.pieces) {
       if (piece.parameter == Piece::kPadding) continue;
       piece.parameter = index_in(*source_, model, model[piece.parameter]);

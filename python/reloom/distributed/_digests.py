@@ -24,6 +24,7 @@ class Digests:
         """With `mtp_tables`, multi-token prediction layers repeat the embedding and the head.
         `bounds` names the tensors that may hold infinities."""
         self._bounds = bounds
+        self._unbounded = set(model.unbounded_parameters())
         self._mtp_tables = mtp_tables
         self._model = model
         self._shards = shards
@@ -53,6 +54,8 @@ class Digests:
                 parts = self._parts_of(shard, number)
                 views = [source_values(move_of(0, 0, p), tensors[number]) for p in parts]
                 for part, view in zip(parts, views, strict=True):
+                    if part.parameter in self._unbounded:
+                        view = view.nan_to_num(math.nan, 0.0, 0.0)
                     if fault := _fault(_kernels.magnitudes_in_torch([view])[0], dtype):
                         where = f"{self._shards.names[shard][number]} on rank {current.rank}"
                         own.setdefault(part.parameter, f"{fault} (in {where})")

@@ -7,6 +7,7 @@
 #include "layouts/indices.h"
 #include "layouts/megatron/layout.h"
 #include "models/module.h"
+#include "models/modules/decoder.h"
 
 namespace reloom {
 namespace {
@@ -73,6 +74,7 @@ class RankBuilder {
       add(megatron_place_of(model_, model_.embedding()));
       layout_.back().replica = !place_.first;
     }
+    if (place_.first) add_outside_layers(false);
     add_layers();
     for (const Tower tower : {Tower::kVision, Tower::kAudio}) {
       if (place_.first) add_tower(tower);
@@ -81,7 +83,7 @@ class RankBuilder {
     // With MTP, Megatron puts it on the stage of the last layer, which may not be the last stage.
     const Placed final_norm = megatron_place_of(model_, model_.index("final_norm"), keys_);
     if (has_mtp && !shapes_.empty() ? has_(name_of(final_norm)) : place_.last) add(final_norm);
-    if (place_.last) add_around_layers();
+    if (place_.last) add_outside_layers(true);
     // A tied head is a copy, and only where the embedding is on another stage.
     const Placed head = megatron_head(model_);
     if (place_.last && (!model_.is_tied() || !embeds || has_(name_of(head)))) {
@@ -116,10 +118,12 @@ class RankBuilder {
     }
   }
 
-  // What a module that stands around all the layers has after the last.
-  void add_around_layers() {
+  // A module that wraps the layers has these after the last, and any other before the first.
+  void add_outside_layers(bool wraps) {
     for (size_t index = 0; index < model_.parameters().size(); ++index) {
-      if (model_[index].layer != kNoLayer || !model_[index].module->wraps) continue;
+      const Parameter& parameter = model_[index];
+      if (parameter.layer != kNoLayer || parameter.tower != Tower::kMain) continue;
+      if (parameter.module == &modules::decoder() || parameter.module->wraps != wraps) continue;
       if (const auto placed = megatron_placed(model_, index, keys_)) add(*placed);
     }
   }
@@ -225,10 +229,11 @@ class RankBuilder {
   Layout layout_;
 };
 
-Layout rank_layout(const Model& model, const MegatronPlace& place, const Shapes& shapes) {
+Layout rank_layout(const Model& model, const MegatronPlace& place, const Shapes& shapes,
+                   bool written = false) {
   const auto padded = with_idle_weights(model, kIdleInMegatron);
   if (!padded) return RankBuilder(model, place, shapes).build();
-  return idle_as_padding(RankBuilder(*padded, place, shapes).build(), *padded, model);
+  return idle_as_padding(RankBuilder(*padded, place, shapes).build(), *padded, model, written);
 }
 
 }  // namespace
@@ -259,6 +264,7 @@ Shard megatron_shard(const Model& model, const MegatronPlace& place, const Tenso
     shapes[name] = entry.second.shape;
   }
   Shard shard{rank_layout(model, place, shapes), {}};
+  if (model.settings()[kKeysAsValues]) shard.filled = rank_layout(model, place, shapes, true);
   std::vector<std::string> missing;
   for (StoredTensor& tensor : shard.layout) {
     const auto node = unused.extract(tensor.name);
