@@ -78,6 +78,8 @@ float Sample::shift_from(const Sample& other) const {
   // A norm near 1 that was doubled moves as far, but spreads its values too.
   const bool spreads = scale_from(other) && spread_ != 0 && other.spread_ != 0;
   if (std::abs(std::abs(gap) - 1) > kSlack || scatter > kSlack || spreads) return 0;
+  // So does one that was zeroed or started afresh, but it has lost what told its values apart.
+  if (spread_ == 0 && other.spread_ != 0) return 0;
   return gap > 0 ? 1 : -1;
 }
 

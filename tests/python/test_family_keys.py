@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import re
 import shutil
 
 import pytest
@@ -54,6 +55,7 @@ SAME = [
     ("nemotron-h", {"hybrid_override_pattern": ABSENT, "layers_block_type": LISTED}),
     ("nemotron-h", {"head_dim": ABSENT, "attention_head_dim": 16}),
     ("nemotron-h", {"n_groups": ABSENT, "mamba_n_groups": 4}),
+    ("nemotron-h", {"conv_kernel": ABSENT}),
     ("nemotron-h", {"rope_theta": 5, "n_shared_experts": 3, "expand": 7}),
     *[
         ("nemotron-h", {"time_step_limit": limit})
@@ -161,6 +163,49 @@ def test_a_mamba_run_that_no_config_can_state_is_refused(built, tmp_path, field,
     run_config.write_text(text.replace(f"{field}: {ours}", f"{field}: {theirs}"))
     with pytest.raises(reloom.Error, match=field):
         reloom.open(root, config=source, prefer="checkpoint")
+
+
+def rewrite_run(root, old, new):
+    """As a trainer leaves it, with no config of Hugging Face's."""
+    for carried in list(root.rglob("hf")):
+        shutil.rmtree(carried)
+    run_config = root / "iter_0000000/run_config.yaml"
+    text, count = re.subn(old, new, run_config.read_text())
+    assert count > 0
+    run_config.write_text(text)
+
+
+def test_another_hybrid_is_not_taken_for_nemotron(built, tmp_path):
+    root = converted(built("nemotron-h").saved, tmp_path / "run", "megatron-bridge")
+    rewrite_run(root, r"ME\*-ME", "GE*EGE")
+    with pytest.raises(reloom.Error, match="hybrid") as refusal:
+        reloom.open(root)
+    assert "nemotron_h" not in str(refusal.value)
+
+
+def test_an_indexers_rotation_is_not_guessed(built, tmp_path):
+    source = built("deepseek-v3.2").saved
+    root = converted(source, tmp_path / "run", "megatron-bridge")
+    rewrite_run(root, r" *dsa_indexer_rope_interleaved: .*\n", "")
+    with pytest.raises(reloom.Error, match="does not state indexer_rope_interleave"):
+        reloom.open(root)
+    assert reloom.verify(reloom.open(root, config=source), source).findings == []
+
+
+def test_nemotron_keeps_its_head_when_told_to_tie_it(built, edited, tmp_path):
+    out = converted(edited("nemotron-h", {"tie_word_embeddings": True}), tmp_path / "out")
+    assert read_config(out)["tie_word_embeddings"] is False
+    assert_same_bits(out, built("nemotron-h").folder)
+
+
+def test_a_zeroed_norm_is_not_off_by_one(built, tmp_path):
+    source = built("nemotron-h").folder
+    tensors = read_tensors(source)
+    tensors["backbone.layers.0.norm.weight"].zero_()
+    broken = write_folder(tmp_path / "broken", tensors, read_config(source))
+    assert {finding.cause for finding in reloom.verify(broken, source).findings} == {"all_zero"}
+    with pytest.raises(reloom.Error):
+        reloom.repair(broken, tmp_path / "out", like=source, fsync=False)
 
 
 def test_minimax_as_it_is_released_in_fp8(built, tmp_path):

@@ -1,6 +1,8 @@
 #include "layouts/megatron/hybrid.h"
 
+#include <algorithm>
 #include <array>
+#include <optional>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -22,20 +24,32 @@ constexpr std::array kMixerLists = {"linear_attention_freq", "window_attn_skip_f
 
 bool is_mlp_symbol(char symbol) { return symbol == '-' || symbol == 'E'; }
 
+std::optional<std::string> stated_pattern(const Json& fields) {
+  const auto pattern = optional_value<std::string>(fields, kPatternField);
+  return pattern ? pattern : optional_value<std::string>(fields, kOlderPatternField);
+}
+
+// The main model's, without the bars between pipeline stages.
+std::string main_symbols(std::string_view pattern) {
+  std::string symbols(pattern.substr(0, pattern.find('/')));
+  std::erase(symbols, '|');
+  return symbols;
+}
+
+bool has_symbol(const Family& family, char symbol) {
+  return std::ranges::any_of(family.modules, [&](const Module* module) {
+    return module->symbols.find(symbol) != std::string_view::npos;
+  });
+}
+
 std::vector<std::string> symbols_by_layer(std::string_view pattern, const Family& family) {
   const auto refuse = [&](std::string_view why) {
     refuse_field(kPatternField, pattern, fmt::format("{} {}", family.model_type, why));
   };
   const bool doubled = family.megatron.hybrid == Hybrid::kDoubled;
   std::vector<std::string> layers;
-  for (const char symbol : pattern.substr(0, pattern.find('/'))) {
-    if (symbol == '|') continue;  // Between pipeline stages.
-    const auto is_its = [&](const Module* module) {
-      return module->symbols.find(symbol) != std::string_view::npos;
-    };
-    if (std::ranges::none_of(family.modules, is_its)) {
-      refuse(printable(fmt::format("has no layer '{}'", symbol)));
-    }
+  for (const char symbol : main_symbols(pattern)) {
+    if (!has_symbol(family, symbol)) refuse(printable(fmt::format("has no layer '{}'", symbol)));
     if (!doubled || !is_mlp_symbol(symbol) || layers.empty()) layers.emplace_back();
     layers.back() += symbol;
   }
@@ -65,9 +79,13 @@ bool is_hybrid(const Model& model, LayerKeys keys) {
   return hybrid == Hybrid::kOneModuleALayer || (hybrid == Hybrid::kDoubled && by_layer);
 }
 
+bool has_stated_layers(const Json& fields, const Family& family) {
+  return std::ranges::all_of(main_symbols(stated_pattern(fields).value_or("")),
+                             [&](char symbol) { return has_symbol(family, symbol); });
+}
+
 Json fields_by_own_layers(const Json& fields, const Family* family) {
-  auto pattern = optional_value<std::string>(fields, kPatternField);
-  if (!pattern) pattern = optional_value<std::string>(fields, kOlderPatternField);
+  const std::optional<std::string> pattern = stated_pattern(fields);
   if (!pattern || family == nullptr || family->megatron.hybrid == Hybrid::kNo) return fields;
   const std::vector<std::string> layers = symbols_by_layer(*pattern, *family);
   const size_t step = layers.front().size();

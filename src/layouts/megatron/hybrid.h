@@ -13,6 +13,9 @@ struct Launch;
 // Whether Megatron holds the model so under these keys.
 bool is_hybrid(const Model& model, LayerKeys keys);
 
+// Whether the family has each kind of layer that the trainer's pattern lists, if it has a pattern.
+bool has_stated_layers(const Json& fields, const Family& family);
+
 // A trainer's fields as they would be for the model's own layers. "layer_symbols" then lists each
 // layer's letters. The same fields if the trainer's model is no hybrid, or `family` cannot be one.
 Json fields_by_own_layers(const Json& fields, const Family* family);

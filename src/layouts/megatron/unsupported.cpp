@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/made_once.h"
 #include "base/text.h"
+#include "layouts/megatron/hybrid.h"
 #include "models/family.h"
 #include "models/launch.h"
 
@@ -116,10 +117,14 @@ std::vector<std::string> unclaimed_fields(const Json& fields, const Family* fami
   return found;
 }
 
+bool takes_fields(const Family& family, const Json& fields) {
+  return unclaimed_fields(fields, &family).empty() && has_stated_layers(fields, family);
+}
+
 }  // namespace
 
 bool has_own_switches(const Json& fields, const Family& family) {
-  return !unclaimed_fields(fields, nullptr).empty() && unclaimed_fields(fields, &family).empty();
+  return !unclaimed_fields(fields, nullptr).empty() && takes_fields(family, fields);
 }
 
 void refuse_unclaimed_fields(const Json& fields, const Family* family) {
@@ -127,7 +132,7 @@ void refuse_unclaimed_fields(const Json& fields, const Family* family) {
   if (found.empty()) return;
   std::vector<std::string> takers;
   for (const Family& other : family == nullptr ? families() : std::span<const Family>()) {
-    if (unclaimed_fields(fields, &other).empty()) takers.emplace_back(other.model_type);
+    if (takes_fields(other, fields)) takers.emplace_back(other.model_type);
   }
   if (takers.empty()) refuse_fields(found);
   fail(

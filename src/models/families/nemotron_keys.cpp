@@ -18,6 +18,7 @@ constexpr std::array kBlockListKeys = {"layers_block_type", "layer_types"};
 // The second of each is the older, which wins in transformers.
 constexpr std::array kStepLimitKeys = {"time_step_limit", "mamba_dt_limit"};
 constexpr std::array kConvBiasKeys = {"use_conv_bias", "mamba_conv_bias"};
+constexpr std::string_view kTapsKeys = "conv_kernel mamba_d_conv";
 
 // A letter for each layer, from a string of them or a list of names.
 std::optional<std::string> letters_under(const Json& config, const char* name) {
@@ -141,7 +142,11 @@ void write_step_limit(const Settings& s, Json& config) {
   config[kStepLimitKeys.front()] = Json::array({s[kShortestStep], longest});
 }
 
-void read_conv_bias(const Json& config, Settings& s) {
+// Megatron-Bridge's export states neither.
+void read_convolution(const Json& config, Settings& s) {
+  const auto is_stated = [&](std::string_view name) { return find_value(config, name) != nullptr; };
+  s.set(kMambaTaps, 4);
+  if (std::ranges::any_of(words_of(kTapsKeys), is_stated)) key(kMambaTaps, kTapsKeys).read(config, s);
   s.set(kMambaConvBias, true);
   for (const char* name : kConvBiasKeys) copy_setting(config, name, kMambaConvBias, s);
 }
@@ -172,7 +177,9 @@ ConfigRow nemotron_keys() {
   return all_of({
       {read_blocks, write_blocks},
       all_of({key(kVocab), key(kHidden), key(kDenseWidth), key(kMaxPositions),
-              key(kNormEps, "layer_norm_epsilon"), key(kTied)}),
+              key(kNormEps, "layer_norm_epsilon")}),
+      // transformers and vLLM load a head of its own whatever this says.
+      {fixed(kTied, false).read, key(kTied).write},
       {read_nemotron_heads, write_nemotron_heads},
       // The configs' rope_theta is unused. vLLM alone would slide.
       all_of({fixed(kRotaryShare, 0.0), only("sliding_window", "null")}),
@@ -182,8 +189,8 @@ ConfigRow nemotron_keys() {
           has_mamba_layers,
           {key(kMambaHeads), key(kMambaHeadDim), key(kMambaState),
            key(kMambaGroups, "n_groups mamba_n_groups"),
-           key(kMambaTaps, "conv_kernel mamba_d_conv"), key(kMambaBias),
-           ConfigRow{read_conv_bias, key(kMambaConvBias, "use_conv_bias mamba_conv_bias").write},
+           key(kMambaBias), ConfigRow{read_convolution, key(kMambaTaps, kTapsKeys).write},
+           ConfigRow{{}, key(kMambaConvBias, "use_conv_bias mamba_conv_bias").write},
            ConfigRow{read_step_limit, write_step_limit}, only("mamba_hidden_act", R"("silu")")}),
       only_with(has_moe_layers,
                 {key(kExperts, "n_routed_experts num_local_experts"), key(kExpertWidth),

@@ -30,6 +30,13 @@ void read_activation_fields(const Json& fields, Settings& stated) {
   if (const bool gated = is_on(fields, "gated_linear_unit"); gated != has_mlp_gate(stated)) {
     refuse_field("gated_linear_unit", gated, "GELU needs a gate, and squared ReLU none");
   }
+  if (!has_mlp_gate(stated)) return;
+  if (const auto offset = optional_value<double>(fields, "glu_linear_offset").value_or(0); offset != 0) {
+    refuse_field("glu_linear_offset", offset, "a gated GELU with an offset");
+  }
+  if (const Json* limit = find_value(fields, "activation_func_clamp_value")) {
+    refuse_field("activation_func_clamp_value", *limit, "a gated GELU with a clamp");
+  }
 }
 
 void write_activation_fields(const Settings& s, Launch& launch) {

@@ -171,7 +171,7 @@ const Module& modules::indexer() {
                 {&kIndexDim, "dsa_indexer_head_dim", "--dsa-indexer-head-dim"},
                 {&kIndexTopK, "dsa_indexer_topk", "--dsa-indexer-topk"},
                 {&kInterleavedIndex, "dsa_indexer_rope_interleaved",
-                 "--dsa-indexer-rope-interleaved", Row::kOptional},
+                 "--dsa-indexer-rope-interleaved"},
                 {&kSharedIndexers},
                 {nullptr, "dsa_indexer_topk_freq", "--dsa-indexer-topk-freq"},
                 {nullptr, "dsa_indexer_skip_topk_offset", "--dsa-indexer-skip-topk-offset"},
