@@ -1,4 +1,4 @@
-"""The keys and spellings that only MiniMax-M2, Hy3, Granite and Nemotron-H have."""
+"""Keys, spellings and Megatron fields that only some families have."""
 
 import functools
 import json
@@ -190,6 +190,25 @@ def test_an_indexers_rotation_is_not_guessed(built, tmp_path):
     with pytest.raises(reloom.Error, match="does not state indexer_rope_interleave"):
         reloom.open(root)
     assert reloom.verify(reloom.open(root, config=source), source).findings == []
+
+
+@pytest.mark.parametrize("field", ["glu_linear_offset", "activation_func_clamp_value"])
+def test_a_gated_gelu_that_no_config_can_state_is_refused(built, tmp_path, field):
+    source = built("gemma3-text").saved
+    root = converted(source, tmp_path / "run", "megatron-bridge")
+    rewrite_run(root, r"( +)gated_linear_unit:", rf"\1{field}: 1.0\n\g<0>")
+    with pytest.raises(reloom.Error, match=field):
+        reloom.open(root, config=source, prefer="checkpoint")
+
+
+def test_the_rotation_in_kimis_tower_is_a_setting(built, edited, tmp_path):
+    source = built("kimi-k2.5").folder
+    rope = {"rope_parameters": {"rope_type": "axial", "rope_theta": 500.0}}
+    folder = edited("kimi-k2.5", {"vision_config": read_config(source)["vision_config"] | rope})
+    [finding] = reloom.verify(converted(folder, tmp_path / "out"), source).findings
+    assert "vision_config.rope_parameters.rope_theta" in str(finding)
+    with pytest.raises(reloom.Error, match="tower rotates with a base"):
+        converted(folder, tmp_path / "run", "megatron-bridge")
 
 
 def test_nemotron_keeps_its_head_when_told_to_tie_it(built, edited, tmp_path):

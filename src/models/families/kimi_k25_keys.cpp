@@ -45,6 +45,22 @@ void write_merged_patches(const Settings& s, Json& config) {
   config["text_hidden_size"] = s[kHidden];
 }
 
+void read_moon_theta(const Json& config, Settings& s) {
+  s.set(kMoonTheta, kMoonTheta.off);
+  for (const Json* place : {&config, find_value(config, "rope_parameters")}) {
+    if (place == nullptr || find_value(*place, kTheta.name) == nullptr) continue;
+    s.set(kMoonTheta, read_positive(*place, kTheta.name));
+  }
+}
+
+void write_moon_theta(const Settings& s, Json& config) {
+  Settings stated;
+  read_moon_theta(config, stated);
+  if (stated[kMoonTheta] == s[kMoonTheta]) return;
+  config.erase(kTheta.name);
+  config["rope_parameters"] = {{"rope_type", "axial"}, {kTheta.name, s[kMoonTheta]}};
+}
+
 ConfigRow moon_keys() {
   const auto size = [](const Size& setting, std::string_view keys, int64_t usual) {
     return spelled_twice(setting, keys, usual);
@@ -59,6 +75,7 @@ ConfigRow moon_keys() {
                  size(kMoonColumns, "init_pos_emb_width pos_emb_width", 64),
                  size(kMoonFrames, "init_pos_emb_time pos_emb_time", 4),
                  key(kMoonActivation, "hidden_act"),
+                 {read_moon_theta, write_moon_theta},
                  {read_merged_patches, write_merged_patches}});
 }
 

@@ -146,7 +146,8 @@ void write_step_limit(const Settings& s, Json& config) {
 void read_convolution(const Json& config, Settings& s) {
   const auto is_stated = [&](std::string_view name) { return find_value(config, name) != nullptr; };
   s.set(kMambaTaps, 4);
-  if (std::ranges::any_of(words_of(kTapsKeys), is_stated)) key(kMambaTaps, kTapsKeys).read(config, s);
+  if (std::ranges::any_of(words_of(kTapsKeys), is_stated))
+    key(kMambaTaps, kTapsKeys).read(config, s);
   s.set(kMambaConvBias, true);
   for (const char* name : kConvBiasKeys) copy_setting(config, name, kMambaConvBias, s);
 }
@@ -188,8 +189,8 @@ ConfigRow nemotron_keys() {
       only_with(
           has_mamba_layers,
           {key(kMambaHeads), key(kMambaHeadDim), key(kMambaState),
-           key(kMambaGroups, "n_groups mamba_n_groups"),
-           key(kMambaBias), ConfigRow{read_convolution, key(kMambaTaps, kTapsKeys).write},
+           key(kMambaGroups, "n_groups mamba_n_groups"), key(kMambaBias),
+           ConfigRow{read_convolution, key(kMambaTaps, kTapsKeys).write},
            ConfigRow{{}, key(kMambaConvBias, "use_conv_bias mamba_conv_bias").write},
            ConfigRow{read_step_limit, write_step_limit}, only("mamba_hidden_act", R"("silu")")}),
       only_with(has_moe_layers,

@@ -31,7 +31,8 @@ void read_activation_fields(const Json& fields, Settings& stated) {
     refuse_field("gated_linear_unit", gated, "GELU needs a gate, and squared ReLU none");
   }
   if (!has_mlp_gate(stated)) return;
-  if (const auto offset = optional_value<double>(fields, "glu_linear_offset").value_or(0); offset != 0) {
+  if (const auto offset = optional_value<double>(fields, "glu_linear_offset").value_or(0);
+      offset != 0) {
     refuse_field("glu_linear_offset", offset, "a gated GELU with an offset");
   }
   if (const Json* limit = find_value(fields, "activation_func_clamp_value")) {

@@ -64,7 +64,7 @@ std::string_view moon_key(const AnySetting& setting) {
 }
 
 std::vector<SettingRow> moon_vision_rows() {
-  std::vector<SettingRow> rows = {{&kMergedRows}, {&kMergedColumns}};
+  std::vector<SettingRow> rows = {{&kMergedRows}, {&kMergedColumns}, {&kMoonTheta}};
   for (const AnySetting* setting : kMoonSettings) rows.push_back({setting});
   for (SettingRow& row : rows) row.traits = SettingRow::kOptional;
   return rows;
@@ -74,6 +74,7 @@ std::vector<SettingRow> moon_vision_rows() {
 void read_moon_fields(const Json& fields, Settings& stated) {
   const Json* tower = find_value(fields, kMoonField);
   if (tower == nullptr) return;
+  stated.set(kMoonTheta, kMoonTheta.off);
   for (const AnySetting* setting : kMoonSettings)
     copy_setting(*tower, moon_key(*setting), *setting, stated);
   const Json* merged = find_value(*tower, "merge_kernel_size");
@@ -89,6 +90,10 @@ void write_moon_fields(const Settings& s, Launch& launch) {
   tower["merge_kernel_size"] = {s[kMergedRows], s[kMergedColumns]};
   launch.beyond_flags.emplace_back("a vision tower");
   launch.beyond_provider = true;
+  if (same_value(s[kMoonTheta], kMoonTheta.off)) return;
+  launch.refusals.push_back(
+      fmt::format("Megatron-Bridge's tower rotates with a base of {}, but {} is {}", kMoonTheta.off,
+                  kMoonTheta.name, s[kMoonTheta]));
 }
 
 }  // namespace

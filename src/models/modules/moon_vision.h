@@ -19,6 +19,8 @@ inline constexpr Size kMoonFrames("vision_config.init_pos_emb_time");
 inline constexpr Size kMergedRows("vision_config.merge_kernel_size[0]");
 inline constexpr Size kMergedColumns("vision_config.merge_kernel_size[1]");
 inline constexpr Text kMoonActivation("vision_config.hidden_act", "gelu_pytorch_tanh");
+// Only transformers reads it. The release's own code has this value.
+inline constexpr Positive kMoonTheta("vision_config.rope_parameters.rope_theta", 10000);
 inline constexpr Real kProjectorEps("vision_config.projector_ln_eps", 1e-5);
 
 // Megatron-Bridge builds both from the release's own code, so they have the release's names there.
