@@ -63,7 +63,7 @@ const std::vector<Feature>& expert_features() {
         {"routing within groups of devices", {"moe_router_topk_limited_devices"}},
         {"balancing that changes the routing",
          {"moe_router_load_balancing_type"},
-         {"none", "aux_loss", "seq_aux_loss", "global_aux_loss"}},
+         {"none", "aux_loss", "seq_aux_loss", "global_aux_loss", "noaux_tc"}},
         {"routing that ignores the router",
          {"moe_num_hash_layers", "moe_router_force_load_balancing", "moe_router_force_biased"}},
         {"router weights applied to the experts' input", {"moe_apply_probs_on_input"}},

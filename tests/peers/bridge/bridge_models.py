@@ -173,7 +173,7 @@ def saved_config(iteration):
     return model_load_save.load_model_config(str(iteration))[0]
 
 
-def loaded(iteration):
+def loaded(iteration, **settings):
     """Built from its run_config.yaml."""
     load = checkpointing._load_model_weights_from_checkpoint
     with mock.patch.object(
@@ -181,8 +181,9 @@ def loaded(iteration):
         load.__name__,
         lambda path, chunks, **options: load(path, list(map(emptied, chunks)), **options),
     ):
+        overrides = _run_settings(saved_config(iteration)) | settings
         [model] = model_load_save.load_megatron_model(
-            str(iteration), use_cpu_init=True, mp_overrides=_run_settings(saved_config(iteration))
+            str(iteration), use_cpu_init=True, mp_overrides=overrides
         )
     return filled(model)
 

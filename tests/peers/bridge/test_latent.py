@@ -26,3 +26,17 @@ def test_kimis_settings_reach_the_model(tmp_path):
 
     [logits] = bridge.on_ranks(job)
     torch.testing.assert_close(logits, source.all_logits, rtol=0, atol=hf_models.TOLERANCE)
+
+
+def test_deepseek_v4_compresses_groups_of_128_alike(build, tmp_path):
+    source = build("deepseek-v4").folder
+    input_ids = torch.randint(160, (1, 260), generator=torch.Generator().manual_seed(0))
+    reloom.convert(source, tmp_path / "out", "megatron-bridge")
+
+    def job():
+        with torch.no_grad():
+            return bridge.logits_of(bridge.loaded(tmp_path / "out/iter_0000000"), input_ids)
+
+    [logits] = bridge.on_ranks(job)
+    expected = reloom.open(source).logits(input_ids)
+    torch.testing.assert_close(logits[..., :160], expected, rtol=0, atol=1e-4)

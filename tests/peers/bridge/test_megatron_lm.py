@@ -74,8 +74,9 @@ def test_flags_load_per_layer_keys(name, layout, build, tmp_path):
     bridge.on_ranks(lambda: bridge.assert_runs(started(flags, root), built))
 
 
-def test_a_hybrid_family_runs_and_is_live_as_a_gpt_model_too(build, tmp_path):
-    built, root = build("qwen3.5-moe-text"), tmp_path / "out"
+@pytest.mark.parametrize("name", ["qwen3.5-moe-text", "glm-5"])
+def test_a_hybrid_family_runs_and_is_live_as_a_gpt_model_too(name, build, tmp_path):
+    built, root = build(name), tmp_path / "out"
     flags = reloom.convert(built.folder, root, "megatron", layer_keys="undoubled").megatron_args
 
     def job():
