@@ -190,6 +190,9 @@ class Matcher {
       }
       matches.push_back(std::move(result));
     }
+    for (size_t expert = 0; expert < matches.front().experts.size(); ++expert) {
+      unify(matches, expert);
+    }
     check_one_to_one(matches);
     return matches;
   }
@@ -384,6 +387,30 @@ class Matcher {
       }
     }
     return true;
+  }
+
+  // Each member names the first misreading that moves it so. Among many parts, that may be one
+  // which moves the others otherwise, so this looks for a single one that explains them all.
+  void unify(std::vector<ParameterMatch>& matches, size_t expert) const {
+    const auto holds_for_all = [&](auto holds) {
+      size_t member = 0;
+      while (member < matches.size() && holds(member)) ++member;
+      return member == matches.size();
+    };
+    if (holds_for_all([&](size_t member) { return agrees(matches, member, expert); })) return;
+    for (size_t misreading = 0; misreading < misreadings_->size(); ++misreading) {
+      const auto explains = [&](size_t member) {
+        const auto& view_of = evidence_[member].view_of;
+        return view_of[misreading].value_or(0) ==
+               view_of[matches[member].experts[expert].misreading];
+      };
+      if (!holds_for_all(explains)) continue;
+      for (ParameterMatch& found : matches) {
+        size_t& own = found.experts[expert].misreading;
+        if (own != 0) own = misreading;
+      }
+      return;
+    }
   }
 
   // Undoing the faults must use each value once.

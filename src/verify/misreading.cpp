@@ -141,6 +141,11 @@ void add_qkv(const Model& model, size_t q, size_t k, size_t v, int64_t kv_heads,
   add_transposed({{by_head.rows}, {by_head.rows}}, all);
 }
 
+Place megatron_row_of(const Model& model, size_t parameter) {
+  const auto placed = placed_with(model, parameter, {model[parameter].module->megatron});
+  return placed ? placed->place : Place{};
+}
+
 }  // namespace
 
 bool Misreading::covers(size_t parameter) const {
@@ -188,10 +193,11 @@ std::vector<Misreading> known_misreadings(const Model& model, const std::vector<
     add_rotary(model, parts[0], all);
     return all;
   }
-  const Place& place =
-      *find_place({model[parts[0]].module->megatron}, model[parts[0]].local_name());
-  const bool is_qkv = place.groups != nullptr && place.sections.empty() && parts.size() > 2;
-  if (is_qkv) {
+  const Place place = megatron_row_of(model, parts[0]);
+  const bool is_qkv = place.groups != nullptr && place.sections.empty();
+  if (is_qkv && parts.size() == 2) {  // The keys are the values too.
+    for (const size_t part : parts) add_rotary(model, part, all);
+  } else if (is_qkv) {
     // Any gate stands between q and k.
     add_qkv(model, parts[0], parts.end()[-2], parts.back(), model.settings()[*place.groups], all);
     if (parts.size() == 3) return all;

@@ -12,6 +12,7 @@ import transformers
 import reloom
 from judges import families, family_models
 from judges.family_models import is_mtp, load, logits_of
+from judges.faults import Stored, fine_tuned
 from judges.tensors import assert_same_bits, read_config, read_tensors
 from reloom import _core
 
@@ -99,6 +100,17 @@ class TestCase:
 
         shutil.rmtree(root / "iter_0000000/hf")  # As a trainer saves it.
         assert_reads_back(root, source, built, tmp_path)
+
+    def test_a_fine_tune_has_no_fault_and_repair_copies_it(self, built, tmp_path):
+        base = Stored.read(built.folder)
+        noisy = fine_tuned(base, 0.05).tensors
+        tuned = base.map(lambda name, tensor: noisy[name] if tensor.numel() > 1 else tensor)
+        folder = tuned.write(tmp_path / "tuned")
+        assert {found.cause for found in reloom.verify(folder, built.folder).findings} == {
+            "changed"
+        }
+        reloom.repair(folder, tmp_path / "out", built.folder, fsync=False)
+        assert_same_bits(tmp_path / "out", folder)
 
     def test_it_can_still_be_carried(self, built, tmp_path):
         assert reloom.open(built.folder, carry=True).describe()["carried"]

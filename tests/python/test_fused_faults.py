@@ -43,7 +43,7 @@ GATED, DELTA = {"attention.q", "attention.gate"}, {"delta.q", "delta.k", "delta.
 Q, IN = "layers.1.self_attn.q_proj.weight", "layers.0.mixer.in_proj.weight"
 LINEAR = "layers.0.linear_attn."
 ORDER, OFF = "section_order", "norm_off_by_one"
-# The case, the tensor, what is done to it, the cause, and parameters that must be among those named.
+# The case, the tensor, what is done to it, the cause, and some parameters that must be named.
 FAULTS = {
     "q-and-gate-in-halves": ("qwen3.5-text", Q, regrouped(QUERIES, 8, 1), "qkv_order", GATED),
     "q-and-gate-by-kv-head": ("qwen3.5-text", Q, regrouped(QUERIES, 8, 2), "qkv_order", GATED),

@@ -36,14 +36,18 @@ def assert_completed(source, built, tmp_path):
     weights = reloom.open(source, config=built.folder)
     assert any("towers" in note and "restored" in note for note in weights.notes)
     weights.save(tmp_path / "out", "hf", fsync=False)
-    expected = {name: t if is_mtp(name, config) else trained(name, t) for name, t in released.items()}
+    expected = {
+        name: t if is_mtp(name, config) else trained(name, t) for name, t in released.items()
+    }
     assert_same_bits(tmp_path / "out", expected)
     assert load(tmp_path / "out").config.model_type == built.case.model_type
 
 
 def test_under_the_whole_config(built, tmp_path):
     config = read_config(built.saved)
-    text = {name: trained(name, t) for name, t in read_tensors(built.saved).items() if is_text(name)}
+    text = {
+        name: trained(name, t) for name, t in read_tensors(built.saved).items() if is_text(name)
+    }
     source = write_folder(tmp_path / "text", text, config)
     for layout in ("hf", "automodel", "megatron-bridge"):
         with pytest.raises(reloom.Error, match=LACKS):
