@@ -4,6 +4,7 @@
 #include <optional>
 #include <utility>
 
+#include "base/checked.h"
 #include "base/text.h"
 #include "checkpoint/file_kinds.h"
 #include "checkpoint/folder.h"
@@ -51,6 +52,22 @@ bool has_other_planes(const Container& container) {
   });
 }
 
+// MiMo-V2-Flash's keys have more rows of scales than their blocks need, under a config that
+// declares the usual FP8. Its readers disagree on which rows each scale is for.
+bool has_blocks_by_head(const Container& container, const Json& settings) {
+  const Json* block = find_value(settings, "weight_block_size");
+  if (block == nullptr || !block->is_array() || block->empty()) return false;
+  const int64_t rows = std::max<int64_t>(json_as<int64_t>(block->front(), "weight_block_size"), 1);
+  return std::ranges::any_of(container, [&](const auto& entry) {
+    const auto& [name, keys] = entry;
+    if (!name.ends_with(".k_proj.weight") || keys.shape.size() != 2) return false;
+    const auto scales = container.find(name + "_scale_inv");
+    return scales != container.end() && scales->second.shape.size() == 2 &&
+           scales->second.shape[0] > ceil_div(keys.shape[0], rows) &&
+           scales->second.shape[1] == ceil_div(keys.shape[1], rows);
+  });
+}
+
 }  // namespace
 
 bool holds_codes(const Container& container) {
@@ -85,7 +102,9 @@ std::string reason_not_to_decode(const fs::path& folder, const Container& contai
       return elsewhere ? "since Reloom cannot decode its quantization" : "";
     }
     const Family* family = find_family(required_value<std::string>(config, "model_type"));
-    if (can_decode(stored.values, *family) && !has_other_planes(container)) return "";
+    if (can_decode(stored.values, *family) && !has_other_planes(container) &&
+        !has_blocks_by_head(container, *settings))
+      return "";
     return fmt::format("since Reloom cannot decode its quantization, '{}'",
                        optional_value<std::string>(*settings, "quant_method").value_or("unnamed"));
   });

@@ -29,7 +29,8 @@ Places gemma_names(std::string_view head, Places own = {});
 Places gemma4_names(Places towers = {});
 // Where Gemma 4 has its norms in Megatron-Bridge, whose dense layers fuse none.
 Places gemma4_places();
-// Gives Megatron-Bridge's multimodal providers the config's special tokens.
-void copy_token_ids(const Json& config, Json& provider);
+// Gives Megatron-Bridge's multimodal providers the config's special tokens, and its towers their
+// dtype.
+void finish_gemma_provider(const Json& config, Json& provider);
 
 }  // namespace reloom

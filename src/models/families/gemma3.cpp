@@ -78,7 +78,7 @@ Family gemma3() {
       "megatron.bridge.models.gemma_vl.gemma3_vl_ megatron.bridge.models.gemma.gemma3_provider.";
   family.megatron.provider = R"({"_target_":
     "megatron.bridge.models.gemma_vl.gemma3_vl_provider.Gemma3VLModelProvider"})";
-  family.megatron.finish_run_config = copy_token_ids;
+  family.megatron.finish_run_config = finish_gemma_provider;
   family.presets = {{"gemma-3-4b", "{}", R"({
       "text_config": {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34,
         "sliding_window": 1024, "rope_scaling": {"rope_type": "linear", "factor": 8}},

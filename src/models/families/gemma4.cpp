@@ -27,9 +27,14 @@ Family gemma4_text() {
       .config = {gemma4_keys()},
       .beyond = beyond_gemma4,
       .hf = gemma4_names(),
+      // Quantized releases have a tensor for each expert, which transformers cannot load.
       .experts = {{ExpertForm::kSaved,
                    {{"experts.gate_up_proj", "experts.gate experts.up"},
-                    {"experts.down_proj", "experts.down"}}}},
+                    {"experts.down_proj", "experts.down"}}},
+                  {ExpertForm::kSaved,
+                   {{"experts.{}.gate_proj.* moe.experts.{}.gate_proj.*", "experts.gate"},
+                    {"experts.{}.up_proj.* moe.experts.{}.up_proj.*", "experts.up"},
+                    {"experts.{}.down_proj.* moe.experts.{}.down_proj.*", "experts.down"}}}},
       .stems = {{{.layers = "layers.", .root = "model. model.language_model."}}},
       .megatron = {.lacking_slime = kOnlyBridgeBuilds,
                    .places = gemma4_places(),
@@ -71,7 +76,7 @@ Family gemma4() {
   family.megatron.code =
       "megatron.bridge.models.gemma_vl.gemma4_vl_ megatron.bridge.models.gemma.gemma4_ "
       "megatron.bridge.models.gemma.modeling_gemma4.";
-  family.megatron.finish_run_config = copy_token_ids;
+  family.megatron.finish_run_config = finish_gemma_provider;
   family.presets = {{"gemma-4-31b", "{}", R"({
       "text_config": {"hidden_size": 5376, "intermediate_size": 21504, "num_hidden_layers": 60,
         "num_attention_heads": 32, "num_key_value_heads": 16, "num_global_key_value_heads": 4,

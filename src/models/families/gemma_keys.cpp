@@ -211,7 +211,7 @@ ConfigRow tower_keys(std::string_view name, std::string_view type, const Module&
                      const Switch* present) {
   return {[=, &tower](const Json& config, Settings& s) {
             if (present != nullptr) s.set(*present, find_value(config, name) != nullptr);
-            if (tower.when(s)) read_tower_keys(config, tower, s);
+            if (tower.when(s)) read_keys_by_path(config, tower, s);
           },
           [=, &tower](const Settings& s, Json& config) {
             Json& own = config[name];
@@ -220,7 +220,7 @@ ConfigRow tower_keys(std::string_view name, std::string_view type, const Module&
               return;
             }
             own.emplace("model_type", type);
-            write_tower_keys(s, tower, config);
+            write_keys_by_path(s, tower, config);
           }};
 }
 
@@ -267,7 +267,12 @@ Places gemma_names(std::string_view head, Places own) {
   return usual_names(std::move(own));
 }
 
-void copy_token_ids(const Json& config, Json& provider) {
+void finish_gemma_provider(const Json& config, Json& provider) {
+  const std::string dtype = target_name(provider.at("params_dtype"), "params_dtype");
+  for (const char* part : {"text_config", "vision_config", "audio_config"}) {
+    if (find_value(provider, part) != nullptr)
+      provider[part]["dtype"] = dtype.substr(dtype.find('.') + 1);
+  }
   const bool third = config.at("model_type") == "gemma3";
   const auto copy = [](const Json& from, std::string_view name, Json& to, std::string_view field) {
     if (const auto id = optional_value<int64_t>(from, name)) to[field] = *id;

@@ -47,6 +47,7 @@ Family mimo_v2_flash() {
                                     key(kQkvBias),
                                     fixed(kSlidingSinks, true),
                                     layer_types(always),
+                                    mlp_layer_types(),
                                     rope_by_layer_type(0.334),
                                     silu(),
                                     fixed(kLightMtp, true),

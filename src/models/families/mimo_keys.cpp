@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "base/choice.h"
+#include "base/error.h"
 #include "models/config.h"
 
 namespace reloom {
@@ -58,25 +58,12 @@ Json in_transformers_spelling(Json config) {
   return config;
 }
 
-void read_mimo_layers(const Json& config, Settings& s) {
+void read_mimo_window(const Json& config, Settings& s) {
   s.set(kWindowBesideSelf, find_value(config, kMakersWindowKey) != nullptr);
   s.set(kWindow, read_size(config, s[kWindowBesideSelf] ? kMakersWindowKey : kWindow.name));
-  const Json& types = config.at(kMlpTypesKey);
-  if (!types.is_array() || std::ssize(types) != s[kLayers]) {
-    fail("'{}' should list {} layers, as 'num_hidden_layers' says, but is {}", kMlpTypesKey,
-         s[kLayers], json_brief(types));
-  }
-  PerLayer pattern;
-  for (const Json& type : types) {
-    pattern.push_back(choose<MlpType>("MLP type", json_as<std::string>(type, kMlpTypesKey),
-                                      {{"dense", kDenseMlp}, {"sparse", kExpertMlp}}));
-  }
-  s.set(kMoeLayers, pattern);
 }
 
-void write_mimo_layers(const Settings& s, Json& config) {
-  Json& types = config[kMlpTypesKey] = Json::array();
-  for (const int64_t type : s[kMoeLayers]) types.push_back(type == kExpertMlp ? "sparse" : "dense");
+void write_mimo_window(const Settings& s, Json& config) {
   if (s[kWindow] == 0) return;
   // No value of the makers' key means the same window to them and to transformers, so none is
   // added.
@@ -129,7 +116,7 @@ void write_makers_keys(const Settings& s, Json& config) {
 
 ConfigRow in_both_spellings(const std::vector<ConfigRow>& rows) {
   const ConfigRow all = all_of({all_of(rows),
-                                {read_mimo_layers, write_mimo_layers},
+                                {read_mimo_window, write_mimo_window},
                                 {compare_spellings, write_makers_keys}});
   return {[all](const Json& config, Settings& s) { all.read(in_transformers_spelling(config), s); },
           all.write};
@@ -145,12 +132,7 @@ std::string beyond_mimo(const Json& config) {
                           {"add_full_attention_sink_bias", false},
                           {"n_shared_experts", 0},
                           {"attention_projection_layout", "split"}};
-  for (const auto& [name, value] : described.items()) {
-    const Json* stated = find_value(keys, name);
-    if (stated != nullptr && *stated != value)
-      return fmt::format("{} of {}", name, json_brief(*stated));
-  }
-  return "";
+  return first_departure(keys, described.dump());
 }
 
 }  // namespace reloom

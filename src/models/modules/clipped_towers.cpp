@@ -209,7 +209,7 @@ void read_clipped_fields(const Json& fields, const char* name, const Switch& pre
                          const Module& tower, Settings& stated) {
   const Json* own = find_value(fields, name);
   if (own != nullptr ? !own->is_object() : !fields.contains(name)) return;
-  if (own != nullptr) read_tower_keys(fields, tower, stated);
+  if (own != nullptr) read_keys_by_path(fields, tower, stated);
   stated.set(present, own != nullptr);
 }
 

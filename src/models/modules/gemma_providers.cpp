@@ -114,6 +114,7 @@ void write_gemma4_fields(const Settings& s, Launch& launch) {
   };
   if (!has_moe_layers(s)) {
     provider("Gemma4DenseProvider", "Gemma4DenseVLProvider");
+    launch.provider["scatter_embedding_sequence_parallel"] = true;
     check_fixed_epsilon(s, "of the values", 1e-6, launch);
     return write_dense_gemma4(s, launch.fields);
   }

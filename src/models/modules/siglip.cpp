@@ -79,7 +79,7 @@ Places siglip_places(const Place& norm, const Place& projector) {
 void read_siglip_fields(const Json& fields, Settings& stated) {
   const Json* own = find_value(fields, "vision_config");
   if (own == nullptr || !own->is_object()) return;
-  read_tower_keys(fields, modules::siglip(), stated);
+  read_keys_by_path(fields, modules::siglip(), stated);
   stated.erase(kSiglipHead);  // Bridge turns it off in any model, so the tensors tell.
 }
 

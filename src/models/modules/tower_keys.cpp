@@ -38,13 +38,13 @@ SettingValue tower_value(const Json& config, const AnySetting& setting) {
 
 }  // namespace
 
-void read_tower_keys(const Json& config, const Module& tower, Settings& settings) {
+void read_keys_by_path(const Json& config, const Module& tower, Settings& settings) {
   for (const SettingRow& row : tower.settings) {
     if (is_tower_key(row)) settings.set_value(*row.setting, tower_value(config, *row.setting));
   }
 }
 
-void write_tower_keys(const Settings& settings, const Module& tower, Json& config) {
+void write_keys_by_path(const Settings& settings, const Module& tower, Json& config) {
   for (const SettingRow& row : tower.settings) {
     if (!is_tower_key(row)) continue;
     const SettingValue value = settings.value(*row.setting);

@@ -10,9 +10,9 @@
 namespace reloom {
 
 // From a config.json, or from a provider's fields.
-void read_tower_keys(const Json& config, const Module& tower, Settings& settings);
+void read_keys_by_path(const Json& config, const Module& tower, Settings& settings);
 // Only those that would otherwise be read as something else.
-void write_tower_keys(const Settings& settings, const Module& tower, Json& config);
+void write_keys_by_path(const Settings& settings, const Module& tower, Json& config);
 
 // The config of one part of a model, as run_config.yaml holds it. `type` is within
 // transformers.models.

@@ -90,7 +90,9 @@ def _run_settings(config):
         "expert_model_parallel_size": parallel_state.get_expert_model_parallel_world_size(),
         "expert_tensor_parallel_size": parallel_state.get_expert_tensor_parallel_world_size(),
     }
-    shares = {"sequence_parallel": sizes["tensor_model_parallel_size"] > 1}
+    # Bridge's dense Gemma 4 with towers would scatter the sequence twice.
+    scatters = hasattr(config, "global_kv_channels") and hasattr(config, "vision_config")
+    shares = {"sequence_parallel": sizes["tensor_model_parallel_size"] > 1 and not scatters}
     if config.experimental_attention_variant == "dsv4_hybrid":  # Its stages must be spelled out.
         staged = copy.deepcopy(config)
         change(staged, sizes)

@@ -219,7 +219,6 @@ CASES = [
         release=_release_gemma3,
         # It leaves the projector at the released sizes, and looks for tokens under other keys.
         corrections=(
-            "vision_config",
             "vision_projector_config",
             "bos_token_id",
             "vision_start_token_id",
@@ -233,11 +232,15 @@ CASES = [
         | {"vision_config": _SIGLIP | {"hidden_size": 48, "vision_use_head": True}}
         | {"tie_word_embeddings": False},
         release=_release_gemma3,
-        cannot_build="it builds no pooling head, which test_gemma.py covers",
+        cannot_build="it builds no pooling head, which test_unused_weights.py covers",
     ),
     _gemma4("gemma4-text-moe", _EXPERTS | _KEYS_AS_VALUES),
     _gemma4("gemma4-text-dense", _KEYS_AS_VALUES | _LAYER_INPUTS),
-    _gemma4("gemma4-text-sharing", _SHARING | {"tie_word_embeddings": False}, **_NO_IDLE_NORMS),
+    _gemma4(
+        "gemma4-text-sharing",
+        _SHARING | _LAYER_INPUTS | {"tie_word_embeddings": False},
+        **_NO_IDLE_NORMS,
+    ),
     _gemma4(
         "gemma4-text-everything",
         _EXPERTS
@@ -302,3 +305,15 @@ CASES = [
         megatron_refusal="norm_topk_prob",
     ),
 ]
+
+
+def with_unused_keys(tensors, config, draw):
+    """As Gemma 4's first releases have them, in the layers that share another's."""
+    text = config.get("text_config", config)
+    prefix = "model.language_model.layers.{}." if "text_config" in config else "model.layers.{}."
+    kinds, added = text["layer_types"], {}
+    for layer in range(len(kinds) - text["num_kv_shared_layers"], len(kinds)):
+        like = prefix.format(kinds.index(kinds[layer]))
+        for start in ("self_attn.k_", "self_attn.v_"):
+            added |= draw.layer(tensors, like + start, prefix.format(layer) + start)
+    return tensors | added
