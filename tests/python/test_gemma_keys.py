@@ -30,6 +30,13 @@ def rope(full, sliding=None):
         ("gemma4-text-moe", {"layer_types": [SLIDING, FULL, SLIDING, SLIDING]}),
         ("gemma4-text-moe", {"moe_intermediate_size": ABSENT, "expert_intermediate_size": 20}),
         ("mimo-v2-flash-makers", MAKERS_ALONE),
+        (
+            "mimo-v2-flash-makers",
+            {
+                "rope_theta": ABSENT,
+                "rope_parameters": {"rope_type": "default", "rope_theta": 20000},
+            },
+        ),
     ],
     ids=ids,
 )

@@ -249,7 +249,11 @@ std::string beyond_gemma4(const Json& config) {
   Json keys = parse_json(find_family("gemma4_text")->defaults);
   keys.update(text_config(config));
   Settings s;
-  all_of({decoder_keys(), head_keys(), gemma4_layer_types(), key(kSharingLayers)}).read(keys, s);
+  try {
+    all_of({decoder_keys(), head_keys(), gemma4_layer_types(), key(kSharingLayers)}).read(keys, s);
+  } catch (const Error&) {
+    return "";  // Reading the config reports it, and carrying need not.
+  }
   if (keys.contains(kOverridesKey) && !sizes_of_full_layers(keys, s)) {
     return "a per_layer_config that gives more than the sizes of all full layers' heads";
   }

@@ -44,6 +44,17 @@ Json in_transformers_spelling(Json config) {
     config[kMlpTypesKey] = named_layers(config, "moe_layer_freq", {"dense", "sparse"},
                                         [](int64_t layer) { return layer != 0; });
   }
+  // transformers 5 saves the makers' config with one object, which holds the full layers' keys.
+  for (const char* name : {"rope_scaling", "rope_parameters"}) {
+    const Json rope = config.value(name, Json());
+    if (!rope.is_object() || rope.value("rope_type", rope.value("type", Json())) != "default")
+      continue;
+    config.erase(name);
+    for (const std::string_view key : {kTheta.name, kRotaryShare.name}) {
+      if (const Json* value = find_value(rope, key); value != nullptr && lacks(key))
+        config[key] = *value;
+    }
+  }
   const double share = real(kRotaryShare.name, 0.334);
   config["default_rope"] = {
       {"full_attention", {{kTheta.name, real(kTheta.name, 5e6)}, {kRotaryShare.name, share}}},
