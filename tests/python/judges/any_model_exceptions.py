@@ -62,6 +62,7 @@ EXCEPTIONS = {
     | {"layer_types": ["sliding_attention"] * 2 + ["indexed_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"]},
     "mamba2": {"num_heads": 8},
+    "mimo_v2_flash": {"head_dim": 24},  # A third of it is rotated, in pairs.
     "ministral": _HEAD,
     "molmo2": _MOLMO,
     "molmo3": _MOLMO,
