@@ -138,7 +138,13 @@ def auto_class(model_type):
 def _randomize(model, seed):
     """No norm or bias keeps its first value, under which losing it would change nothing."""
     generator = torch.Generator().manual_seed(seed)
-    for tensor in model.state_dict().values():
+    for name, tensor in model.state_dict().items():
+        if name.endswith(
+            "tid2eid"
+        ):  # A hash router's experts for each token, which start as zeros.
+            tensor.copy_(
+                torch.arange(tensor.numel()).view_as(tensor) % model.config.n_routed_experts
+            )
         if not tensor.is_floating_point():
             continue
         noise = torch.randn(tensor.shape, generator=generator)
