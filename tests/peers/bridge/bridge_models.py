@@ -205,8 +205,12 @@ def logits_of(model, input_ids):
     positions = torch.arange(input_ids.shape[1]).repeat(len(input_ids), 1)
     if getattr(getattr(model, "language_model", None), "position_embedding_type", "") == "mrope":
         positions = None  # It works out all three axes.
+    mask = None
+    if getattr(model.config, "dsa_indexer_topk_freq", 1) > 1:  # Shared choices travel on the mask.
+        batch, length = input_ids.shape
+        mask = torch.ones(batch, 1, length, length, dtype=torch.bool).triu(1)
     output = model(
-        input_ids=input_ids, position_ids=positions, attention_mask=None, runtime_gather_output=True
+        input_ids=input_ids, position_ids=positions, attention_mask=mask, runtime_gather_output=True
     )
     output = output[0] if isinstance(output, tuple) else output
     if model.post_process:
