@@ -42,6 +42,7 @@ void add_hybrid_fields(const std::string& stack_spec, Json& model) {
   model["mtp_hybrid_override_pattern"] = model.contains("num_moe_experts") ? "*E" : "*-";
   model.emplace("moe_layer_freq", PerLayer(model["num_layers"].get<size_t>()));
   model["masked_softmax_fusion"] = true;
+  model.erase("rope_scaling");
 }
 
 void build_qwen3_5_text(const Json& /*config*/, Json& model) {

@@ -6,6 +6,7 @@
 #include "models/launch.h"
 #include "models/module.h"
 #include "models/modules/mtp.h"
+#include "models/modules/rope.h"
 
 namespace reloom {
 namespace {
@@ -80,6 +81,9 @@ void write_delta_fields(const Settings& s, Launch& launch) {
   launch.provider["transformer_layer_spec"] = reference_to(
       "megatron.core.models.gpt.experimental_attention_variant_module_specs."
       "get_transformer_block_with_experimental_attention_variant_spec");
+  if (launch.hybrid && s[kRopeType] == "llama3") {
+    launch.refusals.emplace_back("rope_type is llama3, which Megatron's hybrid models ignore");
+  }
   if (s[kMtpLayers] > 0 && !launch.hybrid && is_delta_layer(s, static_cast<int>(s[kLayers]) - 1)) {
     launch.refusals.emplace_back(
         "Megatron builds multi-token prediction like the last layer, which in this model has "

@@ -125,6 +125,8 @@ void write_qwen_vision_fields(const Settings& s, Launch& launch) {
   vision["_target_"] = fmt::format("transformers.models.{0}.configuration_{0}.{1}VisionConfig",
                                    s.family->model_type, model.substr(0, model.rfind("For")));
   write_vit_config(s, vision);
+  // Bridge's strict loader takes only the keys that the class declares.
+  if (!s.family->has(modules::deepstack())) vision.erase(vit_key(kDeepstackLayers));
   // The language model places an image's tokens by copies of its own.
   for (const Size* size : {&kVitPatch, &kVitFrames, &kVitMerge}) {
     launch.provider[vit_key(*size)] = s[*size];

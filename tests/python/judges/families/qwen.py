@@ -51,7 +51,6 @@ TOWER = {
     "spatial_merge_size": 3,
     "num_position_embeddings": 25,
     "out_hidden_size": 48,
-    "deepstack_visual_indexes": [],
 }
 # Megatron-Bridge leaves the language model's copies of these at their defaults.
 PATCHES = ("patch_size", "spatial_merge_size", "temporal_patch_size")
@@ -144,6 +143,8 @@ CASES = [
         with_tower(QWEN3_5 | DENSE, tie_word_embeddings=True),
         release=add_mtp,
         corrections=PATCHES,
+        # With a tied head and MTP, a last stage has a head that Megatron neither uses nor loads.
+        shardings=("1", "tp2-ep2"),
     ),
     Case(
         "qwen3.5-yarn",
@@ -151,8 +152,14 @@ CASES = [
         with_tower(QWEN3_5 | DENSE | sections(HALF_ROPE | YARN, 2, 2, 2)),
         megatron_refusal="YaRN|scaling",
     ),
-    Case("qwen3.5-moe-text", "qwen3_5_moe_text", QWEN3_5 | EXPERTS | SHARED, release=add_mtp),
-    Case("qwen3.5-text", "qwen3_5_text", QWEN3_5 | DENSE, release=add_mtp),
+    Case(
+        "qwen3.5-moe-text",
+        "qwen3_5_moe_text",
+        QWEN3_5 | EXPERTS | SHARED,
+        release=add_mtp,
+        flags_need_config=True,
+    ),
+    Case("qwen3.5-text", "qwen3_5_text", QWEN3_5 | DENSE, release=add_mtp, flags_need_config=True),
     Case(
         "qwen3.5-text-yarn",
         "qwen3_5_text",
@@ -161,7 +168,8 @@ CASES = [
         | SQUARE
         | sections(ROPE | YARN | {"partial_rotary_factor": 1.0}, 4, 4, 4)
         | {"tie_word_embeddings": True},
-        corrections=("hybrid_layer_pattern", "mtp_num_layers"),  # Both mean none.
+        corrections=("mtp_num_layers",),
+        flags_need_config=True,
     ),
     Case(
         "qwen3.5-text-biases",
@@ -175,12 +183,14 @@ CASES = [
         QWEN3_NEXT,
         release=release_qwen3_next,
         corrections=("moe_layer_freq",),
+        flags_need_config=True,
     ),
     Case(
         "qwen3-next-unnormalised",
         "qwen3_next",
         QWEN3_NEXT | SQUARE | {"norm_topk_prob": False, "mlp_only_layers": [1]},
         bridge_refusal="it ignores norm_topk_prob and mlp_only_layers",
+        flags_need_config=True,
     ),
     Case(
         "qwen3-vl",
@@ -203,12 +213,14 @@ CASES = [
             {"depth": 2, "deepstack_visual_indexes": [0, 1, 5]},
         ),
         corrections=VL_CORRECTIONS,
+        shardings=("1", "tp2-ep2"),  # A first stage needs a layer for each merger.
     ),
     Case(
         "qwen3-vl-moe-mixed",
         "qwen3_vl_moe",
         with_tower(
             QWEN3_VL | EXPERTS | {"moe_intermediate_size": 48, "decoder_sparse_step": 2},
+            {"deepstack_visual_indexes": []},
         ),
         megatron_refusal="every layer of this model experts",
     ),
