@@ -30,13 +30,14 @@ def assert_transformers_agrees(folder, expected):
     expected.assert_logits(logits_of(load(folder), expected.input_ids))
 
 
-def assert_reads_back(root, source, built, tmp_path):
+def assert_reads_back(root, source, built, tmp_path, generic=False):
     """From a Megatron checkpoint that carries no config, when given one and when not."""
     assert_same_bits(converted(root, tmp_path / "told", "hf", config=source), source)
     try:
         untold = converted(root, tmp_path / "untold", "hf")
     except reloom.Error as error:
-        if built.case.needs_config and "--config" in str(error):
+        may_ask = built.case.needs_config or (generic and built.case.generic_needs_config)
+        if may_ask and "--config" in str(error):
             return
         raise
     if built.case.read_as:

@@ -154,6 +154,16 @@ def test_layer_types_follow_from_the_interval(built, edited, interval):
         reloom.open(source)
 
 
+def test_lists_of_whole_numbers_with_a_point(built, edited):
+    folder = built("qwen3-vl-moe").folder
+    source = edited(
+        folder,
+        text_config={"rope_parameters": {"mrope_section": [4.0, 3.0, 1.0]}},
+        vision_config={"deepstack_visual_indexes": [0.0, 2.0]},
+    )
+    assert reloom.verify(source, folder).same
+
+
 def test_only_the_outer_key_ties_the_head(built, edited):
     model = built("qwen3.5-moe")
     source = edited(model.saved, text_config={"tie_word_embeddings": True})

@@ -45,12 +45,14 @@ void write_section_fields(const Settings& s, Launch& launch) {
 }  // namespace
 
 std::string read_rope_sections(const Json& value, std::string_view key) {
-  const auto is_count = [](const Json& item) { return item.is_number_integer() && item >= 0; };
-  if (!value.is_array() || value.size() != 3 || !std::ranges::all_of(value, is_count)) {
+  Json counts = Json::array();
+  for (const Json& item : value) counts.push_back(json_as<int64_t>(item, key));
+  const auto is_count = [](const Json& item) { return item >= 0; };
+  if (!value.is_array() || value.size() != 3 || !std::ranges::all_of(counts, is_count)) {
     fail("'{}' should list three counts, for time, rows and columns, but is {}", key,
          json_brief(value));
   }
-  return value.dump();
+  return counts.dump();
 }
 
 const Module& modules::multimodal_rope() {

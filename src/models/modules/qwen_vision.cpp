@@ -81,12 +81,12 @@ void check_qwen_vision(const Settings& s) {
 }
 
 std::string read_deepstack_layers(const Json& layers) {
-  const auto is_layer = [](const Json& item) { return item.is_number_integer(); };
-  if (!layers.is_array() || !std::ranges::all_of(layers, is_layer)) {
-    fail("'{}' should be a list of layers, not {}", vit_key(kDeepstackLayers), json_brief(layers));
-  }
+  const std::string_view key = vit_key(kDeepstackLayers);
+  if (!layers.is_array()) fail("'{}' should be a list of layers, not {}", key, json_brief(layers));
   if (!layers.empty()) checked_layer_count(std::ssize(layers));
-  return layers.dump();
+  Json numbers = Json::array();
+  for (const Json& item : layers) numbers.push_back(json_as<int64_t>(item, key));
+  return numbers.dump();
 }
 
 void read_vit_sizes(const Json& vision, Settings& s) {

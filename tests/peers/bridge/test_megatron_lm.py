@@ -1,6 +1,5 @@
 """The printed flags and release/, through Megatron-LM's parser, builder and load_checkpoint."""
 
-import dataclasses
 import shlex
 import sys
 from unittest import mock
@@ -62,9 +61,7 @@ def test_flags_build_the_model_and_its_save_is_read(built, tmp_path):
 
     bridge.on_ranks(job)
     assert (saved / "iter_0000001/run_config.yaml").is_file()
-    if built.case.flags_need_config:
-        built = dataclasses.replace(built, case=dataclasses.replace(built.case, needs_config=True))
-    assert_reads_back(saved, built.folder, built, tmp_path)
+    assert_reads_back(saved, built.folder, built, tmp_path, generic=True)
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ def test_reloom_reads_a_save_of_bridges_own_provider(built, tmp_path):
     bridge.on_ranks(
         lambda: bridge.save(bridge.imported(built.folder, builder=False), tmp_path / "saved")
     )
-    assert_reads_back(tmp_path / "saved", built.folder, built, tmp_path)
+    assert_reads_back(tmp_path / "saved", built.folder, built, tmp_path, generic=True)
 
 
 @pytest.mark.parametrize("name", ["qwen3-moe", "qwen2"])

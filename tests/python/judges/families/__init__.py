@@ -29,8 +29,8 @@ class Case:
     """A trainer's settings need not describe it, so it may be refused without `--config`."""
     read_as: str | None = None
     """An older family that computes the same, for which it is taken without `--config`."""
-    flags_need_config: bool = False
-    """The same, for Megatron-LM's run_config.yaml alone, which names no family's code."""
+    generic_needs_config: bool = False
+    """The same, but only for Megatron-LM's and a provider's, which name no family's code."""
     bridge_refusal: str | None = None
     """Why Megatron-Bridge cannot import it rightly itself. It must still load and run Reloom's."""
     cannot_build: str | None = None

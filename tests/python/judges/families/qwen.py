@@ -157,9 +157,11 @@ CASES = [
         "qwen3_5_moe_text",
         QWEN3_5 | EXPERTS | SHARED,
         release=add_mtp,
-        flags_need_config=True,
+        generic_needs_config=True,
     ),
-    Case("qwen3.5-text", "qwen3_5_text", QWEN3_5 | DENSE, release=add_mtp, flags_need_config=True),
+    Case(
+        "qwen3.5-text", "qwen3_5_text", QWEN3_5 | DENSE, release=add_mtp, generic_needs_config=True
+    ),
     Case(
         "qwen3.5-text-yarn",
         "qwen3_5_text",
@@ -169,7 +171,7 @@ CASES = [
         | sections(ROPE | YARN | {"partial_rotary_factor": 1.0}, 4, 4, 4)
         | {"tie_word_embeddings": True},
         corrections=("mtp_num_layers",),
-        flags_need_config=True,
+        generic_needs_config=True,
     ),
     Case(
         "qwen3.5-text-biases",
@@ -183,14 +185,14 @@ CASES = [
         QWEN3_NEXT,
         release=release_qwen3_next,
         corrections=("moe_layer_freq",),
-        flags_need_config=True,
+        generic_needs_config=True,
     ),
     Case(
         "qwen3-next-unnormalised",
         "qwen3_next",
         QWEN3_NEXT | SQUARE | {"norm_topk_prob": False, "mlp_only_layers": [1]},
         bridge_refusal="it ignores norm_topk_prob and mlp_only_layers",
-        flags_need_config=True,
+        generic_needs_config=True,
     ),
     Case(
         "qwen3-vl",
