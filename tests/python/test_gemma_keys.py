@@ -1,7 +1,10 @@
 """The keys, spellings and refusals that only Gemma 3, Gemma 4 and MiMo-V2-Flash have."""
 
+import shutil
+
 import pytest
 import torch
+from transformers import AutoConfig
 
 import reloom
 from judges.families.gemma import FULL, SLIDING, with_unused_keys
@@ -193,3 +196,31 @@ def test_towers_come_back_from_the_base(built, tmp_path, name):
     root = converted(alone, tmp_path / "megatron", "megatron-bridge")
     for number, source in enumerate([alone, root]):
         assert_same_bits(converted(source, tmp_path / f"out{number}", config=base), base)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "setting"),
+    [
+        ("gemma3", "image_token_index", "image_token_id"),
+        ("gemma3", "image_token_id", "image_token_id"),
+        ("gemma4", "image_token_id", "image_token_id"),
+        ("gemma4", "video_token_id", "video_token_id"),
+        ("gemma4", "audio_token_id", "audio_token_id"),
+    ],
+)
+def test_the_tokens_that_a_tower_fills_are_settings(built, edited, tmp_path, name, key, setting):
+    source = edited(name, {key: 7})
+    [finding] = reloom.verify(source, built(name).folder).findings
+    assert setting in str(finding)
+    root = converted(source, tmp_path / "run", "megatron-bridge")
+    shutil.rmtree(root / "iter_0000000/hf")
+    back = converted(root, tmp_path / "back")
+    assert getattr(AutoConfig.from_pretrained(back), setting) == 7
+    with pytest.raises(reloom.Error, match=setting):
+        reloom.open(root, config=built(name).folder)
+
+
+@pytest.mark.parametrize("name", ["gemma3-text", "gemma4-text-moe", "mimo-v2-flash"])
+def test_attention_that_is_not_causal_is_a_finding(built, edited, name):
+    [finding] = reloom.verify(edited(name, {"is_causal": False}), built(name).folder).findings
+    assert "is_causal" in str(finding)

@@ -13,6 +13,7 @@ from judges import family_models
 from judges.families import qwen
 from judges.tensors import assert_same_bits, read_config, read_tensors
 from test_every_family import assert_reloom_agrees, assert_transformers_agrees, converted
+from test_family_keys import rewrite_run
 
 CASES = {case.name: case for case in qwen.CASES}
 EXPERTS = "model.language_model.layers.0.mlp.experts."
@@ -186,6 +187,7 @@ def test_only_the_outer_key_ties_the_head(built, edited):
         ),
         ({"text_config": {"norm_topk_prob": False}}, "norm_topk_prob", True),
         ({"text_config": {"output_gate_type": "sigmoid"}}, "output_gate_type", True),
+        ({"text_config": {"is_causal": False}}, "is_causal", True),
         ({"vision_config": {"num_heads": 4}}, "num_heads", False),
         ({"vision_config": {"hidden_act": "gelu"}}, "hidden_act", True),
         ({"vision_config": {"rope_parameters": {"rope_theta": 500.0}}}, "rope_theta", True),
@@ -216,11 +218,29 @@ def test_settings_that_no_shape_shows(built, edited, tmp_path, changes, setting,
         {"vision_config": None},
         {"text_config": {"attn_output_gate": False}},
         {"text_config": {"mtp_num_hidden_layers": 2}},
+        {"text_config": {"shared_expert_intermediate_size": 0}},
+        {"text_config": {"num_experts": 0}},
     ],
-    ids=["classifier", "no-tower", "no-gate", "deeper-mtp"],
+    ids=["classifier", "no-tower", "no-gate", "deeper-mtp", "no-shared-expert", "no-experts"],
 )
 def test_other_forms_are_carried(built, edited, changes):
     assert reloom.open(edited(built("qwen3.5-moe").folder, **changes)).describe()["carried"]
+
+
+@pytest.mark.parametrize("name", ["qwen3-next", "qwen3-vl-moe", "qwen2-moe"])
+def test_the_width_of_no_layer_may_be_left_out(run, edited, tmp_path, name):
+    folder = tmp_path / "model"
+    run("sample", folder, "--model", f"tiny-{name}", "--no-fsync")
+    absent = {"intermediate_size": None}
+    source = edited(folder, **({"text_config": absent} if "vl" in name else absent))
+    assert reloom.verify(source, folder).findings == []
+
+
+def test_scaling_that_bridges_multimodal_rope_ignores_is_not_read(built, tmp_path):
+    folder = built("qwen3-vl-moe").folder
+    root = converted(folder, tmp_path / "run", "megatron-bridge")
+    rewrite_run(root, r"\n  rope_scaling: false", "\n  rope_scaling: true")
+    assert reloom.verify(root, folder).findings == []
 
 
 def test_a_sample_of_fewer_layers(run, tmp_path):

@@ -56,9 +56,10 @@ Family gemma3() {
   family.config_root = "text_config";
   family.config = {gemma3_keys(), cap_key(kUnusedLogitCap, kLogitCap.name),
                    only("model_type", R"("gemma3_text")", true)};
-  family.outer_config = {outer_tie(),
-                         tower_keys("vision_config", "siglip_vision_model", modules::siglip()),
-                         {.write = write_siglip_head}};
+  family.outer_config = {
+      outer_tie(),
+      with_image_token_index(tower_keys("vision_config", "siglip_vision_model", modules::siglip())),
+      {.write = write_siglip_head}};
   family.hf = gemma_names("/language_model.lm_head.* /lm_head.*", siglip_names(false));
   auto& [text, mtp, vision, audio] = family.stems;
   text.root = "language_model.model. model.language_model. model.";

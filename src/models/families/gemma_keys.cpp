@@ -161,6 +161,7 @@ ConfigRow gemma_keys() {
                  attention_bias(),
                  fixed(kQkNorm, true),
                  fixed(kActivation, std::string(kTanhGelu)),
+                 only("is_causal", "true"),
                  {read_gemma, write_gemma}});
 }
 
@@ -221,6 +222,22 @@ ConfigRow tower_keys(std::string_view name, std::string_view type, const Module&
             }
             own.emplace("model_type", type);
             write_keys_by_path(s, tower, config);
+          }};
+}
+
+ConfigRow with_image_token_index(const ConfigRow& row) {
+  static constexpr const char* kId = "image_token_id";
+  static constexpr const char* kIndex = "image_token_index";
+  // In transformers the first wins.
+  const auto with_id = [](Json config) {
+    if (const Json* index = find_value(config, kIndex)) config.emplace(kId, Json(*index));
+    return config;
+  };
+  return {[=](const Json& config, Settings& s) { row.read(with_id(config), s); },
+          [=](const Settings& s, Json& config) {
+            config = with_id(config);
+            row.write(s, config);
+            rename_field(config, kId, kIndex);
           }};
 }
 

@@ -23,7 +23,7 @@ Family qwen3_next() {
       .modules = delta_net_modules(true),
       .defaults = R"({"num_key_value_heads": 2, "head_dim": 256, "max_position_embeddings": 32768,
                       "rms_norm_eps": 1e-6, "decoder_sparse_step": 1, "num_experts_per_tok": 10,
-                      "norm_topk_prob": true})",
+                      "norm_topk_prob": true, "intermediate_size": 5632})",
       .config = {decoder_keys(), head_keys(), rope_keys(0.25), silu(), delta_net_keys(),
                  qwen_expert_keys(), key(kNormalizeTopK), qwen_shared_keys()},
       .beyond = beyond_qwen,

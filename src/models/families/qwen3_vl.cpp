@@ -31,7 +31,8 @@ Family qwen3_vl() {
           .defaults = R"({"num_key_value_heads": 32, "head_dim": 128, "rms_norm_eps": 1e-6,
                           "max_position_embeddings": 128000, "default_theta": 500000})",
           .config = {decoder_keys(), head_keys(), silu(), attention_bias(), fixed(kQkNorm, true),
-                     sectioned_rope_keys({}, RopeSpelling::kScaling, "[24, 20, 20]")},
+                     sectioned_rope_keys({}, RopeSpelling::kScaling, "[24, 20, 20]"),
+                     only("is_causal", "true")},
           .hf = qwen_names(),
           .megatron = {.lacking_slime = "its own model has no vision tower",
                        .code = "megatron.bridge.models.qwen_vl.qwen3_vl_provider.Qwen3VLModel",
@@ -51,7 +52,8 @@ Family qwen3_vl_moe() {
   family.class_name = "Qwen3VLMoeForConditionalGeneration";
   family.modules.insert(std::ranges::find(family.modules, &modules::mlp()) + 1, &modules::moe());
   family.defaults = R"({"num_key_value_heads": 16, "rms_norm_eps": 1e-6, "default_theta": 500000,
-    "max_position_embeddings": 128000, "decoder_sparse_step": 1, "num_experts_per_tok": 4})";
+    "max_position_embeddings": 128000, "decoder_sparse_step": 1, "num_experts_per_tok": 4,
+    "intermediate_size": 5632})";
   // transformers ignores the last, and engines take its absence for false.
   family.config.push_back(all_of(
       {qwen_expert_keys(), fixed(kNormalizeTopK, true), only("norm_topk_prob", "true", true)}));

@@ -122,7 +122,8 @@ ConfigRow delta_net_keys() {
                  key_or(kDeltaKeyHeads, 16), key_or(kDeltaKeyDim, 128),
                  key_or(kDeltaValueHeads, 32), key_or(kDeltaValueDim, 128),
                  key_or(kDeltaConvWidth, 4), ConfigRow{read_gate_type}, attention_bias(),
-                 fixed(kQkNorm, true), fixed(kOutputGate, true), fixed(kCentredNorms, true)});
+                 fixed(kQkNorm, true), fixed(kOutputGate, true), fixed(kCentredNorms, true),
+                 only("is_causal", "true")});
 }
 
 ConfigRow sectioned_rope_keys(std::optional<double> default_share, RopeSpelling spelling,
@@ -208,6 +209,11 @@ std::string beyond_qwen(const Json& config) {
   }
   if (optional_value<int64_t>(text, "mtp_num_hidden_layers") > 1) {
     return "a second layer of multi-token prediction";
+  }
+  // transformers builds dense layers for the first two, and empty tensors for the last.
+  for (const char* size : {"num_experts", "num_local_experts", "shared_expert_intermediate_size"}) {
+    const Json* value = find_value(text, size);
+    if (value != nullptr && *value == 0) return fmt::format("'{}' as 0", size);
   }
   // Engines build other parameters for these.
   return first_departure(text, R"({"attn_output_gate": true, "layer_scale": false,

@@ -27,6 +27,8 @@ constexpr Switch kSightStandardized("vision_config.standardize");
 constexpr Text kSightActivation("vision_config.hidden_activation", "gelu_pytorch_tanh");
 constexpr Real kSightNormEps("vision_config.rms_norm_eps", 1e-6);
 constexpr Real kSightTheta("vision_config.rope_parameters.rope_theta", 100);
+constexpr Count kSightImageToken("image_token_id", 258880);
+constexpr Count kSightVideoToken("video_token_id", 258884);
 
 constexpr Size kSoundLayers("audio_config.num_hidden_layers", 12);
 constexpr Size kSoundWidth("audio_config.hidden_size", 1024);
@@ -45,6 +47,7 @@ constexpr Count kSoundAfter("audio_config.attention_context_right");
 constexpr Real kSoundCap("audio_config.attention_logit_cap", 50);
 constexpr Real kSoundMasked("audio_config.attention_invalid_logits_value", -1e9);
 constexpr Real kSoundLimit("audio_config.gradient_clipping", 1e10);
+constexpr Count kSoundToken("audio_token_id", 258881);
 
 constexpr std::array kClipBounds = {"input_min", "input_max", "output_min", "output_max"};
 
@@ -211,6 +214,10 @@ void read_clipped_fields(const Json& fields, const char* name, const Switch& pre
   if (own != nullptr ? !own->is_object() : !fields.contains(name)) return;
   if (own != nullptr) read_keys_by_path(fields, tower, stated);
   stated.set(present, own != nullptr);
+  // A live model keeps only the tokens that it uses.
+  for (const Count* token : {&kSightImageToken, &kSightVideoToken, &kSoundToken}) {
+    if (find_value(fields, token->name) == nullptr) stated.erase(*token);
+  }
 }
 
 void write_clipped_vision(const Settings& s, Launch& launch) {
@@ -251,7 +258,9 @@ const Module& modules::clipped_vision() {
                      {&kSightStandardized},
                      {&kSightActivation},
                      {&kSightNormEps},
-                     {&kSightTheta}},
+                     {&kSightTheta},
+                     {.setting = &kSightImageToken, .traits = SettingRow::kOptional},
+                     {.setting = &kSightVideoToken, .traits = SettingRow::kOptional}},
         .read_fields =
             [](const Json& fields, Settings& stated) {
               read_clipped_fields(fields, "vision_config", kHasVisionTower, clipped_vision(),
@@ -286,7 +295,8 @@ const Module& modules::clipped_audio() {
                      {&kSoundAfter},
                      {&kSoundCap},
                      {&kSoundMasked},
-                     {&kSoundLimit}},
+                     {&kSoundLimit},
+                     {.setting = &kSoundToken, .traits = SettingRow::kOptional}},
         .read_fields =
             [](const Json& fields, Settings& stated) {
               read_clipped_fields(fields, "audio_config", kHasAudioTower, clipped_audio(), stated);

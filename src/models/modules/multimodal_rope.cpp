@@ -16,6 +16,7 @@ constexpr const char* kPositionTypeField = "position_embedding_type";
 void respell_section_fields(Json& fields) {
   if (fields.value(kPositionTypeField, Json()) == "mrope") {
     fields[kPositionTypeField] = "rope";
+    fields.erase("rope_scaling");  // Megatron-Bridge builds its table without it.
   } else {
     fields.erase(kRopeSections.name);  // A trainer of the language model alone needs none.
   }

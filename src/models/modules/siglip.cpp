@@ -18,6 +18,7 @@ constexpr Size kSiglipPatch("vision_config.patch_size", 16);
 constexpr Text kSiglipActivation("vision_config.hidden_act", "gelu_pytorch_tanh");
 constexpr Real kSiglipNormEps("vision_config.layer_norm_eps", 1e-6);
 constexpr Size kSiglipTokens("mm_tokens_per_image", 256);
+constexpr Count kSiglipImageToken("image_token_id", 262144);
 
 void build_siglip(const Settings& s, ModelBuilder& model) {
   const int64_t width = s[kSiglipWidth];
@@ -135,6 +136,7 @@ const Module& modules::siglip() {
                      {&kSiglipActivation},
                      {&kSiglipNormEps},
                      {&kSiglipTokens},
+                     {&kSiglipImageToken},
                      {.setting = &kSiglipHead, .traits = SettingRow::kKept, .when = never}},
         .read_fields = read_siglip_fields,
         .write_fields = write_siglip_fields,
