@@ -72,6 +72,23 @@ void require_shape(const AdapterTensors::Entry& entry, const Dims& shape, std::s
       name, to_string(tensor.shape), to_string(shape), advice);
 }
 
+// lora_A has the kernel's shape, and lora_B is a convolution of width 1.
+std::pair<AdapterTensors::Entry, AdapterTensors::Entry> flattened_factors(
+    AdapterTensors::Pair factors, const Dims& kernel) {
+  const auto flattened = [](const AdapterTensors::Entry& entry, const Dims& shape) {
+    require_shape(entry, shape, ", and that this is no grouped convolution");
+    AdapterTensors::Entry flat = entry;
+    flat.second.shape = {shape[0], volume(shape) / shape[0]};
+    return flat;
+  };
+  const Dims& found = factors.first->second.shape;
+  Dims a_shape = kernel;
+  a_shape[0] = found.empty() ? 0 : found[0];
+  Dims b_shape = {kernel[0], a_shape[0]};
+  while (b_shape.size() < kernel.size()) b_shape.push_back(1);
+  return {flattened(*factors.first, a_shape), flattened(*factors.second, b_shape)};
+}
+
 Factor view_factor(const AdapterTensors::Entry& entry, Packing packing, int64_t experts,
                    int64_t length, int64_t rank, std::string_view advice) {
   const int64_t joined = checked_mul(experts, rank);

@@ -46,6 +46,10 @@ enum class Packing : std::uint8_t {
 // `advice` ends the message.
 void require_shape(const AdapterTensors::Entry& entry, const Dims& shape, std::string_view advice);
 
+// lora_A and lora_B of a convolution with a kernel of this shape, as the matrices that they are.
+std::pair<AdapterTensors::Entry, AdapterTensors::Entry> flattened_factors(
+    AdapterTensors::Pair factors, const Dims& kernel);
+
 Factor view_factor(const AdapterTensors::Entry& entry, Packing packing, int64_t experts,
                    int64_t length, int64_t rank, std::string_view advice = {});
 

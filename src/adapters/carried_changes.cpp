@@ -24,14 +24,6 @@ using Entry = AdapterTensors::Entry;
 constexpr auto kWrappingOrder =
     std::to_array<std::string_view>({"gate_up_proj", "gate_proj", "up_proj", "down_proj"});
 
-// A convolution's factor as the matrix that it is: [first axis, all the others].
-Entry flattened(const Entry& entry, const Dims& shape) {
-  require_shape(entry, shape, ", and that this is no grouped convolution");
-  ContainerTensor tensor = entry.second;
-  tensor.shape = {shape[0], volume(shape) / shape[0]};
-  return {entry.first, std::move(tensor)};
-}
-
 int64_t first_extent(const Entry& entry) {
   return entry.second.shape.empty() ? 0 : entry.second.shape[0];
 }
@@ -190,23 +182,18 @@ class CarriedFinder {
                       just_one()});
   }
 
-  // lora_A has the kernel's shape, and lora_B is a convolution of width 1.
   void add_convolution(const LoraProduct& product) {
-    const auto [a, b] = product.factors;
     const Dims& shape = product.target.shape;
-    const int64_t rank = first_extent(*a);
+    const int64_t rank = first_extent(*product.factors.first);
     const float scale = scale_of(settings_, product.key, rank);
-    Dims a_shape = shape;
-    a_shape[0] = rank;
-    Dims b_shape = {shape[0], rank};
-    while (b_shape.size() < shape.size()) b_shape.push_back(1);
-    const int64_t columns = volume(a_shape) / rank;
+    const auto [flat_a, flat_b] = flattened_factors(product.factors, shape);
+    const int64_t columns = volume(shape) / shape[0];
     add_update(product.module + ".weight",
                {.parameter = product.target.place.pieces[0].parameter,
                 .experts = {},
                 .scale = scale,
-                .rows = view_factor(flattened(*b, b_shape), Packing::kLoraB, 1, shape[0], rank),
-                .columns = view_factor(flattened(*a, a_shape), Packing::kLoraA, 1, columns, rank),
+                .rows = view_factor(flat_b, Packing::kLoraB, 1, shape[0], rank),
+                .columns = view_factor(flat_a, Packing::kLoraA, 1, columns, rank),
                 .flat = true});
   }
 

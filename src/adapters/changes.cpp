@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "adapters/adapted_layouts.h"
 #include "adapters/adapter_tensors.h"
 #include "adapters/completeness.h"
 #include "base/text.h"
@@ -30,10 +31,9 @@ class Finder {
  public:
   Finder(const AdapterSettings& settings, const Container& tensors, const Checkpoint& base)
       : settings_(settings), model_(base.model()), tensors_(tensors) {
-    // transformers 5 trains the form that it holds in memory, and 4 trained the saved one.
-    for (const HfOptions& form : {HfOptions{ExpertForm::kInMemory, {}, false}, HfOptions()}) {
-      for (const StoredTensor& tensor : hf_layout(model_, form)) {
-        const auto [place, is_new] = named_.emplace(tensor.name, tensor);
+    for (Layout& layout : adapted_layouts(model_, tensors_)) {
+      for (StoredTensor& tensor : layout) {
+        const auto [place, is_new] = named_.emplace(tensor.name, std::move(tensor));
         if (is_new) in_order_.push_back(&place->second);
       }
     }
@@ -43,7 +43,7 @@ class Finder {
     add_parameter_wrappers();
     for (const StoredTensor* tensor : in_order_) {
       if (!tensor->name.ends_with(".weight") || !first_in(*tensor).is_matrix()) continue;
-      if (tensor->pieces.front().parameter == model_.embedding()) add_embedding(*tensor);
+      add_embedding(*tensor);
       add_peft_layer(*tensor, module_of(tensor->name), module_of(tensor->name));
     }
     add_automodel_experts();
@@ -67,17 +67,16 @@ class Finder {
 
   void add_update(const StoredTensor& tensor, float scale, const Factor& rows,
                   const Factor& columns) {
-    for (const Piece& piece : tensor.pieces) {
-      const Range experts = piece.region[kExpert];
+    std::map<size_t, std::vector<Piece>> by_parameter;
+    for (const Piece& piece : tensor.pieces) by_parameter[piece.parameter].push_back(piece);
+    for (const auto& [parameter, pieces] : by_parameter) {
+      const Range experts = pieces.front().region[kExpert];
       for (int64_t expert = experts.begin; expert < experts.end(); ++expert) {
-        if (!updated_.emplace(piece.parameter, expert).second) {
+        if (!updated_.emplace(parameter, expert).second) {
           fail("tensor {} changes {}, and so does another", rows.name, first_in(tensor).name);
         }
       }
-      const Along along = piece.along[kRow];
-      const int64_t first = piece.origin[static_cast<size_t>(along.axis)];
-      changes_.updates.push_back({piece.parameter, experts, scale,
-                                  rows.slice(first, piece.region[kRow].size, along.step), columns});
+      changes_.updates.push_back({parameter, experts, scale, rows_in(rows, pieces), columns});
     }
   }
 
@@ -132,9 +131,11 @@ class Finder {
         experts == 1
             ? ""
             : fmt::format(". If it was, its factors are the other way round. {}", kHowToState);
-    const Factor from_a = view_factor(*a, Packing::kLoraA, experts,
+    const auto [flat_a, flat_b] =
+        tensor.declared ? flattened_factors({a, b}, *tensor.declared) : std::pair(*a, *b);
+    const Factor from_a = view_factor(flat_a, Packing::kLoraA, experts,
                                       extent(tensor, usual ? kColumn : kRow), rank, advice);
-    const Factor from_b = view_factor(*b, Packing::kLoraB, experts,
+    const Factor from_b = view_factor(flat_b, Packing::kLoraB, experts,
                                       extent(tensor, usual ? kRow : kColumn), rank, advice);
     add_update(tensor, scale, usual ? from_b : from_a, usual ? from_a : from_b);
 
@@ -164,8 +165,9 @@ class Finder {
   void add_automodel_experts() {
     for (const StoredTensor& tensor : hf_layout(model_, {ExpertForm::kAutomodel})) {
       if (!first_in(tensor).is_expert_matrix()) continue;
+      const bool is_down = first_in(tensor).local_name() == "experts.down";
       const std::string stem =
-          module_of(tensor.name) + (tensor.pieces.size() == 1 ? ".lora_down" : ".lora_gate_and_up");
+          module_of(tensor.name) + (is_down ? ".lora_down" : ".lora_gate_and_up");
       const auto [a, b] = tensors_.take_pair(stem + "_A", stem + "_B");
       if (a == nullptr) continue;
       const Dims& shape = a->second.shape;
@@ -185,7 +187,11 @@ class Finder {
         unknown.push_back(entry->first);
         continue;
       }
-      require_shape(*entry, found->second.shape, ", with a vocabulary of the same size");
+      const Dims shape = found->second.declared.value_or(found->second.shape);
+      // A saved module brings its buffers, which may be integers.
+      if (first_in(found->second).use != Use::kIndices || entry->second.shape != shape) {
+        require_shape(*entry, shape, ", with a vocabulary of the same size");
+      }
       StoredTensor place = found->second;
       place.name = name + " (adapter)";
       changes_.replacements.push_back({std::move(place), entry->second, name != found->first});

@@ -80,6 +80,11 @@ void require_complete(const Targets& targets, const Model& model,
     }
   }
   const Family& family = model.family("an adapter");
+  // For the older families PEFT turns the names of transformers 4's experts and routers into
+  // target_parameters. For others, such a name may match no module that it trained.
+  const bool may_skip_experts =
+      !updated.has_experts() &&
+      std::ranges::count(guessable_families(), family.class_name, &Family::class_name) == 0;
   Omissions omitted;
   for (const StoredTensor* tensor : tensors) {
     const Piece& piece = tensor->pieces.front();
@@ -97,6 +102,7 @@ void require_complete(const Targets& targets, const Model& model,
     } else if (targets.has_parameter(tensor->name)) {
       omitted.parameters.push_back(tensor->name);
     } else if (is_module) {
+      if (may_skip_experts && (parameter.per_expert || parameter.use == Use::kRouter)) continue;
       // Where no expert has factors, the first stands for the others against a slow pattern.
       const bool spared = is_one_expert && targets.is_pattern() && !updated.has_experts() &&
                           piece.region[kExpert].begin > 0;

@@ -46,6 +46,34 @@ class Window {
   std::vector<float> values_;
 };
 
+// Some lines of another blob, in another order.
+class PickedLines final : public Blob {
+ public:
+  PickedLines(BlobPtr whole, std::vector<int64_t> offsets, int64_t length)
+      : Blob(whole->name(), std::ssize(offsets) * length),
+        whole_(std::move(whole)),
+        offsets_(std::move(offsets)),
+        length_(length) {}
+
+ private:
+  void read_checked(int64_t offset, std::span<std::byte> out) const override {
+    while (!out.empty()) {
+      auto line = static_cast<size_t>(offset / length_);
+      const int64_t from = offsets_[line] + offset % length_;
+      int64_t count = length_ - offset % length_;
+      while (count < std::ssize(out) && offsets_[++line] == from + count) count += length_;
+      count = std::min(count, std::ssize(out));
+      whole_->read(from, out.first(static_cast<size_t>(count)));
+      out = out.subspan(static_cast<size_t>(count));
+      offset += count;
+    }
+  }
+
+  BlobPtr whole_;
+  std::vector<int64_t> offsets_;
+  int64_t length_;
+};
+
 // The part of [0, total) that holds `index`, when that is cut into parts of `size`.
 Range part_with(int64_t index, int64_t size, int64_t total) {
   return intersect({0, total}, {index - index % size, size});
@@ -70,6 +98,34 @@ Factor Factor::slice(int64_t first, int64_t count, int64_t step) const {
   part.length = count;
   part.index_step *= step;
   return part;
+}
+
+Factor rows_in(const Factor& factor, std::span<const Piece> pieces) {
+  const auto slice_for = [&](const Piece& piece) {
+    const Along along = piece.along[kRow];
+    return factor.slice(piece.origin[static_cast<size_t>(along.axis)], piece.region[kRow].size,
+                        along.step);
+  };
+  if (pieces.size() == 1) return slice_for(pieces.front());
+  if (factor.index_step != factor.rank * factor.experts) {
+    fail("internal error: the rows of {} are not lines", factor.name);
+  }
+  const int64_t size = size_of(factor.dtype);
+  std::vector<int64_t> offsets;
+  for (const Piece& piece : pieces) {
+    const Range rows = piece.region[kRow];
+    const Factor part = slice_for(piece);
+    offsets.resize(std::max(offsets.size(), static_cast<size_t>(rows.end())));
+    for (int64_t row = 0; row < rows.size; ++row) {
+      offsets[static_cast<size_t>(rows.begin + row)] = part.offset + row * part.index_step * size;
+    }
+  }
+  Factor picked = factor;
+  picked.offset = 0;
+  picked.length = std::ssize(offsets);
+  picked.blob =
+      std::make_shared<PickedLines>(factor.blob, std::move(offsets), factor.index_step * size);
+  return picked;
 }
 
 FactorBlock::FactorBlock(const Factor& factor, Range experts, Range indices)

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -34,6 +35,10 @@ struct Factor {
   [[nodiscard]] Factor slice(int64_t first, int64_t count, int64_t step) const;
   bool operator==(const Factor&) const = default;
 };
+
+// The indices of `factor` that go with one parameter's rows, where they are a stored tensor's rows
+// and `pieces` are all that it has of the parameter.
+Factor rows_in(const Factor& factor, std::span<const Piece> pieces);
 
 // Some of a factor's values in f32, as [expert, rank, index].
 class FactorBlock {

@@ -131,6 +131,7 @@ std::shared_ptr<const Source> with_updates(const std::shared_ptr<const Source>& 
     }
     StoredTensor place = join_rows(model, model[parameter].name + " (merged)", rows,
                                    {.transposed = storage.transposed});
+    place.declared.reset();
     const BlobPtr blob = std::make_shared<MergedTensor>(shared, place, std::move(own));
     overlay.add_computed(std::move(place), blob);
   }

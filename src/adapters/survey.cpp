@@ -232,8 +232,8 @@ class Patches {
 
   void add_replaced(size_t parameter) {
     const std::optional<Format>& rounding = roundings_[parameter];
-    if (!rounding || is_opaque(base_, parameter)) return;
     const Model& model = merged_.model();
+    if (!rounding || is_opaque(base_, parameter) || model[parameter].use == Use::kIndices) return;
     const std::string& name = model[parameter].name;
     const StoredTensor* tensor = nullptr;
     for (int64_t expert = 0; expert < model[parameter].size[kExpert]; ++expert) {

@@ -38,9 +38,8 @@ void bind_settings(nb::class_<ModelDescription>& model) {
       .def_prop_ro(
           "class_name",
           [](Self self) { return std::string(self.model->family("its class").class_name); })
-      .def_prop_ro(
-          "has_known_experts",
-          [](Self self) { return without_foreign_rope(self.model->settings()).foreign.empty(); })
+      .def_prop_ro("has_known_experts", [](Self self) { return has_known_experts(*self.model); })
+      .def_prop_ro("has_plain_layers", [](Self self) { return has_plain_layers(*self.model); })
       .def(
           "require_family",
           [](Self self, const std::string& purpose) { (void)self.model->family(purpose); },
@@ -106,8 +105,11 @@ void bind_offer(nb::module_& module) {
           "weights"_a, "folder"_a)
       .def_prop_ro("quantization", &Offer::quantization)
       .def_prop_ro("from_disk", &Offer::from_disk)
-      .def_prop_ro("has_whole_layer_experts", &Offer::has_whole_layer_experts)
-      .def_prop_ro("has_low_rank_queries", &Offer::has_low_rank_queries)
+      .def_prop_ro("has_interleaved_experts", &Offer::has_interleaved_experts)
+      .def_prop_ro("breaks_vllm_reload", &Offer::breaks_vllm_reload)
+      .def_prop_ro("has_router_norms", &Offer::has_router_norms)
+      .def("joined_tensors", &Offer::joined_tensors)
+      .def("unbounded_tensors", &Offer::unbounded_tensors)
       .def("packed_tensors", packed_shapes)
       .def(
           "require_served",

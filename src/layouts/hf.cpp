@@ -1,5 +1,6 @@
 #include "layouts/hf.h"
 
+#include <iterator>
 #include <map>
 
 #include "layouts/idle.h"
@@ -123,16 +124,31 @@ StoredHfLayout stored_hf_layout(const Model& model, const HasTensor& has) {
     });
     return stored;
   }
-  StoredHfLayout saved = stored_under({model}, has);
-  const ExpertRows* in_memory = model.family(kPurpose).find(ExpertForm::kInMemory);
-  if (in_memory == nullptr || !in_memory->stems) return saved;
-  // A name can mean another tensor in the other set, so a checkpoint has one set or the other.
+  // A name can mean another tensor in another set, so a checkpoint has one set throughout.
   const auto found = [&](const StoredHfLayout& stored) {
     return std::ranges::count_if(stored.layout, has, &StoredTensor::name);
   };
-  if (found(saved) == std::ssize(saved.layout)) return saved;
-  StoredHfLayout held = stored_under({model, in_memory}, has);
-  return std::move(found(held) > found(saved) ? held : saved);
+  StoredHfLayout best = stored_under({model}, has);
+  for (const ExpertRows& form : model.family(kPurpose).experts) {
+    if (!form.stems || found(best) == std::ssize(best.layout)) continue;
+    StoredHfLayout held = stored_under({model, &form}, has);
+    if (found(held) > found(best)) best = std::move(held);
+  }
+  return best;
+}
+
+std::vector<std::string> hf_spellings(const Model& model, size_t parameter) {
+  const ExpertRows* in_memory = model.family(kPurpose).find(ExpertForm::kInMemory);
+  std::vector<std::string> all;
+  for (const Naming& naming : {Naming{model}, Naming{model, in_memory}}) {
+    const Stem stem = naming.stem_of(model[parameter]);
+    const auto prefixes =
+        prefixes_of(model[parameter], stem, layer_number(model, model[parameter], stem));
+    if (const std::optional<Placed> placed = naming.placed_in(parameter, nullptr)) {
+      std::ranges::move(spellings(prefixes, placed->names()), std::back_inserter(all));
+    }
+  }
+  return all;
 }
 
 std::string_view hf_set_aside_rule(std::string_view name) {

@@ -26,6 +26,9 @@ struct StoredHfLayout {
 // form, and tied embeddings either name or both.
 StoredHfLayout stored_hf_layout(const Model& model, const HasTensor& has);
 
+// Every name that a checkpoint may have for a parameter's tensor.
+std::vector<std::string> hf_spellings(const Model& model, size_t parameter);
+
 // The rule under which a tensor that is no weight is left out, or nothing.
 std::string_view hf_set_aside_rule(std::string_view name);
 

@@ -18,6 +18,31 @@ Names unwrap(const HeldTensors& held) {
   return names;
 }
 
+// The same part of the tensor, seen in the layout's shape: the last axes are one, or a scalar has
+// one.
+HeldTensor folded_to(const Dims& shape, const HeldTensor& tensor) {
+  const size_t last = shape.size() - 1;
+  HeldTensor folded = tensor;
+  folded.shape = shape;
+  folded.runs.resize(last);
+  std::vector<Range> runs = {{0, 1}};
+  for (size_t axis = last; axis < tensor.shape.size(); ++axis) {
+    std::vector<Range> finer;
+    for (const Range& outer : runs) {
+      for (int64_t index = outer.begin; index < outer.end(); ++index) {
+        for (const Range& inner : tensor.runs[axis]) {
+          const int64_t begin = index * tensor.shape[axis] + inner.begin;
+          if (finer.empty() || finer.back().end() != begin) finer.push_back({begin, 0});
+          finer.back().size += inner.size;
+        }
+      }
+    }
+    runs = std::move(finer);
+  }
+  folded.runs.push_back(std::move(runs));
+  return folded;
+}
+
 // The boxes that the runs make, each with its place in the local tensor, whose shape is returned.
 Dims lay_out_boxes(const HeldTensor& tensor, std::vector<std::pair<Box, Dims>>& boxes) {
   Dims shape;
@@ -42,15 +67,16 @@ Dims lay_out_boxes(const HeldTensor& tensor, std::vector<std::pair<Box, Dims>>& 
 
 void add_part(const Model& model, const StoredTensor& whole, const HeldTensors::value_type& entry,
               Shard& shard) {
-  const auto& [name, tensor] = entry;
-  if (!can_hold(model, whole, tensor.dtype)) {
+  const auto& [name, given] = entry;
+  if (!can_hold(model, whole, given.dtype)) {
     fail("tensor {} is {}, a quantization that cannot be read from memory", name,
-         name_of(tensor.dtype));
+         name_of(given.dtype));
   }
-  if (tensor.shape != whole.shape) {
+  if (const Dims shape = whole.declared.value_or(whole.shape); given.shape != shape) {
     fail("tensor {} has shape {}, but the config implies {}. Check that the config is this model's",
-         name, to_string(tensor.shape), to_string(whole.shape));
+         name, to_string(given.shape), to_string(shape));
   }
+  const HeldTensor tensor = whole.declared ? folded_to(whole.shape, given) : given;
   std::vector<std::pair<Box, Dims>> boxes;
   StoredTensor local{
       .name = name, .shape = lay_out_boxes(tensor, boxes), .pieces = {}, .replica = whole.replica};

@@ -6,6 +6,8 @@
 #include "layouts/hf.h"
 #include "layouts/mtp.h"
 #include "layouts/shard.h"
+#include "models/modules/activation.h"
+#include "models/modules/hash_router.h"
 #include "models/modules/mtp.h"
 #include "models/modules/rope.h"
 
@@ -60,6 +62,16 @@ std::vector<std::string> further_mtp(const Model& model, const Model& other) {
     }
   }
   return names;
+}
+
+bool has_known_experts(const Model& model) {
+  const Settings& s = model.settings();
+  return without_foreign_rope(s).foreign.empty() && s[kActivation] == "silu" && !s.has(kSiluLimit);
+}
+
+bool has_plain_layers(const Model& model) {
+  const Family& family = model.family("its layers");
+  return std::ranges::count(guessable_families(), family.class_name, &Family::class_name) > 0;
 }
 
 Settings without_foreign_rope(Settings settings) {

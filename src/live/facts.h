@@ -25,6 +25,11 @@ std::vector<size_t> unbounded_parameters(const Model& model);
 // The parameters of `other` in multi-token prediction layers that `model` lacks.
 std::vector<std::string> further_mtp(const Model& model, const Model& other);
 
+// Whether its experts compute what reloom.torch's packed ones do.
+bool has_known_experts(const Model& model);
+// Whether each layer is attention and an MLP that depend on no other layer's place or settings.
+bool has_plain_layers(const Model& model);
+
 // Without what the config says of RoPE and no module knows, for one who computes only the rest.
 Settings without_foreign_rope(Settings settings);
 

@@ -1,6 +1,7 @@
 #include "live/serving.h"
 
 #include <algorithm>
+#include <array>
 #include <set>
 
 #include "base/json.h"
@@ -9,29 +10,46 @@
 #include "codecs/codec.h"
 #include "containers/safetensors.h"
 #include "layouts/hf.h"
+#include "models/carried.h"
 #include "models/comparing.h"
 #include "models/config.h"
-#include "models/modules/attention.h"
 #include "models/modules/decoder.h"
-#include "models/modules/latent_attention.h"
-#include "models/modules/mlp.h"
-#include "models/modules/moe.h"
 #include "models/quantization.h"
+#include "models/vllm_settings.h"
 
 namespace reloom {
 namespace {
 
 constexpr std::string_view kSyncing = "syncing weights to an engine";
 
+// Parameters of one layer. A model has at most one of the first two groups.
+constexpr auto kJoinedBySglang = std::to_array<std::pair<std::string_view, std::string_view>>(
+    {{"attention.q_down", "attention.kv_down"},
+     {"attention.q_down", "attention.kv"},
+     {"compressor.kv", "compressor.gate"},
+     {"indexer.kv", "indexer.gate"}});
+
+Layout served_layout(const Model& model) { return hf_layout(model, {.mtp = false}); }
+
 void require_released_names(const Source& source, const fs::path& folder, std::string_view remedy) {
   const Model& model = source.model();
-  std::set<std::string> released;
-  for (const ExpertForm form : {ExpertForm::kSaved, ExpertForm::kPacked}) {
-    for (const StoredTensor& tensor : hf_layout(model, {form})) released.insert(tensor.name);
+  std::set<std::pair<std::string, bool>> released;  // With whether it is transposed.
+  for (const ExpertForm form : {ExpertForm::kSaved, ExpertForm::kPacked, ExpertForm::kApart}) {
+    for (const StoredTensor& tensor : hf_layout(model, {form})) {
+      released.emplace(tensor.name, tensor.pieces.front().transposed());
+    }
   }
   for (const StoredTensor& tensor : source.layout()) {
-    if (tensor.replica || released.contains(tensor.name)) continue;
-    if (tensor.pieces.front().parameter == model.embedding()) {
+    // A server's own model skips multi-token prediction under any name.
+    const size_t first = tensor.pieces.front().parameter;
+    if (tensor.replica || first == Piece::kPadding || model[first].is_mtp()) continue;
+    const bool transposed = tensor.pieces.front().transposed();
+    if (released.contains({tensor.name, transposed})) continue;
+    if (released.contains({tensor.name, !transposed})) {
+      fail("{} holds '{}' the other way round from what engines load; use update", folder.string(),
+           tensor.name);
+    }
+    if (first == model.embedding()) {
       fail("{} holds its tied embedding only as {}; {}", folder.string(), tensor.name, remedy);
     }
     fail("{} holds '{}', a name that engines may drop silently; {}", folder.string(), tensor.name,
@@ -56,6 +74,7 @@ void require_no_other_tensors(const Source& source, const fs::path& folder,
 
 std::string method_in(const Json& config) {
   const Json* settings = find_value(config, "quantization_config");
+  if (settings == nullptr) settings = find_value(text_config(config), "quantization_config");
   if (settings == nullptr || settings->empty()) return "";
   return optional_value<std::string>(*settings, "quant_method").value_or("an unnamed method");
 }
@@ -125,15 +144,41 @@ std::string_view Offer::how_to_decode() const {
 
 std::string Offer::quantization() const { return codec_ ? codec_->name : ""; }
 
-bool Offer::has_whole_layer_experts() const {
+bool Offer::has_interleaved_experts() const {
   const ExpertRows* rows = model_->family(kSyncing).find(ExpertForm::kSaved);
-  const auto is_of_one = [](const Place& place) {
-    return place.names.find("{}") != std::string_view::npos;
-  };
-  return rows != nullptr && std::ranges::none_of(rows->places, is_of_one);
+  return rows != nullptr && std::ranges::any_of(rows->places, &Place::alternating);
 }
 
-bool Offer::has_low_rank_queries() const { return model_->settings()[kQueryRank] > 0; }
+bool Offer::breaks_vllm_reload() const { return reloom::breaks_vllm_reload(model_->settings()); }
+
+bool Offer::has_router_norms() const {
+  return std::ranges::count(model_->parameters(), "router.norm", &Parameter::local_name) > 0;
+}
+
+std::vector<std::vector<std::string>> Offer::joined_tensors() const {
+  std::map<size_t, std::string> names;
+  for (const StoredTensor& tensor : served_layout(*model_)) {
+    names[tensor.pieces.front().parameter] = tensor.name;
+  }
+  std::vector<std::vector<std::string>> groups;
+  for (int layer = 0; layer < model_->layers(); ++layer) {
+    for (const auto& [one, other] : kJoinedBySglang) {
+      const auto first = model_->find(layer, one);
+      const auto second = model_->find(layer, other);
+      if (first && second) groups.push_back({names.at(*first), names.at(*second)});
+    }
+  }
+  return groups;
+}
+
+std::vector<std::string> Offer::unbounded_tensors() const {
+  std::vector<std::string> names;
+  for (const StoredTensor& tensor : served_layout(*model_)) {
+    const size_t first = tensor.pieces.front().parameter;
+    if (first != Piece::kPadding && (*model_)[first].unbounded) names.push_back(tensor.name);
+  }
+  return names;
+}
 
 std::map<std::string, Offer::Planes> Offer::packed_tensors() const {
   std::map<std::string, Planes> packed;
@@ -162,9 +207,14 @@ void Offer::require_served(Json config, const std::string& model_type, std::stri
   }
   if (method.empty()) method = method_in(config);
   config.erase("quantization_config");
+  if (find_value(config, "text_config") != nullptr) {
+    config["text_config"].erase("quantization_config");
+  }
+  // A server keeps the towers that are not sent.
+  Settings served = read_config(config);
+  served.set(kTextAlone, model_->settings()[kTextAlone]);
   std::vector<std::string> differences;
-  for (const auto& [setting, there, here] :
-       compare_settings(read_config(config), model_->settings())) {
+  for (const auto& [setting, there, here] : compare_settings(served, model_->settings())) {
     differences.push_back(fmt::format("{} is {} there and {} here", setting, there, here));
   }
   if (!differences.empty()) {
@@ -185,20 +235,9 @@ void Offer::require_served(Json config, const std::string& model_type, std::stri
 }
 
 void Offer::require_vllm_settings() const {
-  constexpr double kReleasedEps = 1e-5;
-  constexpr double kReleasedLimit = 7;
-  const Settings& settings = model_->settings();
-  if (!settings[kSinks] || !settings[kClamped]) return;
-  Settings built_in = settings;
-  built_in.set(kNormEps, kReleasedEps);
-  built_in.set(kSwiGluLimit, kReleasedLimit);
-  PerLayer types;
-  for (int layer = 0; layer < model_->layers(); ++layer)
-    types.push_back(layer % 2 == 0 ? kSlidingAttention : kFullAttention);
-  built_in.set(kLayerTypes, types);
-  built_in.foreign.erase("swiglu_alpha");
-  for (const auto& [setting, ours, theirs] : compare_settings(settings, built_in)) {
-    fail("vLLM's GPT-OSS ignores {}, and would not use this model's {}", setting, ours);
+  for (const auto& [setting, ours, theirs] : ignored_by_vllm(model_->settings())) {
+    fail("vLLM's {} ignores {}, and would not use this model's {}",
+         model_->family(kSyncing).class_name, setting, ours);
   }
 }
 

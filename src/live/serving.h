@@ -2,6 +2,7 @@
 
 #include <map>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "open/shards.h"
@@ -22,9 +23,15 @@ class Offer {
   // The codec's name, or nothing.
   [[nodiscard]] std::string quantization() const;
   [[nodiscard]] bool from_disk() const { return from_disk_; }
-  // Whether one tensor holds all of a layer's experts.
-  [[nodiscard]] bool has_whole_layer_experts() const;
-  [[nodiscard]] bool has_low_rank_queries() const;
+  // Whether one tensor holds all of a layer's experts, with gate and up in turns.
+  [[nodiscard]] bool has_interleaved_experts() const;
+  [[nodiscard]] bool breaks_vllm_reload() const;
+  // Whether a router has a norm of its own.
+  [[nodiscard]] bool has_router_norms() const;
+  // The groups of tensors that SGLang joins within one request, and drops or rejects apart.
+  [[nodiscard]] std::vector<std::vector<std::string>> joined_tensors() const;
+  // Those that may hold infinities.
+  [[nodiscard]] std::vector<std::string> unbounded_tensors() const;
 
   using Planes = std::vector<std::pair<std::string, Dims>>;
   // The planes of each tensor that is quantized, by the name that its values have unquantized.

@@ -7,6 +7,7 @@
 
 #include "base/text.h"
 #include "containers/dcp.h"
+#include "layouts/hf.h"
 #include "layouts/shard.h"
 #include "models/tensor_names.h"
 #include "open/carried_names.h"
@@ -40,18 +41,27 @@ Container read_renamed(const fs::path& folder,
 
 // What a trainer put in front of the model's names, such as "app.model.". Empty if no key is the
 // model's.
-std::optional<std::string> model_prefix(const fs::path& folder, std::span<const DcpKey> keys) {
-  constexpr std::string_view kLandmark = "model.norm.weight";
-  std::vector<std::string> prefixes;
-  for (const DcpKey& key : keys) {
-    const std::string name = unwrapped_name(key.outer + key.name);
-    if (name == kLandmark || name.ends_with(fmt::format(".{}", kLandmark))) {
-      prefixes.push_back(name.substr(0, name.size() - kLandmark.size()));
+std::optional<std::string> model_prefix(const fs::path& folder, std::span<const DcpKey> keys,
+                                        const Model& model) {
+  std::vector<std::string> landmarks = hf_spellings(model, model.index("final_norm"));
+  // One spelling may end with another.
+  std::ranges::sort(landmarks, std::greater{}, [](const std::string& name) { return name.size(); });
+  for (const std::string& landmark : landmarks) {
+    const bool is_bare = std::ranges::count(landmark, '.') == 1;
+    std::vector<std::string> prefixes;
+    for (const DcpKey& key : keys) {
+      const std::string name = unwrapped_name(key.outer + key.name);
+      // A layer may have a norm of that name too.
+      if (is_bare && split_at_layer(name)) continue;
+      if (name == landmark || name.ends_with("." + landmark)) {
+        prefixes.push_back(name.substr(0, name.size() - landmark.size()));
+      }
     }
+    std::ranges::sort(prefixes);
+    if (prefixes.size() > 1) fail_several(folder, prefixes);
+    if (!prefixes.empty()) return prefixes.front();
   }
-  std::ranges::sort(prefixes);
-  if (prefixes.size() > 1) fail_several(folder, prefixes);
-  return prefixes.empty() ? std::nullopt : std::optional(prefixes.front());
+  return std::nullopt;
 }
 
 bool is_trainer_state(std::string_view name, std::string_view prefix) {
@@ -141,8 +151,9 @@ std::string wrappers_prefix(const fs::path& folder, std::span<const DcpKey> keys
 
 }  // namespace
 
-std::optional<Container> read_dcp_of_family(const fs::path& folder, Checkpoint& checkpoint) {
-  const auto prefix = model_prefix(folder, list_dcp_tensors(folder));
+std::optional<Container> read_dcp_of_family(const fs::path& folder, const Model& model,
+                                            Checkpoint& checkpoint) {
+  const auto prefix = model_prefix(folder, list_dcp_tensors(folder), model);
   if (!prefix) return std::nullopt;
   const auto rename = [&](std::string_view key) -> std::optional<std::string> {
     const std::string name = unwrapped_name(key);

@@ -8,8 +8,9 @@
 // counted in the checkpoint, and the rest gets the model's own names.
 namespace reloom {
 
-// By a name that every family has. Empty if no key is the model's.
-std::optional<Container> read_dcp_of_family(const fs::path& folder, Checkpoint& checkpoint);
+// By the name of the model's final norm. Empty if no key is the model's.
+std::optional<Container> read_dcp_of_family(const fs::path& folder, const Model& model,
+                                            Checkpoint& checkpoint);
 
 // By how the saved dicts were nested.
 Container read_dcp_of_carried(const fs::path& folder, Checkpoint& checkpoint);

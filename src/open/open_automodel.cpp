@@ -108,9 +108,12 @@ std::optional<Checkpoint> open_automodel(const fs::path& path, const Supplied& s
   std::optional<Container> container;
   if (sharded) {
     container = read_rank_shards(folder);
+  } else if (reason.empty()) {
+    const Model model =
+        in_context(config->origin, [&] { return Model(read_config(config->values)); });
+    container = read_dcp_of_family(folder, model, checkpoint);
   } else {
-    container = reason.empty() ? read_dcp_of_family(folder, checkpoint)
-                               : read_dcp_of_carried(folder, checkpoint);
+    container = read_dcp_of_carried(folder, checkpoint);
   }
   if (!container) return std::nullopt;
   note_training_state(*saved, checkpoint);

@@ -111,6 +111,11 @@ void CodecChoice::apply(Layout& layout) const {
   for (StoredTensor* tensor : chosen) {
     if (decodes) {
       tensor->codec = nullptr;
+    } else if (named_ && tensor->shape.size() > 2) {
+      fail(
+          "this family saves a layer's experts in one tensor, such as {}, which transformers does "
+          "not load in {}; leave out --quant",
+          tensor->name, named_->name);
     } else if (is_transposed(*tensor) && copied_planes(source_, *tensor).empty()) {
       fail(
           "quantized blocks cannot be transposed, as tensor {} is here; decode them first, with "

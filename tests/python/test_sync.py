@@ -109,15 +109,14 @@ def assert_refused(engine, folder, naming, disk_too=True, **options):
     assert changes(engine) == []
 
 
-def test_low_rank_queries_go_to_servers_that_keep_halves(start_engine, generations):
+@pytest.mark.parametrize("old", [False, True])
+def test_what_sglang_joins_arrives_in_one_request(start_engine, generations, old):
     first, second, _ = generations("deepseek-v3")
     assert read_config(first)["q_lora_rank"]
-    engine = start_engine(first)
+    engine = start_engine(first, old=old)
     with client_of(engine, bucket_size=1) as client:
         client.update(reloom.open(second))
     assert engine.holds(second)
-    for older in ({"old": True}, {"version": "0.5.23"}, {"version": None}):
-        assert_refused(start_engine(first, **older), second, "upgrade to 1.0.1", disk_too=False)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Compares a saved checkpoint with the live model that it should be. Rank 0 reads it."""
 
 import dataclasses
+import json
 import math
 import os
 import re
@@ -147,6 +148,8 @@ class Check:
         flat, shape = _tokens.flatten(
             _core.default_tokens(self._model) if input_ids is None else input_ids
         )
+        if input_ids is None:
+            flat = _without_placeholders(flat, json.loads(self._model.config()))
         ids = torch.tensor(flat, device=device).view(-1, shape[-1])
         seen = _probe.trace(self._model, modules, forward or modules[0], ids)
         self._lead(lambda: self._measure(seen, len(ids), flat, max_kl))
@@ -278,3 +281,11 @@ class Check:
             detail = f"{self._rerouted:.1%} of the live routers' choices are not the config's"
             return Finding("router", "config", detail)
         return None
+
+
+def _without_placeholders(ids: list[int], config: dict[str, Any]) -> list[int]:
+    """A multimodal model puts other values in place of the tokens that stand for an image."""
+    named = re.compile(r"(image|video|audio|placeholder)_token_(id|index)$")
+    taken = {value for key, value in config.items() if named.search(key)}
+    plain = min(set(range(len(taken) + 1)) - taken)
+    return [plain if token in taken else token for token in ids]

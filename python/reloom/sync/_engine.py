@@ -21,7 +21,7 @@ from reloom.sync._calls import run_all, start
 from reloom.sync._found import Found
 from reloom.sync._http import Server
 from reloom.sync._served import Config, Served
-from reloom.sync._sources import Bucket, source_of
+from reloom.sync._sources import Bucket, kept_together, source_of
 from reloom.sync._values import require_finite
 
 T = TypeVar("T")
@@ -143,7 +143,7 @@ class Engine(ABC):
                     model.pulse()
                     self._each("starting the update", self._begin)
             with model.together(), closing(buckets):
-                for bucket in buckets:
+                for bucket in kept_together(buckets, self._joined(model.offer())):
                     self._send(bucket, self._receive)
                     del bucket  # Or it would stay in memory while the next is filled.
             # Only now is it known that no rank failed.
@@ -242,10 +242,16 @@ class Engine(ABC):
                 f"{served.model_path!r}, is not an absolute path that can be read here; pass the "
                 "config that it was launched with as serves="
             )
-        return [config | served.overrides for config in (told, self._stated) if config]
+        return [
+            _served.overridden(config, served.overrides)
+            for config in (told, self._stated)
+            if config
+        ]
 
     def _config(self) -> Config:
-        return self._each("asking the engine", lambda s: self._configs(self._describe(s)))[0][0]
+        """The language model's."""
+        configs = self._each("asking the engine", lambda s: self._configs(self._describe(s)))
+        return _served.text_config(configs[0][0])
 
     def _dtypes(self, served: list[Served]) -> list[str]:
         return sorted({_served.dtype_of(one, self._configs(one)[0]) for one in served})
@@ -370,6 +376,10 @@ class Engine(ABC):
 
     def _recover(self, server: Server, found: Found) -> None:  # noqa: B027
         """Readies a server for new requests after any earlier failure. It may still be serving."""
+
+    def _joined(self, offer: Offer) -> list[list[str]]:
+        """The groups of tensors that must each arrive in one request."""
+        return []
 
     def _try_out(self, served: list[Served]) -> None:  # noqa: B027
         """Shows that a new group can carry a tensor, if joining does not. Changes no weight."""

@@ -63,11 +63,26 @@ def stated_config(config: Any) -> Config:
     return read_config(str(path.absolute())) or dict(json.loads(model_of(config).config()))
 
 
+def text_config(config: Config) -> Config:
+    return config.get("text_config") or config
+
+
+def overridden(config: Config, overrides: Config) -> Config:
+    """An override of a config within this one changes only the keys that it names."""
+    inner = {
+        key: overridden(config[key], value)
+        for key, value in overrides.items()
+        if key.endswith("_config") and isinstance(value, dict) and isinstance(config.get(key), dict)
+    }
+    return config | overrides | inner
+
+
 def dtype_of(served: Served, config: Config) -> str:
     """What the server casts weights to. Left to choose, SGLang takes f16 in place of f32."""
     if named := _DTYPES.get(str(served.dtype).removeprefix("torch.")):
         return named
-    stored = str(config.get("dtype") or config.get("torch_dtype"))
+    stated = [c.get(key) for c in (config, text_config(config)) for key in ("dtype", "torch_dtype")]
+    stored = str(next(filter(None, stated), None))
     return "bf16" if stored.endswith("bfloat16") else "f16"
 
 

@@ -1,7 +1,6 @@
 """SGLang's update protocol."""
 
 import json
-import re
 import time
 from collections.abc import Sequence
 from concurrent import futures
@@ -21,8 +20,6 @@ from reloom.sync._served import Served
 
 _FLUSH_RETRY_S = 0.1
 _HELD_S = 0.5
-# The first release whose DeepSeek keeps half of a fused weight until a later request has the rest.
-_OLDEST_FOR_LOW_RANK_QUERIES = (1, 0, 1)
 # Every loader skips this name.
 _TRIAL_TENSOR = "model.layers.0.self_attn.rotary_emb.inv_freq"
 # A draft model is not ours to overwrite. Versions without selectors ignore this.
@@ -78,11 +75,16 @@ class SGLang(Engine):
     def _refuse_known_faults(self, served: Served, offer: Offer) -> None:
         launch = served.details
         if (
-            offer.has_whole_layer_experts
+            offer.has_interleaved_experts
             and not offer.quantization
             and launch.get("ep_size", 1) > 1
         ):
             raise Error("SGLang cannot load bf16 GPT-OSS with ep_size above 1; launch it with TP")
+        if offer.has_router_norms:
+            raise Error(
+                "SGLang folds each router's scale into its norm at the first request, and would "
+                "keep the old one while reporting success; restart it on a converted folder"
+            )
         kernels, can_unpack = launch.get("moe_runner_backend"), launch["has_sessions"]
         if offer.quantization and not (can_unpack and kernels == "deep_gemm"):
             raise Error(
@@ -96,12 +98,6 @@ class SGLang(Engine):
             )
         if offer.from_disk:
             return
-        release = tuple(map(int, re.findall(r"\d+", str(launch.get("version")))[:3]))
-        if offer.has_low_rank_queries and release < _OLDEST_FOR_LOW_RANK_QUERIES:
-            raise Error(
-                "this SGLang drops a layer's q_a_proj and kv_a_proj_with_mqa, and reports success, "
-                "when they arrive in different requests; upgrade to 1.0.1, or use update_from_disk"
-            )
         # A worker's rank in the group is the offset plus its TP rank, so these would collide.
         replicas = 1 if launch.get("enable_dp_attention") else launch.get("dp_size", 1)
         for name, size in (("dp_size", replicas), ("pp_size", launch.get("pp_size", 1))):
@@ -110,6 +106,9 @@ class SGLang(Engine):
                     f"with {name} {size}, SGLang cannot join an update group; use "
                     "update_from_disk, or launch servers with TP alone"
                 )
+
+    def _joined(self, offer: Offer) -> list[list[str]]:
+        return offer.joined_tensors()
 
     def _state(self, server: Server) -> tuple[bool, str | None]:
         # Older versions lack /ready, and it also fails while a running server counts as unhealthy.

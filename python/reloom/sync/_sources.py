@@ -86,6 +86,23 @@ def _grouped(tensors: Iterator[tuple[str, Any]], limit: int) -> Iterator[Bucket]
     yield buckets.pop()
 
 
+def kept_together(buckets: Buckets, groups: Sequence[Sequence[str]]) -> Iterator[Bucket]:
+    """Holds a group's tensors back for the bucket that has the last of them."""
+    group_of = {name: tuple(group) for group in groups for name in group}
+    held: Bucket = []
+    for bucket in buckets:
+        bucket[:0] = held
+        names = {name for name, _ in bucket}
+        early = {name for name in names if not names.issuperset(group_of.get(name, ()))}
+        # Copies, since a bucket's memory may be used again.
+        held = [(name, tensor.clone()) for name, tensor in bucket if name in early]
+        bucket[:] = [entry for entry in bucket if entry[0] not in early]
+        if bucket:
+            yield bucket
+        del bucket
+    assert not held
+
+
 class Live:
     """Every rank gathers, and the first one talks to the engines."""
 

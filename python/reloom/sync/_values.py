@@ -18,7 +18,10 @@ def require_finite(
 ) -> None:
     """`held_in` has the dtypes to which the engines cast what they receive."""
     scales = {name for _, (name, _) in offer.packed_tensors().values()}
+    unbounded = set(offer.unbounded_tensors())
     for name, tensor in tensors:
+        if name in unbounded:
+            tensor = tensor.nan_to_num(math.nan, 0.0, 0.0)
         if tensor.is_floating_point():
             _require_room(name, magnitudes([tensor.view(-1)])[0], held_in)
         elif name in scales and tensor.max() > _LARGEST_SCALE:

@@ -72,8 +72,8 @@ class VLLM(Engine):
         if launch["device_config"].get("device") == "cpu":
             _require_repacking(launch)
         offer.require_vllm_settings()
-        if offer.has_whole_layer_experts:
-            _require_whole_gpt_oss_reload(launch)
+        if offer.breaks_vllm_reload:
+            _require_whole_reload(launch)
         if offer.from_disk:
             if launch["load_config"]["load_format"] == "dummy":
                 raise Error("with --load-format dummy, vLLM cannot reload from disk; use update")
@@ -234,16 +234,16 @@ def _release(server: Server) -> tuple[int, ...]:
     return tuple(int(part) for part in parts if part.isdecimal())
 
 
-def _require_whole_gpt_oss_reload(launch: Config) -> None:
+def _require_whole_reload(launch: Config) -> None:
     # "auto" may fall back to the layerwise reload, and does not tell.
     if launch["environment"].get("VLLM_RELOAD_MODE") == "direct":
         return
     if _has_extension(launch) and launch["release"] >= _OLDEST_FOR_EXTENSION:
         return
     raise Error(
-        "it would keep GPT-OSS's old experts or attention sinks, and report success. Launch vLLM "
-        f"0.29 or later with --worker-extension-cls {_EXTENSION}, or 0.34 or later with "
-        "VLLM_RELOAD_MODE=direct"
+        "it would keep this model's old experts or attention sinks and report success, or stop at "
+        f"its norms. Launch vLLM 0.29 or later with --worker-extension-cls {_EXTENSION}, or 0.34 "
+        "or later with VLLM_RELOAD_MODE=direct"
     )
 
 

@@ -1,12 +1,13 @@
 """Runs in vLLM's workers, and mends reloads that would succeed with wrong weights.
 
 For a layerwise reload, vLLM swaps each parameter for an empty placeholder, and keeps only what
-passes through the placeholder's loader. Its GPT-OSS copies whole-layer experts, and in some
-versions the attention sinks, straight into the placeholders, where they vanish.
+passes through the placeholder's loader. Its GPT-OSS copies whole-layer experts, and several
+models their attention sinks, straight into the placeholders, where they vanish.
 
 On the CPU, its kernels read packed copies of the weights, and a reload does not pack them all.
 """
 
+import functools
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -18,6 +19,7 @@ from reloom._error import Error
 Tensors = Iterable[tuple[str, torch.Tensor]]
 
 _EXPERTS = re.compile(r"(.+\.mlp\.experts)\.((?:gate_up|down)_proj(?:_bias)?)")
+_SINKS = re.compile(r"layers\.(\d+)\.\w*attn\.(?:sinks|attention_sink_bias|attn_sink)$")
 
 
 class VLLMWorker:
@@ -25,11 +27,14 @@ class VLLMWorker:
 
     def reloom_prepare_reload(self: Any) -> None:
         model = self.model_runner.get_model()
-        config = self.model_config.hf_config
-        if config.model_type == "gpt_oss" and not isinstance(model.load_weights, _WholeLoader):
-            tp_rank = self.rank % self.parallel_config.tensor_parallel_size
+        for parameter in model.parameters():
+            # The reload asks each loader for its name.
+            if isinstance(loader := getattr(parameter, "weight_loader", None), functools.partial):
+                vars(loader).setdefault("__name__", "weight_loader")
+        if _sinks_of(model) and not isinstance(model.load_weights, _WholeLoader):
+            ranks = self.parallel_config.tensor_parallel_size
             packed = self.model_config.quantization is not None
-            model.load_weights = _WholeLoader(model, tp_rank, packed)
+            model.load_weights = _WholeLoader(model, self.rank % ranks, ranks, packed)
         if self.device.type == "cpu":
             for layer in model.modules():
                 method = getattr(layer, "quant_method", None)
@@ -37,11 +42,22 @@ class VLLMWorker:
                     _ExpertPacker.install(method)
 
     def reloom_finish_reload(self: Any) -> None:
-        if self.device.type == "cpu" and self.model_config.hf_config.tie_word_embeddings:
-            # No tensor is loaded into a tied head, so nothing renews its packed copy.
-            head = self.model_runner.get_model().lm_head
-            if hasattr(head, "quant_method"):  # Only on the last pipeline stage.
+        configs = self.model_config.hf_config, self.model_config.hf_text_config
+        if self.device.type != "cpu" or not any(
+            getattr(config, "tie_word_embeddings", False) for config in configs
+        ):
+            return
+        # No tensor is loaded into a tied head, so nothing renews its packed copy.
+        for name, head in self.model_runner.get_model().named_modules(remove_duplicate=False):
+            # Only the last pipeline stage has a method.
+            if name.endswith("lm_head") and hasattr(head, "quant_method"):
                 head.quant_method.process_weights_after_loading(head)
+
+
+def _sinks_of(model: Any) -> dict[str, Any]:
+    """By their layer's number."""
+    named = model.named_parameters()
+    return {found[1]: sinks for name, sinks in named if (found := _SINKS.search(name))}
 
 
 class _ExpertPacker:
@@ -71,14 +87,11 @@ class _ExpertPacker:
 
 
 class _WholeLoader:
-    def __init__(self, model: Any, tp_rank: int, packed: bool) -> None:
-        self._load, self._tp_rank, self._packed = model.load_weights, tp_rank, packed
+    def __init__(self, model: Any, tp_rank: int, tp_size: int, packed: bool) -> None:
+        self._load, self._packed = model.load_weights, packed
+        self._tp_rank, self._tp_size = tp_rank, tp_size
         # The parameters that kernels read, which vLLM puts back at the end of every reload.
-        self._sinks = {
-            name.replace(".attn.", ".self_attn."): parameter
-            for name, parameter in model.named_parameters()
-            if name.endswith(".sinks")
-        }
+        self._sinks = _sinks_of(model)
         if any(sinks.is_meta for sinks in self._sinks.values()):
             raise Error("another client's update is still open; finish it, or restart the server")
         # Or vLLM would wrap this again to learn what was loaded.
@@ -89,8 +102,10 @@ class _WholeLoader:
 
     def _rerouted(self, weights: Tensors) -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in weights:
-            if (sinks := self._sinks.get(name)) is not None:
-                sinks.data.copy_(tensor.split(len(sinks))[self._tp_rank])
+            found = None if "mtp" in name.split(".") else _SINKS.search(name)
+            if found and found[1] in self._sinks:
+                own = tensor.chunk(self._tp_size)[self._tp_rank]
+                self._sinks[found[1]].data[: len(own)].copy_(own)  # Some kernels pad the heads.
             # MXFP4 experts, and single ones, do pass through the loaders.
             if not self._packed and (match := _EXPERTS.fullmatch(name)):
                 for index, expert in enumerate(tensor):

@@ -1,5 +1,6 @@
 """Replacements for transformers' experts modules, which show each expert's activations."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -146,6 +147,21 @@ class DecodedExperts(HookedExperts):
         if name == "down":
             return [out]
         return (out[:, ::2], out[:, 1::2]) if self._clamped else out.chunk(2, dim=-1)
+
+
+def layer_of_experts(name: str) -> int | None:
+    """If this is the name of a module of experts."""
+    found = re.search(r"\blayers\.(\d+)\.(?:\w+\.)?experts$", _core.unwrapped_name(name))
+    return int(found[1]) if found else None
+
+
+def expert_blocks(model: Any) -> dict[str, tuple[int, Any]]:
+    """For each module of experts, its layer's number and the module that holds it."""
+    return {
+        name: (layer, model.get_submodule(name.rpartition(".")[0]))
+        for name, _ in model.named_modules()
+        if (layer := layer_of_experts(name)) is not None
+    }
 
 
 def is_clamped(weights: Weights) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import types
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +14,7 @@ from reloom._error import Error
 from reloom._options import StrPath
 from reloom._weights import Weights
 from reloom.torch._blueprint import class_named_by, config_from, transformers_5
-from reloom.torch._experts import PackedExperts, is_clamped
+from reloom.torch._experts import PackedExperts, expert_blocks, is_clamped
 from reloom.torch._packed import ExpertStore
 from reloom.torch._source import (
     choose_dtype,
@@ -51,19 +52,14 @@ def load(
     model = _skeleton(weights, dtype, n_layers, attn_implementation)
     places = _device_map(model, device, device_map)
     packs = functools.cache(functools.partial(keeps_packed, weights, experts))
-    packed = {
-        number: layer.mlp
-        for number, layer in enumerate(model.model.layers)
-        if packs(_place(places, f"model.layers.{number}.mlp.experts"))
-        and hasattr(layer.mlp, "experts")
-    }
-    moe_layers = sum(hasattr(layer.mlp, "experts") for layer in model.model.layers)
-    require_update(weights, named, len(packed) == moe_layers)
+    blocks = expert_blocks(model)
+    packed = {name: each for name, each in blocks.items() if packs(_place(places, name))}
+    require_update(weights, named, len(packed) == len(blocks))
     if packed:
         store = ExpertStore(weights)
-        for number, mlp in packed.items():
-            mlp.experts = PackedExperts(mlp.experts, is_clamped(weights), store, number, dtype)
-            mlp.experts.requires_grad_(False)
+        for number, block in packed.values():
+            block.experts = PackedExperts(block.experts, is_clamped(weights), store, number, dtype)
+            block.experts.requires_grad_(False)
         model.save_pretrained = types.MethodType(save_pretrained, model)
     _fill(model, weights, dtype, places)
     _add_origin(model, weights)
@@ -141,19 +137,38 @@ def _skeleton(weights: Weights, dtype: torch.dtype, layers: int | None, attentio
     transformers = transformers_5()
     settings = weights.config
     for key in ("quantization_config", "auto_map", "torch_dtype"):
-        settings.pop(key, None)
+        for each in (settings, settings.get("text_config") or {}):
+            each.pop(key, None)
     # transformers may have the family's class under another model_type.
-    kind = class_named_by({"architectures": [_core.model_in(weights._core).class_name]})
-    settings["model_type"] = kind.config_class.model_type
+    description = _core.model_in(weights._core)
+    if settings["model_type"] not in transformers.CONFIG_MAPPING:
+        kind = class_named_by({"architectures": [description.class_name]})
+        settings["model_type"] = kind.config_class.model_type
     if settings["model_type"] == "mistral" and "layer_types" in settings:
         settings["model_type"] = "ministral"  # As transformers reads it from a folder.
     if layers is not None:
+        if not description.has_plain_layers:
+            raise Error(f"n_layers cannot cut {description.class_name}; load all its layers")
         _keep_layers(settings, layers)
-    config = transformers.AutoConfig.for_model(**settings)
+    config = config_from(transformers.CONFIG_MAPPING[settings["model_type"]], settings)
+    auto = "AutoModelForImageTextToText" if description.is_multimodal else "AutoModelForCausalLM"
     with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(
+        model = getattr(transformers, auto).from_config(
             config, dtype=dtype, attn_implementation=attention
         )
+    _compute_buffers(model)
+    return model
+
+
+def _compute_buffers(model: Any) -> None:
+    """Those that no checkpoint holds, such as RoPE's frequencies, as `from_pretrained` does."""
+    for tensor in model.state_dict(keep_vars=True).values():
+        tensor._is_hf_initialized = True
+    for module in model.modules():
+        for name in module._non_persistent_buffers_set:
+            if (buffer := module._buffers.get(name)) is not None:
+                module._buffers[name] = torch.empty_like(buffer, device="cpu")
+    model.initialize_weights()
 
 
 def _keep_layers(settings: dict[str, Any], layers: int) -> None:
@@ -208,24 +223,31 @@ def _fill(model: Any, weights: Weights, dtype: torch.dtype, places: Mapping[str,
     if dtype == torch.float16:
         wide.update(model._keep_in_fp32_modules or ())
     wanted = {
-        name: torch.float32 if any(f".{part}." in f".{name}." for part in wide) else dtype
-        for name in model.state_dict()
+        name: torch.float32
+        if tensor.dtype == torch.float32 or any(re.search(p.replace("*", ".*"), name) for p in wide)
+        else dtype
+        for name, tensor in model.state_dict().items()
     }
     tensors = {}
     for each in set(wanted.values()):
         names = {name for name, kind in wanted.items() if kind == each}
         for name, tensor in read_tensors(weights, "transformers", each, names.__contains__):
-            tensors[name] = tensor.to(_place(places, name))
-    if model.config.tie_word_embeddings:
-        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+            tensors[name] = tensor.to(
+                _place(places, name), each if tensor.is_floating_point() else None
+            )
+    for follower, name in model.all_tied_weights_keys.items():
+        tensors[follower] = tensors[name]
     expected = {name for name in _names(weights) if _is_kept(name, model)}
     if unmatched := sorted((wanted.keys() ^ tensors.keys()) | (expected - tensors.keys())):
         raise Error(f"this version of transformers has other tensors, such as {unmatched[0]}")
     model.load_state_dict(tensors, assign=True)
     model.tie_weights()
-    # Its frequencies are computed, and so far on the meta device.
-    rotary = type(model.model.rotary_emb)(model.config)
-    model.model.rotary_emb = rotary.to(tensors["model.embed_tokens.weight"].device)
+    for module in model.modules():
+        if module._non_persistent_buffers_set:
+            device = next(module.parameters(), model.get_input_embeddings().weight).device
+            for name in module._non_persistent_buffers_set:
+                if (buffer := module._buffers.get(name)) is not None:
+                    module._buffers[name] = buffer.to(device)
 
 
 def _names(weights: Weights) -> list[str]:
@@ -235,7 +257,7 @@ def _names(weights: Weights) -> list[str]:
 def _is_kept(name: str, model: Any) -> bool:
     """False in the layers that were cut off, and for packed matrices."""
     parts = name.split(".")
-    if parts[1] == "layers" and int(parts[2]) >= model.config.num_hidden_layers:
+    if name.startswith("model.layers.") and int(parts[2]) >= len(model.model.layers):
         return False
     if parts[-1] not in ("gate_up_proj", "down_proj"):
         return True

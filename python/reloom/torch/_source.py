@@ -40,6 +40,8 @@ def keeps_packed(weights: Weights, experts: str, device: Any) -> bool:
     model = _core.model_in(weights._core)
     if experts == "packed" and facts["moe_layers"] > 0:
         model.require_known_maths("packed experts", rope=False)
+        if not model.has_known_experts:
+            raise Error('this model\'s experts have another activation; use experts="decoded"')
     if experts != "auto":
         return experts == "packed" and facts["moe_layers"] > 0
     quantized = not set(facts["encodings"]) <= set(_DTYPES.values())

@@ -12,6 +12,7 @@ from reloom._ranks import bytes_of, headers_of, model_of
 from reloom._weights import Weights
 from reloom.torch._blueprint import Blueprint, saved_config
 from reloom.torch._carried import Carried, shared_memories
+from reloom.torch._experts import layer_of_experts
 from reloom.torch._packed import Frozen
 from reloom.torch._source import read_tensors
 
@@ -167,9 +168,7 @@ def add_generation_config(model: Any, description: _core.Model) -> None:
 def _require_own_places(model: Any) -> None:
     """Packed experts are taken from the checkpoint by their layer's number."""
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, Frozen) and _core.unwrapped_name(name).split(".")[2] != str(
-            module._layer
-        ):
+        if isinstance(module, Frozen) and layer_of_experts(name) != module._layer:
             raise Error(
                 f"{name} holds the packed experts of layer {module._layer}; to save a model whose "
                 'layers were moved, load it with experts="decoded"'

@@ -1,6 +1,9 @@
 // DeepSeek-V4 is released under the names of its makers' own code. transformers holds it under
 // others, and undoes only some of those when it saves: the further spellings here.
 
+#include <algorithm>
+#include <iterator>
+
 #include "models/families/deepseek_v4.h"
 #include "models/families/rows.h"
 
@@ -43,6 +46,33 @@ Places held_deepseek_v4_names() {
       {"mlp.experts.gate_up_proj", "experts.gate experts.up"},
       {"mlp.experts.down_proj", "experts.down"},
   });
+}
+
+// Automodel has transformers' names but for these, and multi-token prediction.
+Places automodel_deepseek_v4_names() {
+  Places names = {
+      {"self_attn.wq_a.*", "attention.q_down"},
+      {"self_attn.q_norm.*", "attention.q_down_norm"},
+      {"self_attn.wq_b.*", "attention.q_up"},
+      {"self_attn.wkv.*", "attention.kv"},
+      {"self_attn.sinks_param.weight", "attention.sinks"},
+      {"self_attn.wo_a.*", "attention.out_down"},
+      {"self_attn.wo_b.*", "attention.out"},
+      {"self_attn.compressor.wkv.*", "compressor.kv"},
+      {"self_attn.compressor.wgate.*", "compressor.gate"},
+      {"self_attn.compressor.ape_param.weight", "compressor.positions"},
+      {"self_attn.compressor.indexer.wq_b.*", "indexer.q"},
+      {"self_attn.compressor.indexer.wkv.*", "indexer.kv"},
+      {"self_attn.compressor.indexer.wgate.*", "indexer.gate"},
+      {"self_attn.compressor.indexer.ape_param.weight", "indexer.positions"},
+      {"hc_head.hc_fn", "mtp.last_mix"},
+      {"hc_head.hc_base", "mtp.last_mix.base"},
+      {"hc_head.hc_scale", "mtp.last_mix.read_scale"},
+      {"norm.*", "mtp.final_norm"},
+  };
+  std::ranges::copy(usual_experts().back().places, std::back_inserter(names));
+  std::ranges::copy(held_deepseek_v4_names(), std::back_inserter(names));
+  return names;
 }
 
 }  // namespace
@@ -109,7 +139,10 @@ std::vector<ExpertRows> deepseek_v4_experts() {
         {"ffn.experts.{}.w3.*", "experts.up"},
         {"ffn.experts.{}.w2.*", "experts.down"}}},
       {ExpertForm::kInMemory, std::move(held),
-       std::array<Stem, kTowers>{{{.layers = "layers.", .root = "model."}, {.layers = "mtp."}}}}};
+       std::array<Stem, kTowers>{{{.layers = "layers.", .root = "model."}, {.layers = "mtp."}}}},
+      {ExpertForm::kAutomodel, automodel_deepseek_v4_names(),
+       std::array<Stem, kTowers>{
+           {{.layers = "layers.", .root = "model."}, {.layers = "mtp.layers."}}}}};
 }
 
 }  // namespace reloom::family

@@ -11,13 +11,17 @@
 namespace reloom::family {
 namespace {
 
-// The further spellings are transformers', which undoes only some of its renaming when it saves.
+// The further spellings are Automodel's, and transformers', which undoes only some of its renaming
+// when it saves.
 Places released_kimi_names() {
-  Places names = {{"embed_tokens.*", "embedding"},
-                  {"norm.*", "final_norm"},
-                  {"/language_model.lm_head.* /lm_head.*", "head"},
-                  {"vision_tower.patch_embed.proj.* vision_tower.encoder.patch_embed.proj.*",
-                   "vision.patches"}};
+  Places names = {
+      {"embed_tokens.*", "embedding"},
+      {"norm.*", "final_norm"},
+      {"/language_model.lm_head.* /lm_head.* /model.language_model.lm_head.*", "head"},
+      {"vision_tower.patch_embed.proj.* vision_tower.encoder.patch_embed.proj.*", "vision.patches"},
+      {"mm_projector.pre_norm.* multi_modal_projector.pre_norm.*", "vision.projector.norm"},
+      {"mm_projector.proj.0.* multi_modal_projector.linear_1.*", "vision.projector.in"},
+      {"mm_projector.proj.2.* multi_modal_projector.linear_2.*", "vision.projector.out"}};
   std::ranges::copy(moon_vision_names(), std::back_inserter(names));
   return usual_names(std::move(names));
 }
@@ -58,7 +62,8 @@ Family kimi_k25() {
   kimi.beyond = beyond_kimi_k25;
   kimi.hf = released_kimi_names();
   kimi.experts.insert(kimi.experts.begin() + 1, held_kimi_names());
-  kimi.stems = {{{.layers = "layers. blocks.", .root = "language_model.model. model."},
+  kimi.stems = {{{.layers = "layers. blocks.",
+                  .root = "language_model.model. model. model.language_model.model."},
                  {},
                  {.layers = "vision_tower.encoder.blocks.", .root = " model."}}};
   kimi.megatron.lacking_slime = "it has no model with this vision tower";

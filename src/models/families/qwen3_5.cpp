@@ -119,7 +119,8 @@ Family qwen3_5_moe_text() {
   family.defaults = R"({"num_key_value_heads": 2, "head_dim": 256, "max_position_embeddings": 32768,
                         "rms_norm_eps": 1e-6, "num_experts_per_tok": 8, "intermediate_size": 1})";
   family.config.push_back(qwen3_5_expert_keys());
-  family.experts = usual_experts();
+  family.config.push_back({key(kMtpFusedExperts).read});
+  family.experts = fused_experts(false);
   family.megatron.provider = kDeltaNetMoeProvider;
   family.presets = {{"tiny-qwen3.5-moe-text", kTinyDeltaNet, R"({
     "num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 48,
@@ -141,8 +142,6 @@ Family qwen3_5() {
 Family qwen3_5_moe() {
   Family family =
       qwen3_5_around(qwen3_5_moe_text(), "qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration");
-  family.config.push_back({key(kMtpFusedExperts).read});
-  family.experts = fused_experts(false);
   family.presets = {{"qwen3.5-35b-a3b", kReleasedQwen35, R"({"text_config": {
     "num_hidden_layers": 40, "hidden_size": 2048, "num_experts": 256, "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512}, "vision_config": {"out_hidden_size": 2048}})"},

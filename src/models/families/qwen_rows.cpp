@@ -220,24 +220,25 @@ std::string beyond_qwen(const Json& config) {
                                    "mtp_use_dedicated_embeddings": false})");
 }
 
+// The second spellings are those of Automodel's modules.
 Places qwen_names(Places own) {
   const Places rows = {
       {"embed_tokens.*", "embedding"},
       {"norm.*", "final_norm"},
       {"/lm_head.*", "head"},
-      {"mlp.shared_expert.gate_proj.*", "shared.gate"},
-      {"mlp.shared_expert.up_proj.*", "shared.up"},
-      {"mlp.shared_expert.down_proj.*", "shared.down"},
+      {"mlp.shared_expert.gate_proj.* mlp.shared_experts.gate_proj.*", "shared.gate"},
+      {"mlp.shared_expert.up_proj.* mlp.shared_experts.up_proj.*", "shared.up"},
+      {"mlp.shared_expert.down_proj.* mlp.shared_experts.down_proj.*", "shared.down"},
       {"mlp.shared_expert_gate.*", "shared.weigher"},
       {"linear_attn.conv1d.*", "delta.conv_q delta.conv_k delta.conv_v"},
-      {"linear_attn.A_log", "delta.a_log"},
-      {"linear_attn.dt_bias", "delta.dt_bias"},
+      {"linear_attn.A_log linear_attn._fp32_params.A_log", "delta.a_log"},
+      {"linear_attn.dt_bias linear_attn._fp32_params.dt_bias", "delta.dt_bias"},
       {"linear_attn.norm.*", "delta.out_norm"},
       {"linear_attn.out_proj.*", "delta.out"},
-      {"/mtp.pre_fc_norm_embedding.*", "mtp.embedding_norm"},
-      {"/mtp.pre_fc_norm_hidden.*", "mtp.hidden_norm"},
-      {"/mtp.fc.*", "mtp.merge"},
-      {"/mtp.norm.*", "mtp.final_norm"},
+      {"/mtp.pre_fc_norm_embedding.* enorm.*", "mtp.embedding_norm"},
+      {"/mtp.pre_fc_norm_hidden.* hnorm.*", "mtp.hidden_norm"},
+      {"/mtp.fc.* eh_proj.*", "mtp.merge"},
+      {"/mtp.norm.* final_layernorm.*", "mtp.final_norm"},
       // Where the rows of fused experts leave those of multi-token prediction.
       {"mlp.experts.{}.gate_proj.*", "experts.gate"},
       {"mlp.experts.{}.up_proj.*", "experts.up"},

@@ -1,6 +1,5 @@
 """Importing this lets NeMo Automodel run on a CPU. These are all the changes made to it."""
 
-import functools
 from unittest import mock
 
 import torch
@@ -13,9 +12,6 @@ with mock.patch("triton.autotune", lambda *args, **options: lambda kernel: kerne
 
 from nemo_automodel._transformers import auto_model
 from nemo_automodel.components.attention.flex_attention import FlexAttention
-from nemo_automodel.components.models.glm4_moe.model import Glm4MoeForCausalLM
-from nemo_automodel.components.models.gpt_oss.model import GptOssForCausalLM
-from nemo_automodel.components.models.qwen3_moe.model import Qwen3MoeForCausalLM
 
 CPU = torch.device("cpu")
 
@@ -25,8 +21,25 @@ torch.compiler.set_stance("force_eager")
 torch.cuda.current_device = lambda: 0
 _apply = auto_model.apply_model_infrastructure
 auto_model.apply_model_infrastructure = lambda **options: _apply(**options | {"device": CPU})
-for _model in (Glm4MoeForCausalLM, GptOssForCausalLM, Qwen3MoeForCausalLM):
-    _model.initialize_weights = functools.partialmethod(_model.initialize_weights, CPU)
+
+
+class _NoGpu(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.device and args == ("cuda:0",):
+            return CPU
+        return function(*args, **kwargs or {})
+
+
+def _without_gpu(build):
+    def built(*arguments, **options):
+        with _NoGpu():
+            return build(*arguments, **options)
+
+    return classmethod(built)
+
+
+_loader = auto_model._BaseNeMoAutoModelClass
+_loader.from_pretrained = _without_gpu(_loader.from_pretrained.__func__)
 
 # It wraps this private method of FSDP2, which this torch has dropped and so never calls.
 FSDPParam.to_accumulated_grad_if_needed = None

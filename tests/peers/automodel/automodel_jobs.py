@@ -5,7 +5,8 @@ import automodel_cpu  # isort: skip  # noqa: F401
 import torch
 import torch.distributed as dist
 import transformers
-from nemo_automodel import NeMoAutoModelForCausalLM
+from nemo_automodel import NeMoAutoModelForCausalLM, NeMoAutoModelForImageTextToText
+from nemo_automodel._transformers.registry import MODEL_ARCH_MAPPING
 from nemo_automodel.components._peft.lora import PeftConfig
 from nemo_automodel.components.checkpoint.checkpointing import Checkpointer
 from nemo_automodel.components.checkpoint.config import CheckpointingConfig
@@ -21,6 +22,11 @@ from judges.tensors import read_config
 from reloom.distributed import LiveModel
 
 
+def has_own_model(folder):
+    """Otherwise Automodel trains transformers' model."""
+    return read_config(folder)["architectures"][0] in MODEL_ARCH_MAPPING
+
+
 class Run:
     """A model as a recipe builds it: on the meta device, then wrapped, sharded and filled."""
 
@@ -34,14 +40,17 @@ class Run:
         )
         attention = "flex" if read_config(folder)["model_type"] == "gpt_oss" else "sdpa"
         self.folder, self.peft, self.moe_mesh = folder, peft, setup.mesh_context.moe_mesh
-        self.model = NeMoAutoModelForCausalLM.from_pretrained(
+        multimodal = "text_config" in read_config(folder)
+        loader = NeMoAutoModelForImageTextToText if multimodal else NeMoAutoModelForCausalLM
+        self.model = loader.from_pretrained(
             str(folder),
             distributed_setup=setup,
             torch_dtype=dtype,
-            backend=BackendConfig(attn=attention),
+            **({"backend": BackendConfig(attn=attention)} if has_own_model(folder) else {}),
             peft_config=peft,
         )
-        assert hasattr(self.model, "state_dict_adapter"), "it fell back to transformers' model"
+        homes = [kind.__module__ for kind in type(self.model).__mro__]
+        assert any(".components.models." in home for home in homes) == has_own_model(folder)
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self.optimizer = torch.optim.AdamW(trained, lr=2e-3)
 
@@ -60,7 +69,8 @@ class Run:
 
     @torch.no_grad()
     def logits(self, ids):
-        return self.model.eval()(ids).logits
+        output = self.model.eval()(ids)
+        return getattr(output, "logits", output)
 
     def checkpointer(self, root, **options):
         config = CheckpointingConfig(
@@ -133,6 +143,18 @@ def load_live(rank, ids, source, **options):
     run.erase()
     LiveModel(run.model).load(source)
     return {"placements": run.placements(), "logits": run.logits(ids)}
+
+
+def exchange(rank, folder, other, out, has_experts):
+    """Loads `folder` and saves it, then takes `other` by each of Reloom's two ways."""
+    run = Run(folder, ep=2 if has_experts and has_own_model(folder) else 1)
+    live = LiveModel(run.model)
+    seen = {"loaded": live.fingerprint()}
+    run.save(out / "run", 0)
+    live.load(other)
+    run.save(out / "filled", 0)
+    run.checkpointer(out).load_model(run.model, str(out / "step/model"))
+    return seen | {"resumed": live.fingerprint()}
 
 
 def check(rank, out, steps, **options):

@@ -70,10 +70,10 @@ def train_adapter(model, folder, **settings):
     return adapted.eval()
 
 
-def assert_is_merge(folder, adapted):
+def assert_is_merge(folder, adapted, load=any_model.load):
     """The folder loads as PEFT's merge, with each side of a tied pair merged by itself."""
     for module in adapted.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             setattr(module, name, torch.nn.Parameter(parameter.detach().clone()))
     expected = adapted.merge_and_unload().state_dict()
-    torch.testing.assert_close(any_model.load(folder).state_dict(), expected, rtol=0, atol=1e-5)
+    torch.testing.assert_close(load(folder).state_dict(), expected, rtol=0, atol=1e-5)

@@ -42,6 +42,11 @@ class Case:
     shardings: tuple[str, ...] = ("1", "tp2-ep2", "pp2")
     """Any of tp, pp, ep and etp. A model with no experts ignores ep."""
 
+    not_in_vllm: str | None = None
+    """Why vLLM's CPU build cannot serve it rightly. Each type's first with no reason is served."""
+    not_in_automodel: str | None = None
+    """Why NeMo Automodel's own model cannot hold it on a CPU. Likewise."""
+
     def __str__(self):
         return self.name
 
@@ -56,10 +61,12 @@ def all_cases():
     return cases
 
 
-def first_cases():
+def first_cases(unless=None):
+    """Each type's first, of those that do not set the field `unless`."""
     firsts = {}
     for case in all_cases():
-        firsts.setdefault(case.model_type, case)
+        if not (unless and getattr(case, unless)):
+            firsts.setdefault(case.model_type, case)
     return list(firsts.values())
 
 

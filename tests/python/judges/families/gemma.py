@@ -277,13 +277,15 @@ CASES = [
         "mimo_v2_flash",
         _MIMO,
         release=_release_mimo,
+        not_in_vllm="it needs sliding_window_size, and ignores routed_scaling_factor",
         bridge_refusal="it needs sliding_window_size, which transformers reads as one more",
     ),
     # With a window beyond the prompt, since Megatron-Bridge's would be one token shorter.
     Case(
         "mimo-v2-flash-makers",
         "mimo_v2_flash",
-        _MIMO | {"sliding_window_size": 30, "n_group": 4, "topk_group": 2},
+        _MIMO
+        | {"sliding_window_size": 30, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.0},
         release=_release_mimo,
         corrections=("hidden_dropout", "moe_permute_fusion"),
     ),

@@ -65,6 +65,7 @@ _V4_OTHERWISE = (
     "output_layer_init_method",
     "seq_length",
 )
+_NO_SPARSE = "it has no sparse attention on a CPU"
 
 _TOWER = {
     "hidden_size": 24,
@@ -198,6 +199,7 @@ def _release_v4(tensors, config, draw):
 def _v4(name, changes, release=_respell_v4, **options):
     # Megatron runs its attention at a tensor parallel size of 1 only.
     options |= {"adjust": _fill_tables, "release": release, "shardings": ("1", "ep2", "pp2")}
+    options["not_in_vllm"] = "its AVX2 build has no kernels for this attention"
     mtp = "mtp_hybrid_override_pattern" if release is _release_v4 else "mtp_num_layers"
     corrections = (*_V4_OTHERWISE, mtp)
     return Case(name, "deepseek_v4", _V4 | changes, corrections=corrections, **options)
@@ -211,6 +213,7 @@ CASES = [
         _GLM5 | {"index_topk_freq": 2, "index_skip_topk_offset": 1},
         release=_release_glm5,
         corrections=_PLAIN_ROPE + _PORTABLE,
+        not_in_vllm=_NO_SPARSE,
     ),
     Case(
         "deepseek-v3.2",
@@ -218,6 +221,7 @@ CASES = [
         _INDEXED | {"rope_parameters": _YARN},
         release=_add_mtp,
         bridge_refusal="Megatron-Bridge has no DeepSeek-V3.2",
+        not_in_vllm=_NO_SPARSE,
     ),
     Case("kimi-k2.5", "kimi_k25", _KIMI, release=_release_kimi, cannot_build=_OWN_TOWER),
     _v4("deepseek-v4", {}, _release_v4),
@@ -240,6 +244,7 @@ CASES = [
         "glm_moe_dsa",
         _GLM5 | _SQUARE | _ODD_LAYERS | {"index_n_heads": 32, "index_head_dim": 32},
         corrections=_PLAIN_ROPE[1:] + _PORTABLE,
+        not_in_vllm=_NO_SPARSE,
     ),
     Case(
         "glm-5-irregular",
@@ -248,6 +253,7 @@ CASES = [
         | _OTHER_EPS
         | {"num_hidden_layers": 5, "index_topk_pattern": "FSFFS", "attention_bias": True},
         megatron_refusal="regular intervals",
+        not_in_vllm=_NO_SPARSE,
     ),
     Case(
         "kimi-k2.5-tied",

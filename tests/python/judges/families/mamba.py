@@ -161,14 +161,26 @@ CASES = [
         _HY3 | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
         megatron_refusal="biases",
     ),
-    Case("granite-moe", "granitemoe", _GRANITE, **_NO_GRANITE),
+    Case(
+        "granite-moe",
+        "granitemoe",
+        _GRANITE,
+        **_NO_GRANITE,
+        not_in_vllm="it drops attention's biases",
+    ),
     Case(
         "granite-moe-square",
         "granitemoe",
         _GRANITE | _SQUARE | {"tie_word_embeddings": True, "attention_bias": False},
         **_NO_GRANITE,
     ),
-    _nemotron("nemotron-h", {}, release=_release_nemotron(1), corrections=_ONE_GROUP),
+    _nemotron(
+        "nemotron-h",
+        {},
+        not_in_vllm="it has no ungated experts on a CPU",
+        release=_release_nemotron(1),
+        corrections=_ONE_GROUP,
+    ),
     _nemotron(
         "nemotron-h-dense",
         {"hybrid_override_pattern": "M-M*-M", "moe_latent_size": None},

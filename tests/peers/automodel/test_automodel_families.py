@@ -1,0 +1,32 @@
+"""Automodel's loader and checkpointer agree with Reloom on each family's names, at two ranks."""
+
+import dataclasses
+
+import pytest
+
+import reloom
+from judges import families, family_models
+
+
+def assert_holds(found, folder, built):
+    """Multi-token prediction may be left out, since Automodel has it for only some families."""
+    found, whole = found["parameters"], reloom.open(folder).fingerprint()["parameters"]
+    assert found in (whole, reloom.open(built.saved).fingerprint()["parameters"])
+
+
+@pytest.mark.parametrize("case", families.first_cases(unless="not_in_automodel"), ids=str)
+def test_weights_go_both_ways(launch, tmp_path, case):
+    first, second = (
+        family_models.build(dataclasses.replace(case, seed=n), tmp_path / str(n)) for n in (0, 1)
+    )
+    folder = tmp_path / "hf"
+    reloom.convert(first.folder, folder, "hf", fsync=False)
+    reloom.convert(first.folder, tmp_path / "step", "automodel", fsync=False)
+    has_experts = reloom.open(folder).describe()["moe_layers"] > 0
+    seen, _ = launch(
+        "exchange", folder=folder, other=second.folder, out=tmp_path, has_experts=has_experts
+    )
+    assert_holds(seen["loaded"], folder, first)
+    assert_holds(reloom.open(tmp_path / "run").fingerprint(), folder, first)
+    assert_holds(reloom.open(tmp_path / "filled").fingerprint(), second.folder, second)
+    assert_holds(seen["resumed"], folder, first)
