@@ -50,7 +50,8 @@ class Run:
             peft_config=peft,
         )
         homes = [kind.__module__ for kind in type(self.model).__mro__]
-        assert any(".components.models." in home for home in homes) == has_own_model(folder)
+        own = [home for home in homes if ".components.models." in home and ".common." not in home]
+        assert bool(own) == has_own_model(folder), homes
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self.optimizer = torch.optim.AdamW(trained, lr=2e-3)
 

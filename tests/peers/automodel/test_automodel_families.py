@@ -8,6 +8,18 @@ import reloom
 from judges import families, family_models
 
 
+def rounded(case, seed):
+    """Some of Automodel's models pass through bf16 whatever their dtype."""
+
+    def adjust(model, draw):
+        if case.adjust:
+            case.adjust(model, draw)
+        for tensor in model.state_dict().values():
+            tensor.copy_(tensor.bfloat16())
+
+    return dataclasses.replace(case, seed=seed, adjust=adjust)
+
+
 def assert_holds(found, folder, built):
     """Multi-token prediction may be left out, since Automodel has it for only some families."""
     found, whole = found["parameters"], reloom.open(folder).fingerprint()["parameters"]
@@ -16,9 +28,7 @@ def assert_holds(found, folder, built):
 
 @pytest.mark.parametrize("case", families.first_cases(unless="not_in_automodel"), ids=str)
 def test_weights_go_both_ways(launch, tmp_path, case):
-    first, second = (
-        family_models.build(dataclasses.replace(case, seed=n), tmp_path / str(n)) for n in (0, 1)
-    )
+    first, second = (family_models.build(rounded(case, n), tmp_path / str(n)) for n in (0, 1))
     folder = tmp_path / "hf"
     reloom.convert(first.folder, folder, "hf", fsync=False)
     reloom.convert(first.folder, tmp_path / "step", "automodel", fsync=False)

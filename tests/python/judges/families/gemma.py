@@ -271,6 +271,7 @@ CASES = [
         "gemma4-moe",
         _EXPERTS | _KEYS_AS_VALUES | {"use_bidirectional_attention": "vision"},
         _TOWERS | {"audio_config": None},
+        not_in_automodel="it multiplies per_expert_scale into the experts",
     ),
     Case(
         "mimo-v2-flash",
