@@ -15,6 +15,7 @@
 #include "layouts/megatron/layout.h"
 #include "layouts/mtp.h"
 #include "layouts/openai.h"
+#include "models/automodel_models.h"
 #include "save/casting.h"
 #include "save/unshifting.h"
 
@@ -149,7 +150,10 @@ void Arrangement::choose_layout(const Model& model, const Target& target,
                       .mtp = form_ == Form::kHf || form_ == Form::kAutomodel};
     if (form_ != Form::kEngine) options.experts = form_for_transformers(model);
     options.experts = codecs.expert_form().value_or(options.experts);
-    if (form_ == Form::kModule) options.experts = ExpertForm::kInMemory;
+    if (form_ == Form::kModule ||
+        (form_ == Form::kAutomodel && automodel_resumes_as_held(*model.settings().family))) {
+      options.experts = ExpertForm::kInMemory;
+    }
     layout_ = hf_layout(model, options);
     codecs.apply(layout_);
     return;
