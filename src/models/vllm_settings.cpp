@@ -26,6 +26,7 @@ constexpr auto kBuiltIntoVllm = std::to_array<BuiltIntoVllm>({
     {"glm4_moe_lite kimi_k25", R"({"attention_bias": false, "rope_interleave": true})"},
     {"glm_moe_dsa deepseek_v32", R"({"attention_bias": false})"},
     {"mimo_v2_flash", R"({"routed_scaling_factor": 1})"},
+    {"olmoe", R"({"rms_norm_eps": 1e-5, "attention_bias": false, "norm_topk_prob": false})"},
     {"qwen2_moe", R"({"qkv_bias": true, "use_sliding_window": false, "layer_types": null})"},
 });
 

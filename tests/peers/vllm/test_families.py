@@ -24,6 +24,8 @@ KERNEL_SIZES = {
     "linear_conv_kernel_dim": 4,
     "moe_intermediate_size": 96,
 }
+# vLLM's models of these types have this epsilon built in.
+BUILT_IN = {name: {"rms_norm_eps": 1e-5} for name in ("gpt_oss", "olmoe")}
 # On the mean error of log-probabilities.
 TOLERANCES = {"float32": 2e-5, "bfloat16": 0.05}
 # Images need a tokenizer and a processor, so the servers run without these.
@@ -39,6 +41,7 @@ def fitted(case, seed):
     config = dict(family_models.text_config(case.config))
     config |= {key: size for key, size in KERNEL_SIZES.items() if key in config}
     config["hidden_size"] = KERNEL_SIZES["head_dim"] * config["num_attention_heads"]
+    config |= BUILT_IN.get(case.model_type, {})
     rope = config.get("rope_parameters", {})
     if "mrope_section" in rope:
         pairs = int(config["head_dim"] * rope.get("partial_rotary_factor", 1)) // 2
