@@ -126,6 +126,7 @@ stub: package
 docs: configured
 	cmake --build build --target layouts_test
 	RELOOM_WRITE_DOCS=1 build/layouts_test --gtest_filter='Docs.*'
+	RELOOM_WRITE_DOCS=1 $(call python,test) -m pytest -q tests/python/test_judges_table.py
 
 clean:
 	rm -rf build build-lint build-address build-thread build-wheel dist

@@ -197,7 +197,8 @@ def test_the_table_of_names_is_what_the_families_have(run, fingerprint, tmp_path
             deeper = tmp_path / f"{preset}-mtp"
             run("sample", deeper, "--model", tmp_path / preset / "config.json", "--no-fsync")
             found |= fingerprint(deeper)["parameters"].keys()
-    assert {re.sub(r"\.\d+\.", ".N.", name).removesuffix(".bias") for name in found} == documented
+    owners = {re.sub(r"\.(bias|(in|out)put_(min|max))$", "", name) for name in found}
+    assert {re.sub(r"\.\d+\.", ".N.", name) for name in owners} == documented
     # A family without a tiny preset would escape that.
     refusal = run("verify", tmp_path / preset, "--carry", "--logits", code=2).stderr
     assert set(refusal.split("The families are ")[1].strip().split(", ")) == types
