@@ -45,6 +45,8 @@ Settings read_config(const Json& config, const Family& family) {
   keys.update(keys_of(config, family));
   Settings settings;
   settings.family = &family;
+  // Under it, transformers lets any family's tokens see those after them.
+  if (optional_value<bool>(keys, "is_causal") == false) settings.foreign["is_causal"] = "false";
   for (const ConfigRow& row : family.config) {
     if (row.read) row.read(keys, settings);
   }

@@ -101,6 +101,7 @@ def test_a_mistral_with_layer_types_slides_where_transformers_does(references, t
         ("mistral", {"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}}, "rope_scaling"),
         ("mixtral", {"hidden_act": "gelu"}, "hidden_act"),
         ("olmoe", {"clip_qkv": 0.5}, "clip_qkv"),
+        ("mistral", {"is_causal": False}, "is_causal"),
     ],
 )
 def test_foreign_maths_refuses_only_what_would_compute_it(tmp_path, name, settings, key):

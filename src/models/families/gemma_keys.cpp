@@ -161,7 +161,6 @@ ConfigRow gemma_keys() {
                  attention_bias(),
                  fixed(kQkNorm, true),
                  fixed(kActivation, std::string(kTanhGelu)),
-                 only("is_causal", "true"),
                  {read_gemma, write_gemma}});
 }
 

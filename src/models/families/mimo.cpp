@@ -50,7 +50,6 @@ Family mimo_v2_flash() {
                                     mlp_layer_types(),
                                     rope_by_layer_type(0.334),
                                     silu(),
-                                    only("is_causal", "true"),
                                     fixed(kLightMtp, true),
                                     fixed(kF32Router, true),
                                     only("scoring_func", R"("sigmoid")", true),

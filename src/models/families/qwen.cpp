@@ -64,7 +64,7 @@ Family qwen2_moe() {
                       "num_experts_per_tok": 4, "qkv_bias": true, "intermediate_size": 5632})",
       .config = {llama_keys(), window(even_below_limit), layer_types(has_sliding_layers),
                  key(kQkvBias, "qkv_bias"), qwen_expert_keys(), key(kNormalizeTopK),
-                 qwen_shared_keys(), only("is_causal", "true")},
+                 qwen_shared_keys()},
       .beyond = beyond_qwen,
       .hf = qwen_names(),
       .experts = usual_experts(),

@@ -122,8 +122,7 @@ ConfigRow delta_net_keys() {
                  key_or(kDeltaKeyHeads, 16), key_or(kDeltaKeyDim, 128),
                  key_or(kDeltaValueHeads, 32), key_or(kDeltaValueDim, 128),
                  key_or(kDeltaConvWidth, 4), ConfigRow{read_gate_type}, attention_bias(),
-                 fixed(kQkNorm, true), fixed(kOutputGate, true), fixed(kCentredNorms, true),
-                 only("is_causal", "true")});
+                 fixed(kQkNorm, true), fixed(kOutputGate, true), fixed(kCentredNorms, true)});
 }
 
 ConfigRow sectioned_rope_keys(std::optional<double> default_share, RopeSpelling spelling,
