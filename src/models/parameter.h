@@ -48,9 +48,10 @@ struct Parameter {
   Use use = Use::kRaw;
   bool bias = false;  // It has a value for each row of a matrix, whose use it shares.
   bool per_expert = false;
-  bool keep_f32 = false;   // Rounding it would change more than a little.
-  bool centred = false;    // A norm that multiplies by 1 plus its value.
-  bool unbounded = false;  // It may be zero or infinite throughout, as a bound or a gate may.
+  bool keep_f32 = false;     // Rounding it would change more than a little.
+  bool centred = false;      // A norm that multiplies by 1 plus its value.
+  bool may_be_zero = false;  // Throughout, as an offset is before training.
+  bool unbounded = false;    // A bound, which may be zero or infinite.
   Rotated rotated{};
   // The parameter that stands in for it in a checkpoint that lacks it.
   std::optional<size_t> original{};
@@ -66,6 +67,7 @@ struct Parameter {
   [[nodiscard]] bool is_matrix() const { return !bias && use <= Use::kMatrix; }
   [[nodiscard]] bool is_projection() const { return !bias && use == Use::kProjection; }
   [[nodiscard]] bool is_expert_matrix() const { return per_expert && is_matrix(); }
+  [[nodiscard]] bool needs_no_values() const { return centred || may_be_zero || unbounded; }
   [[nodiscard]] bool is_mtp() const { return tower == Tower::kMtp; }
   // Of the language model, and not of a tower that feeds it images or sound.
   [[nodiscard]] bool is_text() const { return tower <= Tower::kMtp; }

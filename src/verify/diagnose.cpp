@@ -21,7 +21,7 @@ double lowest_correlation(std::span<const Match> matches) {
 // Biases, sinks and centred norms may start at zero, and be trained from there.
 // A carried model does not say which are those.
 bool needs_values(const Model& model, const Parameter& parameter) {
-  if (parameter.centred || parameter.unbounded) return false;
+  if (parameter.needs_no_values()) return false;
   return model.is_carried() || parameter.is_matrix() ||
          (parameter.use == Use::kNorm && !parameter.bias);
 }

@@ -88,7 +88,7 @@ void report(const Parameter& parameter, const Flaws& flaws, const Condition& con
   if (condition.non_finite.count == 0)
     add_any(cause::kOutOfRange, condition.huge, fmt::format("beyond {:.0e}", kHuge));
   // Their zeros may be meant.
-  if (parameter.use == Use::kRaw || parameter.centred || parameter.unbounded) return;
+  if (parameter.use == Use::kRaw || parameter.needs_no_values()) return;
   std::vector<int64_t> zero;
   for (int64_t expert = 0; expert < parameter.size[kExpert]; ++expert) {
     if (!condition.non_zero[static_cast<size_t>(expert)]) zero.push_back(expert);

@@ -96,6 +96,16 @@ def test_it_is_named_and_undone(base, tmp_path, fault, noise):
     torch.testing.assert_close(mended, tuned.tensors, rtol=0, atol=tolerance)
 
 
+def test_an_offset_may_be_zero_but_not_infinite(base, tmp_path):
+    model = Stored.read(base("deepseek-v4"))
+    [key, *_] = [name for name in model.tensors if name.endswith("attn_sink")]
+    model.tensors[key].zero_()
+    assert reloom.verify(model.write(tmp_path / "zero")).same
+    model.tensors[key][0] = torch.inf
+    [finding] = reloom.verify(model.write(tmp_path / "infinite")).findings
+    assert finding.cause == "non_finite"
+
+
 def test_centred_norms_may_be_zero_and_train_from_there(base, tmp_path):
     model = Stored.read(base("qwen3.5-text"))
     fresh = model.map(lambda name, tensor: tensor * (not name.endswith("layernorm.weight")))

@@ -15,7 +15,8 @@ namespace {
 constexpr std::string_view kVisionKey = "vision_config";
 constexpr std::string_view kMergeKey = "merge_kernel_size";
 
-ConfigRow spelled_twice(const AnySetting& setting, std::string_view keys, SettingValue usual) {
+ConfigRow spelled_twice(const AnySetting& setting, std::string_view keys,
+                        const SettingValue& usual) {
   const ConfigRow row = key(setting, keys);
   return {[=](const Json& config, Settings& s) {
             const auto stated = [&](std::string_view name) {

@@ -105,7 +105,7 @@ void build_clipped_vision(const Settings& s, ModelBuilder& model) {
   }
   model.enter(Tower::kVision, kNoLayer);
   if (s[kSightStandardized]) {
-    model.tensor("vision.mean", {width}, Use::kVector).unbounded = true;
+    model.tensor("vision.mean", {width}, Use::kVector).may_be_zero = true;
     model.tensor("vision.scale", {width}, Use::kVector);
   }
   model.matrix("vision.projector", s[kHidden], width, {Use::kMatrix});
@@ -149,7 +149,7 @@ void build_conformer_layer(const Settings& s, ModelBuilder& model) {
     add_clipped(model, clips, name, s[kSoundHeads] * head, width);
   }
   model.matrix("mix.positions", s[kSoundHeads] * head, width, {Use::kMatrix});
-  model.tensor("mix.scale", {head}, Use::kVector).unbounded = true;
+  model.tensor("mix.scale", {head}, Use::kVector).may_be_zero = true;
   add_clipped(model, clips, "mix.out", width, width);
   add_clipped(model, clips, "conv.in", 2 * width, width);
   model.tensor("conv.taps", {width, 1, s[kSoundTaps]}, Use::kMatrix);

@@ -27,7 +27,7 @@ Rotated last_of_head(const Settings& s, int64_t head) {
 void add_f32_offsets(ModelBuilder& model, std::string_view name, const Dims& shape) {
   Parameter& offsets = model.tensor(name, shape, Use::kVector);
   offsets.keep_f32 = true;
-  offsets.unbounded = true;
+  offsets.may_be_zero = true;
 }
 
 // Where groups overlap, a token has one vector for the next group and then one for its own.

@@ -20,7 +20,7 @@ void build_stream_weights(const Settings& s, ModelBuilder& model, const std::str
   model.tensor(name, {rows, s[kStreams] * s[kHidden]}, Use::kMatrix).keep_f32 = true;
   Parameter& base = model.tensor(name + ".base", {rows}, Use::kVector);
   base.keep_f32 = true;
-  base.unbounded = true;  // It starts at zero.
+  base.may_be_zero = true;
   for (const std::string_view scale : scales) {
     model.tensor(fmt::format("{}.{}", name, scale), {1}, Use::kVector).keep_f32 = true;
   }

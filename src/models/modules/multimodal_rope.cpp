@@ -38,7 +38,8 @@ void write_section_fields(const Settings& s, Launch& launch) {
   }
   if (s[kRopeType] != "default") {
     launch.refusals.push_back(
-        fmt::format("rope_type is {}, but Megatron-Bridge's multimodal RoPE ignores any scaling but linear, which Reloom does not write for it",
+        fmt::format("rope_type is {}, but Megatron-Bridge's multimodal RoPE ignores any scaling "
+                    "but linear, which Reloom does not write for it",
                     s[kRopeType]));
   }
 }
