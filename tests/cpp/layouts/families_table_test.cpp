@@ -27,8 +27,10 @@ std::string further_layouts(const Model& model) {
   for (const auto& [name, flavor] : {std::pair{"megatron", MegatronFlavor::kMegatron},
                                      {"megatron-bridge", MegatronFlavor::kBridge},
                                      {"slime", MegatronFlavor::kSlime}}) {
-    const MegatronLaunch launch{flavor, default_layer_keys(model, flavor)};
-    attempt(name, [&] { check_megatron_can_run(model, launch); });
+    const MegatronFlavor asked = flavor;
+    attempt(name, [&] {
+      check_megatron_can_run(model, {asked, default_layer_keys(model, asked)});
+    });
   }
   attempt("hooked", [&] { hooked_config(model); });
   attempt("openai", [&] { openai_config(model); });

@@ -4,6 +4,7 @@
 #include "layouts/mtp.h"
 #include "layouts/openai.h"
 #include "models/config.h"
+#include "models/family.h"
 #include "models/modules/decoder.h"
 #include "models/presets.h"
 #include "support/testing.h"
@@ -67,6 +68,7 @@ TEST(MegatronRecords, TileEachTensor) {
   for (const std::string& name : preset_names()) {
     if (!name.starts_with("tiny")) continue;
     const Model model = preset(name);
+    if (!model.settings().family->megatron.lacking.empty()) continue;
     for (const LayerKeys keys : {LayerKeys::kStacked, LayerKeys::kPerLayer}) {
       if (layers_differ(model) && keys == LayerKeys::kStacked) continue;
       const Layout layout = megatron_layout(model, {.layer_keys = keys});

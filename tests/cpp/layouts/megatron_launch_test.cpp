@@ -101,6 +101,7 @@ TEST(MegatronLaunch, RunConfigStatesTheWholeModel) {
   for (const std::string& preset : preset_names()) {
     const Json config = find_preset(preset).value_or(Json());
     const Model model(read_config(config));
+    if (!model.settings().family->megatron.lacking.empty()) continue;
     const MegatronLaunch launch{MegatronFlavor::kBridge,
                                 default_layer_keys(model, MegatronFlavor::kBridge)};
     const auto stated = settings_from_run_config(bridge_run_config(model, config, launch), preset);
