@@ -1,4 +1,4 @@
-"""`make docs` runs this with RELOOM_WRITE_DOCS set, which writes the table and does not check it."""
+"""`make docs` runs this with RELOOM_WRITE_DOCS set, which writes the table."""
 
 import os
 from pathlib import Path
@@ -12,7 +12,7 @@ HEAD = "| Family | Megatron-Bridge | vLLM | NeMo Automodel |\n|---|---|---|---|\
 def in_bridge(cases):
     built = [case for case in cases if not case.megatron_refusal and not case.cannot_build]
     if not built:
-        return "No: " + (cases[0].cannot_build or "it has no Megatron layout")
+        return cases[0].cannot_build or "No: it has no Megatron layout"
     judged = "Tensors" if all(case.cannot_run for case in built) else "Logits and tensors"
     mapped = any(not case.bridge_refusal for case in built)
     return judged + (", against its own import" if mapped else ", from `run_config.yaml`")

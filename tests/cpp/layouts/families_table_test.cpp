@@ -40,7 +40,8 @@ std::string further_layouts(const Model& model) {
 std::string row_of(const Family& family) {
   std::vector<std::string> parts;
   for (const Module* module : family.modules) {
-    if (module != &modules::decoder()) parts.emplace_back(module->name);
+    const bool listed = std::ranges::count(parts, module->name) > 0;
+    if (module != &modules::decoder() && !listed) parts.emplace_back(module->name);
   }
   std::vector<std::string> presets;
   presets.reserve(family.presets.size());

@@ -89,7 +89,7 @@ _KIMI = {
     "vision_start_token_id": 152,
     "vision_end_token_id": 153,
 }
-_OWN_TOWER = "Megatron-Bridge builds its tower from the release's own code"
+_OWN_TOWER = "Only with a stand-in for its tower, which is the release's own code"
 
 _V4 = {
     "vocab_size": 160,
