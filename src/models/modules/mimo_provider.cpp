@@ -1,5 +1,6 @@
 // What MiMo-V2-Flash adds to attention, as Megatron-Bridge's provider states it.
 
+#include "base/error.h"
 #include "base/made_once.h"
 #include "models/module.h"
 #include "models/modules/two_layer_types.h"
