@@ -103,8 +103,12 @@ Value make_float(std::string_view big_endian) {
 // The stack machine that a pickle drives, with descriptions in place of objects.
 class Machine {
  public:
-  Machine(std::string_view bytes, Arena& arena, const Shortcut& shortcut)
-      : input_(bytes, "the pickle"), size_(bytes.size()), arena_(arena), shortcut_(shortcut) {}
+  Machine(std::string_view bytes, Arena& arena, std::vector<Value>& ids, const Shortcut& shortcut)
+      : input_(bytes, "the pickle"),
+        size_(bytes.size()),
+        arena_(arena),
+        ids_(ids),
+        shortcut_(shortcut) {}
 
   Value run() {
     Instruction next = next_instruction(input_);
@@ -193,7 +197,7 @@ class Machine {
       case Op::kFrozenSet:
         return gather(Kind::kTuple, close_mark());
       case Op::kBinPersId:
-        return gather(Kind::kPersistentId, 1);
+        return gather_persistent_id();
       case Op::kEmptyList:
       case Op::kEmptySet:
         return push_empty(Kind::kList);
@@ -273,6 +277,12 @@ class Machine {
     gather(Kind::kGlobal, 2);
   }
 
+  void gather_persistent_id() {
+    if (ids_.size() == kMaxStack) fail("the pickle refers to more than {} storages", kMaxStack);
+    gather(Kind::kPersistentId, 1);
+    ids_.push_back(stack_.back());
+  }
+
   void push_empty(Kind kind) {
     Value value = make_value(kind);
     value.sequence = arena_.make<Sequence>();
@@ -320,9 +330,9 @@ class Machine {
     drop(1);
   }
 
-  // Python numbers entries in order, so the memo is an array.
+  // Python numbers entries in order, so the memo is an array. Python 2 started at 1.
   void remember(size_t index) {
-    if (index > memo_size_) damaged("a memo entry is out of order");
+    if (index > std::max<size_t>(memo_size_, 1)) damaged("a memo entry is out of order");
     memo_size_ = std::max(memo_size_, index + 1);
     if (memo_.size() * kMemoPage < memo_size_) memo_.push_back(memo_pages_.make<Value>(kMemoPage));
     memo_[index / kMemoPage][index % kMemoPage] = top(1)[0];
@@ -336,6 +346,7 @@ class Machine {
   ByteReader input_;
   size_t size_;
   Arena& arena_;
+  std::vector<Value>& ids_;
   Shortcut shortcut_;
   std::vector<Value> stack_;
   std::vector<size_t> marks_;
@@ -347,6 +358,15 @@ class Machine {
 }  // namespace
 
 Document::Document(std::string bytes, const Shortcut& shortcut)
-    : bytes_(std::move(bytes)), root_(Machine(bytes_, arena_, shortcut).run()) {}
+    : bytes_(std::move(bytes)), root_(Machine(bytes_, arena_, persistent_ids_, shortcut).run()) {}
+
+std::string_view take_pickle(std::string_view& bytes) {
+  ByteReader input(bytes, "the pickle");
+  while (next_instruction(input).op != Op::kStop) {
+  }
+  const std::string_view taken = bytes.substr(0, bytes.size() - input.rest().size());
+  bytes = input.rest();
+  return taken;
+}
 
 }  // namespace reloom::pickle

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "containers/arena.h"
 #include "containers/pickle_value.h"
@@ -23,11 +25,17 @@ class Document {
 
   [[nodiscard]] const Value& root() const { return root_; }
   [[nodiscard]] size_t size() const { return bytes_.size(); }
+  // In the order of their opcodes.
+  [[nodiscard]] std::span<const Value> persistent_ids() const { return persistent_ids_; }
 
  private:
   std::string bytes_;
   Arena arena_;
+  std::vector<Value> persistent_ids_;
   Value root_;
 };
+
+// Takes the first of several pickles off the front of `bytes`.
+std::string_view take_pickle(std::string_view& bytes);
 
 }  // namespace reloom::pickle

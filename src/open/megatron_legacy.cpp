@@ -160,9 +160,7 @@ Checkpoint LegacyIteration::join(const ModelDescription& description) const {
     return join_shards(description, shards, [&](size_t shard, size_t tensor) {
       const StoredTensor& stored = shards[shard].shard->layout[tensor];
       Chunk chunk = containers[shard]->at(stored.name).chunks.front();
-      if (chunk.strides == row_major_strides(chunk.box.shape)) {
-        chunk.strides = {};
-      } else if (chunk.box.shape != stored.shape) {
+      if (!chunk.strides.empty() && chunk.box.shape != stored.shape) {
         fail("tensor {} is not contiguous", stored.name);
       }
       return chunk;
