@@ -151,10 +151,18 @@ std::vector<std::string> hf_spellings(const Model& model, size_t parameter) {
   return all;
 }
 
+bool is_rotary_table(std::string_view name) {
+  return name.find("rotary") != std::string_view::npos &&
+         (name.ends_with("cos_cached") || name.ends_with("sin_cached"));
+}
+
 std::string_view hf_set_aside_rule(std::string_view name) {
   if (name.ends_with("._extra_state")) return "extra state";
+  if (is_rotary_table(name)) return kRotaryTablesRule;
   // Older Llama files hold these. transformers recomputes them from the config.
-  return name.ends_with(".rotary_emb.inv_freq") ? "rotary frequencies" : "";
+  return name.find("rotary") != std::string_view::npos && name.ends_with("inv_freq")
+             ? "rotary frequencies"
+             : "";
 }
 
 }  // namespace reloom

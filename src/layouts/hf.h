@@ -29,6 +29,10 @@ StoredHfLayout stored_hf_layout(const Model& model, const HasTensor& has);
 // Every name that a checkpoint may have for a parameter's tensor.
 std::vector<std::string> hf_spellings(const Model& model, size_t parameter);
 
+// The cosines and sines of each position, which follow from the config.
+constexpr std::string_view kRotaryTablesRule = "rotary tables";
+bool is_rotary_table(std::string_view name);
+
 // The rule under which a tensor that is no weight is left out, or nothing.
 std::string_view hf_set_aside_rule(std::string_view name);
 

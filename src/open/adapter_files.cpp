@@ -9,7 +9,7 @@
 #include "checkpoint/hub.h"
 #include "checkpoint/inventory.h"
 #include "models/modules/decoder.h"
-#include "open/automodel_run.h"
+#include "open/saved_model.h"
 
 namespace reloom {
 namespace {
@@ -147,6 +147,7 @@ fs::path find_adapter(const fs::path& path, std::vector<std::string>& notes) {
       notes.push_back(
           fmt::format("used the adapter {}, {}", saved->folder.string(), saved->reason));
     }
+    notes.insert(notes.end(), saved->notes.begin(), saved->notes.end());
     return saved->folder;
   }
   if (is_present(path / kAdapterConfigFile)) return path;

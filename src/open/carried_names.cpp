@@ -7,44 +7,15 @@
 
 #include "base/text.h"
 #include "checkpoint/folder.h"
+#include "layouts/hf.h"
 #include "models/carried.h"
 #include "models/tensor_names.h"
+#include "open/state_names.h"
 
 namespace reloom {
 namespace {
 
 using NameSet = std::set<std::string, std::less<>>;
-
-// Each costs a pass, and no trainer nests more.
-constexpr int kMostPrefixes = 4;
-
-bool all_start_with(const Container& container, std::string_view prefix) {
-  return !container.empty() && container.begin()->first.starts_with(prefix) &&
-         container.rbegin()->first.starts_with(prefix);
-}
-
-// True if any name changed.
-template <typename Rename>
-bool rename_all(Container& container, Rename rename) {
-  Container renamed;
-  bool changed = false;
-  while (!container.empty()) {
-    auto node = container.extract(container.begin());
-    std::string name = rename(node.key());
-    changed |= name != node.key();
-    node.key() = std::move(name);
-    if (const auto result = renamed.insert(std::move(node)); !result.inserted) {
-      fail("it holds the tensor {} under two names", result.position->first);
-    }
-  }
-  container = std::move(renamed);
-  return changed;
-}
-
-bool remove_prefix(Container& container, std::string_view prefix) {
-  return all_start_with(container, prefix) &&
-         rename_all(container, [&](const std::string& name) { return name.substr(prefix.size()); });
-}
 
 // Names that a trainer's own model has, and no loader of Hugging Face folders.
 void refuse_trainers_own_names(const Container& container) {
@@ -198,50 +169,20 @@ void judge_other_names(const Container& container, const NameSet& base, const fs
 
 }  // namespace
 
-void remove_wrappers(Container& container, Checkpoint& checkpoint) {
-  bool changed = rename_all(container, [](std::string name) {
-    name.insert(0, ".");
-    for (const std::string_view part :
-         {"._orig_mod.", "._checkpoint_wrapped_module.", "._fsdp_wrapped_module."}) {
-      for (size_t at = name.find(part); at != std::string::npos; at = name.find(part, at)) {
-        name.erase(at, part.size() - 1);
-      }
-    }
-    return name.substr(1);
-  });
-  // Further in, this may be a name of the model's own.
-  for (int depth = 0; depth < kMostPrefixes && remove_prefix(container, "module."); ++depth) {
-    changed = true;
+void clean_carried_names(Container& container, const Json& config, Checkpoint& checkpoint) {
+  remove_wrappers(container, checkpoint);
+  refuse_unfinished_weights(container, config);
+  // A model with code of its own may be built so, and may load its tables.
+  if (config.contains("auto_map")) return;
+  const bool inner = !has_nested_config(config) && (container.contains("model.lm_head.weight") ||
+                                                    all_start_with(container, "model.model."));
+  if (inner && remove_prefix(container, "model.")) {
+    checkpoint.notes.emplace_back("'model.' is removed from the start of each name");
   }
-  if (changed) {
-    checkpoint.notes.emplace_back("what wrappers add to names, such as _orig_mod, is removed");
-  }
-  if (all_start_with(container, "base_model.model.")) {
-    fail(
-        "its names, such as {}, are those of a model inside PEFT's wrapper, which no loader takes. "
-        "Save the adapter with save_pretrained and give it with --lora, or merge it first",
-        container.begin()->first);
-  }
-}
-
-void refuse_unfinished_weights(const Container& container, const Json& config) {
-  // A model with code of its own may keep adapters apart, under names of its own.
-  const std::string_view factor = config.contains("auto_map") ? ".lora_A.default." : ".lora_A.";
-  const bool has_vocabulary = text_config(config).contains("vocab_size");
-  for (const auto& [name, tensor] : container) {
-    if (name.find(factor) != std::string::npos) {
-      fail(
-          "it holds a LoRA that is not merged, such as {}, and no loader applies that. Save the "
-          "adapter with save_pretrained and give it with --lora, or merge it first",
-          name);
-    }
-    if (has_vocabulary && tensor.shape.size() == 1 && is_embedding_name(name)) {
-      fail(
-          "{} has the shape {}, so it is ZeRO-3's placeholder or one rank's flat piece. Save the "
-          "model with its weights gathered",
-          name, to_string(tensor.shape));
-    }
-  }
+  const auto tables =
+      std::erase_if(container, [](const auto& entry) { return is_rotary_table(entry.first); });
+  if (tables > 0)
+    checkpoint.set_aside[std::string(kRotaryTablesRule)] = static_cast<int64_t>(tables);
 }
 
 void check_trainers_names(Container& container, const Json& config, const Supplied& supplied,

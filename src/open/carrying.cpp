@@ -113,8 +113,7 @@ std::string reason_not_to_decode(const fs::path& folder, const Container& contai
 void bind_carried(Checkpoint& checkpoint, Json config, Container container, SavedBy saved_by,
                   const std::string& reason, const Supplied& supplied) {
   in_context(checkpoint.path.string(), [&] {
-    remove_wrappers(container, checkpoint);
-    refuse_unfinished_weights(container, config);
+    clean_carried_names(container, config, checkpoint);
     if (saved_by == SavedBy::kTrainer)
       check_trainers_names(container, config, supplied, checkpoint);
   });

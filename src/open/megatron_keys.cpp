@@ -6,7 +6,7 @@
 #include "checkpoint/folder.h"
 #include "containers/dcp.h"
 #include "layouts/megatron/layout.h"
-#include "open/megatron_run.h"
+#include "open/saved_model.h"
 
 namespace reloom {
 namespace {
@@ -30,7 +30,7 @@ std::string_view remedy(const MegatronOptions& stored, const MegatronOptions& as
 }  // namespace
 
 void check_megatron_keys(const fs::path& path, const Model& model, const KeyRequest& request) {
-  const std::optional<MegatronIteration> iteration = find_megatron_iteration(path);
+  const std::optional<SavedModel> iteration = find_saved_model(path);
   if (!iteration || !is_present(iteration->folder / kDcpIndexFile)) return;
   const std::vector<std::string> keys =
       read_dcp(iteration->folder, [](std::string_view) { return false; }).unwanted;

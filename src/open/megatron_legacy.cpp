@@ -77,8 +77,9 @@ std::vector<MegatronPlace> places_of(std::string_view name, const MegatronParall
 
 bool is_legacy_iteration(const fs::path& folder) {
   return !is_present(folder / kDcpIndexFile) &&
-         std::ranges::any_of(list_folder(folder),
-                             [](const std::string& name) { return name.starts_with(kRankPrefix); });
+         std::ranges::any_of(list_folder(folder), [](const std::string& name) {
+           return name.starts_with(kRankPrefix) && !name.ends_with(".pt");
+         });
 }
 
 LegacyIteration::LegacyIteration(const fs::path& folder) : folder_(folder) {

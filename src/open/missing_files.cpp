@@ -11,7 +11,6 @@
 #include "containers/safetensors.h"
 #include "models/carried.h"
 #include "models/tensor_names.h"
-#include "open/automodel_run.h"
 #include "open/carried_names.h"
 #include "open/unindexed.h"
 

@@ -181,10 +181,9 @@ void open_legacy(const MegatronIteration& iteration, const Supplied& supplied,
 
 }  // namespace
 
-std::optional<Checkpoint> open_megatron(const fs::path& path, const Supplied& supplied) {
-  const std::optional<MegatronIteration> iteration = find_megatron_iteration(path);
-  if (!iteration) return std::nullopt;
-  const fs::path& folder = iteration->folder;
+Checkpoint open_megatron(const SavedModel& saved, const Supplied& supplied) {
+  const MegatronIteration iteration = iteration_of(saved);
+  const fs::path& folder = iteration.folder;
   if (supplied.carry) {
     fail("{} is Megatron's, so it needs its family and cannot be carried", folder.string());
   }
@@ -192,11 +191,8 @@ std::optional<Checkpoint> open_megatron(const fs::path& path, const Supplied& su
   checkpoint.path = folder;
   checkpoint.layout = "megatron";
   checkpoint.details["iteration"] = fs::canonical(folder).filename().string();
-  if (!iteration->reason.empty()) {
-    checkpoint.notes.push_back(fmt::format("using {} ({})", folder.string(), iteration->reason));
-  }
-  (is_legacy_iteration(folder) ? open_legacy : open_torch_dist)(*iteration, supplied, checkpoint);
-  share_vocabulary_with_mtp(checkpoint, iteration->config_folders, supplied);
+  (is_legacy_iteration(folder) ? open_legacy : open_torch_dist)(iteration, supplied, checkpoint);
+  share_vocabulary_with_mtp(checkpoint, iteration.config_folders, supplied);
   spell_mtp_like_base(checkpoint, supplied);
   return checkpoint;
 }

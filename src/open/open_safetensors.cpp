@@ -16,6 +16,7 @@
 #include "open/carrying.h"
 #include "open/missing_files.h"
 #include "open/opening.h"
+#include "open/state_names.h"
 #include "open/unindexed.h"
 
 namespace reloom {
@@ -29,17 +30,20 @@ std::vector<fs::path> weight_files(const fs::path& folder) {
   return files;
 }
 
+Container read_listed_files(const fs::path& folder) {
+  if (has_current_index(folder)) return read_sharded_safetensors(folder / kIndexFile);
+  const fs::path single = folder / kSingleWeightsFile;
+  return read_safetensors_files(is_present(single) ? std::vector{single} : weight_files(folder));
+}
+
 Container read_weights(const fs::path& folder) {
   const fs::path single = folder / kSingleWeightsFile;
-  if (!is_present(folder / kIndexFile)) {
-    return read_safetensors_files(is_present(single) ? std::vector{single} : weight_files(folder));
-  }
-  Container container = read_sharded_safetensors(folder / kIndexFile);
+  Container container = read_listed_files(folder);
   const auto in_single = [&](const Container::value_type& entry) {
     return fs::path(entry.second.chunks.front().blob->name()).filename() == kSingleWeightsFile;
   };
   // transformers would take the single file, and engines the index.
-  if (is_present(single) && std::ranges::none_of(container, in_single)) {
+  if (is_present(single) && !container.empty() && std::ranges::none_of(container, in_single)) {
     fail("{} holds two sets of weights: {}, and the shards that {} lists. Remove the stale one",
          folder.string(), kSingleWeightsFile, kIndexFile);
   }
@@ -148,6 +152,33 @@ bool is_safetensors_folder(const fs::path& folder) {
   return is_present(folder / kIndexFile) || !weight_files(folder).empty();
 }
 
+bool has_current_index(const fs::path& folder) {
+  if (!is_present(folder / kIndexFile)) return false;
+  if (!is_present(folder / kSingleWeightsFile)) return true;
+  const Json files = read_json_object(folder / kIndexFile).value("weight_map", Json::object());
+  return std::any_of(files.begin(), files.end(), [&](const Json& file) {
+    return !file.is_string() || is_present(path_inside(folder, file.get<std::string>()));
+  });
+}
+
+std::string lack_in_safetensors_folder(const fs::path& folder) {
+  const FileStamps unrecorded;
+  try {
+    if (has_current_index(folder)) {
+      for (const Json& file : read_json_object(folder / kIndexFile).value("weight_map", Json())) {
+        const auto name = json_as<std::string>(file, "weight_map");
+        if (!is_present(path_inside(folder, name))) return "it lacks " + name;
+      }
+    }
+    require_every_shard(folder, read_listed_files(folder));
+  } catch (const SystemError&) {
+    throw;  // The files may be fine.
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "";
+}
+
 bool has_fetched_weights(const fs::path& folder) {
   return is_safetensors_folder(folder) &&
          std::ranges::any_of(list_folder(folder), [&](const std::string& name) {
@@ -169,6 +200,11 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
   }
   const StatedSettings& describing = own ? *own : *config;
   Container container = read_weights(folder);
+  if (is_present(folder / kIndexFile) && !has_current_index(folder)) {
+    checkpoint.notes.push_back(
+        fmt::format("read {}, since none of the shards that {} lists is there", kSingleWeightsFile,
+                    kIndexFile));
+  }
   std::string reason = reason_to_carry(*config, supplied);
   if (reason.empty()) reason = reason_not_to_decode(folder, container, describing, config->values);
   if (!reason.empty()) {
@@ -194,6 +230,7 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
   const bool is_base = fs::equivalent(supplied.folder, folder, no_base);
   add_unindexed_weights(stated, {.takes_mtp = is_base, .leaves_rest = named}, container,
                         checkpoint);
+  if (!renamed) fit_names(stated, *config, container, checkpoint);
   set_aside_non_weights(container, checkpoint);
   const auto has = [&](std::string_view name) { return holds_tensor(declared, container, name); };
   const auto model = in_context(config->origin, [&] {

@@ -64,43 +64,48 @@ StatedSettings overlay(const StatedSettings& own, const StatedSettings& partial,
   return {partial.origin, values};
 }
 
-void refuse_export_at_root(const fs::path& root) {
-  const fs::path weights = root / (is_present(root / kIndexFile) ? kIndexFile : kSingleWeightsFile);
-  if (is_present(root / kTrackerFile)) {
-    fail(
-        "{} holds both safetensors and a Megatron run. Give the folder of the iteration that {} "
-        "names for the run, or {} for the safetensors",
-        root.string(), kTrackerFile, weights.string());
-  }
-  if (const auto step = step_named_by_latest(root)) fail_rivals(root, weights, root / *step);
-  refuse_rival_steps(root, weights);
-}
-
 [[noreturn]] void fail_unrecognised(const fs::path& folder) {
-  const std::vector<std::string> names = list_folder(folder);
-  const auto any = [&](std::string_view prefix, std::string_view suffix) {
-    return std::ranges::any_of(names, [&](const std::string& name) {
-      return name.starts_with(prefix) && name.ends_with(suffix);
-    });
-  };
-  if (any("pytorch_model", ".bin")) {
-    fail("{} holds pytorch_model.bin, which is not supported; save the model as safetensors",
-         folder.string());
-  }
-  if (any("adapter_config.json", "")) {
-    fail("{} holds an adapter, not a model; give the base model, and this with --lora",
-         folder.string());
-  }
-  if (any("", ".distcp")) {
-    fail(
-        "{} lacks {}, the index of its records. The save did not finish, or a copy left out "
-        "hidden files",
-        folder.string(), kDcpIndexFile);
+  const std::vector<NamedStep> steps = steps_in(Listing(folder));
+  if (!steps.empty()) {
+    fail("{} holds no weights, nor do its steps, such as {}. Their saves did not finish",
+         folder.string(), steps.front().name);
   }
   fail(
-      "{} holds no checkpoint that Reloom knows: expected {}, {}, Megatron's {} or Automodel's "
-      "model/",
-      folder.string(), kSingleWeightsFile, kIndexFile, kTrackerFile);
+      "{} holds no checkpoint that Reloom knows: expected {}, {}, pytorch_model.bin, or a "
+      "trainer's "
+      "save or run",
+      folder.string(), kSingleWeightsFile, kIndexFile);
+}
+
+Checkpoint open_saved(const SavedModel& saved, const Supplied& supplied) {
+  using Form = SavedModel::Form;
+  if (saved.form == Form::kAdapter) {
+    fail("{} holds an adapter, not a model; give the base model, and this with --lora",
+         saved.folder.string());
+  }
+  if (saved.form == Form::kMegatron) return open_megatron(saved, supplied);
+  if (saved.form == Form::kExport) {
+    Checkpoint checkpoint = open_safetensors_folder(saved.folder, supplied);
+    note_training_state(saved, checkpoint);
+    return checkpoint;
+  }
+  std::optional<Checkpoint> checkpoint = open_save(saved, supplied);
+  return checkpoint ? std::move(*checkpoint) : open_megatron(saved, supplied);
+}
+
+Checkpoint open_folder(const fs::path& folder, const Supplied& supplied) {
+  const std::optional<SavedModel> saved = find_saved_model(folder);
+  if (!saved) fail_unrecognised(folder);
+  try {
+    Checkpoint checkpoint = open_saved(*saved, supplied);
+    const std::vector<std::string> notes = saved->all_notes();
+    checkpoint.notes.insert(checkpoint.notes.begin(), notes.begin(), notes.end());
+    return checkpoint;
+  } catch (const Error& error) {
+    if (saved->rounded_copy.empty()) throw;
+    fail("{}. For the trainer's copy in 16 bits, give {}", error.what(),
+         saved->rounded_copy.string());
+  }
 }
 
 }  // namespace
@@ -108,8 +113,8 @@ void refuse_export_at_root(const fs::path& root) {
 std::vector<std::string> Supplied::tensor_names() const {
   std::vector<std::string> names;
   if (folder.empty()) return names;
-  if (const fs::path index = folder / kIndexFile; is_present(index)) {
-    const Json files = read_json_object(index).value("weight_map", Json::object());
+  if (has_current_index(folder)) {
+    const Json files = read_json_object(folder / kIndexFile).value("weight_map", Json::object());
     for (const auto& item : files.items()) names.push_back(item.key());
   } else if (const fs::path file = folder / kSingleWeightsFile;
              is_present(file) && !is_lfs_pointer(file)) {
@@ -217,30 +222,24 @@ Checkpoint open_checkpoint(const fs::path& path, const OpenOptions& options,
     }
     folder = folder.has_parent_path() ? folder.parent_path() : ".";
   }
-  const bool safetensors = is_safetensors_folder(folder);
-  if (safetensors && !named) refuse_export_at_root(folder);
-  std::optional<Checkpoint> checkpoint = safetensors
-                                             ? open_safetensors_folder(folder, supplied, named)
-                                             : open_automodel(folder, supplied);
-  if (!checkpoint) checkpoint = open_megatron(folder, supplied);
-  if (!checkpoint) fail_unrecognised(folder);
+  Checkpoint checkpoint =
+      named ? open_safetensors_folder(folder, supplied, true) : open_folder(folder, supplied);
   if (supplied.config && !config)
-    checkpoint->inputs.push_back(fs::absolute(supplied.config->origin));
-  if (!checkpoint->model().is_carried()) {
-    restore_towers(*checkpoint, supplied);
-    restore_mtp(*checkpoint, supplied);
+    checkpoint.inputs.push_back(fs::absolute(supplied.config->origin));
+  if (!checkpoint.model().is_carried()) {
+    restore_towers(checkpoint, supplied);
+    restore_mtp(checkpoint, supplied);
   }
   fs::path adapter;
   if (options.lora) {
-    adapter =
-        find_adapter(resolve_path_or_hub_id(*options.lora, options, false), checkpoint->notes);
-    checkpoint = merge_adapter(std::move(*checkpoint), adapter);
-    take_adapters_tokenizer(adapter, *checkpoint);
+    adapter = find_adapter(resolve_path_or_hub_id(*options.lora, options, false), checkpoint.notes);
+    checkpoint = merge_adapter(std::move(checkpoint), adapter);
+    take_adapters_tokenizer(adapter, checkpoint);
   }
-  if (!named) refuse_unmerged_adapter(*checkpoint, folder, adapter);
-  checkpoint->stamps = std::move(opened.stamps);
-  checkpoint->stamped = checkpoint->source;
-  return std::move(*checkpoint);
+  if (!named) refuse_unmerged_adapter(checkpoint, folder, adapter);
+  checkpoint.stamps = std::move(opened.stamps);
+  checkpoint.stamped = checkpoint.source;
+  return checkpoint;
 }
 
 }  // namespace reloom

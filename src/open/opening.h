@@ -5,6 +5,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "layouts/megatron/settings.h"
+#include "open/saved_model.h"
 
 namespace reloom {
 
@@ -55,17 +56,23 @@ void set_aside_non_weights(Container& container, Checkpoint& checkpoint);
 
 // Hugging Face, OpenAI and HookedTransformer folders.
 bool is_safetensors_folder(const fs::path& folder);
+// False also for an index that was left behind when one whole file replaced its shards.
+bool has_current_index(const fs::path& folder);
+// Why the files cannot be whole, or nothing.
+std::string lack_in_safetensors_folder(const fs::path& folder);
 // False also where only an index or Git LFS pointers were fetched.
 bool has_fetched_weights(const fs::path& folder);
 // If the user `named` the file of weights or the index, other weights beside it are no error.
 Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& supplied,
                                    bool named = false);
 
-// Empty unless `path` is a save of NeMo Automodel's, or a distributed checkpoint with Hugging
-// Face's names, or a run of either.
-std::optional<Checkpoint> open_automodel(const fs::path& path, const Supplied& supplied);
+// A trainer's state dict. Empty if it is a distributed checkpoint with other names than Hugging
+// Face's.
+std::optional<Checkpoint> open_save(const SavedModel& saved, const Supplied& supplied);
 
-// Empty if `path` is neither a Megatron iteration nor a root above one.
-std::optional<Checkpoint> open_megatron(const fs::path& path, const Supplied& supplied);
+// For an export that lies in a trainer's save.
+void note_training_state(const SavedModel& saved, Checkpoint& checkpoint);
+
+Checkpoint open_megatron(const SavedModel& saved, const Supplied& supplied);
 
 }  // namespace reloom

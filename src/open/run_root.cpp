@@ -1,7 +1,10 @@
 #include "open/run_root.h"
 
 #include <algorithm>
+#include <array>
 #include <chrono>
+#include <tuple>
+#include <utility>
 
 #include "base/checked.h"
 #include "base/text.h"
@@ -41,7 +44,7 @@ std::optional<int64_t> trained_steps(const fs::path& state) {
 // transformers' Trainer leaves its final model at the top, beside its steps.
 bool is_final(const fs::path& file, const Step& step, const fs::path& weights) {
   const fs::path root = file.parent_path();
-  if (const auto last = trained_steps(root / "trainer_state.json")) return *last >= step.number;
+  if (const auto last = trained_steps(root / kTrainerStateFile)) return *last >= step.number;
   if (step.kind != "checkpoint-") return false;
   constexpr auto kSlack = std::chrono::minutes(1);
   std::error_code absent;
@@ -50,28 +53,90 @@ bool is_final(const fs::path& file, const Step& step, const fs::path& weights) {
   return absent || is_hub_snapshot(root) || saved <= exported + kSlack;
 }
 
+// A link, a file that holds a name, or the folder itself where a copy followed the link. Only the
+// target's name counts, so that a run can be moved and a pointer cannot lead out of it.
+std::string name_in(const fs::path& pointer) {
+  std::error_code absent;
+  const bool is_link = fs::is_symlink(pointer, absent) && !is_file(pointer);
+  if (!is_link && is_folder(pointer)) return pointer.filename();
+  const fs::path target =
+      is_link ? fs::read_symlink(pointer) : fs::path(trim(read_file(pointer, 4 * kKiB)));
+  return (target / "").parent_path().filename();
+}
+
+// Megatron and slime count in iter_0000007, and verl and SkyRL in global_step_7.
+std::string step_counted_in(const fs::path& tracker) {
+  const fs::path root = tracker.parent_path();
+  const std::string text(trim(read_file(tracker, kKiB)));
+  const std::optional<int64_t> number = parse_count(text);
+  if (!number && text != "release") {
+    fail("{} should hold an iteration's number or 'release', but holds '{}'", tracker.string(),
+         text);
+  }
+  if (!number) return "release";
+  const std::string iteration = fmt::format("iter_{:07}", *number);
+  const std::string step = fmt::format("global_step_{}", *number);
+  if (is_folder(root / iteration) && is_folder(root / step)) {
+    fail_rivals(root, root / iteration, root / step);
+  }
+  const auto is_global = [](const std::string& name) { return name.starts_with("global_step_"); };
+  const bool global =
+      !is_folder(root / iteration) && std::ranges::any_of(list_folder(root), is_global);
+  return global ? step : iteration;
+}
+
 }  // namespace
 
-// Only the target's name counts, so that a run can be moved and a pointer cannot lead out of it.
-std::optional<std::string> step_named_by_latest(const fs::path& root) {
-  fs::path target;
-  if (std::error_code absent; fs::is_symlink(root / "LATEST", absent)) {
-    target = fs::read_symlink(root / "LATEST");
-  } else if (is_folder(root / "LATEST")) {
-    return "LATEST";  // A copy followed the link.
-  } else if (is_present(root / "LATEST")) {
-    target = std::string(trim(read_file(root / "LATEST", 4 * kKiB)));  // Git without links.
-  } else if (is_present(root / "LATEST.txt")) {
-    target = std::string(trim(read_file(root / "LATEST.txt", 4 * kKiB)));
-  } else {
-    return std::nullopt;
+std::optional<Pointer> read_pointer(const Listing& root, bool needed) {
+  struct Kind {
+    std::string_view file;
+    std::string (*read)(const fs::path&);
+  };
+  constexpr std::array<Kind, 5> kPointers = {{{"LATEST", name_in},
+                                              {"LATEST.txt", name_in},
+                                              {kTrackerFile, step_counted_in},
+                                              {"latest_ckpt_global_step.txt", step_counted_in},
+                                              {kDeepSpeedPointer, name_in}}};
+  std::optional<Pointer> found;
+  for (const auto& [file, read] : kPointers) {
+    // Automodel writes the second only where it cannot make the link.
+    if (!root.has(file) || (file == "LATEST.txt" && root.has("LATEST"))) continue;
+    const std::string name = read(root.folder / file);
+    if (name.empty() || name == "." || name == ".." || !is_folder(root.folder / name)) {
+      if (!needed) continue;
+      fail("{} names '{}', which is not there; give the folder of the step you want",
+           (root.folder / file).string(), name);
+    }
+    if (found && found->target != name) {
+      fail("{} holds two runs: {} names {}, and {} names {}. Give the one you want",
+           root.folder.string(), found->file, found->target, file, name);
+    }
+    if (!found) found = Pointer{file, name};
   }
-  const std::string name = (target / "").parent_path().filename().string();
-  if (name.empty() || name == "." || name == ".." || !is_folder(root / name)) {
-    fail("LATEST in {} names '{}', which is not there; give the folder of the step you want",
-         root.string(), target.string());
+  return found;
+}
+
+std::vector<NamedStep> steps_in(const Listing& root) {
+  std::vector<NamedStep> steps;
+  for (const std::string& name : root.names) {
+    const std::optional<Step> step = parse_step(name);
+    if (step && is_folder(root.folder / name)) steps.push_back({*step, name});
   }
-  return name;
+  // The others' names are also given to exports.
+  std::ranges::stable_sort(steps, {}, [](const NamedStep& each) {
+    const std::string_view kind = each.step.kind;
+    return std::tuple(kind != "step_", kind != "iter_", kind, -each.step.number);
+  });
+  return steps;
+}
+
+bool is_trainers_step(const Listing& folder) {
+  const auto is_step = [](const std::string& name) {
+    const std::optional<Step> step = parse_step(name);
+    return step && step->kind.starts_with("checkpoint");
+  };
+  return is_step(fs::weakly_canonical(folder.folder).filename()) ||
+         (folder.has(kTrainerStateFile) && std::ranges::none_of(folder.names, is_step));
 }
 
 void refuse_rival_steps(const fs::path& root, const fs::path& chosen, std::string_view settled) {

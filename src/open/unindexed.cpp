@@ -11,6 +11,7 @@
 #include "checkpoint/inventory.h"
 #include "containers/safetensors.h"
 #include "layouts/mtp.h"
+#include "open/opening.h"
 
 namespace reloom {
 namespace {
@@ -124,8 +125,7 @@ std::set<std::string> find_copies(const fs::path& folder, std::span<const std::s
 
 [[noreturn]] void fail_unindexed(const fs::path& folder, const std::string& name,
                                  std::string_view what) {
-  const fs::path read =
-      folder / (is_present(folder / kIndexFile) ? kIndexFile : kSingleWeightsFile);
+  const fs::path read = folder / (has_current_index(folder) ? kIndexFile : kSingleWeightsFile);
   fail("{} is not among the model's files, but {}. To leave it out, give {} as the source",
        (folder / name).string(), what, read.string());
 }

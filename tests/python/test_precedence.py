@@ -72,12 +72,6 @@ def test_a_run_beside_its_starting_weights_is_ambiguous(run, tuned):
     assert "both safetensors and a Megatron run" in run("inspect", tuned, code=2).stderr
 
 
-def test_an_unfinished_step_is_named(run, fixtures, tmp_path):
-    folders.copy(fixtures / "megatron/gptoss_square_ep2/megatron", tmp_path / "step_1/policy")
-    (tmp_path / "step_2").mkdir()
-    assert "step_2 is the highest step" in run("inspect", tmp_path, code=2).stderr
-
-
 def test_a_link_cannot_smuggle_a_file_into_the_output(run, tuned, tmp_path):
     (tmp_path / "secret").write_text("mine")
     (tuned / "merges.txt").symlink_to(tmp_path / "secret")

@@ -83,9 +83,14 @@ void emit(YAML::Emitter& out, const Json& value) {
 }  // namespace
 
 Json parse_yaml(std::string_view text) {
+  // yaml-cpp takes a carriage return for a line's end only before a line feed.
+  std::string lines(text);
+  for (size_t at = lines.find('\r'); at != std::string::npos; at = lines.find('\r', at + 1)) {
+    if (lines[at + 1] != '\n') lines[at] = '\n';
+  }
   try {
     std::int64_t budget = kMaxExpandedBytes;
-    return expand(YAML::Load(std::string(text)), 0, budget);
+    return expand(YAML::Load(lines), 0, budget);
   } catch (const YAML::Exception& error) {
     fail("not valid YAML: {} (line {})", error.msg, error.mark.line + 1);
   }
