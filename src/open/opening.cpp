@@ -65,6 +65,10 @@ StatedSettings overlay(const StatedSettings& own, const StatedSettings& partial,
 }
 
 [[noreturn]] void fail_unrecognised(const fs::path& folder) {
+  if (parse_step(fs::weakly_canonical(folder).filename().string())) {
+    fail("the step {} holds no weights. If its save did not finish, give an earlier step's folder",
+         folder.string());
+  }
   const std::vector<NamedStep> steps = steps_in(Listing(folder));
   if (!steps.empty()) {
     fail("{} holds no weights, nor do its steps, such as {}. Their saves did not finish",

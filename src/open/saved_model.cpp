@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <span>
 #include <utility>
 
 #include "base/text.h"
@@ -84,11 +85,15 @@ std::string lack_of(const SavedModel& saved) {
              : "";
 }
 
-// Trainer and Megatron write these last. People delete them too, so the step before is the measure.
-std::string lacking_mark(const fs::path& step, const SavedModel& saved, const fs::path& earlier) {
+// Trainer and Megatron write these last. People delete them too, so earlier steps are the measure.
+std::string lacking_mark(const fs::path& step, const SavedModel& saved,
+                         std::span<const NamedStep> earlier) {
   const fs::path inner = saved.folder.lexically_relative(step);
   for (const fs::path& mark : {fs::path(kTrainerStateFile), inner / kMegatronMarkerFile}) {
-    if (!is_present(step / mark) && is_present(earlier / mark)) {
+    const auto has_it = [&](const NamedStep& other) {
+      return is_present(step.parent_path() / other.name / mark);
+    };
+    if (!is_present(step / mark) && std::ranges::any_of(earlier, has_it)) {
       return fmt::format("it lacks {}, which is written last", mark.filename().string());
     }
   }
@@ -215,7 +220,7 @@ std::optional<SavedModel> choose_step(const Listing& listing, int levels) {
                        : found ? lack_of(*found)
                                : "it holds no weights";
     if (found && lack.empty() && has_earlier) {
-      lack = lacking_mark(step, *found, root / steps[index + 1].name);
+      lack = lacking_mark(step, *found, std::span(steps).subspan(index + 1));
     }
     if (found && lack.empty()) {
       refuse_rival_steps(root, found->folder);

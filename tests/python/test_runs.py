@@ -82,11 +82,12 @@ def test_an_unfinished_step_is_passed_over_unless_it_is_named(run, saves, tmp_pa
     old, new = (add_step(saves, tmp_path, layout, *step) for step in ((9, "old"), (10, "new")))
     next(new.glob(LAYOUTS[layout][3])).unlink()
     assert_opens(saves, tmp_path, "old", [str(old), "10 is passed over"])
+    cause = "model-00002" if layout == "trainer-shards" else "did not finish"
     convert = ["convert", new, tmp_path / "out", "--to", "hf", "--config", saves / "new/hf"]
-    folders.assert_refused(run, tmp_path, *convert, naming=[])
+    folders.assert_refused(run, tmp_path, *convert, naming=[cause])
     shutil.rmtree(old)
     convert[1] = tmp_path
-    folders.assert_refused(run, tmp_path, *convert, naming=[])
+    folders.assert_refused(run, tmp_path, *convert, naming=[cause])
 
 
 @pytest.mark.parametrize("layout", ["trainer", "trainer-fsdp"])

@@ -66,7 +66,7 @@ def train_with_trainer(run, folder):
     }
     if run.fsdp is not None:
         settings |= {"fsdp": True, "fsdp_config": dict(run.fsdp)}
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "base")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "base", pad_token="<unk>")
     kind, arguments = Trainer, TrainingArguments
     if run.trainer == "trl":
         kind, arguments = SFTTrainer, SFTConfig
