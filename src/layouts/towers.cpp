@@ -1,12 +1,29 @@
 #include "layouts/towers.h"
 
+#include <algorithm>
+#include <optional>
+#include <string>
+#include <vector>
+
 #include "base/json.h"
 #include "layouts/hf.h"
 #include "layouts/megatron/layout.h"
+#include "models/builder.h"
 #include "models/carried.h"
-#include "models/modules/siglip.h"
+#include "models/modules/decoder.h"
 
 namespace reloom {
+namespace {
+
+std::vector<std::string> megatron_spellings(const Model& towers, size_t index) {
+  constexpr LayerKeys kKeys = LayerKeys::kPerLayer;
+  const Parameter& parameter = towers[index];
+  const Stem stem = megatron_stem(towers, parameter.tower, kKeys);
+  const auto number = is_stacked(stem, kKeys) ? std::nullopt : std::optional(parameter.layer);
+  return spellings(prefixes_of(parameter, stem, number), megatron_place_of(towers, index).names());
+}
+
+}  // namespace
 
 bool is_multimodal(const Settings& settings) {
   return settings.family != nullptr && !settings.family->config_root.empty();
@@ -20,31 +37,27 @@ bool is_of_tower(const Model& model, const StoredTensor& tensor) {
 Settings with_held_towers(Settings settings, const HasTensor& has) {
   if (!is_multimodal(settings)) return settings;
   settings.erase(kTextAlone);
-  const Model model(settings);
-  // Gemma 4's config may name no tower.
-  if (std::ranges::all_of(model.parameters(), &Parameter::is_text)) return settings;
+  const Model towers(std::string(settings.family->model_type), settings,
+                     ModelBuilder::build_towers(settings));
+  if (towers.parameters().empty()) return settings;  // A config need not name one.
   const bool trains = settings.family->megatron.lacking.empty();
-  const auto is_untrained = [&](size_t index) {
-    return trains && !model[index].is_text() &&
-           megatron_place_of(model, index).place.split == Split::kNoRank;
+  const auto is_held = [&](size_t index) {
+    return std::ranges::any_of(hf_spellings(towers, index), has) ||
+           (trains && std::ranges::any_of(megatron_spellings(towers, index), has));
   };
-  bool any = false;
-  bool any_untrained = false;
-  bool all_trained = true;
-  const auto look_in = [&](const Layout& layout) {
-    for (const StoredTensor& tensor : layout) {
-      if (!is_of_tower(model, tensor)) continue;
-      const bool untrained = is_untrained(tensor.pieces.front().parameter);
-      all_trained &= !untrained;
-      if (!has(tensor.name)) continue;
-      any = true;
-      any_untrained |= untrained;
-    }
-  };
-  look_in(stored_hf_layout(model, has).layout);
-  if (!any && trains) look_in(megatron_layout(model, {.layer_keys = LayerKeys::kPerLayer}));
-  if (!any) settings.set(kTextAlone, true);
-  if (any && !any_untrained && !all_trained) settings.set(kTrainedAlone, true);
+  std::vector<size_t> trained;
+  std::vector<size_t> untrained;
+  for (size_t index = 0; index < towers.parameters().size(); ++index) {
+    const bool on_no_rank =
+        trains && megatron_place_of(towers, index).place.split == Split::kNoRank;
+    (on_no_rank ? untrained : trained).push_back(index);
+  }
+  if (std::ranges::any_of(untrained, is_held)) return settings;
+  if (std::ranges::none_of(trained, is_held)) {
+    settings.set(kTextAlone, true);
+  } else if (!untrained.empty()) {
+    settings.set(kTrainedAlone, true);
+  }
   return settings;
 }
 

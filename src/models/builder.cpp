@@ -1,6 +1,5 @@
 #include "models/builder.h"
 
-#include <functional>
 #include <utility>
 
 #include "models/family.h"
@@ -18,13 +17,24 @@ constexpr int64_t kMostValues = int64_t{1} << 42;
 std::vector<Parameter> ModelBuilder::build(const Settings& settings) {
   ModelBuilder model(settings);
   for (const Module* module : settings.family->modules) {
-    if (module->in_layer != nullptr || module->build == nullptr) continue;
-    model.module_ = module;
-    model.enter(Tower::kMain, kNoLayer);
-    module->build(settings, model);
+    if (!module->feeds || !settings[kTextAlone]) model.add_outer(*module);
   }
-  if (settings[kTextAlone]) std::erase_if(model.parameters_, std::not_fn(&Parameter::is_text));
   return std::move(model.parameters_);
+}
+
+std::vector<Parameter> ModelBuilder::build_towers(const Settings& settings) {
+  ModelBuilder model(settings);
+  for (const Module* module : settings.family->modules) {
+    if (module->feeds) model.add_outer(*module);
+  }
+  return std::move(model.parameters_);
+}
+
+void ModelBuilder::add_outer(const Module& module) {
+  if (module.in_layer != nullptr || module.build == nullptr) return;
+  module_ = &module;
+  enter(Tower::kMain, kNoLayer);
+  module.build(settings_, *this);
 }
 
 void ModelBuilder::matrix(std::string_view name, int64_t rows, int64_t columns,

@@ -19,6 +19,8 @@ struct MatrixTraits {
 class ModelBuilder {
  public:
   static std::vector<Parameter> build(const Settings& settings);
+  // Those of the towers that feed the language model, even if kTextAlone leaves them out.
+  static std::vector<Parameter> build_towers(const Settings& settings);
 
   void matrix(std::string_view name, int64_t rows, int64_t columns,
               const MatrixTraits& traits = {});
@@ -38,6 +40,7 @@ class ModelBuilder {
 
  private:
   explicit ModelBuilder(const Settings& settings) : settings_(settings) {}
+  void add_outer(const Module& module);
 
   const Settings& settings_;
   std::vector<Parameter> parameters_;

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "containers/container.h"
 #include "models/module.h"
 #include "models/parameter.h"
 
@@ -89,6 +90,9 @@ struct Family {
   std::vector<ConfigRow> outer_config{};
   // What a config has that no module describes, so that the model is carried. Empty if nothing.
   std::string (*beyond)(const Json& config) = nullptr;
+  // Whether the tensors are quantized in its makers' own way, and not as `quantization_config` says
+  // to any other reader. The model is then carried.
+  bool (*has_other_planes)(const Container& container, const Json& quantization) = nullptr;
 
   Places hf{};                        // The first row that has a parameter places it.
   std::vector<ExpertRows> experts{};  // kSaved first. They come before `hf`.

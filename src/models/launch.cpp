@@ -42,6 +42,10 @@ PerLayer read_pattern(const Json& value, std::string_view name, std::int64_t lay
   return pattern;
 }
 
+bool all_but_each_last(std::int64_t layer, std::int64_t period) {
+  return (layer + 1) % period != 0;
+}
+
 std::string describe_field(std::string_view name, const Json& value, std::string_view feature) {
   return fmt::format("{} is {} ({})", name, json_brief(value), feature);
 }

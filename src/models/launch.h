@@ -39,6 +39,8 @@ void copy_setting(const Json& object, std::string_view key, const AnySetting& se
 // Megatron takes a pattern as a list, or as a period that `rule` applies to each layer's index.
 PerLayer read_pattern(const Json& value, std::string_view name, std::int64_t layers,
                       bool (*rule)(std::int64_t layer, std::int64_t period));
+// The rule for the layers that have a cheaper mixer than full attention.
+bool all_but_each_last(std::int64_t layer, std::int64_t period);
 
 // "name is value (feature)".
 std::string describe_field(std::string_view name, const Json& value, std::string_view feature);

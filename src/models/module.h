@@ -47,6 +47,13 @@ struct ExtraState {
   std::string_view parameter;
 };
 
+// What a module's letter, in the pattern of a hybrid model, says of its layer.
+struct SymbolMeaning {
+  const Pattern* kinds = nullptr;  // The layer has `kind` in this setting. Null: it says no more.
+  std::int64_t kind = 0;
+  std::string_view field{};  // Megatron's list of the layers that have the module, if it has one.
+};
+
 // A part of a model that families share. It owns its parameters, its settings and its Megatron
 // rows. The functions may be null.
 struct Module {
@@ -57,6 +64,7 @@ struct Module {
   bool extends = false;  // It adds to the module before it, and shares its layer in any stack.
   bool aside = false;    // Its layers are a list of their own, beside its tower's.
   bool wraps = false;    // It stands around the other modules of its layer.
+  bool feeds = false;    // It is part of a tower that feeds the language model images or sound.
   void (*build)(const Settings& settings, ModelBuilder& model) = nullptr;
   // Throws if a config's settings make no model.
   void (*check)(const Settings& settings) = nullptr;
@@ -80,6 +88,7 @@ struct Module {
   // The letters for its layer in the pattern of a hybrid model, and which of them if not the first.
   std::string_view symbols{};
   char (*symbol)(const Settings& settings, int layer) = nullptr;
+  SymbolMeaning meaning{};
 };
 
 }  // namespace reloom

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <functional>
+#include <memory>
+
 #include "checkpoint/checkpoint.h"
 
 // For completing a trainer's save from the model that it started from.
@@ -8,10 +11,13 @@ namespace reloom {
 // The source's layout, for a model that has its parameters at other indices.
 Layout relabelled(const Source& source, const Model& model);
 
-// Adds a tensor of `base`, whose pieces already name the borrower's parameters.
-void borrow_tensor(StoredTensor tensor, const Checkpoint& base, bool decode, Layout& layout,
-                   Container& container);
-// The tensors must say so too: a trainer's save is plain, though its config may be the base's.
-bool is_quantized_like(const Checkpoint& checkpoint, const Checkpoint& base);
+// The tensors of the base that start with a `wanted` parameter, with pieces that name those of
+// `model`. The two may have different numbers of layers before their multi-token prediction.
+Layout lent_by(const Checkpoint& base, const Model& model,
+               const std::function<bool(const Parameter&)>& wanted);
+
+// Makes the checkpoint one of `model`, by adding the tensors that `base` has `lent`.
+void complete_from(const Checkpoint& base, Layout lent, std::shared_ptr<const Model> model,
+                   Checkpoint& checkpoint);
 
 }  // namespace reloom

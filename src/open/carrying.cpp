@@ -4,7 +4,6 @@
 #include <optional>
 #include <utility>
 
-#include "base/checked.h"
 #include "base/text.h"
 #include "checkpoint/file_kinds.h"
 #include "checkpoint/folder.h"
@@ -38,34 +37,6 @@ void drop_stale_quantization(const Container& container, Json& config, Checkpoin
   if (holds_codes(container) || !declares_quantization(config)) return;
   erase_quantization(config);
   checkpoint.notes.emplace_back("no tensor is quantized, so quantization_config is left out");
-}
-
-// DeepSeek's own code calls a weight's scales "scale", and packs FP4 experts into i8, under a
-// config that declares the usual FP8.
-bool has_other_planes(const Container& container) {
-  constexpr std::string_view kWeight = ".weight";
-  return std::ranges::any_of(container, [&](const auto& entry) {
-    const auto& [name, tensor] = entry;
-    if (tensor.dtype == DType::kI8 && name.find(".experts.") != std::string::npos) return true;
-    return may_hold_codes(tensor.dtype) && name.ends_with(kWeight) &&
-           container.contains(name.substr(0, name.size() - kWeight.size()) + ".scale");
-  });
-}
-
-// MiMo-V2-Flash's keys have more rows of scales than their blocks need, under a config that
-// declares the usual FP8. Its readers disagree on which rows each scale is for.
-bool has_blocks_by_head(const Container& container, const Json& settings) {
-  const Json* block = find_value(settings, "weight_block_size");
-  if (block == nullptr || !block->is_array() || block->empty()) return false;
-  const int64_t rows = std::max<int64_t>(json_as<int64_t>(block->front(), "weight_block_size"), 1);
-  return std::ranges::any_of(container, [&](const auto& entry) {
-    const auto& [name, keys] = entry;
-    if (!name.ends_with(".k_proj.weight") || keys.shape.size() != 2) return false;
-    const auto scales = container.find(name + "_scale_inv");
-    return scales != container.end() && scales->second.shape.size() == 2 &&
-           scales->second.shape[0] > ceil_div(keys.shape[0], rows) &&
-           scales->second.shape[1] == ceil_div(keys.shape[1], rows);
-  });
 }
 
 }  // namespace
@@ -102,9 +73,9 @@ std::string reason_not_to_decode(const fs::path& folder, const Container& contai
       return elsewhere ? "since Reloom cannot decode its quantization" : "";
     }
     const Family* family = find_family(required_value<std::string>(config, "model_type"));
-    if (can_decode(stored.values, *family) && !has_other_planes(container) &&
-        !has_blocks_by_head(container, *settings))
-      return "";
+    const bool departs =
+        family->has_other_planes != nullptr && family->has_other_planes(container, *settings);
+    if (can_decode(stored.values, *family) && !departs) return "";
     return fmt::format("since Reloom cannot decode its quantization, '{}'",
                        optional_value<std::string>(*settings, "quant_method").value_or("unnamed"));
   });

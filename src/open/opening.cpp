@@ -140,13 +140,16 @@ Supplied read_supplied(const OpenOptions& options) {
   fs::path file = resolve_path_or_hub_id(*options.config, options, false);
   if (is_folder(file)) {
     file /= kConfigFile;
-    supplied.base = [options]() -> std::optional<Checkpoint> {
+    const auto opened = std::make_shared<std::optional<Checkpoint>>();
+    supplied.base = [options, opened]() -> std::optional<Checkpoint> {
+      if (*opened) return *opened;
       const fs::path folder = resolve_path_or_hub_id(*options.config, options, true);
       if (!has_fetched_weights(folder)) return std::nullopt;
       Supplied itself;
       itself.folder = folder;
       itself.carry = options.carry;
-      return open_safetensors_folder(folder, itself, true);
+      *opened = open_safetensors_folder(folder, itself, true);
+      return *opened;
     };
   }
   if (file.filename() == kConfigFile)

@@ -48,38 +48,18 @@ std::vector<std::string> starting_names(std::span<const fs::path> config_folders
   return supplied.tensor_names();
 }
 
-void borrow_mtp(const Model& model, const Checkpoint& base, bool decode, Layout& layout,
-                Container& container) {
-  const Model& theirs = base.model();
-  for (StoredTensor tensor : base.source->layout()) {
-    const Parameter& first = theirs[tensor.pieces.front().parameter];
-    if (!first.is_mtp() || (first.original && !model.settings()[kMtpVocabulary])) continue;
-    for (Piece& piece : tensor.pieces) {
-      const Parameter& parameter = theirs[piece.parameter];
-      piece.parameter =
-          model.index(parameter.layer + model.layers() - theirs.layers(), parameter.local_name());
-      if (model[piece.parameter].size != parameter.size) {
-        fail("{} has another size there", parameter.name);
-      }
-    }
-    borrow_tensor(std::move(tensor), base, decode, layout, container);
-  }
-}
-
 void add_mtp_of(const Checkpoint& base, Checkpoint& checkpoint) {
-  const Source& source = *checkpoint.source;
   const Settings& theirs = base.model().settings();
-  Settings settings = source.model().settings();
+  Settings settings = checkpoint.model().settings();
   settings.set(kMtpLayers, theirs[kMtpLayers]);
   settings.set(kMtpFusedExperts, theirs[kMtpFusedExperts]);
   // Tables of another vocabulary are of no use, and engines need none.
   settings.set(kMtpVocabulary, theirs[kMtpVocabulary] && theirs[kVocab] == settings[kVocab]);
   const auto model = std::make_shared<const Model>(settings);
-  Layout layout = relabelled(source, *model);
-  Container container = source.container();
-  borrow_mtp(*model, base, !is_quantized_like(checkpoint, base), layout, container);
-  checkpoint.source = std::make_shared<Source>(model, std::move(layout), std::move(container));
-  checkpoint.inputs.insert(checkpoint.inputs.end(), base.inputs.begin(), base.inputs.end());
+  const auto is_wanted = [&](const Parameter& parameter) {
+    return parameter.is_mtp() && (!parameter.original || settings[kMtpVocabulary]);
+  };
+  complete_from(base, lent_by(base, *model, is_wanted), model, checkpoint);
 }
 
 }  // namespace

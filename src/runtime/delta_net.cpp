@@ -31,9 +31,9 @@ DeltaNet::DeltaNet(const PassContext& pass)
 void DeltaNet::add(int layer, const Activations& normed, Activations& sum) {
   const int64_t tokens = normed.count();
   take_input(normed);
-  project_and_convolve(layer, 'q', queries_);
-  project_and_convolve(layer, 'k', keys_);
-  project_and_convolve(layer, 'v', values_);
+  project_and_convolve(layer, "delta.q", "delta.conv_q", queries_);
+  project_and_convolve(layer, "delta.k", "delta.conv_k", keys_);
+  project_and_convolve(layer, "delta.v", "delta.conv_v", values_);
   project(layer, "delta.z", gates_);
   project(layer, "delta.beta", strengths_);
   project(layer, "delta.alpha", decays_);
@@ -60,11 +60,6 @@ void DeltaNet::add(int layer, const Activations& normed, Activations& sum) {
     for (int64_t i = 0; i < values_.width(); ++i) row[i] *= silu(gates_.row(token)[i]);
   });
   add_projection(layer, "delta.out", values_, sum);
-}
-
-void DeltaNet::project_and_convolve(int layer, char part, Activations& out) {
-  project(layer, fmt::format("delta.{}", part), out);
-  convolve(out, pass().length, read(layer, fmt::format("delta.conv_{}", part)), {});
 }
 
 void DeltaNet::recur(int64_t sequence, int64_t head, float rate, float bias, Activations& state) {

@@ -15,7 +15,6 @@ class DeltaNet : public Step {
   void add(int layer, const Activations& normed, Activations& sum) override;
 
  private:
-  void project_and_convolve(int layer, char part, Activations& out);
   // Replaces one value head of one sequence by what its queries read.
   void recur(int64_t sequence, int64_t head, float rate, float bias, Activations& state);
 

@@ -13,9 +13,9 @@ void Mamba::add(int layer, const Activations& normed, Activations& sum) {
   take_input(normed);
   project(layer, "mamba.z", z_);
   project(layer, "mamba.dt", steps_);
-  project_and_convolve(layer, "x", x_);
-  project_and_convolve(layer, "b", b_);
-  project_and_convolve(layer, "c", c_);
+  project_and_convolve(layer, "mamba.x", "mamba.conv_x", x_);
+  project_and_convolve(layer, "mamba.b", "mamba.conv_b", b_);
+  project_and_convolve(layer, "mamba.c", "mamba.conv_c", c_);
 
   const std::vector<float> step_biases = read(layer, "mamba.dt_bias");
   const std::vector<float> log_rates = read(layer, "mamba.a_log");
@@ -29,12 +29,6 @@ void Mamba::add(int layer, const Activations& normed, Activations& sum) {
   });
   gate_and_normalise(read(layer, "mamba.out_norm"));
   add_projection(layer, "mamba.out", y_, sum);
-}
-
-void Mamba::project_and_convolve(int layer, std::string_view part, Activations& out) {
-  project(layer, fmt::format("mamba.{}", part), out);
-  const std::string taps = fmt::format("mamba.conv_{}", part);
-  convolve(out, pass().length, read(layer, taps), read(layer, taps + ".bias"));
 }
 
 void Mamba::scan(const Head& head, int64_t first) {

@@ -21,7 +21,6 @@ class Mamba final : public Step {
     float skip = 0;
   };
 
-  void project_and_convolve(int layer, std::string_view part, Activations& out);
   // Writes the head's part of `y_` for the sequence that starts at the token `first`.
   void scan(const Head& head, int64_t first);
   void gate_and_normalise(std::span<const float> weight);

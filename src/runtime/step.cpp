@@ -33,6 +33,12 @@ void Layerwise::project(int layer, std::string_view matrix, Activations& out) {
   projector().apply({&product, 1});
 }
 
+void Layerwise::project_and_convolve(int layer, std::string_view matrix, std::string_view taps,
+                                     Activations& out) {
+  project(layer, matrix, out);
+  convolve(out, pass_.length, read(layer, taps), read(layer, fmt::format("{}.bias", taps)));
+}
+
 void Layerwise::add_projection(int layer, std::string_view matrix, const Activations& from,
                                Activations& sum) {
   take_input(from);

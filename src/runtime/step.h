@@ -47,7 +47,10 @@ class Layerwise {
   [[nodiscard]] const Operand& input() const { return input_; }
   // With the matrix's bias, if it has one.
   void project(int layer, std::string_view matrix, Activations& out);
-  // Adds that product of `from` to `sum`.
+  // That product, convolved by `taps` and their bias, if they have one, and then SiLU.
+  void project_and_convolve(int layer, std::string_view matrix, std::string_view taps,
+                            Activations& out);
+  // Adds the plain product of `from` to `sum`.
   void add_projection(int layer, std::string_view matrix, const Activations& from,
                       Activations& sum);
 

@@ -1,7 +1,6 @@
 #include "layouts/megatron/hybrid.h"
 
 #include <algorithm>
-#include <array>
 #include <optional>
 
 #include "base/error.h"
@@ -19,10 +18,8 @@ using Hybrid = FamilyInMegatron::Hybrid;
 constexpr const char* kPatternField = "hybrid_layer_pattern";
 constexpr const char* kOlderPatternField = "hybrid_override_pattern";
 constexpr const char* kSymbolsField = "layer_symbols";
-// These have an entry for each of Megatron's layers, which counts only in a mixer's.
-constexpr std::array kMixerLists = {"linear_attention_freq", "window_attn_skip_freq"};
-
-bool is_mlp_symbol(char symbol) { return symbol == '-' || symbol == 'E'; }
+// It has an entry for each of Megatron's layers, which counts only in a mixer's.
+constexpr const char* kWindowsField = "window_attn_skip_freq";
 
 std::optional<std::string> stated_pattern(const Json& fields) {
   const auto pattern = optional_value<std::string>(fields, kPatternField);
@@ -36,10 +33,16 @@ std::string main_symbols(std::string_view pattern) {
   return symbols;
 }
 
-bool has_symbol(const Family& family, char symbol) {
-  return std::ranges::any_of(family.modules, [&](const Module* module) {
-    return module->symbols.find(symbol) != std::string_view::npos;
+bool has_symbol(const Module& module, std::string_view symbols) {
+  return symbols.find_first_of(module.symbols) != std::string_view::npos;
+}
+
+// Null if the family has no such layer.
+const Module* module_of_symbol(const Family& family, char symbol) {
+  const auto found = std::ranges::find_if(family.modules, [&](const Module* module) {
+    return has_symbol(*module, {&symbol, 1});
   });
+  return found == family.modules.end() ? nullptr : *found;
 }
 
 std::vector<std::string> symbols_by_layer(std::string_view pattern, const Family& family) {
@@ -47,13 +50,18 @@ std::vector<std::string> symbols_by_layer(std::string_view pattern, const Family
     refuse_field(kPatternField, pattern, fmt::format("{} {}", family.model_type, why));
   };
   const bool doubled = family.megatron.hybrid == Hybrid::kDoubled;
+  const auto is_mlp_symbol = [&](char symbol) {
+    return module_of_symbol(family, symbol)->meaning.kinds == &kMoeLayers;
+  };
   std::vector<std::string> layers;
   for (const char symbol : main_symbols(pattern)) {
-    if (!has_symbol(family, symbol)) refuse(printable(fmt::format("has no layer '{}'", symbol)));
+    if (module_of_symbol(family, symbol) == nullptr) {
+      refuse(printable(fmt::format("has no layer '{}'", symbol)));
+    }
     if (!doubled || !is_mlp_symbol(symbol) || layers.empty()) layers.emplace_back();
     layers.back() += symbol;
   }
-  const auto is_pair = [](const std::string& layer) {
+  const auto is_pair = [&](const std::string& layer) {
     return layer.size() == 2 && !is_mlp_symbol(layer[0]);
   };
   if (doubled && !std::ranges::all_of(layers, is_pair)) refuse("has one MLP after each mixer");
@@ -80,8 +88,9 @@ bool is_hybrid(const Model& model, LayerKeys keys) {
 }
 
 bool has_stated_layers(const Json& fields, const Family& family) {
-  return std::ranges::all_of(main_symbols(stated_pattern(fields).value_or("")),
-                             [&](char symbol) { return has_symbol(family, symbol); });
+  return std::ranges::all_of(main_symbols(stated_pattern(fields).value_or("")), [&](char symbol) {
+    return module_of_symbol(family, symbol) != nullptr;
+  });
 }
 
 Json fields_by_own_layers(const Json& fields, const Family* family) {
@@ -90,22 +99,19 @@ Json fields_by_own_layers(const Json& fields, const Family* family) {
   const std::vector<std::string> layers = symbols_by_layer(*pattern, *family);
   const size_t step = layers.front().size();
   Json own = fields;
-  // The pattern overrides the last two.
-  for (const char* field : {kPatternField, kOlderPatternField, "is_hybrid_model", "moe_layer_freq",
-                            "linear_attention_freq"}) {
-    own.erase(field);
-  }
+  for (const char* field : {kPatternField, kOlderPatternField, "is_hybrid_model"}) own.erase(field);
   own["num_layers"] = layers.size();
   own[kSymbolsField] = layers;
-  for (const std::string& layer : layers) {
-    own["moe_layer_freq"].push_back(layer.back() == 'E' ? 1 : 0);
-    own["linear_attention_freq"].push_back(layer.front() == 'G' ? 1 : 0);
+  for (const Module* module : modules_to_compare(family)) {
+    if (module->meaning.field.empty()) continue;
+    Json& list = own[module->meaning.field] = Json::array();  // The pattern overrides it.
+    for (const std::string& layer : layers) list.push_back(has_symbol(*module, layer) ? 1 : 0);
   }
-  if (const Json* windows = find_value(fields, "window_attn_skip_freq")) {
-    const auto slides = [](int64_t layer, int64_t period) { return (layer + 1) % period != 0; };
-    const PerLayer all = read_pattern(*windows, "window_attn_skip_freq",
-                                      std::ssize(layers) * static_cast<int64_t>(step), slides);
-    Json& list = own["window_attn_skip_freq"] = Json::array();
+  if (const Json* windows = find_value(fields, kWindowsField)) {
+    const PerLayer all =
+        read_pattern(*windows, kWindowsField, std::ssize(layers) * static_cast<int64_t>(step),
+                     all_but_each_last);
+    Json& list = own[kWindowsField] = Json::array();
     for (size_t layer = 0; layer < all.size(); layer += step) list.push_back(all[layer]);
   }
   return own;
@@ -113,18 +119,19 @@ Json fields_by_own_layers(const Json& fields, const Family* family) {
 
 void read_layer_symbols(const Json& fields, Settings& stated) {
   const Json* layers = find_value(fields, kSymbolsField);
-  if (layers == nullptr) return;
+  if (layers == nullptr || stated.family == nullptr) return;
   PerLayer mixers = stated[kLayerTypes];
-  PerLayer mlps;
   mixers.resize(layers->size());
-  for (const Json& layer : *layers) {
-    const auto symbols = json_as<std::string>(layer, kSymbolsField);
-    int64_t& mixer = mixers[mlps.size()];
-    if (symbols.starts_with('G')) mixer = kLinearAttention;
-    if (symbols.starts_with('M')) mixer = kMamba;
-    if (symbols == "-" || symbols == "E") mixer = kNoMixer;
-    mlps.push_back(symbols.ends_with('-') ? kDenseMlp : kNoMlp);
-    if (symbols.ends_with('E')) mlps.back() = kExpertMlp;
+  PerLayer mlps(layers->size(), kNoMlp);
+  for (size_t layer = 0; layer < mlps.size(); ++layer) {
+    const auto symbols = json_as<std::string>(layers->at(layer), kSymbolsField);
+    for (const Module* module : stated.family->modules) {
+      const SymbolMeaning& meaning = module->meaning;
+      if (meaning.kinds == nullptr || !has_symbol(*module, symbols)) continue;
+      const bool is_mlp = meaning.kinds == &kMoeLayers;
+      (is_mlp ? mlps : mixers)[layer] = meaning.kind;
+      if (is_mlp && symbols.size() == 1) mixers[layer] = kNoMixer;
+    }
   }
   stated.set(kLayerTypes, mixers);
   stated.set(kMoeLayers, mlps);
@@ -136,19 +143,21 @@ void write_hybrid_fields(const Model& model, Launch& launch) {
   for (int layer = 0; layer < model.layers(); ++layer) pattern += symbols_of(s, layer);
   Json& fields = launch.fields;
   fields["num_layers"] = pattern.size();
-  fields.erase("moe_layer_freq");
-  if (s.family->megatron.hybrid == Hybrid::kDoubled) {
-    for (const char* field : kMixerLists) {
-      const Json* list = find_value(fields, field);
-      if (list == nullptr) continue;
-      if (!list->is_array()) fail("internal error: {} must be a list in a hybrid model", field);
-      Json doubled = Json::array();
-      for (const Json& entry : *list) doubled.insert(doubled.end(), {entry, 0});
-      fields[field] = std::move(doubled);
+  const bool doubled = s.family->megatron.hybrid == Hybrid::kDoubled;
+  for (const Module* module : modules_to_compare(s.family)) {
+    const std::string_view field = module->meaning.field;
+    if (field.empty()) continue;
+    fields.erase(field);
+    if (!doubled || !module->when(s)) continue;
+    for (const char symbol : pattern) {
+      fields[field].push_back(has_symbol(*module, {&symbol, 1}) ? 1 : 0);
     }
-    for (const char symbol : has_moe_layers(s) ? pattern : "") {
-      fields["moe_layer_freq"].push_back(symbol == 'E' ? 1 : 0);
-    }
+  }
+  if (const Json* windows = find_value(fields, kWindowsField); windows != nullptr && doubled) {
+    if (!windows->is_array()) fail("internal error: {} must be a list here", kWindowsField);
+    Json list = Json::array();
+    for (const Json& entry : *windows) list.insert(list.end(), {entry, 0});
+    fields[kWindowsField] = std::move(list);
   }
   for (int layer = model.layers(); layer < model.all_layers(); ++layer) {
     pattern += "/" + symbols_of(s, layer);

@@ -1,5 +1,6 @@
 #include "models/families/deepseek_v4.h"
 
+#include "models/families/deepseek.h"
 #include "models/families/rows.h"
 #include "models/modules/compressed_attention.h"
 #include "models/modules/hash_router.h"
@@ -39,6 +40,7 @@ Family deepseek_v4() {
                  fixed(kHyperConnected, true), key(kStreams), key(kSinkhornRounds),
                  key(kStreamEps)},
       .beyond = beyond_deepseek_v4,
+      .has_other_planes = has_deepseeks_planes,
       .hf = deepseek_v4_names(),
       .experts = deepseek_v4_experts(),
       // transformers adds the second root when it saves a model that it did not load from a

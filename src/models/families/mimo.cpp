@@ -1,5 +1,7 @@
 #include <algorithm>
 
+#include "base/checked.h"
+#include "base/json.h"
 #include "models/families/mimo_keys.h"
 #include "models/modules/two_layer_types.h"
 
@@ -7,6 +9,22 @@ namespace reloom::family {
 namespace {
 
 bool is_mtp_layer(const Settings& s, int layer) { return layer >= s[kLayers]; }
+
+// The release's keys have more rows of scales than their blocks need, under a config that
+// declares the usual FP8. Its readers disagree on which rows each scale is for.
+bool has_blocks_by_head(const Container& container, const Json& settings) {
+  const Json* block = find_value(settings, "weight_block_size");
+  if (block == nullptr || !block->is_array() || block->empty()) return false;
+  const int64_t rows = std::max<int64_t>(json_as<int64_t>(block->front(), "weight_block_size"), 1);
+  return std::ranges::any_of(container, [&](const auto& entry) {
+    const auto& [name, keys] = entry;
+    if (!name.ends_with(".k_proj.weight") || keys.shape.size() != 2) return false;
+    const auto scales = container.find(name + "_scale_inv");
+    return scales != container.end() && scales->second.shape.size() == 2 &&
+           scales->second.shape[0] > ceil_div(keys.shape[0], rows) &&
+           scales->second.shape[1] == ceil_div(keys.shape[1], rows);
+  });
+}
 
 Places mimo_names() {
   Places names =
@@ -63,6 +81,7 @@ Family mimo_v2_flash() {
                                     key(kExpertGroups),
                                     key(kGroupsPerToken)})},
       .beyond = beyond_mimo,
+      .has_other_planes = has_blocks_by_head,
       .hf = mimo_names(),
       .experts = mimo_experts(),
       .stems = {{{.layers = "model.layers."}, {.layers = "model.mtp.layers."}}},

@@ -105,10 +105,9 @@ void read_window_fields(const Json& fields, Settings& stated) {
   if (before < 0) return;  // Transformer Engine's spelling of no limit.
   stated.set(kWindow, checked_add(before, 1));
   const Json* skip = find_value(fields, "window_attn_skip_freq");
-  const auto slides = [](int64_t layer, int64_t period) { return (layer + 1) % period != 0; };
   stated.set(kLayerTypes, skip == nullptr ? in_every_layer(stated, kSlidingAttention)
                                           : read_pattern(*skip, "window_attn_skip_freq",
-                                                         stated[kLayers], slides));
+                                                         stated[kLayers], all_but_each_last));
 }
 
 void read_attention_fields(const Json& fields, Settings& stated) {

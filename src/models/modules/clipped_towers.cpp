@@ -243,6 +243,7 @@ const Module& modules::clipped_vision() {
     return Module{
         .name = "vision tower",
         .when = has_vision_tower,
+        .feeds = true,
         .build = build_clipped_vision,
         .settings = {{.setting = &kHasVisionTower, .when = always},
                      {&kSightLayers},
@@ -277,6 +278,7 @@ const Module& modules::clipped_audio() {
     return Module{
         .name = "audio tower",
         .when = has_audio_tower,
+        .feeds = true,
         .build = build_clipped_audio,
         .settings = {{.setting = &kHasAudioTower, .when = always},
                      {&kSoundLayers},

@@ -16,6 +16,8 @@ inline constexpr Switch kTied("tie_word_embeddings");
 inline constexpr Real kNormEps("rms_norm_eps");
 // The tensors set this, in a checkpoint of a multimodal model that has none of its towers.
 inline constexpr Switch kTextAlone("the language model alone");
+// And this, if a tower lacks just what no rank of Megatron's holds.
+inline constexpr Switch kTrainedAlone("only what Megatron trains of a tower");
 
 // The rest have their rows in modules of their own, which only some families have.
 inline constexpr Switch kCentredNorms("zero-centred norms");

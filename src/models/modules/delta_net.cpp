@@ -62,8 +62,8 @@ void read_delta_fields(const Json& fields, Settings& stated) {
   }
   const Json* frequency = find_value(fields, kDeltaLayersField);
   if (!named || frequency == nullptr || !stated.has(kLayers)) return;
-  const auto is_linear = [](int64_t layer, int64_t period) { return (layer + 1) % period != 0; };
-  const PerLayer linear = read_pattern(*frequency, kDeltaLayersField, stated[kLayers], is_linear);
+  const PerLayer linear =
+      read_pattern(*frequency, kDeltaLayersField, stated[kLayers], all_but_each_last);
   PerLayer types = stated[kLayerTypes];
   for (size_t layer = 0; layer < types.size(); ++layer) {
     if (linear[layer] == 1) types[layer] = kLinearAttention;
@@ -135,6 +135,7 @@ const Module& modules::delta_net() {
                         {"self_attention.out_norm", "delta.out_norm"},
                         {"self_attention.out_proj", "delta.out"}},
         .symbols = "G",
+        .meaning = {&kLayerTypes, kLinearAttention, kDeltaLayersField},
     };
   });
 }

@@ -124,6 +124,7 @@ const Module& modules::mamba() {
                        {"mixer.conv1d_weight", "mixer.conv1d.weight"},
                        {"mixer.conv1d_bias", "mixer.conv1d.bias"}},
         .symbols = "M",
+        .meaning = {&kLayerTypes, kMamba},
     };
   });
 }

@@ -108,6 +108,7 @@ const Module& modules::mlp() {
                      {"mlp.linear_fc2.*", "mlp.down", Split::kColumns}},
         .extra_state = {{"mlp.linear_fc1", "mlp.up"}, {"mlp.linear_fc2", "mlp.down"}},
         .symbols = "-",
+        .meaning = {&kMoeLayers, kDenseMlp},
     };
   });
 }

@@ -225,6 +225,7 @@ const Module& modules::moe() {
                         {"mlp.experts.linear_fc1", "experts.up"},
                         {"mlp.experts.linear_fc2", "experts.down"}},
         .symbols = "E",
+        .meaning = {&kMoeLayers, kExpertMlp, "moe_layer_freq"},
     };
   });
 }

@@ -119,6 +119,7 @@ const Module& modules::moon_vision() {
   return made_once([] {
     return Module{
         .name = "MoonViT",
+        .feeds = true,
         .build = build_moon_vision,
         .check = check_moon_vision,
         .settings = moon_vision_rows(),

@@ -200,6 +200,7 @@ const Module& modules::qwen_vision() {
   return made_once([] {
     return Module{
         .name = "vision tower",
+        .feeds = true,
         .build = build_qwen_vision,
         .check = check_qwen_vision,
         .settings = qwen_vision_rows(),
@@ -236,6 +237,7 @@ const Module& modules::deepstack() {
     return Module{
         .name = "deepstack",
         .aside = true,
+        .feeds = true,
         .build = build_deepstack,
         .settings = {{&kDeepstackLayers}},
         .read_fields = read_deepstack_fields,

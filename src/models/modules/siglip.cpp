@@ -124,6 +124,7 @@ const Module& modules::siglip() {
   return made_once([] {
     return Module{
         .name = "SigLIP tower",
+        .feeds = true,
         .build = build_siglip,
         .check = check_siglip,
         .settings = {{&kSiglipLayers},

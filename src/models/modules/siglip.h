@@ -8,8 +8,6 @@ namespace reloom {
 
 // SigLIP's own pooling head. Gemma 3 never uses it, and no release has it.
 inline constexpr Switch kSiglipHead("vision_config.vision_use_head", 1);
-// The tensors set this, if the tower lacks what no rank of Megatron's holds, as that head.
-inline constexpr Switch kTrainedAlone("only what Megatron trains of a tower");
 
 // Under the tower's own root, as saved or as transformers holds them.
 Places siglip_names(bool in_memory);
