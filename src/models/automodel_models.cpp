@@ -5,8 +5,9 @@
 namespace reloom {
 
 bool automodel_resumes_as_held(const Family& family) {
-  // The others that it has no model for are held as they are saved, but for Mixtral.
-  return std::ranges::count(words_of("olmoe granitemoe qwen2_moe gemma3"), family.model_type) > 0;
+  // The others that it has no model for are held as they are saved.
+  return std::ranges::count(words_of("mixtral olmoe granitemoe qwen2_moe gemma3"),
+                            family.model_type) > 0;
 }
 
 }  // namespace reloom

@@ -151,6 +151,14 @@ def test_torch_reads_the_automodel_layout(run, fixtures, tmp_path):
         assert name in load_file(next(out.glob(f"model/shard-00001-model-{number:05}-*")))
 
 
+def test_mixtral_is_written_as_transformers_holds_it(run, tmp_path):
+    """Automodel trains transformers' model of it, and asks for that model's names."""
+    run("sample", tmp_path / "hf", "--model", "tiny-mixtral", "--no-fsync")
+    reloom.convert(tmp_path / "hf", tmp_path / "step", "automodel", dtype="f32", fsync=False)
+    [shard] = (tmp_path / "step/model").glob("*.safetensors")
+    assert_same_bits(load_file(shard), load_model(tmp_path / "hf").state_dict())
+
+
 def test_overwrite_spares_a_trainers_save(run, gpt_oss, step, tmp_path):
     command = ["convert", gpt_oss / "hf", step, "--to", "automodel", "--overwrite"]
     folders.assert_refused(run, tmp_path, *command, naming=["shard-00002"])

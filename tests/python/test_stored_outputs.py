@@ -80,3 +80,10 @@ def test_it_converts_to_its_source(stored, tmp_path, name):
     for file in source.iterdir():
         if file.name not in ("config.json", "model.safetensors"):
             assert (out / file.name).read_bytes() == file.read_bytes()
+
+
+def test_mixtral_for_automodel_under_the_released_names(fixtures, tmp_path):
+    archive = fixtures / "mixtral-automodel-released-names.tar.xz"
+    shutil.unpack_archive(archive, tmp_path, filter="data")
+    reloom.convert(tmp_path / "automodel", tmp_path / "out", "hf", fsync=False)
+    assert_same_bits(tmp_path / "out", tmp_path / "source")

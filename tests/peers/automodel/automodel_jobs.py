@@ -139,6 +139,16 @@ def resume(rank, ids, step, **options):
     return run.logits(ids)
 
 
+@torch.no_grad()
+def with_final_norm_raised(rank, ids, **options):
+    """The logits as they are, and with 1 added to the last norm."""
+    run = Run(**options)
+    plain = run.logits(ids)
+    run = Run(**options)
+    run.model.model.norm.weight.add_(1)
+    return plain, run.logits(ids)
+
+
 def load_live(rank, ids, source, **options):
     run = Run(**options)
     run.erase()

@@ -3,6 +3,7 @@
 import dataclasses
 
 import pytest
+import torch
 
 import reloom
 from judges import families, family_models
@@ -40,3 +41,12 @@ def test_weights_go_both_ways(launch, tmp_path, case):
     assert_holds(reloom.open(tmp_path / "run").fingerprint(), folder, first)
     assert_holds(reloom.open(tmp_path / "filled").fingerprint(), second.folder, second)
     assert_holds(seen["resumed"], folder, first)
+
+
+def test_its_qwen3_next_leaves_the_one_out_of_the_final_norm(launch, tmp_path):
+    """On transformers' own folder, so no conversion is to blame."""
+    [case] = [case for case in families.first_cases() if case.model_type == "qwen3_next"]
+    built = family_models.build(rounded(case, 0), tmp_path)
+    [(plain, raised)] = launch("with_final_norm_raised", 1, ids=built.input_ids, folder=built.saved)
+    assert (plain - built.logits).abs().max() > 0.1
+    torch.testing.assert_close(raised, built.logits, rtol=0, atol=1e-3)

@@ -42,7 +42,6 @@ _DEEPSEEK = (
     "mtp_layer_spec_transform",
     "transformer_layer_spec",
 )
-_NO_RESUMING = {"not_in_automodel": "it resumes only from transformers' names in memory"}
 _ALONE = {"bridge_refusal": "its own config or mapping lacks a setting of this model"}
 
 
@@ -76,7 +75,7 @@ CASES = [
     _case("qwen3", "qwen3-tied"),
     _case("deepseek-v3", "deepseek-v3", release=_add_mtp, corrections=_DEEPSEEK),
     _case("glm-4.5", "glm-4.5", {"n_shared_experts": 1}, release=_add_mtp, corrections=_GLM),
-    _case("mixtral", "mixtral", bridge_refusal="it has no Mixtral", **_NO_RESUMING),
+    _case("mixtral", "mixtral", bridge_refusal="it has no Mixtral"),
     _case("mistral", "mistral", needs_config=True),
     # Bridge's norm of k is as wide as that of q, and neither is shared among ranks.
     _case("olmoe", "olmoe", {"num_key_value_heads": 8}, shardings=("1", "ep2", "pp2")),
@@ -154,7 +153,6 @@ CASES = [
         "mixtral",
         {"sliding_window": 5, "intermediate_size": 32},
         **_ALONE,
-        **_NO_RESUMING,
     ),
     _variant(
         "mistral-yarn",
