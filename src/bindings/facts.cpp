@@ -107,7 +107,6 @@ void bind_offer(nb::module_& module) {
       .def_prop_ro("from_disk", &Offer::from_disk)
       .def_prop_ro("has_interleaved_experts", &Offer::has_interleaved_experts)
       .def_prop_ro("breaks_vllm_reload", &Offer::breaks_vllm_reload)
-      .def_prop_ro("has_router_norms", &Offer::has_router_norms)
       .def("joined_tensors", &Offer::joined_tensors)
       .def("unbounded_tensors", &Offer::unbounded_tensors)
       .def("packed_tensors", packed_shapes)
@@ -118,7 +117,8 @@ void bind_offer(nb::module_& module) {
             self.require_served(parse_json(config), model_type, method);
           },
           "config"_a, "model_type"_a, "method"_a)
-      .def("require_vllm_settings", &Offer::require_vllm_settings);
+      .def("require_vllm_settings", &Offer::require_vllm_settings)
+      .def("require_sglang_settings", &Offer::require_sglang_settings, "fused_fp8_attention"_a);
 }
 
 }  // namespace

@@ -1,7 +1,6 @@
 #include "live/serving.h"
 
 #include <algorithm>
-#include <array>
 #include <set>
 
 #include "base/json.h"
@@ -13,21 +12,14 @@
 #include "models/carried.h"
 #include "models/comparing.h"
 #include "models/config.h"
+#include "models/engine_settings.h"
 #include "models/modules/decoder.h"
 #include "models/quantization.h"
-#include "models/vllm_settings.h"
 
 namespace reloom {
 namespace {
 
 constexpr std::string_view kSyncing = "syncing weights to an engine";
-
-// Parameters of one layer. A model has at most one of the first two groups.
-constexpr auto kJoinedBySglang = std::to_array<std::pair<std::string_view, std::string_view>>(
-    {{"attention.q_down", "attention.kv_down"},
-     {"attention.q_down", "attention.kv"},
-     {"compressor.kv", "compressor.gate"},
-     {"indexer.kv", "indexer.gate"}});
 
 Layout served_layout(const Model& model) { return hf_layout(model, {.mtp = false}); }
 
@@ -69,6 +61,13 @@ void require_no_other_tensors(const Source& source, const fs::path& folder,
         fail("{} holds '{}', and so does another file; {}", (folder / file).string(), name, remedy);
       }
     }
+  }
+}
+
+void require_built_in(Engine engine, std::string_view name, const Model& model) {
+  for (const auto& [setting, ours, theirs] : ignored_by(engine, model.settings())) {
+    fail("{}'s {} ignores {}, and would not use this model's {}", name,
+         model.family(kSyncing).class_name, setting, ours);
   }
 }
 
@@ -151,22 +150,14 @@ bool Offer::has_interleaved_experts() const {
 
 bool Offer::breaks_vllm_reload() const { return reloom::breaks_vllm_reload(model_->settings()); }
 
-bool Offer::has_router_norms() const {
-  return std::ranges::count(model_->parameters(), "router.norm", &Parameter::local_name) > 0;
-}
-
 std::vector<std::vector<std::string>> Offer::joined_tensors() const {
   std::map<size_t, std::string> names;
   for (const StoredTensor& tensor : served_layout(*model_)) {
     names[tensor.pieces.front().parameter] = tensor.name;
   }
   std::vector<std::vector<std::string>> groups;
-  for (int layer = 0; layer < model_->layers(); ++layer) {
-    for (const auto& [one, other] : kJoinedBySglang) {
-      const auto first = model_->find(layer, one);
-      const auto second = model_->find(layer, other);
-      if (first && second) groups.push_back({names.at(*first), names.at(*second)});
-    }
+  for (const auto& [first, second] : joined_by_sglang(*model_)) {
+    groups.push_back({names.at(first), names.at(second)});
   }
   return groups;
 }
@@ -234,11 +225,12 @@ void Offer::require_served(Json config, const std::string& model_type, std::stri
   fail("it serves unquantized experts, and would drop MXFP4 ones; {}", how_to_decode());
 }
 
-void Offer::require_vllm_settings() const {
-  for (const auto& [setting, ours, theirs] : ignored_by_vllm(model_->settings())) {
-    fail("vLLM's {} ignores {}, and would not use this model's {}",
-         model_->family(kSyncing).class_name, setting, ours);
-  }
+void Offer::require_vllm_settings() const { require_built_in(Engine::kVllm, "vLLM", *model_); }
+
+void Offer::require_sglang_settings(bool fused_fp8_attention) const {
+  const std::string_view fault = sglang_fault(*model_, {from_disk_, fused_fp8_attention});
+  if (!fault.empty()) fail("{}", fault);
+  require_built_in(Engine::kSglang, "SGLang", *model_);
 }
 
 }  // namespace reloom

@@ -26,8 +26,6 @@ class Offer {
   // Whether one tensor holds all of a layer's experts, with gate and up in turns.
   [[nodiscard]] bool has_interleaved_experts() const;
   [[nodiscard]] bool breaks_vllm_reload() const;
-  // Whether a router has a norm of its own.
-  [[nodiscard]] bool has_router_norms() const;
   // The groups of tensors that SGLang joins within one request, and drops or rejects apart.
   [[nodiscard]] std::vector<std::vector<std::string>> joined_tensors() const;
   // Those that may hold infinities.
@@ -41,6 +39,8 @@ class Offer {
   void require_served(Json config, const std::string& model_type, std::string method) const;
   // Refuses settings that vLLM's model has built in.
   void require_vllm_settings() const;
+  // The same for SGLang, and models that it would not update whole.
+  void require_sglang_settings(bool fused_fp8_attention) const;
 
  private:
   void take_stored_codec(const Source& source);

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,14 +13,17 @@ from judges import families, family_models
 from judges.tensors import read_config
 from reloom._core import Offer
 from reloom.sync import _served, _sources, _values
+from reloom.sync._vllm_worker import VLLMWorker
+
+TIED = "tie_word_embeddings"
 
 
 @pytest.fixture
-def build(tmp_path):
+def build(tmp_path_factory):
     def build(name, **changes):
         [case] = [case for case in families.all_cases() if case.name == name]
         case = dataclasses.replace(case, config=case.config | changes)
-        return family_models.build(case, tmp_path / f"{name}-{len(changes)}")
+        return family_models.build(case, tmp_path_factory.mktemp(name))
 
     return build
 
@@ -29,12 +33,16 @@ def offer_of(folder):
 
 
 @pytest.mark.parametrize(
-    ("name", "key", "usual"),
-    [("granite-moe", "attention_bias", False), ("mimo-v2-flash", "routed_scaling_factor", 1.0)],
+    ("name", "key", "odd", "usual"),
+    [
+        ("granite-moe", "attention_bias", True, False),
+        ("mimo-v2-flash", "routed_scaling_factor", 1.5, 1.0),
+        ("minimax-m2", TIED, True, False),
+    ],
 )
-def test_a_setting_that_vllm_ignores_is_refused(build, name, key, usual):
+def test_a_setting_that_vllm_ignores_is_refused(build, name, key, odd, usual):
     with pytest.raises(reloom.Error, match=r"vLLM's \w+ ignores"):
-        offer_of(build(name).folder).require_vllm_settings()
+        offer_of(build(name, **{key: odd}).folder).require_vllm_settings()
     offer_of(build(name, **{key: usual}).folder).require_vllm_settings()
 
 
@@ -60,11 +68,63 @@ def test_a_nested_config_is_compared(build):
         require(quantization_config={"quant_method": "compressed-tensors"})
 
 
-def test_sglang_would_keep_a_routers_old_norm(build):
-    served = _served.Served(details={"has_sessions": True})
-    engine = reloom.sync.SGLang("http://127.0.0.1:1")  # Nothing is sent.
-    with pytest.raises(reloom.Error, match="router's scale"):
-        engine._refuse_known_faults(served, offer_of(build("gemma4-text-moe").folder))
+def admit_to_sglang(offer, **launch):
+    served = _served.Served(details={"has_sessions": True} | launch)
+    reloom.sync.SGLang("http://127.0.0.1:1")._refuse_known_faults(served, offer)  # Sends nothing.
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "why"),
+    [
+        ("gemma4-text-moe", {}, "router's scale"),
+        ("gemma3-square-with-head", {}, "no pooling head"),
+        ("gemma3-text", {TIED: False}, f"SGLang's Gemma3ForCausalLM ignores {TIED}"),
+        ("qwen2-moe", {TIED: True}, f"ignores {TIED}"),
+        ("granite-moe", {"attention_bias": True}, "ignores attention"),
+    ],
+)
+def test_what_sglang_would_not_hold_is_refused(build, name, changes, why):
+    with pytest.raises(reloom.Error, match=why):
+        admit_to_sglang(offer_of(build(name, **changes).folder))
+
+
+def test_sglang_takes_mimo_only_in_one_request(build):
+    """It folds attention_value_scale into every o_proj each time that it loads anything."""
+    folder = build("mimo-v2-flash", routed_scaling_factor=1.0).folder
+    with pytest.raises(reloom.Error, match=r"every o_proj.*update_from_disk"):
+        admit_to_sglang(offer_of(folder))
+    admit_to_sglang(Offer.of_folder(reloom.open(folder)._core, folder))
+
+
+def test_sglang_would_keep_hy3s_norms_in_its_fused_attention(build):
+    offer = offer_of(build("hy3").folder)
+    admit_to_sglang(offer, attention_backend="hpc_ops", kv_cache_dtype="auto")
+    admit_to_sglang(offer, attention_backend="fa3", kv_cache_dtype="fp8_e4m3")
+    with pytest.raises(reloom.Error, match="norms of q and k"):
+        admit_to_sglang(offer, decode_attention_backend="hpc_ops", kv_cache_dtype="fp8_e4m3")
+
+
+def test_vllms_sum_of_a_mixer_waits_for_the_mixer():
+    """An imitation of its DeepSeek-V4, which runs on no CPU here, in a layerwise reload."""
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.hc_attn_fn, self.summed = torch.nn.Parameter(torch.ones(2, 3)), torch.zeros(3)
+
+        def finalize_mhc_broadcast_weights(self):
+            self.summed.copy_(self.hc_attn_fn.detach().sum(0))
+
+    model, worker, config = Model(), VLLMWorker(), SimpleNamespace()
+    worker.model_runner = SimpleNamespace(get_model=lambda: model)
+    worker.model_config = SimpleNamespace(hf_config=config, hf_text_config=config)
+    worker.device = torch.device("cuda")
+    worker.reloom_prepare_reload()
+    model.hc_attn_fn = torch.nn.Parameter(torch.empty(2, 3, device="meta"))
+    model.finalize_mhc_broadcast_weights()  # After a bucket without it.
+    model.hc_attn_fn = torch.nn.Parameter(torch.full((2, 3), 4.0))
+    worker.reloom_finish_reload()
+    assert model.summed.tolist() == [8, 8, 8]
 
 
 def test_bounds_may_be_infinite(build):

@@ -80,11 +80,9 @@ class SGLang(Engine):
             and launch.get("ep_size", 1) > 1
         ):
             raise Error("SGLang cannot load bf16 GPT-OSS with ep_size above 1; launch it with TP")
-        if offer.has_router_norms:
-            raise Error(
-                "SGLang folds each router's scale into its norm at the first request, and would "
-                "keep the old one while reporting success; restart it on a converted folder"
-            )
+        attention = [value for key, value in launch.items() if key.endswith("attention_backend")]
+        fp8_cache = str(launch.get("kv_cache_dtype")).startswith("fp8")
+        offer.require_sglang_settings(fused_fp8_attention="hpc_ops" in attention and fp8_cache)
         kernels, can_unpack = launch.get("moe_runner_backend"), launch["has_sessions"]
         if offer.quantization and not (can_unpack and kernels == "deep_gemm"):
             raise Error(

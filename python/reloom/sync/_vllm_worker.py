@@ -3,6 +3,7 @@
 For a layerwise reload, vLLM swaps each parameter for an empty placeholder, and keeps only what
 passes through the placeholder's loader. Its GPT-OSS copies whole-layer experts, and several
 models their attention sinks, straight into the placeholders, where they vanish.
+Its DeepSeek-V4 sums the first layer's stream mixer after every bucket, placeholder or not.
 
 On the CPU, its kernels read packed copies of the weights, and a reload does not pack them all.
 """
@@ -35,6 +36,9 @@ class VLLMWorker:
             ranks = self.parallel_config.tensor_parallel_size
             packed = self.model_config.quantization is not None
             model.load_weights = _WholeLoader(model, self.rank % ranks, ranks, packed)
+        for owner in _stream_summers(model):
+            if not isinstance(owner.finalize_mhc_broadcast_weights, _SumOnceLoaded):
+                owner.finalize_mhc_broadcast_weights = _SumOnceLoaded(owner)
         if self.device.type == "cpu":
             for layer in model.modules():
                 method = getattr(layer, "quant_method", None)
@@ -42,6 +46,8 @@ class VLLMWorker:
                     _ExpertPacker.install(method)
 
     def reloom_finish_reload(self: Any) -> None:
+        for owner in _stream_summers(self.model_runner.get_model()):
+            owner.finalize_mhc_broadcast_weights()
         configs = self.model_config.hf_config, self.model_config.hf_text_config
         if self.device.type != "cpu" or not any(
             getattr(config, "tie_word_embeddings", False) for config in configs
@@ -58,6 +64,22 @@ def _sinks_of(model: Any) -> dict[str, Any]:
     """By their layer's number."""
     named = model.named_parameters()
     return {found[1]: sinks for name, sinks in named if (found := _SINKS.search(name))}
+
+
+def _stream_summers(model: Any) -> list[Any]:
+    return [each for each in model.modules() if hasattr(each, "finalize_mhc_broadcast_weights")]
+
+
+class _SumOnceLoaded:
+    """Copying a placeholder's sum would fail the update."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner, self._sum = owner, owner.finalize_mhc_broadcast_weights
+
+    def __call__(self) -> None:
+        mixers = (each for name, each in self._owner.named_parameters() if "hc_attn_fn" in name)
+        if not any(mixer.is_meta for mixer in mixers):
+            self._sum()
 
 
 class _ExpertPacker:
