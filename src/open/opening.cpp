@@ -37,6 +37,21 @@ void respell_foreign_rope(Json& config) {
   config["rope_scaling"] = std::move(scaling);
 }
 
+// A key among the rope settings would hide a change to the one beside them.
+void unhide_rope_changes(const Json& changes, Json& config) {
+  for (const char* rope : {"rope_parameters", "rope_scaling"}) {
+    const auto object = config.find(rope);
+    if (object == config.end() || !object->is_object()) continue;
+    for (const char* key : {"rope_theta", "partial_rotary_factor"}) {
+      if (find_value(changes, key) != nullptr) object->erase(key);
+    }
+  }
+  const Json* inner = find_value(changes, "text_config");
+  if (inner != nullptr && config.contains("text_config")) {
+    unhide_rope_changes(*inner, config["text_config"]);
+  }
+}
+
 // `own` with the settings that a partial config names.
 StatedSettings overlay(const StatedSettings& own, const StatedSettings& partial, bool carried,
                        std::vector<std::string>& notes) {
@@ -48,6 +63,7 @@ StatedSettings overlay(const StatedSettings& own, const StatedSettings& partial,
     changes.erase("rope_parameters");
     changes["rope_scaling"] = *rope;
   }
+  if (!carried) unhide_rope_changes(changes, values);
   if (!carried && (changes.contains("rope_scaling") || changes.contains("rope_theta"))) {
     respell_foreign_rope(values);
   }

@@ -19,6 +19,8 @@ MAKERS_ALONE = dict.fromkeys(
     ["layer_types", "mlp_layer_types", "rope_parameters", "rms_norm_eps", "sliding_window"], ABSENT
 )
 
+USE_HEAD = "vision_use_head"
+
 
 def rope(full, sliding=None):
     plain = {"rope_type": "default", "rope_theta": 300.0}
@@ -196,6 +198,21 @@ def test_towers_come_back_from_the_base(built, tmp_path, name):
     root = converted(alone, tmp_path / "megatron", "megatron-bridge")
     for number, source in enumerate([alone, root]):
         assert_same_bits(converted(source, tmp_path / f"out{number}", config=base), base)
+
+
+def test_siglips_head_comes_back_from_the_base(built, tmp_path):
+    base = built("gemma3-square-with-head").folder
+    tensors = {key: t for key, t in read_tensors(base).items() if ".head." not in key}
+    trained = write_folder(tmp_path / "trained", tensors, read_config(base))
+    assert not read_config(converted(trained, tmp_path / "bare"))["vision_config"][USE_HEAD]
+    root = converted(trained, tmp_path / "run", "megatron-bridge")
+    shutil.rmtree(root / "iter_0000000/hf")  # As Bridge saves it.
+    for number, source in enumerate([trained, root]):
+        out = converted(source, tmp_path / f"out{number}", config=base)
+        assert_same_bits(out, base)
+        assert getattr(AutoConfig.from_pretrained(out).vision_config, USE_HEAD, True)
+    # A base that has none lends none.
+    assert_same_bits(converted(root, tmp_path / "still", config=trained), trained)
 
 
 @pytest.mark.parametrize(

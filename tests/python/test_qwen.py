@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import json
 import shutil
 
 import pytest
@@ -16,6 +17,7 @@ from test_every_family import assert_reloom_agrees, assert_transformers_agrees, 
 from test_family_keys import rewrite_run
 
 CASES = {case.name: case for case in qwen.CASES}
+SHARE = "partial_rotary_factor"
 EXPERTS = "model.language_model.layers.0.mlp.experts."
 
 
@@ -163,6 +165,28 @@ def test_lists_of_whole_numbers_with_a_point(built, edited):
         vision_config={"deepstack_visual_indexes": [0.0, 2.0]},
     )
     assert reloom.verify(source, folder).same
+
+
+def test_the_share_among_the_rope_settings_wins(built, edited, tmp_path):
+    """transformers 5.18 and 5.19 save their default beside it."""
+    model = built("qwen3.5-moe")
+    rope = read_config(model.folder)["text_config"]["rope_parameters"]
+    assert rope[SHARE] != 0.25
+    stale = edited(model.folder, text_config={SHARE: 0.25})
+    model.assert_logits(family_models.logits_of(family_models.load(stale), model.input_ids))
+    assert reloom.verify(stale, model.folder).same
+    written = read_config(converted(stale, tmp_path / "out", "hf"))["text_config"]
+    assert written[SHARE] == written["rope_parameters"][SHARE] == rope[SHARE]
+
+
+@pytest.mark.parametrize(("key", "value"), [(SHARE, 0.25), ("rope_theta", 123.0)])
+def test_a_supplied_key_is_not_hidden_by_the_rope_settings(built, tmp_path, key, value):
+    folder, changes = built("qwen3.5-moe").folder, tmp_path / "changes.json"
+    changes.write_text(json.dumps({"text_config": {key: value}}))
+    with pytest.raises(reloom.Error, match=f"{key}.*--prefer"):
+        reloom.open(folder, config=changes)
+    config = reloom.open(folder, config=changes, prefer="config").config
+    assert config["text_config"]["rope_parameters"][key] == value
 
 
 def test_only_the_outer_key_ties_the_head(built, edited):

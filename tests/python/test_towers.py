@@ -1,5 +1,7 @@
 """A trainer saved the language model alone, and the base has the rest. Judged by transformers."""
 
+import re
+
 import pytest
 import torch
 import transformers
@@ -80,6 +82,48 @@ def test_part_of_a_tower_is_an_error(built, tmp_path):
     source = write_folder(tmp_path / "part", tensors, read_config(built.folder))
     with pytest.raises(reloom.Error, match=f"missing tensor.*{lost}"):
         reloom.open(source, config=built.folder)
+
+
+def with_tower_layers(built, folder, more):
+    """The release, with one layer of its vision tower more or fewer."""
+    tensors, config = read_tensors(built.folder), read_config(built.folder)
+    tower = config["vision_config"]
+    counts = [key for key in ("depth", "num_hidden_layers", "vt_num_hidden_layers") if key in tower]
+    last = tower[counts[0]] - 1
+    tower |= dict.fromkeys(counts, last + 1 + more)
+    in_last = re.compile(rf"((?:visual|vision_tower)\b.*(?:blocks|layers))\.{last}\.")
+    for name in list(filter(in_last.search, tensors)):
+        if more > 0:
+            tensors[in_last.sub(rf"\1.{last + 1}.", name)] = tensors[name].clone()
+        else:
+            del tensors[name]
+    return write_folder(folder, tensors, config)
+
+
+@pytest.mark.parametrize(("more", "why"), [(-1, "it lacks vision"), (1, "it has vision.*no place")])
+def test_a_base_with_another_tower_is_named(built, tmp_path, more, why):
+    text = {name: t for name, t in read_tensors(built.saved).items() if is_text(name)}
+    source = write_folder(tmp_path / "text", text, read_config(built.saved))
+    base = with_tower_layers(built, tmp_path / "base", more)
+    with pytest.raises(reloom.Error, match=f"restoring the towers.*{why}"):
+        reloom.open(source, config=base, prefer="checkpoint")
+
+
+def test_a_towers_rope_type_is_compared_and_kept(built, tmp_path):
+    if built.case.model_type == "gemma3":
+        return  # SigLIP rotates nothing.
+
+    def with_type(name):
+        config = read_config(built.folder)
+        rope = config["vision_config"].get("rope_parameters") or {}
+        config["vision_config"]["rope_parameters"] = rope | {"rope_type": name}
+        return write_folder(tmp_path / name, read_tensors(built.folder), config)
+
+    # transformers takes the first for the second.
+    assert reloom.verify(with_type("default"), with_type("axial")).same
+    reloom.convert(with_type("linear"), tmp_path / "out", "hf", fsync=False)
+    [finding] = reloom.verify(tmp_path / "out", built.folder).findings
+    assert "vision_config.rope_type" in str(finding)
 
 
 def test_a_base_with_no_codec_lends_its_towers(built, tmp_path):

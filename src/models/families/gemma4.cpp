@@ -4,6 +4,7 @@
 #include "models/modules/layer_inputs.h"
 #include "models/modules/sandwich_norms.h"
 #include "models/modules/side_by_side.h"
+#include "models/modules/tower_keys.h"
 #include "models/modules/two_layer_types.h"
 
 namespace reloom::family {
@@ -63,7 +64,8 @@ Family gemma4() {
   family.config.push_back(only("model_type", R"("gemma4_text")", true));
   family.outer_config = {outer_tie(),
                          tower_keys("vision_config", "gemma4_vision", vision, &kHasVisionTower),
-                         tower_keys("audio_config", "gemma4_audio", audio, &kHasAudioTower)};
+                         tower_keys("audio_config", "gemma4_audio", audio, &kHasAudioTower),
+                         {read_tower_rope_type}};
   Places towers = vision.megatron;
   towers.insert(towers.end(), audio.megatron.begin(), audio.megatron.end());
   family.hf = gemma4_names(towers);

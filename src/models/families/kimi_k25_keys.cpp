@@ -8,6 +8,7 @@
 #include "models/families/kimi_k25.h"
 #include "models/families/rows.h"
 #include "models/modules/moon_vision.h"
+#include "models/modules/tower_keys.h"
 
 namespace reloom::family {
 namespace {
@@ -104,7 +105,9 @@ void write_outer_keys(const Settings& s, Json& config) {
 
 }  // namespace
 
-ConfigRow kimi_outer_keys() { return all_of({moon_keys(), {read_outer_keys, write_outer_keys}}); }
+ConfigRow kimi_outer_keys() {
+  return all_of({moon_keys(), {read_outer_keys, write_outer_keys}, {read_tower_rope_type}});
+}
 
 std::string beyond_kimi_k25(const Json& config) {
   const auto is_other = [&](std::string_view part, std::string_view name, std::string_view words) {

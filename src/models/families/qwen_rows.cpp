@@ -8,6 +8,7 @@
 #include "models/modules/multimodal_rope.h"
 #include "models/modules/qwen_vision.h"
 #include "models/modules/shared_gate.h"
+#include "models/modules/tower_keys.h"
 
 namespace reloom {
 namespace {
@@ -159,6 +160,7 @@ Family with_qwen_tower(Family text, VisionTokens defaults) {
   // transformers ties the head by the outer key alone, whatever text_config says.
   text.outer_config = {key(kTied),
                        {read_tower_keys, write_tower_keys},
+                       {read_tower_rope_type},
                        key_or(kVitImageToken, defaults.image),
                        key_or(kVitVideoToken, defaults.video),
                        key_or(kVitStartToken, defaults.start),

@@ -44,15 +44,16 @@ double read_theta(const Json& config, const Json& object) {
   return fallback;
 }
 
-std::optional<double> read_share(const Json& config, const Json& object) {
+// From 5.18, transformers goes by the inner one, and saves a family's default beside it. Where it
+// has no such default, nothing explains a difference, and its versions disagree on which wins.
+std::optional<double> read_share(const Json& config, const Json& object, bool has_default) {
   const auto outer = optional_value<double>(config, kRotaryShare.name);
   const auto inner = optional_value<double>(object, kRotaryShare.name);
-  // Versions of transformers differ on which wins.
-  if (outer && inner && *outer != *inner) {
+  if (outer && inner && *outer != *inner && !has_default) {
     fail("'{}' is {} at the top level, but {} among the rope settings", kRotaryShare.name, *outer,
          *inner);
   }
-  return outer ? outer : inner;
+  return inner ? inner : outer;
 }
 
 std::string read_type(const Json& object) {
@@ -105,7 +106,7 @@ std::string foreign_scaling(const Json& config, Json object, const Settings& s) 
 void read_rope(const Json& config, std::optional<double> default_share, Settings& s) {
   const Json& object = rope_object(config);
   s.set(kTheta, read_theta(config, object));
-  const std::optional<double> share = read_share(config, object);
+  const std::optional<double> share = read_share(config, object, default_share.has_value());
   if (default_share) {
     // transformers fills in its default only where the key is absent. A null rotates a whole head.
     const double unstated = config.contains(kRotaryShare.name) ? 1 : *default_share;

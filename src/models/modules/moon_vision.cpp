@@ -47,7 +47,7 @@ void build_moon_vision(const Settings& s, ModelBuilder& model) {
 }
 
 void check_moon_vision(const Settings& s) {
-  checked_layer_count(s[kMoonLayers]);
+  in_context("vision_config", [&] { checked_layer_count(s[kMoonLayers]); });
   if (s[kMoonHidden] % (2 * s[kMoonHeads]) != 0) {
     fail("a vision tower {} wide does not make {} heads of an even size", s[kMoonHidden],
          s[kMoonHeads]);

@@ -10,6 +10,7 @@
 #include "models/family.h"
 #include "models/launch.h"
 #include "models/modules/mlp.h"
+#include "models/modules/tower_keys.h"
 
 namespace reloom {
 namespace {
@@ -185,10 +186,12 @@ void write_vit_config(const Settings& settings, Json& vision) {
   for (const Size* size : kVitSizes) vision[vit_key(*size)] = settings[*size];
   for (const auto& alias : kVitAliases) vision.erase(alias.first);
   vision[vit_key(kVitActivation)] = settings[kVitActivation];
-  vision.erase(vit_key(kVitTheta));
-  vision.erase("rope_parameters");
-  if (settings[kVitTheta] != kVitTheta.off) {
-    vision["rope_parameters"] = {{"rope_type", "axial"}, {"rope_theta", settings[kVitTheta]}};
+  if (!settings.foreign.contains(std::string(kTowerRope))) {
+    vision.erase(vit_key(kVitTheta));
+    vision.erase("rope_parameters");
+    if (settings[kVitTheta] != kVitTheta.off) {
+      vision["rope_parameters"] = {{"rope_type", "axial"}, {"rope_theta", settings[kVitTheta]}};
+    }
   }
   // Engines assume some where the key is absent.
   vision[vit_key(kDeepstackLayers)] = settings.family->has(modules::deepstack())

@@ -1,5 +1,6 @@
 #include "models/modules/siglip.h"
 
+#include "base/error.h"
 #include "base/made_once.h"
 #include "models/builder.h"
 #include "models/launch.h"
@@ -52,7 +53,9 @@ void build_siglip(const Settings& s, ModelBuilder& model) {
   add_mlp("vision.head.");
 }
 
-void check_siglip(const Settings& s) { checked_layer_count(s[kSiglipLayers]); }
+void check_siglip(const Settings& s) {
+  in_context("vision_config", [&] { checked_layer_count(s[kSiglipLayers]); });
+}
 
 // Megatron-Bridge holds transformers' own tower, whole on each rank, and builds no head.
 Places siglip_places(const Place& norm, const Place& projector) {

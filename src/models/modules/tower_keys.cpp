@@ -58,6 +58,20 @@ void write_keys_by_path(const Settings& settings, const Module& tower, Json& con
   }
 }
 
+void read_tower_rope_type(const Json& config, Settings& settings) {
+  const Json* vision = find_value(config, "vision_config");
+  for (const char* name : {"rope_scaling", "rope_parameters"}) {
+    const Json* rope = vision == nullptr ? nullptr : find_value(*vision, name);
+    if (rope == nullptr || rope->empty()) continue;
+    const Json* type = find_value(*rope, "rope_type");
+    if (type == nullptr) type = find_value(*rope, "type");
+    if (type != nullptr && *type != "axial" && *type != "default") {
+      settings.foreign[std::string(kTowerRope)] = foreign_text(*type);
+    }
+    return;
+  }
+}
+
 Json part_for_bridge(const Settings& settings, std::string_view part, std::string_view type) {
   Json config = write_config(settings, Json::object()).at(part);
   config.erase("model_type");

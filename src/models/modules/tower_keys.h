@@ -18,4 +18,8 @@ void write_keys_by_path(const Settings& settings, const Module& tower, Json& con
 // transformers.models.
 Json part_for_bridge(const Settings& settings, std::string_view part, std::string_view type);
 
+// A tower rotates along an image's two axes. Any other rope_type is kept as unknown maths.
+inline constexpr std::string_view kTowerRope = "vision_config.rope_type";
+void read_tower_rope_type(const Json& config, Settings& settings);
+
 }  // namespace reloom

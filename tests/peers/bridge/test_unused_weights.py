@@ -39,7 +39,12 @@ def test_siglips_head(build, tmp_path):
 
     bridge.on_ranks(job)
     back = converted(tmp_path / "saved", tmp_path / "back", "hf", config=built.folder)
-    trained = {k: v for k, v in read_tensors(built.folder).items() if ".head." not in k}
-    assert_same_bits(back, trained)
-    built.assert_logits(logits_of(load(back), built.input_ids))
-    assert not reloom.verify(back, built.folder).same
+    assert_same_bits(back, built.folder)
+    bare = converted(
+        tmp_path / "saved", tmp_path / "bare", "hf", config=built.folder / "config.json"
+    )
+    assert_same_bits(
+        bare, {k: v for k, v in read_tensors(built.folder).items() if ".head." not in k}
+    )
+    built.assert_logits(logits_of(load(bare), built.input_ids))
+    assert not reloom.verify(bare, built.folder).same

@@ -21,7 +21,7 @@ EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 
 SHARED = {"shared_expert_intermediate_size": 28}
 DELTA_NET = {
     "head_dim": 24,
-    "partial_rotary_factor": 0.5,  # Or transformers 5.19 saves its default beside the one in RoPE.
+    "partial_rotary_factor": 0.5,
     "layer_types": [LINEAR, FULL, LINEAR, FULL],
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 6,
