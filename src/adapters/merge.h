@@ -1,10 +1,10 @@
 #pragma once
 
-#include "checkpoint/checkpoint.h"
+#include "adapters/fitted_adapter.h"
 
 namespace reloom {
 
-// `base` with the adapter in `folder` merged into it as it is read.
-Checkpoint merge_adapter(Checkpoint base, const fs::path& folder);
+// Its base, with the changes made as it is read.
+Checkpoint merge_adapter(FittedAdapter adapter);
 
 }  // namespace reloom

@@ -9,7 +9,6 @@
 #include "checkpoint/hub.h"
 #include "checkpoint/inventory.h"
 #include "models/modules/decoder.h"
-#include "open/saved_model.h"
 
 namespace reloom {
 namespace {
@@ -138,31 +137,6 @@ void align_stops(const fs::path& adapter, const Json& bases_token, Checkpoint& c
 }
 
 }  // namespace
-
-fs::path find_adapter(const fs::path& path, std::vector<std::string>& notes) {
-  if (!is_folder(path)) fail("{} is a file; give the adapter's folder", path.string());
-  if (const auto saved = find_saved_model(path);
-      saved && saved->form == SavedModel::Form::kAdapter) {
-    if (!saved->reason.empty()) {
-      notes.push_back(
-          fmt::format("used the adapter {}, {}", saved->folder.string(), saved->reason));
-    }
-    notes.insert(notes.end(), saved->notes.begin(), saved->notes.end());
-    return saved->folder;
-  }
-  if (is_present(path / kAdapterConfigFile)) return path;
-  for (const std::string_view sign :
-       {kTrackerFile, kTrainStateTrackerFile, kRunConfigFile, kDcpIndexFile}) {
-    if (!is_present(path / sign)) continue;
-    fail(
-        "{} is a distributed checkpoint, not a PEFT adapter. If Megatron-Bridge trained an adapter "
-        "there, export it with "
-        "AutoBridge.from_hf_pretrained(MODEL).export_adapter_ckpt(CHECKPOINT, "
-        "FOLDER)",
-        path.string());
-  }
-  fail("{} has no {}, so it is not a PEFT adapter", path.string(), kAdapterConfigFile);
-}
 
 void refuse_unmerged_adapter(const Checkpoint& checkpoint, const fs::path& given,
                              const fs::path& merged) {

@@ -4,9 +4,6 @@
 
 namespace reloom {
 
-// The folder that holds the adapter, from that folder or its run's.
-fs::path find_adapter(const fs::path& path, std::vector<std::string>& notes);
-
 // Throws if an adapter lies with the checkpoint, or in the folder `given` for it, and the one that
 // was `merged`, if any, is not among them.
 void refuse_unmerged_adapter(const Checkpoint& checkpoint, const fs::path& given,

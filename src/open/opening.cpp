@@ -13,6 +13,7 @@
 #include "models/config.h"
 #include "open/adapter_files.h"
 #include "open/open.h"
+#include "open/open_adapter.h"
 #include "open/restoring_mtp.h"
 #include "open/restoring_towers.h"
 #include "open/run_root.h"
@@ -255,8 +256,11 @@ Checkpoint open_checkpoint(const fs::path& path, const OpenOptions& options,
   }
   fs::path adapter;
   if (options.lora) {
-    adapter = find_adapter(resolve_path_or_hub_id(*options.lora, options, false), checkpoint.notes);
-    checkpoint = merge_adapter(std::move(checkpoint), adapter);
+    checkpoint.source->require_flawless();
+    FittedAdapter fitted =
+        open_adapter(checkpoint, resolve_path_or_hub_id(*options.lora, options, false));
+    adapter = fitted.folder;
+    checkpoint = merge_adapter(std::move(fitted));
     take_adapters_tokenizer(adapter, checkpoint);
   }
   if (!named) refuse_unmerged_adapter(checkpoint, folder, adapter);

@@ -1,0 +1,39 @@
+#include "open/open_adapter.h"
+
+#include <array>
+#include <optional>
+#include <utility>
+
+#include "checkpoint/folder.h"
+#include "open/peft_folder.h"
+
+namespace reloom {
+namespace {
+
+// Empty if `path` is not of its form.
+using AdapterReader = std::optional<FittedAdapter> (*)(const Checkpoint& base,
+                                                       const fs::path& path);
+
+constexpr auto kReaders = std::to_array<AdapterReader>({read_peft_adapter});
+
+}  // namespace
+
+FittedAdapter open_adapter(const Checkpoint& base, const fs::path& path) {
+  if (!is_folder(path)) fail("{} is a file; give the adapter's folder", path.string());
+  for (const AdapterReader read : kReaders) {
+    if (auto adapter = read(base, path)) return std::move(*adapter);
+  }
+  for (const std::string_view sign :
+       {kTrackerFile, kTrainStateTrackerFile, kRunConfigFile, kDcpIndexFile}) {
+    if (!is_present(path / sign)) continue;
+    fail(
+        "{} is a distributed checkpoint, not a PEFT adapter. If Megatron-Bridge trained an adapter "
+        "there, export it with "
+        "AutoBridge.from_hf_pretrained(MODEL).export_adapter_ckpt(CHECKPOINT, "
+        "FOLDER)",
+        path.string());
+  }
+  fail("{} has no {}, so it is not a PEFT adapter", path.string(), kAdapterConfigFile);
+}
+
+}  // namespace reloom
