@@ -1,6 +1,7 @@
 #include "open/dcp_weights.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <set>
 #include <utility>
@@ -9,6 +10,7 @@
 #include "containers/dcp.h"
 #include "layouts/hf.h"
 #include "layouts/shard.h"
+#include "layouts/torchtitan.h"
 #include "models/tensor_names.h"
 #include "open/carried_names.h"
 
@@ -37,6 +39,17 @@ Container read_renamed(const fs::path& folder,
     }
   }
   return container;
+}
+
+// `names` has the model's keys, each with its name.
+Container read_named(const fs::path& folder,
+                     const std::map<std::string, std::string, std::less<>>& names,
+                     Checkpoint& checkpoint) {
+  const auto rename = [&](std::string_view key) {
+    const auto found = names.find(key);
+    return found == names.end() ? std::nullopt : std::optional(found->second);
+  };
+  return read_renamed(folder, rename, checkpoint);
 }
 
 // What a trainer put in front of the model's names, such as "app.model.". Empty if no key is the
@@ -149,11 +162,49 @@ std::string wrappers_prefix(const fs::path& folder, std::span<const DcpKey> keys
   return "";
 }
 
+// torchtitan saves the model's names beside the dicts of its other state, and until release 0.1.0
+// in a dict of their own.
+std::optional<Container> read_if_torchtitans(const fs::path& folder, std::span<const DcpKey> keys,
+                                             Checkpoint& checkpoint) {
+  constexpr std::array<std::string_view, 5> kStates = {"optimizer.", "lr_scheduler.", "ema.",
+                                                       "train_state.", "dataloader."};
+  for (const std::string_view prefix : {"", "model."}) {
+    std::map<std::string, std::string, std::less<>> names;
+    std::set<std::string, std::less<>> unwrapped;
+    for (const DcpKey& key : keys) {
+      const std::string whole = key.outer + key.name;
+      const auto holds = [&](std::string_view state) { return whole.starts_with(state); };
+      if (!holds(prefix) || key.outer.size() > prefix.size()) continue;
+      if (std::ranges::any_of(kStates, holds)) continue;
+      unwrapped.insert(unwrapped_name(names[whole] = whole.substr(prefix.size())));
+    }
+    if (!has_torchtitan_names([&](std::string_view name) { return unwrapped.contains(name); })) {
+      continue;
+    }
+    if (std::ranges::any_of(keys,
+                            [](const DcpKey& key) { return key.outer.starts_with("ema."); })) {
+      checkpoint.left_behind.emplace_back("the moving average of the weights");
+    }
+    return read_named(folder, names, checkpoint);
+  }
+  return std::nullopt;
+}
+
+bool is_megatrons(const DcpKey& key) {
+  const std::string name = key.outer + key.name;
+  return name.ends_with("embedding.word_embeddings.weight") ||
+         (name.find("decoder.layers.") != std::string::npos &&
+          (name.ends_with(".linear_qkv.weight") || name.ends_with(".linear_proj.weight")));
+}
+
 }  // namespace
 
 std::optional<Container> read_dcp_of_family(const fs::path& folder, const Model& model,
                                             Checkpoint& checkpoint) {
-  const auto prefix = model_prefix(folder, list_dcp_tensors(folder), model);
+  const std::vector<DcpKey> keys = list_dcp_tensors(folder);
+  if (std::ranges::any_of(keys, is_megatrons)) return std::nullopt;
+  if (auto container = read_if_torchtitans(folder, keys, checkpoint)) return container;
+  const auto prefix = model_prefix(folder, keys, model);
   if (!prefix) return std::nullopt;
   const auto rename = [&](std::string_view key) -> std::optional<std::string> {
     const std::string name = unwrapped_name(key);
@@ -165,6 +216,7 @@ std::optional<Container> read_dcp_of_family(const fs::path& folder, const Model&
 
 Container read_dcp_of_carried(const fs::path& folder, Checkpoint& checkpoint) {
   std::vector<DcpKey> keys = list_dcp_tensors(folder);
+  if (auto container = read_if_torchtitans(folder, keys, checkpoint)) return std::move(*container);
   std::erase_if(keys, is_optimizers);
   const std::string outer = models_dict(folder, keys);
   std::erase_if(keys, [&](const DcpKey& key) {
@@ -173,20 +225,17 @@ Container read_dcp_of_carried(const fs::path& folder, Checkpoint& checkpoint) {
   const std::string prefix = wrappers_prefix(folder, keys);
   std::map<std::string, std::string, std::less<>> names;
   for (const DcpKey& key : keys) names[outer + key.name] = key.name.substr(prefix.size());
-  const auto rename = [&](std::string_view key) {
-    const auto found = names.find(key);
-    return found == names.end() ? std::nullopt : std::optional(found->second);
-  };
-  return read_renamed(folder, rename, checkpoint);
+  return read_named(folder, names, checkpoint);
 }
 
 bool has_megatron_keys(const fs::path& folder) {
+  return std::ranges::any_of(list_dcp_tensors(folder), is_megatrons);
+}
+
+bool has_megatron_modules(const fs::path& folder) {
   return std::ranges::any_of(list_dcp_tensors(folder), [](const DcpKey& key) {
     const std::string name = key.outer + key.name;
-    return name.ends_with("embedding.word_embeddings.weight") ||
-           (name.find("decoder.layers.") != std::string::npos &&
-            name.find(".linear_") != std::string::npos &&
-            (name.ends_with(".linear_qkv.weight") || name.ends_with(".linear_proj.weight")));
+    return (name.starts_with("model.") || name.starts_with("model0.")) && is_megatrons(key);
   });
 }
 

@@ -4,11 +4,14 @@
 #include "containers/dcp.h"
 #include "containers/torch_archive.h"
 #include "layouts/megatron/layout.h"
+#include "layouts/megatron/shard.h"
 #include "layouts/mtp.h"
 #include "layouts/towers.h"
 #include "models/family.h"
 #include "models/modules/decoder.h"
+#include "open/dcp_weights.h"
 #include "open/megatron_legacy.h"
+#include "open/megatron_modules.h"
 #include "open/megatron_run.h"
 #include "open/opening.h"
 #include "open/restoring_mtp.h"
@@ -47,6 +50,12 @@ std::vector<StatedSettings> trainer_settings(const fs::path& folder, const DcpCh
   if (const fs::path file = folder / kRunConfigFile; is_present(file)) {
     settings.push_back(settings_from_run_config(read_file(file, kMiB), file.string()));
   }
+  const std::string origin = "the args saved in " + folder.string();
+  if (const auto args = dcp.objects.find(kArgsKey); args != dcp.objects.end()) {
+    const auto& [blob, offset, length] = args->second;
+    settings.push_back(settings_from_args(read_torch_object(*blob, offset, length), origin));
+    return settings;
+  }
   DcpObject common;
   if (const fs::path file = folder / kCommonStateFile; is_present(file)) {
     common.blob = open_blob(file);
@@ -59,7 +68,7 @@ std::vector<StatedSettings> trainer_settings(const fs::path& folder, const DcpCh
   const Json state = read_torch_object(*common.blob, common.offset, common.length);
   if (const Json* args =
           find_value(state.is_array() && state.size() == 1 ? state[0] : state, "args")) {
-    settings.push_back(settings_from_args(*args, "the args saved in " + folder.string()));
+    settings.push_back(settings_from_args(*args, origin));
   }
   return settings;
 }
@@ -165,6 +174,40 @@ void open_torch_dist(const MegatronIteration& iteration, const Supplied& supplie
                   supplied.tolerant);
 }
 
+void open_modules(const MegatronIteration& iteration, const Supplied& supplied,
+                  Checkpoint& checkpoint) {
+  const fs::path& folder = iteration.folder;
+  checkpoint.details["format"] = "fsdp_dtensor";
+  DcpCheckpoint dcp = read_megatron_modules(folder, checkpoint);
+  note_trainer_state(checkpoint.set_aside.contains(std::string(kOptimizerRule)), checkpoint);
+  const std::vector<StatedSettings> trainer = trainer_settings(folder, dcp);
+  const TensorRanks ranks =
+      in_context(folder.string(), [&] { return stated_tensor_ranks(trainer); });
+  const MegatronModel resolved = describe(iteration, trainer, supplied, checkpoint);
+  checkpoint.config = std::make_shared<Json>(resolved.config);
+  set_aside_foreign_mtp(resolved.settings, supplied, dcp.tensors, checkpoint);
+  const auto has = [&](std::string_view key) { return dcp.tensors.contains(key); };
+  const auto model = std::make_shared<const Model>(
+      with_megatron_mtp(with_held_towers(resolved.settings, has), has));
+
+  TensorHeaders headers;
+  const Layout layout = in_context(folder.string(), [&] {
+    const auto joined = join_sections(megatron_family(*model), dcp.tensors);
+    for (const auto& [name, tensor] : dcp.tensors) headers[name] = {tensor.dtype, tensor.shape};
+    const auto sectioned = [&](std::string_view name) { return joined.contains(name); };
+    return megatron_modules_layout(*model, headers, sectioned, ranks);
+  });
+  leave_out_padding({embedding_rows({}, headers), std::max<int64_t>(ranks.dense.value_or(1), 1)},
+                    model->settings()[kVocab], trainer, checkpoint);
+  bind_checkpoint(checkpoint, model, resolved.config, layout, std::move(dcp.tensors),
+                  supplied.tolerant);
+}
+
+bool holds_modules(const fs::path& folder) {
+  return is_present(folder / kDcpIndexFile) && !is_present(folder / kMegatronMarkerFile) &&
+         has_megatron_modules(folder);
+}
+
 void open_legacy(const MegatronIteration& iteration, const Supplied& supplied,
                  Checkpoint& checkpoint) {
   const LegacyIteration legacy(iteration.folder);
@@ -191,7 +234,8 @@ Checkpoint open_megatron(const SavedModel& saved, const Supplied& supplied) {
   checkpoint.path = folder;
   checkpoint.layout = "megatron";
   checkpoint.details["iteration"] = fs::canonical(folder).filename().string();
-  (is_legacy_iteration(folder) ? open_legacy : open_torch_dist)(iteration, supplied, checkpoint);
+  const auto open_distributed = holds_modules(folder) ? open_modules : open_torch_dist;
+  (is_legacy_iteration(folder) ? open_legacy : open_distributed)(iteration, supplied, checkpoint);
   share_vocabulary_with_mtp(checkpoint, iteration.config_folders, supplied);
   spell_mtp_like_base(checkpoint, supplied);
   return checkpoint;

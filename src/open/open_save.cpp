@@ -12,6 +12,7 @@
 #include "open/carrying.h"
 #include "open/dcp_weights.h"
 #include "open/missing_files.h"
+#include "open/open_torchtitan.h"
 #include "open/opening.h"
 #include "open/state_names.h"
 
@@ -145,7 +146,9 @@ std::optional<Checkpoint> open_save(const SavedModel& saved, const Supplied& sup
     reason = reason_not_to_decode(folder, *container, *config, config->values);
   }
   const bool sharded = saved.form == Form::kSharded;
-  if (reason.empty()) {
+  if (is_torchtitan_state(*container)) {
+    bind_torchtitan(*config, std::move(*container), supplied, checkpoint);
+  } else if (reason.empty()) {
     bind_family(*config, std::move(*container), sharded, supplied, checkpoint);
   } else {
     if (sharded) require_every_rank(folder, *container, config->values, supplied);
