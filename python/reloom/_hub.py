@@ -9,6 +9,8 @@ from reloom._error import Error
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
+_BIN_INDEX = "pytorch_model.bin.index.json"
+_BIN_FILE = "pytorch_model.bin"
 # What must be in the cache even offline. In the hub's patterns * also matches a slash, so none
 # of them starts with one.
 _COMPANIONS = [
@@ -40,8 +42,12 @@ def download(repository: str, revision: str, weights: bool) -> Path:
         # The folder is named after the commit, which holds even if the branch has moved since.
         rest = _core.files_to_fetch(_list_files(repository, folder.name), weights)
         patterns = [glob.escape(name) for name in rest if not (folder / name).exists()]
-        patterns += _weight_patterns(folder) if weights else []
-        return _fetch(repository, folder.name, patterns) if patterns else folder
+        patterns += _weight_patterns(folder, _INDEX, _SINGLE_FILE) if weights else []
+        if patterns:
+            folder = _fetch(repository, folder.name, patterns)
+        if weights and not any(folder.glob("model*.safetensors*")):
+            _fetch_bin(repository, folder)
+        return folder
     except Exception as error:  # The client lets out those of its HTTP library too.
         name = repository if revision == "main" else f"{repository}@{revision}"
         reason = " ".join(str(error).split())
@@ -57,6 +63,14 @@ def _fetch(repository: str, revision: str, patterns: list[str]) -> Path:
     return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
 
 
+def _fetch_bin(repository: str, folder: Path) -> None:
+    _fetch(repository, folder.name, [_BIN_INDEX])
+    _fetch(repository, folder.name, _weight_patterns(folder, _BIN_INDEX, _BIN_FILE))
+    # The index may be left from shards that one file has replaced.
+    if not any(folder.glob("pytorch_model*.bin")):
+        _fetch(repository, folder.name, [_BIN_FILE])
+
+
 def _list_files(repository: str, commit: str) -> list[str]:
     from huggingface_hub import list_repo_files
 
@@ -67,12 +81,12 @@ def _list_files(repository: str, commit: str) -> list[str]:
         return []
 
 
-def _weight_patterns(folder: Path) -> list[str]:
-    if not (folder / _INDEX).exists():
-        return [_SINGLE_FILE]
+def _weight_patterns(folder: Path, index: str, single: str) -> list[str]:
+    if not (folder / index).exists():
+        return [single]
     try:
-        names = json.loads((folder / _INDEX).read_bytes())["weight_map"].values()
+        names = json.loads((folder / index).read_bytes())["weight_map"].values()
         return sorted({glob.escape(name) for name in names})
     except (ValueError, KeyError, TypeError, AttributeError):
         # Opening the folder will say what is wrong with the index.
-        return [_INDEX]
+        return [index]

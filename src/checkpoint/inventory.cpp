@@ -245,7 +245,10 @@ Inventory take_inventory(const fs::path& folder, std::span<const fs::path> elsew
   names.insert(code.begin(), code.end());
   const OtherWeights others(names, [&](const auto& name) { return is_copy_in(folder, name); });
   const fs::path top = fs::absolute(folder).lexically_normal();
+  const Names taken(elsewhere.begin(), elsewhere.end());
   const auto is_elsewhere = [&](const std::string& name) {
+    if ((is_weights_file(name) || is_named_as_copy(name)) && taken.contains(top / name))
+      return true;
     return !folder_part(name).empty() && std::ranges::any_of(elsewhere, [&](const fs::path& path) {
       return path.native().size() > top.native().size() && lies_within(top / name, path);
     });

@@ -294,6 +294,11 @@ Container read_safetensors_pieces(std::span<const fs::path> paths) {
 }
 
 Container read_sharded_safetensors(const fs::path& index_path) {
+  return read_indexed_files(index_path,
+                            [](const BlobPtr& blob) { return read_safetensors(blob).tensors; });
+}
+
+Container read_indexed_files(const fs::path& index_path, Container (*read)(const BlobPtr& blob)) {
   const Json index = read_json_object(index_path);
   const auto files =
       in_context(index_path.string(), [&] { return parse_index(index, index_path.parent_path()); });
@@ -303,7 +308,7 @@ Container read_sharded_safetensors(const fs::path& index_path) {
       fail("{} is missing, but {} lists '{}' in it; copy or download it", path.string(),
            index_path.string(), *listed.begin());
     }
-    Container found = read_safetensors(open_blob(path)).tensors;
+    Container found = read(open_blob(path));
     for (const std::string& name : listed) {
       if (!found.contains(name)) {
         fail("{} lacks the tensor '{}', which {} lists in it", path.string(), name,

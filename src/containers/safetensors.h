@@ -28,6 +28,10 @@ Container read_safetensors_files(std::span<const std::filesystem::path> paths);
 // that it lists for them.
 Container read_sharded_safetensors(const std::filesystem::path& index_path);
 
+// The same for shards in another format, which `read` reads.
+Container read_indexed_files(const std::filesystem::path& index_path,
+                             Container (*read)(const BlobPtr& blob));
+
 // Joins the files of ranks that each saved boxes of tensors, as torch's distributed checkpoint
 // does. They state no whole shapes, so each is the smallest that holds its boxes.
 Container read_safetensors_pieces(std::span<const std::filesystem::path> paths);

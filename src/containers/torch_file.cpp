@@ -9,6 +9,7 @@
 
 #include "containers/bytes.h"
 #include "containers/pickle_reader.h"
+#include "containers/zip_format.h"
 #include "containers/zip_reader.h"
 
 namespace reloom {
@@ -23,6 +24,11 @@ constexpr std::string_view kBareMagic = "\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x1
 
 [[noreturn]] void refuse_byte_order(std::string_view order) {
   fail("the byte order is '{}'; load and save it on a little-endian machine", order);
+}
+
+bool has_signature(const Blob& blob, int64_t position, std::uint32_t signature) {
+  return position >= 0 && position + 4 <= blob.size() &&
+         little_endian(blob.read_string(position, 4)) == signature;
 }
 
 bool starts_bare(const Blob& blob) {
@@ -90,7 +96,7 @@ class TorchFile::Contents {
   [[nodiscard]] const pickle::Document& document() const { return *document_; }
 
   [[nodiscard]] zip::Reader::Member storage(std::string_view key) const {
-    if (zip_) return zip_->locate(fmt::format("{}data/{}", folder_, key));
+    if (zip_) return zip_->locate_quickly(fmt::format("{}data/{}", folder_, key));
     const auto found = bare_.find(key);
     if (found == bare_.end()) fail("the file is damaged: it lacks the tensor's storage");
     return found->second;
@@ -152,6 +158,15 @@ Container TorchFile::state_dict(const Value& dict) const {
     tensors[name] = in_context("tensor " + name, [&] { return tensor(entry.value); });
   }
   return tensors;
+}
+
+bool starts_as_torch_file(const Blob& blob) {
+  return has_signature(blob, 0, zip::kLocalSignature) || starts_bare(blob);
+}
+
+bool is_cut_short(const Blob& blob) {
+  return blob.size() < 4 || (has_signature(blob, 0, zip::kLocalSignature) &&
+                             !has_signature(blob, blob.size() - zip::kEndSize, zip::kEndSignature));
 }
 
 Container read_torch_state_dict(const BlobPtr& blob) {

@@ -42,6 +42,11 @@ class TorchFile {
   std::unique_ptr<const Contents> contents_;
 };
 
+// By its first bytes.
+bool starts_as_torch_file(const Blob& blob);
+// Whether it is empty, or a zip that has no end, as when its writer was killed.
+bool is_cut_short(const Blob& blob);
+
 // The tensors of a file that is one flat state dict. Errors name the file.
 Container read_torch_state_dict(const BlobPtr& blob);
 

@@ -84,11 +84,39 @@ Value find_entry(const Value& dict, std::string_view key) {
   return found;
 }
 
+Value find_field(const Value& holder, std::string_view name) {
+  constexpr size_t kMostFields = 64;
+  const Value state = holder.kind == Kind::kInstance ? holder.instance->state : holder;
+  // With slots, it is a pair of the ordinary attributes and those.
+  const bool is_pair = state.kind == Kind::kTuple && state.size == 2;
+  for (const Value& part : is_pair ? state.items() : std::span(&state, 1)) {
+    if (part.kind != Kind::kDict) continue;
+    const std::span<const Value> fields = part.entries();
+    if (fields.size() > 2 * kMostFields) {
+      fail("{} has more than {} attributes", holder.describe(), kMostFields);
+    }
+    for (size_t i = 0; i < fields.size(); i += 2) {
+      if (fields[i].kind == Kind::kText && fields[i].as_text() == name) return fields[i + 1];
+    }
+  }
+  return {};
+}
+
+Value required_field(const Value& holder, std::string_view name) {
+  const Value value = find_field(holder, name);
+  if (value.kind == Kind::kNone) fail("{} has no '{}'", holder.describe(), name);
+  return value;
+}
+
+std::string_view torch_class(const Value& value) {
+  const Value& type = value.kind == Kind::kInstance ? value.instance->callable : value;
+  return type.kind == Kind::kGlobal && type.module_name().starts_with("torch.") ? type.name() : "";
+}
+
 std::string tensor_name(const Value& key) {
-  // Many keys may share one string, which would be copied for each.
-  constexpr size_t kLongestName = 1024;
   const std::string_view name = key.as_text();
-  if (name.size() > kLongestName) fail("a tensor's name has more than {} bytes", kLongestName);
+  if (name.size() > kLongestTensorName)
+    fail("a tensor's name has more than {} bytes", kLongestTensorName);
   if (!is_utf8(name)) fail("a tensor's name is not UTF-8");
   return std::string(name);
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -23,6 +24,16 @@ std::vector<DictEntry> dict_entries(const pickle::Value& dict);
 // None if it lacks the key. It searches them all, so walk dict_entries to read many.
 pickle::Value find_entry(const pickle::Value& dict, std::string_view key);
 
+// An attribute of an instance, or in the state that was pickled for one, with or without slots.
+// None if it lacks it.
+pickle::Value find_field(const pickle::Value& holder, std::string_view name);
+pickle::Value required_field(const pickle::Value& holder, std::string_view name);
+// The name of one of torch's classes, or of an instance's class; they move between its modules.
+// Empty for anything else.
+std::string_view torch_class(const pickle::Value& value);
+
+// Many keys may share one string, which is copied for each.
+constexpr size_t kLongestTensorName = 1024;
 // A state dict's key, which must be UTF-8 and of a sane length.
 std::string tensor_name(const pickle::Value& key);
 // What a module's get_extra_state() gave, which is no weight.

@@ -56,7 +56,7 @@ Reader::Reader(const Blob& blob, int64_t offset, int64_t length)
   blob.check_range(offset, length);
   head_ = blob.read_string(offset, length <= 2 * kWindow ? length : kWindow);
   if (little_endian(head_.substr(0, 4)) != kLocalSignature) {
-    fail("not a zip archive, as torch.save has written since PyTorch 1.6");
+    fail("not a zip archive, as torch.save writes");
   }
   if (std::ssize(head_) < length) tail_ = blob.read_string(offset + length - kWindow, kWindow);
   read_directory();
@@ -106,10 +106,12 @@ void Reader::read_directory() {
   for (int64_t i = 0; i < directory.count; ++i) {
     take_signature(fields, kCentralSignature, "a directory entry");
     fields.take(4);  // Versions.
-    const bool encrypted = (fields.number(2) & kEncryptedFlag) != 0;
+    const std::uint64_t flags = fields.number(2);
+    const bool encrypted = (flags & kEncryptedFlag) != 0;
     const bool compressed = fields.number(2) != 0;
     fields.take(4);  // Time and date.
     Entry entry;
+    entry.has_descriptor = (flags & kDescriptorFlag) != 0;
     entry.crc = static_cast<std::uint32_t>(fields.number(4));
     int64_t stored_size = take_size(fields, 4);
     entry.size = take_size(fields, 4);
@@ -160,6 +162,24 @@ Reader::Member Reader::locate(std::string_view name) const {
     fail("the zip member '{}' is damaged: its header contradicts the directory", name);
   }
   return {offset_ + start, entry.size, entry.crc};
+}
+
+Reader::Member Reader::locate_quickly(std::string_view name) const {
+  constexpr size_t kFewMembers = 16;
+  constexpr int64_t kAlignment = 64;
+  constexpr int64_t kMostExtra = kAlignment + 32;  // The padding's field, and ZIP64's.
+  const auto found = entries_.find(name);
+  if (found == entries_.end() || entries_.size() <= kFewMembers) return locate(name);
+  // The content and its descriptor end where the next member starts.
+  const Entry& entry = found->second;
+  if (entry.size > entry.limit || entry.limit > length_) return locate(name);
+  const bool wide = entry.size >= kSeeZip64 || entry.header >= kSeeZip64;
+  const int64_t start = entry.limit - entry.size - (wide ? 24 : 16);
+  const int64_t extra = start - entry.header - kLocalSize - std::ssize(name);
+  const bool as_torch_writes =
+      entry.has_descriptor && start % kAlignment == 0 && extra >= 4 && extra <= kMostExtra;
+  return as_torch_writes && entry.crc != 0 ? Member{offset_ + start, entry.size, entry.crc}
+                                           : locate(name);
 }
 
 std::string Reader::read(std::string_view name, int64_t max_size) const {

@@ -27,6 +27,9 @@ class Reader {
   [[nodiscard]] std::string_view first_name() const { return entries_.begin()->first; }
   [[nodiscard]] bool contains(std::string_view name) const { return entries_.contains(name); }
   [[nodiscard]] Member locate(std::string_view name) const;
+  // The same, but where torch laid the archive out and recorded a CRC, without reading the member's
+  // header. That would be a seek for each tensor of each rank.
+  [[nodiscard]] Member locate_quickly(std::string_view name) const;
   // Checks the CRC, if one is recorded.
   [[nodiscard]] std::string read(std::string_view name, int64_t max_size) const;
 
@@ -36,6 +39,7 @@ class Reader {
     int64_t limit = 0;  // Where the next member or the directory starts.
     int64_t size = 0;
     std::uint32_t crc = 0;
+    bool has_descriptor = false;  // After its content.
   };
 
   // Positions count from the start of the archive.

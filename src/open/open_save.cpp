@@ -15,6 +15,7 @@
 #include "open/open_torchtitan.h"
 #include "open/opening.h"
 #include "open/state_names.h"
+#include "open/torch_saves.h"
 
 namespace reloom {
 namespace {
@@ -66,8 +67,8 @@ bool has_models_config(const fs::path& place, const SavedModel& saved) {
   const fs::path file = place / kConfigFile;
   if (!is_present(file)) return false;
   const FileStamps unrecorded;
-  return place == saved.folder || place.parent_path() == saved.folder ||
-         read_json_object(file).contains("model_type");
+  const bool is_near = place == saved.folder || place.parent_path() == saved.folder;
+  return (is_near && saved.file.empty()) || read_json_object(file).contains("model_type");
 }
 
 void describe_form(const SavedModel& saved, Checkpoint& checkpoint) {
@@ -93,6 +94,7 @@ Container read_listed(const SavedModel& saved, Checkpoint& checkpoint) {
 
 std::optional<Container> read_state_dict(const SavedModel& saved, const StatedSettings& config,
                                          bool carried, Checkpoint& checkpoint) {
+  if (!saved.file.empty()) return read_torch_save(saved.file, checkpoint);
   if (saved.form == Form::kListed) return read_listed(saved, checkpoint);
   if (saved.form == Form::kSharded) return read_rank_shards(saved.folder);
   if (carried) return read_dcp_of_carried(saved.folder, checkpoint);
@@ -129,8 +131,10 @@ std::optional<Checkpoint> open_save(const SavedModel& saved, const Supplied& sup
   std::vector<fs::path> places = folders_around(saved);
   const auto found = std::ranges::find_if(
       places, [&](const fs::path& place) { return has_models_config(place, saved); });
-  const fs::path home = found == places.end() ? folder : *found;
-  const auto config = merge_configs(read_config_in(home), supplied, checkpoint.notes);
+  // A lone file may lie among anything.
+  const fs::path home = found != places.end() ? *found : saved.file.empty() ? folder : "";
+  const auto config =
+      merge_configs(home.empty() ? std::nullopt : read_config_in(home), supplied, checkpoint.notes);
   std::string reason = config ? reason_to_carry(*config, supplied) : "";
   if (saved.form == Form::kDcp && (!config || !reason.empty()) && has_megatron_keys(folder)) {
     return std::nullopt;

@@ -17,6 +17,7 @@
 #include "open/restoring_mtp.h"
 #include "open/restoring_towers.h"
 #include "open/run_root.h"
+#include "open/torch_saves.h"
 
 namespace reloom {
 namespace {
@@ -114,6 +115,13 @@ Checkpoint open_saved(const SavedModel& saved, const Supplied& supplied) {
   return checkpoint ? std::move(*checkpoint) : open_megatron(saved, supplied);
 }
 
+// Without a `file`, the folder's pytorch_model.bin or its shards.
+Checkpoint open_torch_save(const fs::path& folder, const fs::path& file, const Supplied& supplied) {
+  return open_saved(
+      {.folder = folder, .form = SavedModel::Form::kListed, .listed = &kTorchBinForm, .file = file},
+      supplied);
+}
+
 Checkpoint open_folder(const fs::path& folder, const Supplied& supplied) {
   const std::optional<SavedModel> saved = find_saved_model(folder);
   if (!saved) fail_unrecognised(folder);
@@ -142,6 +150,8 @@ std::vector<std::string> Supplied::tensor_names() const {
     for (const auto& [name, tensor] : read_safetensors(open_blob(file)).tensors) {
       names.push_back(name);
     }
+  } else {
+    names = names_in_bin(folder);
   }
   return names;
 }
@@ -161,11 +171,14 @@ Supplied read_supplied(const OpenOptions& options) {
     supplied.base = [options, opened]() -> std::optional<Checkpoint> {
       if (*opened) return *opened;
       const fs::path folder = resolve_path_or_hub_id(*options.config, options, true);
-      if (!has_fetched_weights(folder)) return std::nullopt;
       Supplied itself;
       itself.folder = folder;
       itself.carry = options.carry;
-      *opened = open_safetensors_folder(folder, itself, true);
+      if (has_fetched_weights(folder)) {
+        *opened = open_safetensors_folder(folder, itself, true);
+      } else if (has_fetched_bin(folder)) {
+        *opened = open_torch_save(folder, "", itself);
+      }
       return *opened;
     };
   }
@@ -239,15 +252,17 @@ Checkpoint open_checkpoint(const fs::path& path, const OpenOptions& options,
   if (config) supplied.config = config;
   fs::path folder = resolve_path_or_hub_id(path, options, true);
   const fs::path file = is_folder(folder) ? "" : folder.filename();
-  const bool named = file == kSingleWeightsFile || file == kIndexFile;
+  const bool safetensors = file == kSingleWeightsFile || file == kIndexFile;
+  const bool named = safetensors || (!file.empty() && is_torch_save(folder));
   if (!file.empty()) {
     if (!named && file != kConfigFile) {
       fail("{} is a file; give the checkpoint's folder", folder.string());
     }
     folder = folder.has_parent_path() ? folder.parent_path() : ".";
   }
-  Checkpoint checkpoint =
-      named ? open_safetensors_folder(folder, supplied, true) : open_folder(folder, supplied);
+  Checkpoint checkpoint = safetensors ? open_safetensors_folder(folder, supplied, true)
+                          : named     ? open_torch_save(folder, folder / file, supplied)
+                                      : open_folder(folder, supplied);
   if (supplied.config && !config)
     checkpoint.inputs.push_back(fs::absolute(supplied.config->origin));
   if (!checkpoint.model().is_carried()) {

@@ -28,6 +28,7 @@ struct SavedModel {
   std::string reason{};              // Why this step, if there was a choice.
   std::vector<std::string> notes{};  // On what was passed over.
   fs::path rounded_copy{};           // An export of the same step, which the trainer made.
+  fs::path file{};                   // Of torch.save, if the user named one in the folder.
 
   // With the one that says which folder was taken.
   [[nodiscard]] std::vector<std::string> all_notes() const;

@@ -4,6 +4,9 @@
 #include <utility>
 #include <vector>
 
+#include "open/rank_files.h"
+#include "open/torch_saves.h"
+
 namespace reloom {
 
 Listing::Listing(fs::path path) : folder(std::move(path)), names(list_folder(folder)) {}
@@ -14,7 +17,7 @@ bool Listing::has(std::string_view name) const {
 
 const SaveForm* find_save_form(const Listing& listing) {
   // What a trainer resumes from comes before what it exports beside that.
-  static const std::vector<const SaveForm*> kForms = {};
+  static const std::vector<const SaveForm*> kForms = {&kRankFilesForm, &kTorchBinForm};
   const auto found =
       std::ranges::find_if(kForms, [&](const SaveForm* form) { return form->lies_in(listing); });
   return found == kForms.end() ? nullptr : *found;
