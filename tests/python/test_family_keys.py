@@ -211,6 +211,17 @@ def test_the_rotation_in_kimis_tower_is_a_setting(built, edited, tmp_path):
         converted(folder, tmp_path / "run", "megatron-bridge")
 
 
+def test_half_a_change_to_kimis_tower_says_what_to_do(built, tmp_path):
+    source, changes = built("kimi-k2.5").folder, tmp_path / "changes.json"
+    changes.write_text(json.dumps({"vision_config": {"num_attention_heads": 1}}))
+    with pytest.raises(reloom.Error, match=r"'vt_num_attention_heads' is 3.*set both"):
+        reloom.open(source, config=changes, prefer="config")
+    both = {"num_attention_heads": 1, "vt_num_attention_heads": 1}
+    changes.write_text(json.dumps({"vision_config": both}))
+    tower = reloom.open(source, config=changes, prefer="config").config["vision_config"]
+    assert tower.items() >= both.items()
+
+
 def test_nemotron_keeps_its_head_when_told_to_tie_it(built, edited, tmp_path):
     out = converted(edited("nemotron-h", {"tie_word_embeddings": True}), tmp_path / "out")
     assert read_config(out)["tie_word_embeddings"] is False

@@ -2,8 +2,11 @@
 // other's keys for the tower, so both are read and both are written.
 
 #include <algorithm>
+#include <string_view>
+#include <vector>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "models/config.h"
 #include "models/families/kimi_k25.h"
 #include "models/families/rows.h"
@@ -16,6 +19,18 @@ namespace {
 constexpr std::string_view kVisionKey = "vision_config";
 constexpr std::string_view kMergeKey = "merge_kernel_size";
 
+// A config of changes meets one in which both are already written.
+void require_same_twice(const Json& config, std::string_view keys) {
+  const std::vector<std::string_view> names = words_of(keys);
+  const Json* makers = find_value(config, names.front());
+  const Json* theirs = find_value(config, names.back());
+  if (makers == nullptr || theirs == nullptr || *makers == *theirs) return;
+  fail(
+      "'{}' is {} but '{}' is {}. The release's own code reads the first and transformers the "
+      "second, so set both to the tower's value, also where a --config changes one",
+      names.front(), json_brief(*makers), names.back(), json_brief(*theirs));
+}
+
 ConfigRow spelled_twice(const AnySetting& setting, std::string_view keys,
                         const SettingValue& usual) {
   const ConfigRow row = key(setting, keys);
@@ -23,6 +38,7 @@ ConfigRow spelled_twice(const AnySetting& setting, std::string_view keys,
             const auto stated = [&](std::string_view name) {
               return find_value(config, name) != nullptr;
             };
+            require_same_twice(config, keys);
             if (std::ranges::any_of(words_of(keys), stated)) return row.read(config, s);
             s.set_value(setting, usual);
           },
