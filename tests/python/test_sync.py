@@ -36,7 +36,7 @@ def packed(tmp_path_factory):
     return mxfp4.save_mxfp4(tmp_path_factory.mktemp("mxfp4"), GPT_OSS, rms_norm_eps=1e-5)
 
 
-@pytest.mark.parametrize("name", [GPT_OSS, "gpt-oss", QWEN, "qwen3-moe-half"])
+@pytest.mark.parametrize("name", [GPT_OSS, "gpt-oss", QWEN, "qwen3-tied"])
 def test_servers_of_either_age_and_any_size_take_two_updates(start_engine, generations, name):
     first, *later = generations(name)
     engines = [start_engine(first, tp_size=2), start_engine(first, old=True)]
@@ -142,6 +142,14 @@ def test_a_launch_that_would_go_wrong_is_refused(
 ):
     first, second, _ = generations(GPT_OSS)
     assert_refused(start_engine(first, **launch), second, naming, disk_too)
+
+
+def test_a_head_that_sglang_would_not_tie_is_refused(start_engine, generations):
+    first, second, *_ = generations("qwen3-moe-half")
+    engine = start_engine(first)
+    with client_of(engine) as client, pytest.raises(reloom.Error, match="ignores tie_word"):
+        client.update(reloom.open(second))
+    assert changes(engine) == []
 
 
 def test_another_model_or_encoding_is_refused(start_engine, generations, packed):
