@@ -1,14 +1,13 @@
 #pragma once
 
-#include <vector>
-
 #include "adapters/adapter_tensors.h"
 #include "layouts/layout.h"
 
 namespace reloom {
 
-// The tensors that an adapter may name. The first layout has transformers' names in memory, and the
-// second the saved ones. Only routers and experts are in both.
-std::vector<Layout> adapted_layouts(const Model& model, const AdapterTensors& tensors);
+// The tensors that an adapter may name: under transformers' names in memory, then the saved ones,
+// then those of other trainers. A parameter may be in several, and of two with one name the first
+// counts.
+Layout adapted_layout(const Model& model, const AdapterTensors& tensors);
 
 }  // namespace reloom

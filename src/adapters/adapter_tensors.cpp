@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "adapters/plain_names.h"
 #include "base/error.h"
 
 namespace reloom {
@@ -18,9 +19,13 @@ std::string without_layer_wrappers(std::string name) {
   return name;
 }
 
+std::string adapted_module(const std::string& name) {
+  const std::string plain = without_layer_wrappers(name);
+  const size_t factor = plain.find(".lora_");
+  return factor == std::string::npos ? module_of(plain) : plain.substr(0, factor);
+}
+
 AdapterTensors::AdapterTensors(const Container& tensors) {
-  // PEFT's wrapper around the model.
-  constexpr std::string_view kModelWrapper = "base_model.model.";
   if (tensors.empty()) fail("it holds no tensors");
   for (const Entry& entry : tensors) {
     const std::string& name = entry.first;
@@ -30,8 +35,13 @@ AdapterTensors::AdapterTensors(const Container& tensors) {
           "gathered first; save the adapter again",
           name);
     }
-    const size_t start = name.starts_with(kModelWrapper) ? kModelWrapper.size() : 0;
-    if (!unused_.emplace(name.substr(start), &entry).second) fail("{} is there twice", name);
+    if (entry.second.shape.size() == 1 && name.ends_with(".lora_A.weight")) {
+      fail(
+          "tensor {} has the shape {}, so it is one rank's flat piece. Gather the parameters, and "
+          "save the adapter again",
+          name, to_string(entry.second.shape));
+    }
+    unused_.emplace(name.substr(kModelWrapper.size()), &entry);
   }
 }
 
@@ -46,18 +56,6 @@ AdapterTensors::Pair AdapterTensors::take_pair(const std::string& a, const std::
     fail("missing tensor {}; the adapter is incomplete", pair.first == nullptr ? a : b);
   }
   return pair;
-}
-
-// With bias="all", PEFT saves a module of modules_to_save and then, once more, the biases of its
-// trained and its retired copy.
-std::map<std::string, const AdapterTensors::Entry*> AdapterTensors::left() const {
-  std::map<std::string, const Entry*> left = unused_;
-  std::erase_if(left, [&](const auto& entry) {
-    const std::string& name = entry.first;
-    return (name.ends_with(".modules_to_save.bias") || name.ends_with(".original_module.bias")) &&
-           unused_.contains(module_of(module_of(name)) + ".bias");
-  });
-  return left;
 }
 
 void require_shape(const AdapterTensors::Entry& entry, const Dims& shape, std::string_view advice) {
@@ -101,9 +99,56 @@ Factor view_factor(const AdapterTensors::Entry& entry, Packing packing, int64_t 
   };
   if (packing == Packing::kLoraA) return with({joined, length}, each, 1, length);
   if (packing == Packing::kLoraB) return with({length, joined}, 1, joined, experts);
+  if (packing == Packing::kGroupedB) return with({length, joined}, rank, joined, 1);
   if (packing == Packing::kStackedA) return with({experts, length, rank}, each, rank, 1);
   if (packing == Packing::kStackedB) return with({experts, rank, length}, each, 1, length);
   return with({length}, 0, 1, 0);
+}
+
+std::pair<Factor, Factor> view_stacks(AdapterTensors::Pair factors, int64_t experts, int64_t rows,
+                                      int64_t columns) {
+  const auto [a, b] = factors;
+  const int64_t rank = a->second.shape.size() == 3 ? a->second.shape[1] : 0;
+  const auto is_single = [](const AdapterTensors::Entry& entry) {
+    return entry.second.shape.size() == 3 && entry.second.shape[0] == 1;
+  };
+  const auto view = [&](const AdapterTensors::Entry& entry, Packing packing, int64_t length,
+                        bool shared) {
+    Factor factor = view_factor(entry, packing, shared ? 1 : experts, length, rank);
+    factor.experts = experts;
+    if (shared) factor.expert_step = 0;
+    return factor;
+  };
+  return {view(*b, Packing::kStackedA, rows, is_single(*b) && !is_single(*a)),
+          view(*a, Packing::kStackedB, columns, is_single(*a))};
+}
+
+std::optional<Magnitudes> take_magnitudes(AdapterTensors& tensors, const AdapterSettings& settings,
+                                          const std::string& layer, int64_t length,
+                                          bool of_columns) {
+  const std::string name = layer + ".lora_magnitude_vector";
+  const AdapterTensors::Entry* found = tensors.take(name);
+  if (!settings.has_magnitudes) {
+    if (found == nullptr) return std::nullopt;
+    fail("it holds DoRA's {}, but the config's use_dora is off; set that to what training used",
+         name);
+  }
+  if (found == nullptr)
+    fail("missing tensor {}, which use_dora implies; the adapter is incomplete", name);
+  AdapterTensors::Entry entry = *found;
+  // A convolution's is [1, out, 1, ...].
+  Dims& shape = entry.second.shape;
+  if (shape.size() > 2 && shape[1] == volume(shape)) shape = {shape[1]};
+  return Magnitudes{view_factor(entry, Packing::kVector, 1, length, 1), of_columns};
+}
+
+void refuse_dora_on_fused(const AdapterSettings& settings, const std::string& name) {
+  if (settings.has_magnitudes) {
+    fail(
+        "the config has use_dora, which PEFT does not define for fused experts such as {}. Merge "
+        "this adapter with its trainer",
+        name);
+  }
 }
 
 Factor just_one() {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -10,7 +11,9 @@
 #include <vector>
 
 #include "adapters/carried_completeness.h"
+#include "adapters/completeness.h"
 #include "adapters/orientation.h"
+#include "adapters/trained_tokens.h"
 #include "base/json.h"
 #include "base/text.h"
 #include "source/flat.h"
@@ -42,11 +45,16 @@ class CarriedFinder {
         layers[without_layer_wrappers(layer)].insert(layer);
       } else if (name.ends_with(".lora_embedding_A") || name.ends_with(".lora_embedding_B")) {
         add_embedding(module_of(name));
+      } else if (name.ends_with(kTokensEnding)) {
+        add_trained_rows(name);
       }
     }
-    for (const auto& [module, wrappers] : layers) take_products(module, wrappers);
+    for (const auto& [module, wrappers] : layers) {
+      if (!add_stacks(module) && !add_listed_expert(module)) take_products(module, wrappers);
+    }
     for (const LoraProduct& product : products_) add_product(product);
     add_replacements();
+    require_listed_experts();
     require_complete(settings_.targets, base_, names_, changed_names_, changes_);
     return std::move(changes_);
   }
@@ -91,7 +99,8 @@ class CarriedFinder {
   }
 
   void add_update(const std::string& name, Update update) {
-    if (!updated_.insert(update.parameter).second) {
+    for (int64_t expert = update.experts.begin; expert < update.experts.end(); ++expert) {
+      if (updated_.emplace(update.parameter, expert).second) continue;
       fail("tensor {} changes {}, and so does another", update.rows.name,
            base_.model()[update.parameter].name);
     }
@@ -114,7 +123,81 @@ class CarriedFinder {
                       {},
                       scale,
                       view_factor(*a, Packing::kLoraA, 1, target.shape[0], rank),
-                      view_factor(*b, Packing::kLoraB, 1, target.shape[1], rank)});
+                      view_factor(*b, Packing::kLoraB, 1, target.shape[1], rank),
+                      0,
+                      false,
+                      take_magnitudes(tensors_, settings_, layer, target.shape[1], true)});
+  }
+
+  void add_trained_rows(const std::string& own_name) {
+    const std::string module = adapted_module(own_name);
+    const std::string name = module + ".weight";
+    const LiveTensor target = locate(name);
+    require_values(name, target);
+    changed_names_.insert(name);
+    changes_.trained_rows.push_back(view_trained_rows(settings_, module, *tensors_.take(own_name),
+                                                      base_.model(),
+                                                      target.place.pieces[0].parameter));
+  }
+
+  // Tinker's w1, w2 or w3, for experts that are saved one by one.
+  bool add_stacks(const std::string& module) {
+    const std::optional<LiveTensor> target = names_.find_stack(module);
+    if (!target) return false;
+    require_values(module, *target);
+    const Dims& shape = target->shape;
+    const auto factors = tensors_.take_pair(module + ".lora_A.weight", module + ".lora_B.weight");
+    if (factors.first == nullptr) fail_unplaced(module);
+    refuse_dora_on_fused(settings_, module);
+    const auto [rows, columns] = view_stacks(factors, shape[0], shape[1], shape[2]);
+    const float scale = scale_of(settings_, module, rows.rank);
+    for (const Piece& piece : target->place.pieces) {
+      add_update(module, {piece.parameter, piece.region[kExpert], scale, rows, columns,
+                          piece.origin[kExpert]});
+    }
+    return true;
+  }
+
+  // Unsloth's linear layer for one of GPT-OSS's experts, which are saved as [expert, in, out].
+  bool add_listed_expert(const std::string& module) {
+    const std::string list = module_of(module);
+    const std::optional<int64_t> expert = parse_count(module.substr(module.rfind('.') + 1));
+    if (!expert || !list.ends_with("_projs") || base_.model().model_type() != "gpt_oss")
+      return false;
+    const std::string name = list.substr(0, list.size() - 1);
+    const LiveTensor target = locate(name);
+    require_values(name, target);
+    const Piece& piece = target.place.pieces[0];
+    const auto [a, b] = tensors_.take_pair(module + ".lora_A.weight", module + ".lora_B.weight");
+    if (a == nullptr || target.shape.size() != 3 || *expert >= piece.region[kExpert].size ||
+        piece.region[kExpert].size != target.shape[0] || settings_.has_magnitudes) {
+      fail_unplaced(module);
+    }
+    has_lists_ = true;
+    const int64_t rank = first_extent(*a);
+    add_update(name, {piece.parameter,
+                      {*expert, 1},
+                      scale_of(settings_, module, rank),
+                      view_factor(*a, Packing::kLoraA, 1, target.shape[1], rank),
+                      view_factor(*b, Packing::kLoraB, 1, target.shape[2], rank)});
+    return true;
+  }
+
+  // In every layer, and of both lists.
+  void require_listed_experts() const {
+    if (!has_lists_) return;
+    Omissions omitted;
+    for (size_t index = 0; const Parameter& parameter : base_.model().parameters()) {
+      for (int64_t expert = 0;
+           expert < parameter.size[kExpert] && parameter.name.ends_with("_proj"); ++expert) {
+        std::string module = fmt::format("{}s.{}", parameter.name, expert);
+        if (!updated_.contains({index, expert}) && settings_.targets.has_module({module, true})) {
+          omitted.modules.push_back(std::move(module));
+        }
+      }
+      ++index;
+    }
+    omitted.refuse_any();
   }
 
   // Those of the module that target_parameters names, the outermost first. PEFT wraps a module once
@@ -188,13 +271,15 @@ class CarriedFinder {
     const float scale = scale_of(settings_, product.key, rank);
     const auto [flat_a, flat_b] = flattened_factors(product.factors, shape);
     const int64_t columns = volume(shape) / shape[0];
-    add_update(product.module + ".weight",
-               {.parameter = product.target.place.pieces[0].parameter,
-                .experts = {},
-                .scale = scale,
-                .rows = view_factor(flat_b, Packing::kLoraB, 1, shape[0], rank),
-                .columns = view_factor(flat_a, Packing::kLoraA, 1, columns, rank),
-                .flat = true});
+    add_update(
+        product.module + ".weight",
+        {.parameter = product.target.place.pieces[0].parameter,
+         .experts = {},
+         .scale = scale,
+         .rows = view_factor(flat_b, Packing::kLoraB, 1, shape[0], rank),
+         .columns = view_factor(flat_a, Packing::kLoraA, 1, columns, rank),
+         .flat = true,
+         .magnitudes = take_magnitudes(tensors_, settings_, product.module, shape[0], false)});
   }
 
   void add_product(const LoraProduct& product) {
@@ -209,7 +294,13 @@ class CarriedFinder {
     const float scale = scale_of(settings_, product.key, rank);
     const bool usual = a_runs_along_last_axis(product, products_, settings_, *base_.config);
     const Factor from_a = view_factor(*a, Packing::kLoraA, experts, usual ? width : height, rank);
-    const Factor from_b = view_factor(*b, Packing::kLoraB, experts, usual ? height : width, rank);
+    const bool grouped =
+        experts > 1 && settings_.is_grouped_by_expert(product.key, base_.model().model_type());
+    const Factor from_b = view_factor(*b, grouped ? Packing::kGroupedB : Packing::kLoraB, experts,
+                                      usual ? height : width, rank);
+    if (shape.size() > 2) refuse_dora_on_fused(settings_, product.key);
+    const std::optional<Magnitudes> magnitudes =
+        take_magnitudes(tensors_, settings_, product.module, from_b.length, !usual);
     const Factor& rows = usual ? from_b : from_a;
     for (const Piece& piece : product.target.place.pieces) {
       if (!product.target.is_fused && piece.region[kExpert].size != experts) {
@@ -219,7 +310,7 @@ class CarriedFinder {
       add_update(is_module ? product.module + ".weight" : product.key,
                  {piece.parameter, piece.region[kExpert], scale,
                   rows.slice(origin[kRow], piece.region[kRow].size, 1), usual ? from_a : from_b,
-                  origin[kExpert]});
+                  origin[kExpert], false, magnitudes});
     }
   }
 
@@ -249,8 +340,9 @@ class CarriedFinder {
   LiveNames names_;
   AdapterTensors tensors_;
   std::vector<LoraProduct> products_;
-  std::set<size_t> updated_;
+  std::set<std::pair<size_t, int64_t>> updated_;
   std::set<std::string> changed_names_;
+  bool has_lists_ = false;
   Changes changes_;
 };
 

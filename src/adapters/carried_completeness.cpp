@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <optional>
+#include <string_view>
 #include <vector>
 
 #include "adapters/completeness.h"
@@ -43,11 +44,16 @@ void require_complete(const Targets& targets, const Checkpoint& base, const Live
   }
   std::map<std::string, std::string> lists;  // The adapter's spelling of each.
   std::set<std::string> fused_endings;
+  std::set<std::string> stack_endings;
   for (const std::string& name : changed) {
     const auto layer = split_at_layer(name);
     if (!layer) continue;
     lists.emplace(names.plain(std::string(layer->list)), layer->list);
     if (targets.has_parameter(name)) fused_endings.emplace(layer->rest);
+    if (!names.find_stack(name)) continue;
+    for (const std::string_view matrix : {".w1", ".w2", ".w3"}) {
+      stack_endings.insert(module_of(std::string(layer->rest)).append(matrix));
+    }
   }
   const bool has_single_experts = std::ranges::any_of(changed, is_of_one_expert);
   const int64_t depth = loaded_layers(*base.config);
@@ -78,6 +84,12 @@ void require_complete(const Targets& targets, const Checkpoint& base, const Live
       const std::string name = layer + ending;
       if (!changed.contains(name) && targets.has_parameter(name) && names.find(name)) {
         omitted.parameters.push_back(name);
+      }
+    }
+    for (const std::string& ending : stack_endings) {
+      const std::string name = layer + ending;
+      if (!changed.contains(name) && targets.has_module({name, true}) && names.find_stack(name)) {
+        omitted.modules.push_back(name);
       }
     }
   }

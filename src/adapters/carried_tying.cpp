@@ -11,6 +11,7 @@
 #include "adapters/adapter_tensors.h"
 #include "adapters/carried_changes.h"
 #include "adapters/live_names.h"
+#include "adapters/plain_names.h"
 #include "adapters/tying.h"
 #include "base/json.h"
 #include "models/tensor_names.h"
@@ -33,10 +34,8 @@ std::vector<size_t> matrices_named(const Model& model, bool (*is_named)(std::str
 // The live name of a tensor of this kind that the adapter changes, or an empty one.
 std::string changed_name(const Container& tensors, bool (*is_named)(std::string_view)) {
   for (const auto& [wrapped, entry] : AdapterTensors(tensors).left()) {
-    std::string name = without_layer_wrappers(wrapped);
-    if (const size_t at = name.find(".lora_"); at != std::string::npos) {
-      name = name.substr(0, at) + ".weight";
-    }
+    const bool is_weight = wrapped.ends_with(".weight") || is_adapters_own(wrapped);
+    std::string name = is_weight ? adapted_module(wrapped) + ".weight" : "";
     if (is_named(name)) return name;
   }
   return "";
@@ -129,6 +128,12 @@ Changes fit_carried_changes(const AdapterSettings& settings, const Container& te
   if (heads.empty() || settings.ensures_tying) {
     if (apart.model()[head].shape != apart.model()[embedding].shape) fail_tied(changed);
     spread_over_tie(embedding, head, settings, changes);
+  } else if (!changes.trained_rows.empty()) {
+    // PEFT gives a tied head the embedding's trained rows, and the class decides if the config does
+    // not.
+    if (!declares_tie(config) || apart.model()[head].shape != apart.model()[embedding].shape)
+      fail_tied(changed);
+    spread_tokens_over_tie(embedding, head, changes);
   }
   if (Changes tied = changes; drop_head(tied, embedding, head)) {
     return heads.empty() ? tied : changes;

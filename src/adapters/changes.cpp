@@ -1,10 +1,13 @@
 #include "adapters/changes.h"
 
+#include <optional>
 #include <set>
 
 #include "adapters/adapted_layouts.h"
 #include "adapters/adapter_tensors.h"
 #include "adapters/completeness.h"
+#include "adapters/other_spellings.h"
+#include "adapters/trained_tokens.h"
 #include "base/text.h"
 #include "layouts/hf.h"
 #include "models/modules/moe.h"
@@ -31,11 +34,9 @@ class Finder {
  public:
   Finder(const AdapterSettings& settings, const Container& tensors, const Checkpoint& base)
       : settings_(settings), model_(base.model()), tensors_(tensors) {
-    for (Layout& layout : adapted_layouts(model_, tensors_)) {
-      for (StoredTensor& tensor : layout) {
-        const auto [place, is_new] = named_.emplace(tensor.name, std::move(tensor));
-        if (is_new) in_order_.push_back(&place->second);
-      }
+    for (StoredTensor& tensor : adapted_layout(model_, tensors_)) {
+      const auto [place, is_new] = named_.emplace(tensor.name, std::move(tensor));
+      if (is_new) in_order_.push_back(&place->second);
     }
   }
 
@@ -43,12 +44,18 @@ class Finder {
     add_parameter_wrappers();
     for (const StoredTensor* tensor : in_order_) {
       if (!tensor->name.ends_with(".weight") || !first_in(*tensor).is_matrix()) continue;
+      const std::string module = module_of(tensor->name);
+      if (is_stack_of_modules(*tensor)) {
+        add_stacks(*tensor, module);
+        continue;
+      }
       add_embedding(*tensor);
-      add_peft_layer(*tensor, module_of(tensor->name), module_of(tensor->name));
+      add_trained_rows(*tensor, module);
+      add_peft_layer(*tensor, module, module);
     }
     add_automodel_experts();
     add_replacements();
-    require_complete(settings_.targets, model_, in_order_, changes_);
+    require_complete(settings_, model_, in_order_, changes_);
     return std::move(changes_);
   }
 
@@ -66,7 +73,7 @@ class Finder {
   }
 
   void add_update(const StoredTensor& tensor, float scale, const Factor& rows,
-                  const Factor& columns) {
+                  const Factor& columns, const std::optional<Magnitudes>& magnitudes = {}) {
     std::map<size_t, std::vector<Piece>> by_parameter;
     for (const Piece& piece : tensor.pieces) by_parameter[piece.parameter].push_back(piece);
     for (const auto& [parameter, pieces] : by_parameter) {
@@ -76,7 +83,12 @@ class Finder {
           fail("tensor {} changes {}, and so does another", rows.name, first_in(tensor).name);
         }
       }
-      changes_.updates.push_back({parameter, experts, scale, rows_in(rows, pieces), columns});
+      Update update{parameter, experts, scale, rows_in(rows, pieces),
+                    columns,   0,       false, magnitudes};
+      if (update.magnitudes && !update.magnitudes->of_columns) {
+        update.magnitudes->lengths = rows_in(update.magnitudes->lengths, pieces);
+      }
+      changes_.updates.push_back(std::move(update));
     }
   }
 
@@ -135,9 +147,13 @@ class Finder {
         tensor.declared ? flattened_factors({a, b}, *tensor.declared) : std::pair(*a, *b);
     const Factor from_a = view_factor(flat_a, Packing::kLoraA, experts,
                                       extent(tensor, usual ? kColumn : kRow), rank, advice);
-    const Factor from_b = view_factor(flat_b, Packing::kLoraB, experts,
-                                      extent(tensor, usual ? kRow : kColumn), rank, advice);
-    add_update(tensor, scale, usual ? from_b : from_a, usual ? from_a : from_b);
+    const bool grouped = experts > 1 && settings_.is_grouped_by_expert(key, model_.model_type());
+    const Factor from_b =
+        view_factor(flat_b, grouped ? Packing::kGroupedB : Packing::kLoraB, experts,
+                    extent(tensor, usual ? kRow : kColumn), rank, advice);
+    if (tensor.shape.size() > 2) refuse_dora_on_fused(settings_, key);
+    add_update(tensor, scale, usual ? from_b : from_a, usual ? from_a : from_b,
+               take_magnitudes(tensors_, settings_, layer, extent(tensor, kRow), false));
 
     const auto bias = named_.find(layer + ".bias");
     if (bias == named_.end()) return true;
@@ -158,7 +174,26 @@ class Finder {
     const Dims& shape = a->second.shape;
     const auto [rank, scale] = scaling(tensor, layer, shape.empty() ? 0 : shape[0]);
     add_update(tensor, scale, view_factor(*a, Packing::kLoraA, 1, extent(tensor, kRow), rank),
-               view_factor(*b, Packing::kLoraB, 1, extent(tensor, kColumn), rank));
+               view_factor(*b, Packing::kLoraB, 1, extent(tensor, kColumn), rank),
+               take_magnitudes(tensors_, settings_, layer, extent(tensor, kColumn), true));
+  }
+
+  void add_trained_rows(const StoredTensor& tensor, const std::string& module) {
+    const Use use = first_in(tensor).use;
+    if (use != Use::kEmbedding && use != Use::kHead) return;
+    if (const auto* entry = tensors_.take(fmt::format("{}{}", module, kTokensEnding))) {
+      changes_.trained_rows.push_back(
+          view_trained_rows(settings_, module, *entry, model_, tensor.pieces.front().parameter));
+    }
+  }
+
+  void add_stacks(const StoredTensor& tensor, const std::string& module) {
+    const auto factors = tensors_.take_pair(module + ".lora_A.weight", module + ".lora_B.weight");
+    if (factors.first == nullptr) return;
+    refuse_dora_on_fused(settings_, module);
+    const auto [rows, columns] = view_stacks(factors, extent(tensor, kExpert), extent(tensor, kRow),
+                                             extent(tensor, kColumn));
+    add_update(tensor, scaling(tensor, module, rows.rank).scale, rows, columns);
   }
 
   // Automodel saves its own tensors for the families that it has no PEFT form for.
@@ -172,6 +207,7 @@ class Finder {
       if (a == nullptr) continue;
       const Dims& shape = a->second.shape;
       const auto [rank, scale] = scaling(tensor, tensor.name, shape.empty() ? 0 : shape.back());
+      refuse_dora_on_fused(settings_, tensor.name);
       const int64_t experts = extent(tensor, kExpert);
       add_update(tensor, scale,
                  view_factor(*b, Packing::kStackedB, experts, extent(tensor, kRow), rank),

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/text.h"
@@ -19,12 +20,17 @@ class Reached {
 
   void add(size_t parameter, Range experts) {
     has_experts_ |= model_[parameter].per_expert;
+    kinds_.insert(model_[parameter].local_name());
     for (int64_t expert = experts.begin; expert < experts.end(); ++expert) {
       shares_.emplace(parameter, expert);
     }
   }
 
   [[nodiscard]] bool has_experts() const { return has_experts_; }
+  // In any layer.
+  [[nodiscard]] bool has_kind(const Parameter& parameter) const {
+    return parameter.per_expert ? has_experts_ : kinds_.contains(parameter.local_name());
+  }
   [[nodiscard]] bool has_all(const StoredTensor& tensor) const {
     return std::ranges::all_of(tensor.pieces, [&](const Piece& piece) {
       const Range experts = piece.region[kExpert];
@@ -38,6 +44,7 @@ class Reached {
  private:
   const Model& model_;
   std::set<std::pair<size_t, int64_t>> shares_;
+  std::set<std::string_view> kinds_;
   bool has_experts_ = false;
 };
 
@@ -69,8 +76,9 @@ void Omissions::refuse_any() const {
   refuse_if_any(saved, "modules_to_save", "values", "name the trained ones in full");
 }
 
-void require_complete(const Targets& targets, const Model& model,
+void require_complete(const AdapterSettings& settings, const Model& model,
                       std::span<const StoredTensor* const> tensors, const Changes& changes) {
+  const Targets& targets = settings.targets;
   Reached updated(model);
   Reached replaced(model);
   for (const Update& update : changes.updates) updated.add(update.parameter, update.experts);
@@ -102,6 +110,10 @@ void require_complete(const Targets& targets, const Model& model,
     } else if (targets.has_parameter(tensor->name)) {
       omitted.parameters.push_back(tensor->name);
     } else if (is_module) {
+      const auto is_trained = [&](const Piece& part) {
+        return updated.has_kind(model[part.parameter]);
+      };
+      if (settings.overstates_targets && !std::ranges::all_of(tensor->pieces, is_trained)) continue;
       if (may_skip_experts && (parameter.per_expert || parameter.use == Use::kRouter)) continue;
       // Where no expert has factors, the first stands for the others against a slow pattern.
       const bool spared = is_one_expert && targets.is_pattern() && !updated.has_experts() &&

@@ -85,7 +85,9 @@ Range indices_with(const Factor& factor, int64_t index) {
 
 // PEFT's lora_B has the experts side by side, so that reading one is reading them all.
 Range experts_with(const Factor& factor, int64_t expert) {
-  if (factor.expert_step != 1) return {expert, 1};
+  const bool side_by_side =
+      factor.expert_step == 1 || (factor.expert_step > 0 && factor.expert_step < factor.index_step);
+  if (!side_by_side) return {expert, 1};
   const int64_t fitting = std::max<int64_t>(kBlockValues / (factor.rank * factor.length), 1);
   return part_with(expert, fitting, factor.experts);
 }

@@ -70,6 +70,10 @@ class FactorCache {
  public:
   // The block that holds this index of this expert. Equal views of one tensor share their blocks.
   std::shared_ptr<const FactorBlock> block(const Factor& factor, int64_t expert, int64_t index);
+  // Of a factor of rank 1.
+  float value(const Factor& factor, int64_t expert, int64_t index) {
+    return *block(factor, expert, index)->at(expert, index);
+  }
 
  private:
   using Key = std::pair<const Blob*, std::array<int64_t, 8>>;

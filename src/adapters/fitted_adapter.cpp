@@ -1,9 +1,16 @@
 #include "adapters/fitted_adapter.h"
 
+#include <memory>
 #include <utility>
 
 #include "adapters/carried_tying.h"
+#include "adapters/plain_bytes.h"
+#include "adapters/plain_names.h"
+#include "adapters/tinker_names.h"
+#include "adapters/trained_tokens.h"
 #include "adapters/tying.h"
+#include "adapters/vocabulary.h"
+#include "models/tensor_names.h"
 
 namespace reloom {
 namespace {
@@ -28,7 +35,16 @@ Changes fit_changes(const AdapterSettings& settings, const Container& tensors,
 
 FittedAdapter fit_adapter(Checkpoint base, const AdapterSettings& settings,
                           const Container& tensors) {
-  Changes changes = fit_changes(settings, tensors, base);
+  AdapterSettings own = settings;
+  Container plain = with_plain_bytes(with_plain_names(tensors));
+  rename_tinkers_modules(plain, own);
+  const bool tied =
+      base.model().is_carried() ? declares_tie(*base.config) != false : base.model().is_tied();
+  require_trained_rows(own, plain, tied);
+  const std::shared_ptr<const Model> given = base.source->shared_model();
+  take_adapters_vocabulary(own, plain, base);
+  Changes changes = fit_changes(own, plain, base);
+  require_new_rows(*given, base.model(), changes);
   return {std::move(base), std::move(changes)};
 }
 

@@ -16,7 +16,8 @@ struct FittedAdapter {
   std::vector<fs::path> inputs{};  // The adapter's files.
 };
 
-// For tensors under PEFT's names. It fills in `base` and `changes`.
+// For tensors under PEFT's names, as it saves them or as a state dict has them. It fills in `base`
+// and `changes`.
 FittedAdapter fit_adapter(Checkpoint base, const AdapterSettings& settings,
                           const Container& tensors);
 

@@ -105,6 +105,22 @@ std::optional<LiveTensor> LiveNames::fuse(const std::string& name,
   }
 }
 
+std::optional<LiveTensor> LiveNames::find_stack(const std::string& module) const {
+  constexpr auto kStacks =
+      std::to_array<Renaming>({{"w1", "gate_proj"}, {"w2", "down_proj"}, {"w3", "up_proj"}});
+  const auto stack_of = [&](std::string_view matrix) {
+    return fuse(module, std::span(&matrix, 1));
+  };
+  for (const auto& [own, usual] : kStacks) {
+    if (!module.ends_with(fmt::format(".experts.{}", own))) continue;
+    if (auto found = stack_of(usual)) return found;
+    if (auto found = stack_of(own)) return found;
+    // Experts with no gate.
+    if (own == "w1") return stack_of("up_proj");
+  }
+  return std::nullopt;
+}
+
 std::optional<LiveTensor> LiveNames::find(const std::string& name) const {
   const auto whole = [&](size_t index, bool outputs_first) {
     return LiveTensor{model_[index].shape, carried_tensor(model_, index, name), outputs_first};

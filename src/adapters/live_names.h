@@ -30,6 +30,9 @@ class LiveNames {
 
   [[nodiscard]] std::optional<LiveTensor> find(const std::string& name) const;
 
+  // The experts' matrices that Tinker calls w1, w2 or w3, if they are saved one by one.
+  [[nodiscard]] std::optional<LiveTensor> find_stack(const std::string& module) const;
+
   // The same for a live name and its saved one.
   [[nodiscard]] std::string plain(const std::string& name) const;
 

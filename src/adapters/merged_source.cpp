@@ -89,7 +89,7 @@ class Overlay {
 
 // The one update whose rows are those of the two in turn, if there is one.
 std::optional<Update> interleave(const Update& even, const Update& odd) {
-  if (even.rows.index_step % 2 != 0) return std::nullopt;
+  if (even.rows.index_step % 2 != 0 || even.magnitudes) return std::nullopt;
   Update both = even;
   both.rows.length *= 2;
   both.rows.index_step /= 2;
@@ -104,7 +104,7 @@ std::shared_ptr<const Source> with_updates(const std::shared_ptr<const Source>& 
   std::vector<std::vector<Update>> by_parameter(model.parameters().size());
   for (const Update& update : updates) by_parameter[update.parameter].push_back(update);
 
-  const std::shared_ptr<MergeBase> shared = make_merge_base(base);
+  const auto shared = std::make_shared<MergeBase>(base);
   Overlay overlay(*base);
   for (size_t parameter = 0; parameter < by_parameter.size(); ++parameter) {
     std::vector<Update>& own = by_parameter[parameter];
@@ -129,11 +129,25 @@ std::shared_ptr<const Source> with_updates(const std::shared_ptr<const Source>& 
         others.clear();
       }
     }
+    const bool rescaled = std::ranges::any_of(
+        own, [](const Update& update) { return update.magnitudes.has_value(); });
     StoredTensor place = join_rows(model, model[parameter].name + " (merged)", rows,
-                                   {.transposed = storage.transposed});
+                                   {.transposed = storage.transposed && !rescaled});
     place.declared.reset();
     const BlobPtr blob = std::make_shared<MergedTensor>(shared, place, std::move(own));
     overlay.add_computed(std::move(place), blob);
+  }
+  return std::move(overlay).finish();
+}
+
+std::shared_ptr<const Source> with_rows(const std::shared_ptr<const Source>& base,
+                                        const std::vector<TrainedRows>& all) {
+  const auto shared = std::make_shared<MergeBase>(base);
+  Overlay overlay(*base);
+  for (const TrainedRows& rows : all) {
+    const std::string name = base->model()[rows.parameter].name + " (trained tokens)";
+    overlay.add_computed(carried_tensor(base->model(), rows.parameter, name),
+                         with_trained_rows(shared, rows));
   }
   return std::move(overlay).finish();
 }
@@ -169,6 +183,7 @@ std::shared_ptr<const Source> merged_source(std::shared_ptr<const Source> base,
     }
     base = std::move(overlay).finish();
   }
+  if (!changes.trained_rows.empty()) base = with_rows(base, changes.trained_rows);
   return changes.updates.empty() ? base : with_updates(base, changes.updates);
 }
 

@@ -1,72 +1,21 @@
 #include "adapters/merged_tensor.h"
 
+#include <algorithm>
 #include <array>
-#include <atomic>
 #include <cmath>
-#include <exception>
+#include <cstring>
+#include <functional>
+#include <map>
+#include <mutex>
 #include <random>
-#include <shared_mutex>
+#include <utility>
 
-#include "base/fork.h"
+#include "adapters/magnitudes.h"
 #include "base/made_once.h"
 #include "kernels/low_rank.h"
 #include "plan/output_tensor.h"
-#include "source/flat.h"
-#include "source/worker_pool.h"
 
 namespace reloom {
-
-// It outlives any one operation, and several may use it at once.
-class MergeBase {
- public:
-  explicit MergeBase(std::shared_ptr<const Source> source)
-      : source_(std::move(source)), reader_(*source_), pool_(reader_) {}
-
-  [[nodiscard]] const Source& source() const { return *source_; }
-  FactorCache& factors() { return factors_; }
-
-  // Calls action(worker).
-  template <typename Action>
-  void gather(const Action& action) {
-    const std::shared_lock lock(reading_.mutex());
-    unsettled_ = true;
-    Worker worker = pool_.take();
-    noting_failure([&] { action(worker); });
-    pool_.give_back(std::move(worker));
-  }
-
-  void settle(const Runner* runner) {
-    if (!unsettled_) return;
-    const std::scoped_lock lock(reading_.mutex());
-    if (failure_) std::rethrow_exception(failure_);
-    noting_failure([&] { reader_.settle(runner); });
-    unsettled_ = false;
-  }
-
- private:
-  // Only the read that completes a damaged record hears of it, and that may be another operation's.
-  template <typename Action>
-  void noting_failure(const Action& action) {
-    try {
-      action();
-    } catch (const Cancelled&) {
-      throw;
-    } catch (const Error&) {
-      const std::scoped_lock lock(failing_);
-      failure_ = std::current_exception();
-      throw;
-    }
-  }
-
-  std::shared_ptr<const Source> source_;
-  CheckedReader reader_;
-  WorkerPool pool_;
-  FactorCache factors_;
-  Turns<std::shared_mutex> reading_;
-  std::atomic<bool> unsettled_ = false;
-  ForkSafeMutex failing_;
-  std::exception_ptr failure_;
-};
 
 namespace {
 
@@ -140,47 +89,74 @@ void add_product(FactorCache& cache, const Factor& by_line, const Factor& by_val
   }
 }
 
-// The range of values that a read covers.
-Range values_read(const Blob& blob, int64_t offset, std::span<std::byte> out) {
-  if (offset % kValueBytes != 0 || std::ssize(out) % kValueBytes != 0) {
-    fail("internal error: {} was read from within a value", blob.name());
-  }
-  return {offset / kValueBytes, std::ssize(out) / kValueBytes};
-}
-
-class MergedKernel final : public Blob {
+class MergedKernel final : public FlatValues {
  public:
   MergedKernel(std::shared_ptr<MergeBase> base, Update update)
-      : Blob(base->source().model()[update.parameter].name + " (merged)",
-             update.rows.length * update.columns.length * kValueBytes),
-        base_(std::move(base)),
-        update_(std::move(update)) {}
-
-  void settle(const Runner* runner) const override { base_->settle(runner); }
+      : FlatValues(std::move(base), update.parameter, DType::kF32), update_(std::move(update)) {}
 
  private:
-  void read_checked(int64_t offset, std::span<std::byte> out) const override {
-    const Range all = values_read(*this, offset, out);
-    base_->gather([&](Worker& worker) {
-      gather_flat(worker, base_->source().model(), update_.parameter, all, DType::kF32, out.data());
-    });
+  void compute(Range all, std::byte* to) const override {
+    if (!update_.magnitudes) gather(all, to);
     const int64_t length = update_.columns.length;
+    std::vector<float> whole(update_.magnitudes ? static_cast<size_t>(length) : 0);
     for (int64_t at = all.begin; at < all.end();) {
+      const int64_t row = at / length;
       const Range values{at % length, std::min(length - at % length, all.end() - at)};
-      add_product(base_->factors(), update_.rows, update_.columns, 0, update_.scale,
-                  {at / length, 1}, values, out.data() + (at - all.begin) * kValueBytes);
+      std::byte* part = to + (at - all.begin) * kValueBytes;
+      if (update_.magnitudes) {
+        std::byte* bytes = std::as_writable_bytes(std::span(whole)).data();
+        gather({row * length, length}, bytes);
+        add_update(row, {0, length}, bytes);
+        set_length(whole, factors().value(update_.magnitudes->lengths, 0, row));
+        std::memcpy(part, whole.data() + values.begin, values.size * kValueBytes);
+      } else {
+        add_update(row, values, part);
+      }
       at += values.size;
     }
   }
 
-  std::shared_ptr<MergeBase> base_;
+  void add_update(int64_t row, Range values, std::byte* to) const {
+    add_product(factors(), update_.rows, update_.columns, 0, update_.scale, {row, 1}, values, to);
+  }
+
   Update update_;
+};
+
+class WithTrainedRows final : public FlatValues {
+ public:
+  WithTrainedRows(std::shared_ptr<MergeBase> base, TrainedRows rows)
+      : FlatValues(std::move(base), rows.parameter, DType::kF32), values_(std::move(rows.values)) {
+    for (const int64_t token : rows.tokens) places_.emplace(token, std::ssize(places_));
+  }
+
+ private:
+  void compute(Range all, std::byte* to) const override {
+    gather(all, to);
+    const int64_t length = values_.rank;
+    for (auto row = places_.lower_bound(all.begin / length);
+         row != places_.end() && row->first * length < all.end(); ++row) {
+      const auto block = factors().block(values_, 0, row->second);
+      const Range part = intersect(all, {row->first * length, length});
+      for (int64_t at = part.begin; at < part.end(); ++at) {
+        std::memcpy(to + (at - all.begin) * kValueBytes,
+                    block->at(0, row->second) + at % length * block->stride(), kValueBytes);
+      }
+    }
+  }
+
+  Factor values_;
+  std::map<int64_t, int64_t> places_;  // By token.
 };
 
 }  // namespace
 
 BlobPtr merged_kernel(std::shared_ptr<MergeBase> base, Update update) {
   return std::make_shared<MergedKernel>(std::move(base), std::move(update));
+}
+
+BlobPtr with_trained_rows(std::shared_ptr<MergeBase> base, TrainedRows rows) {
+  return std::make_shared<WithTrainedRows>(std::move(base), std::move(rows));
 }
 
 StackedLines::StackedLines(const StoredTensor& tensor)
@@ -203,10 +179,6 @@ Box StackedLines::box(int64_t expert, Range some_lines, Range values) const {
   return result;
 }
 
-std::shared_ptr<MergeBase> make_merge_base(std::shared_ptr<const Source> source) {
-  return std::make_shared<MergeBase>(std::move(source));
-}
-
 MergedTensor::MergedTensor(std::shared_ptr<MergeBase> base, StoredTensor tensor,
                            std::vector<Update> updates)
     : Blob(tensor.name, checked_mul(volume(tensor.shape), kValueBytes)),
@@ -226,7 +198,7 @@ const Source& MergedTensor::base() const { return base_->source(); }
 
 void MergedTensor::read_checked(int64_t offset, std::span<std::byte> out) const {
   const int64_t length = stack_.length;
-  const int64_t end = values_read(*this, offset, out).end();
+  const int64_t end = values_read(*this, DType::kF32, offset, out).end();
   std::byte* to = out.data();
   for (int64_t at = offset / kValueBytes; at < end;) {
     const int64_t expert = at / length / stack_.lines;
@@ -236,16 +208,67 @@ void MergedTensor::read_checked(int64_t offset, std::span<std::byte> out) const 
       lines.size = std::clamp(std::min(end - at, kSlabValues) / length, int64_t{1},
                               stack_.lines - lines.begin);
     }
-    base_->gather([&](Worker& worker) {
-      worker.requests.clear();
-      OutputTensor{&stored_, DType::kF32}.request(stack_.box(expert, lines, values), to,
-                                                  worker.requests);
-      worker.gatherer.gather(worker.requests);
-    });
-    if (updates(expert)) add_update(expert, lines, values, to);
+    if (const Update* update = update_of(expert); update != nullptr && update->magnitudes) {
+      read_rescaled(*update->magnitudes, expert, lines, values, to);
+    } else {
+      read_sum(expert, lines, values, to);
+    }
     at += lines.size * values.size;
     to += lines.size * values.size * kValueBytes;
   }
+}
+
+void MergedTensor::read_sum(int64_t expert, Range lines, Range values, std::byte* to) const {
+  base_->gather([&](Worker& worker) {
+    worker.requests.clear();
+    OutputTensor{&stored_, DType::kF32}.request(stack_.box(expert, lines, values), to,
+                                                worker.requests);
+    worker.gatherer.gather(worker.requests);
+  });
+  if (updates(expert)) add_update(expert, lines, values, to);
+}
+
+void MergedTensor::read_rescaled(const Magnitudes& magnitudes, int64_t expert, Range lines,
+                                 Range values, std::byte* to) const {
+  const Update& update = *update_of(expert);
+  const int64_t own = expert - update.experts.begin + update.first_expert;
+  const Range needed = magnitudes.of_columns ? values : Range{0, stack_.length};
+  const float* scales = magnitudes.of_columns ? column_scales(magnitudes).data() : nullptr;
+  std::vector<float> sums(static_cast<size_t>(lines.size * needed.size));
+  read_sum(expert, lines, needed, std::as_writable_bytes(std::span(sums)).data());
+  for (int64_t index = 0; index < lines.size; ++index) {
+    const std::span<float> line = std::span(sums).subspan(index * needed.size, needed.size);
+    if (scales == nullptr) {
+      set_length(line, base_->factors().value(magnitudes.lengths, own, lines.begin + index));
+    } else {
+      std::transform(line.begin(), line.end(), scales + values.begin, line.begin(),
+                     std::multiplies{});
+    }
+    std::memcpy(to + index * values.size * kValueBytes, line.data() + (values.begin - needed.begin),
+                values.size * kValueBytes);
+  }
+}
+
+const std::vector<float>& MergedTensor::column_scales(const Magnitudes& magnitudes) const {
+  const std::scoped_lock lock(measuring_.mutex());
+  if (!column_scales_.empty()) return column_scales_;
+  const int64_t length = stack_.length;
+  const int64_t step = std::max<int64_t>(kSlabValues / length, 1);
+  std::vector<double> squares(static_cast<size_t>(length));
+  std::vector<float> sums;
+  for (int64_t first = 0; first < stack_.lines; first += step) {
+    const Range lines = intersect({0, stack_.lines}, {first, step});
+    sums.resize(static_cast<size_t>(lines.size * length));
+    read_sum(0, lines, {0, length}, std::as_writable_bytes(std::span(sums)).data());
+    add_squares(sums, squares);
+  }
+  std::vector<float> scales(squares.size());
+  for (int64_t column = 0; column < length; ++column) {
+    scales[column] =
+        scale_to(base_->factors().value(magnitudes.lengths, 0, column), squares[column]);
+  }
+  column_scales_ = std::move(scales);
+  return column_scales_;
 }
 
 void MergedTensor::add_update(int64_t expert, Range lines, Range values, std::byte* to) const {

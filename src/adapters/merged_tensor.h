@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "adapters/changes.h"
+#include "adapters/merge_base.h"
 
 namespace reloom {
 
@@ -22,15 +23,15 @@ struct StackedLines {
   int64_t length;
 };
 
-// A source as the merged tensors over it share it.
-class MergeBase;
-std::shared_ptr<MergeBase> make_merge_base(std::shared_ptr<const Source> source);
-
 // The f32 bytes of a parameter in row-major order, plus an update that is flat.
 BlobPtr merged_kernel(std::shared_ptr<MergeBase> base, Update update);
 
+// The f32 bytes of a matrix in row-major order, with the trained rows in place of its own.
+BlobPtr with_trained_rows(std::shared_ptr<MergeBase> base, TrainedRows rows);
+
 // The f32 bytes of a tensor from join_rows: the base's values plus the updates, computed on each
-// read. The updates' rows are the tensor's, and no two have an expert in common.
+// read. The updates' rows are the tensor's, and no two have an expert in common. If one has
+// magnitudes, its lines are rows.
 class MergedTensor final : public Blob {
  public:
   MergedTensor(std::shared_ptr<MergeBase> base, StoredTensor tensor, std::vector<Update> updates);
@@ -39,13 +40,22 @@ class MergedTensor final : public Blob {
 
   [[nodiscard]] const Source& base() const;
   [[nodiscard]] bool updates(int64_t expert) const { return update_of(expert) != nullptr; }
-  // These two are for an expert that it updates.
+  // These three are for an expert that it updates.
+  // Whether there is more to the update than the product that the other two tell of.
+  [[nodiscard]] bool rescales(int64_t expert) const {
+    return update_of(expert)->magnitudes.has_value();
+  }
   void add_update(int64_t expert, Range lines, Range values, std::byte* to) const;
   // For each line, about the sum of its update's squares. It reads the factors alone.
   [[nodiscard]] std::vector<double> update_energies(int64_t expert) const;
 
  private:
   void read_checked(int64_t offset, std::span<std::byte> out) const override;
+  void read_sum(int64_t expert, Range lines, Range values, std::byte* to) const;
+  void read_rescaled(const Magnitudes& magnitudes, int64_t expert, Range lines, Range values,
+                     std::byte* to) const;
+  // The first call reads the whole matrix.
+  const std::vector<float>& column_scales(const Magnitudes& magnitudes) const;
   [[nodiscard]] const Update* update_of(int64_t expert) const {
     return by_expert_[static_cast<size_t>(expert)];
   }
@@ -55,6 +65,8 @@ class MergedTensor final : public Blob {
   StackedLines stack_;
   std::vector<Update> updates_;
   std::vector<const Update*> by_expert_;
+  mutable Turns<> measuring_;
+  mutable std::vector<float> column_scales_;
 };
 
 }  // namespace reloom

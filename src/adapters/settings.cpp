@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 
 #include "adapters/patterns.h"
 #include "base/choice.h"
@@ -12,6 +13,8 @@
 namespace reloom {
 namespace {
 
+constexpr std::string_view kTokensType = "TRAINABLE_TOKENS";
+constexpr std::string_view kMetaFile = "lora_train_meta.json";
 constexpr std::string_view kAutomodelAdapterFile = "automodel_peft_config.json";
 
 // clang-format off
@@ -19,6 +22,8 @@ constexpr auto kKnownKeys = std::to_array<std::string_view>({
     // Read here.
     "alpha_pattern", "ensure_weight_tying", "fan_in_fan_out", "init_lora_weights", "lora_alpha",
     "lora_bias", "peft_type", "peft_version", "r", "rank_pattern", "use_rslora",
+    "lora_B_layout", "token_indices", "trainable_token_indices", "unsloth_fused_expert_lora",
+    "use_dora",
     // Read by Targets.
     "exclude_modules", "layers_pattern", "layers_to_transform", "modules_to_save",
     "target_modules", "target_parameters",
@@ -26,7 +31,8 @@ constexpr auto kKnownKeys = std::to_array<std::string_view>({
     "bias", "modules_to_tie", "target_modules_to_tie",
     // These do not bear on a merge.
     "auto_mapping", "base_model_name_or_path", "eva_config", "inference_mode", "lora_dropout",
-    "megatron_core", "qalora_group_size", "revision", "runtime_config", "task_type"});
+    "megatron_core", "qalora_group_size", "revision", "runtime_config", "task_type",
+    "init_weights", "unsloth_training_method"});
 // clang-format on
 
 // The others take a part out of the base, which the trained factors then hold.
@@ -34,8 +40,10 @@ constexpr auto kInitsThatKeepTheBase =
     std::to_array<std::string_view>({"gaussian", "eva", "orthogonal", "mica", "nora"});
 
 void refuse_variants(const Json& config) {
-  if (const auto type = required_value<std::string>(config, "peft_type"); type != "LORA") {
-    fail("peft_type is {}, and only LORA is supported. {}", type, kMergeWithPeft);
+  if (const auto type = required_value<std::string>(config, "peft_type");
+      type != "LORA" && type != kTokensType) {
+    fail("peft_type is {}, and only LORA and {} are supported. {}", type, kTokensType,
+         kMergeWithPeft);
   }
   for (const auto& item : config.items()) {
     const Json& value = item.value();
@@ -84,20 +92,89 @@ ExpertRule rule_of_version(std::string_view version) {
   return release == Release{0, 19, 0} ? ExpertRule::kOutputs : ExpertRule::kInputs;
 }
 
-AdapterSettings read_peft(const Json& config) {
-  refuse_variants(config);
-  AdapterSettings settings;
-  settings.ranks = read_patterned(config, "r", "rank_pattern");
-  settings.alphas = read_patterned(config, "lora_alpha", "alpha_pattern");
-  settings.rank_stabilized = optional_value<bool>(config, "use_rslora").value_or(false);
-  settings.ensures_tying = optional_value<bool>(config, "ensure_weight_tying").value_or(false);
-  if (const auto version = optional_value<std::string>(config, "peft_version")) {
-    settings.expert_rule = rule_of_version(*version);
+std::vector<int64_t> read_tokens(const Json& list, std::string_view key) {
+  if (!list.is_array()) fail("'{}' has {}, not a list of tokens", key, json_brief(list));
+  std::vector<int64_t> tokens;
+  tokens.reserve(list.size());
+  for (const Json& token : list) tokens.push_back(json_as<int64_t>(token, key));
+  const std::set<int64_t> sorted(tokens.begin(), tokens.end());
+  if (sorted.empty() || sorted.size() != tokens.size() || *sorted.begin() < 0 ||
+      *sorted.rbegin() >= INT32_MAX) {
+    fail("'{}' has {}, but it should list tokens of the vocabulary, each once", key,
+         json_brief(list));
   }
-  settings.fan_in_fan_out = optional_value<bool>(config, "fan_in_fan_out").value_or(false);
-  settings.has_bias = optional_value<bool>(config, "lora_bias").value_or(false);
-  settings.targets = Targets(config);
+  return tokens;
+}
+
+void add_lora_tokens(const Json& config, AdapterSettings& settings) {
+  constexpr std::string_view kKey = "trainable_token_indices";
+  const Json* found = find_value(config, kKey);
+  if (found == nullptr || found->empty()) return;
+  if (!found->is_object()) {
+    settings.tokens[""] = read_tokens(*found, kKey);
+    return;
+  }
+  for (const auto& item : found->items())
+    settings.tokens[item.key()] = read_tokens(item.value(), kKey);
+}
+
+AdapterSettings read_tokens_alone(const Json& config) {
+  constexpr std::string_view kKey = "token_indices";
+  const Json* list = find_value(config, kKey);
+  if (list == nullptr) fail_missing_key(kKey);
+  AdapterSettings settings;
+  settings.ranks = settings.alphas = match_patterns({}, 0);
+  settings.targets = Targets(Json{{"target_modules", Json::array()},
+                                  {"modules_to_save", config.value("modules_to_save", Json())}});
+  if (const Json* modules = find_value(config, "target_modules");
+      modules != nullptr && modules->is_array()) {
+    for (const Json& module : *modules) {
+      settings.tokens[json_as<std::string>(module, "target_modules")] = read_tokens(*list, kKey);
+    }
+  }
+  if (settings.tokens.empty()) settings.tokens[""] = read_tokens(*list, kKey);
   return settings;
+}
+
+// Unsloth marks the order in the config, and again in auto_mapping, which PEFT keeps on a new save.
+std::map<std::string, ExpertOrder> read_expert_orders(const Json& config) {
+  constexpr std::string_view kKey = "lora_B_layout";
+  const auto order_in = [&](const Json& marks) {
+    return choose<ExpertOrder>(
+        kKey, required_value<std::string>(marks, kKey),
+        {{"rank_major", ExpertOrder::kRankMajor}, {"grouped_by_expert", ExpertOrder::kByExpert}});
+  };
+  const auto for_both = [](ExpertOrder order) {
+    return std::map<std::string, ExpertOrder>{{"gate_up_proj", order}, {"down_proj", order}};
+  };
+  const Json mapping = config.value("auto_mapping", Json());
+  for (const Json* marks : {&config, &mapping}) {
+    const Json* detail = find_value(*marks, "unsloth_fused_expert_lora");
+    if (const Json* each = detail == nullptr ? nullptr : find_value(*detail, "parameters")) {
+      std::map<std::string, ExpertOrder> orders;
+      for (const auto& item : each->items()) orders[item.key()] = order_in(item.value());
+      return orders;
+    }
+    if (find_value(*marks, kKey) != nullptr) return for_both(order_in(*marks));
+  }
+  const Json* unsloth = find_value(mapping, "unsloth_fixed");
+  return for_both(unsloth != nullptr && *unsloth == true ? ExpertOrder::kOldUnsloth
+                                                         : ExpertOrder::kRankMajor);
+}
+
+// verl's merger writes an alpha of 0 unless it finds this file, which lies in the actor's folder.
+void take_verls_alpha(const fs::path& folder, Json& config) {
+  const Json* alpha = find_value(config, "lora_alpha");
+  if (alpha == nullptr || *alpha != 0) return;
+  const fs::path real = fs::canonical(folder);
+  for (const fs::path& place : {real, real.parent_path(), real.parent_path().parent_path()}) {
+    if (!is_present(place / kMetaFile)) continue;
+    const Json meta = read_json_object(place / kMetaFile);
+    if (meta.value("r", Json()) == config.value("r", Json())) {
+      config["lora_alpha"] = meta.value("lora_alpha", Json(0));
+    }
+    return;
+  }
 }
 
 void add_automodel(const Json& config, AdapterSettings& settings) {
@@ -111,10 +188,45 @@ void add_automodel(const Json& config, AdapterSettings& settings) {
 
 }  // namespace
 
+bool AdapterSettings::is_grouped_by_expert(const std::string& parameter,
+                                           std::string_view model_type) const {
+  // Those whose experts Unsloth ran in its own way. It reads their old adapters so to this day.
+  constexpr auto kOwnForward = std::to_array<std::string_view>(
+      {"deepseek_v3", "ernie4_5_moe", "ernie4_5_vl_moe", "gemma4", "glm4_moe", "glm4_moe_lite",
+       "gpt_oss", "lfm2_moe", "mixtral", "qwen3_5_moe", "qwen3_moe", "qwen3_next", "qwen3_vl_moe"});
+  const auto found = expert_orders.find(parameter.substr(parameter.rfind('.') + 1));
+  if (found == expert_orders.end()) return false;
+  if (found->second != ExpertOrder::kOldUnsloth) return found->second == ExpertOrder::kByExpert;
+  if (model_type.ends_with("_text")) model_type = model_type.substr(0, model_type.rfind('_'));
+  return std::ranges::count(kOwnForward, model_type) != 0;
+}
+
+AdapterSettings adapter_settings(const Json& config) {
+  refuse_variants(config);
+  if (required_value<std::string>(config, "peft_type") == kTokensType)
+    return read_tokens_alone(config);
+  AdapterSettings settings;
+  settings.ranks = read_patterned(config, "r", "rank_pattern");
+  settings.alphas = read_patterned(config, "lora_alpha", "alpha_pattern");
+  settings.rank_stabilized = optional_value<bool>(config, "use_rslora").value_or(false);
+  settings.ensures_tying = optional_value<bool>(config, "ensure_weight_tying").value_or(false);
+  if (const auto version = optional_value<std::string>(config, "peft_version")) {
+    settings.expert_rule = rule_of_version(*version);
+  }
+  settings.fan_in_fan_out = optional_value<bool>(config, "fan_in_fan_out").value_or(false);
+  settings.has_bias = optional_value<bool>(config, "lora_bias").value_or(false);
+  settings.has_magnitudes = optional_value<bool>(config, "use_dora").value_or(false);
+  add_lora_tokens(config, settings);
+  settings.expert_orders = read_expert_orders(config);
+  settings.targets = Targets(config);
+  return settings;
+}
+
 AdapterSettings read_adapter_settings(const fs::path& folder) {
   const fs::path file = folder / kAdapterConfigFile;
-  const Json config = read_json_object(file);
-  AdapterSettings settings = in_context(file.string(), [&] { return read_peft(config); });
+  Json config = read_json_object(file);
+  take_verls_alpha(folder, config);
+  AdapterSettings settings = in_context(file.string(), [&] { return adapter_settings(config); });
   if (const fs::path other = folder / kAutomodelAdapterFile; is_present(other)) {
     const Json additions = read_json_object(other);
     in_context(other.string(), [&] { add_automodel(additions, settings); });

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -27,6 +28,13 @@ enum class ExpertRule : std::uint8_t {
   kInputs,       // From PEFT 0.19.1 on.
 };
 
+// How lora_B holds the experts of a fused parameter.
+enum class ExpertOrder : std::uint8_t {
+  kRankMajor,  // PEFT's: [index, rank * expert].
+  kByExpert,   // [index, expert * rank].
+  kOldUnsloth  // An adapter of Unsloth's that does not say. Then the model's type does.
+};
+
 // What adapter_config.json says, with NeMo Automodel's additions.
 struct AdapterSettings {
   Patterned ranks;
@@ -36,11 +44,22 @@ struct AdapterSettings {
   bool divides_expert_rank = false;  // By the number of experts for each token.
   ExpertRule expert_rule = ExpertRule::kUnversioned;
   bool fan_in_fan_out = false;
-  bool has_bias = false;  // lora_B has one.
+  bool has_bias = false;        // lora_B has one.
+  bool has_magnitudes = false;  // DoRA.
+  // The trainable tokens, by the end of their module's name. An empty one is for any module.
+  std::map<std::string, std::vector<std::int64_t>> tokens;
+  std::map<std::string, ExpertOrder> expert_orders;  // By the last part of a parameter's name.
   Targets targets;
+  // `targets` may name kinds of matrices that were not trained in any layer.
+  bool overstates_targets = false;
+
+  // Of a fused parameter's lora_B.
+  [[nodiscard]] bool is_grouped_by_expert(const std::string& parameter,
+                                          std::string_view model_type) const;
 };
 
-// Refuses every variant whose merge is not the base plus a scaled product.
+// Both refuse every variant whose merge is not known.
+AdapterSettings adapter_settings(const Json& config);
 AdapterSettings read_adapter_settings(const fs::path& folder);
 
 }  // namespace reloom

@@ -36,7 +36,7 @@ std::byte* bytes_of(std::vector<float>& values) {
 // Lines of one expert's matrix.
 struct Patch {
   const StoredTensor* tensor = nullptr;
-  const MergedTensor* factored = nullptr;  // Null unless the update is a product alone.
+  const MergedTensor* factored = nullptr;  // Null unless the update comes from factors alone.
   Format rounding;
   int64_t expert = 0;
   Range lines;
@@ -88,7 +88,14 @@ class Surveyor {
  private:
   // One draw falls into each of `draws` equal parts of the energy.
   void draw(Patch& patch, int64_t band, size_t seed) {
-    const std::vector<double> energies = patch.factored->update_energies(patch.expert);
+    std::vector<double> energies = patch.factored->update_energies(patch.expert);
+    const bool rescaled = patch.factored->rescales(patch.expert);
+    if (rescaled) {
+      // Magnitudes move every line, by an amount that only the base shows.
+      const double all = std::accumulate(energies.begin(), energies.end(), 0.0);
+      for (double& energy : energies)
+        energy += all == 0 ? 1 : all / static_cast<double>(energies.size());
+    }
     patch.energy = std::accumulate(energies.begin(), energies.end(), 0.0);
     if (!std::isfinite(patch.energy)) fail_too_large(patch);
     if (patch.energy == 0) return;
@@ -110,6 +117,7 @@ class Surveyor {
       if (drawn == before) continue;
       add(patch.sums, measure(patch, lines), static_cast<double>(drawn - before) * part / own);
     }
+    if (rescaled) patch.energy = patch.sums.update;
   }
 
   [[noreturn]] static void fail_too_large(const Patch& patch) {
@@ -141,7 +149,7 @@ class Surveyor {
     const Box box = stack.box(patch.expert, lines, whole);
     read(base_, patch, box, before_);
     update_.assign(before_.size(), 0);
-    if (patch.factored != nullptr) {
+    if (patch.factored != nullptr && !patch.factored->rescales(patch.expert)) {
       // From the factors, since even f32 may lose some of it in the sum.
       patch.factored->add_update(patch.expert, lines, whole, bytes_of(update_));
       after_.resize(before_.size());

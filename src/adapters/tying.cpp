@@ -21,6 +21,7 @@ StoredTensor as_other(StoredTensor tensor, size_t from, size_t to) {
 }
 
 size_t parameter_of(const Update& update) { return update.parameter; }
+size_t parameter_of(const TrainedRows& rows) { return rows.parameter; }
 size_t parameter_of(const Replacement& replacement) {
   return replacement.place.pieces[0].parameter;
 }
@@ -34,8 +35,13 @@ std::optional<Change> change_to(const std::vector<Change>& changes, size_t param
 }
 
 bool are_alike(const Update& a, const Update& b) {
-  return a.scale == b.scale && have_same_values(a.rows, b.rows) &&
+  // DoRA scales an embedding's columns, but a head's rows.
+  return !a.magnitudes && !b.magnitudes && a.scale == b.scale && have_same_values(a.rows, b.rows) &&
          have_same_values(a.columns, b.columns);
+}
+
+bool are_alike(const TrainedRows& a, const TrainedRows& b) {
+  return a.tokens == b.tokens && have_same_values(a.values, b.values);
 }
 
 bool are_alike(const Replacement& a, const Replacement& b) {
@@ -92,8 +98,16 @@ Checkpoint untied(const Checkpoint& tied) {
   return checkpoint;
 }
 
+void spread_tokens_over_tie(size_t embedding, size_t head, Changes& changes) {
+  std::optional<TrainedRows> rows = change_to(changes.trained_rows, embedding);
+  if (!rows || change_to(changes.trained_rows, head)) return;
+  rows->parameter = head;
+  changes.trained_rows.push_back(std::move(*rows));
+}
+
 void spread_over_tie(size_t embedding, size_t head, const AdapterSettings& settings,
                      Changes& changes) {
+  spread_tokens_over_tie(embedding, head, changes);
   for (const auto& [from, to] : {std::pair{embedding, head}, {head, embedding}}) {
     auto replacement = change_to(changes.replacements, from);
     if (replacement && (replacement->frozen || settings.ensures_tying) &&
@@ -106,6 +120,7 @@ void spread_over_tie(size_t embedding, size_t head, const AdapterSettings& setti
 
 bool drop_head(Changes& changes, size_t embedding, size_t head) {
   return drop_change(changes.updates, embedding, head) &&
+         drop_change(changes.trained_rows, embedding, head) &&
          drop_change(changes.replacements, embedding, head);
 }
 
@@ -113,6 +128,8 @@ std::optional<Changes> retie(Changes changes, const Model& model, const Model& t
   if (!drop_head(changes, model.embedding(), model.head())) return std::nullopt;
   for (Update& update : changes.updates)
     update.parameter = tied.index(model[update.parameter].name);
+  for (TrainedRows& rows : changes.trained_rows)
+    rows.parameter = tied.index(model[rows.parameter].name);
   for (Replacement& replacement : changes.replacements) renumber(replacement.place, model, tied);
   return changes;
 }

@@ -25,6 +25,9 @@ Checkpoint untied(const Checkpoint& tied);
 void spread_over_tie(size_t embedding, size_t head, const AdapterSettings& settings,
                      Changes& changes);
 
+// Of those, the trainable tokens alone.
+void spread_tokens_over_tie(size_t embedding, size_t head, Changes& changes);
+
 // Removes the changes to the head, and says whether they were the same as the embedding's.
 bool drop_head(Changes& changes, size_t embedding, size_t head);
 

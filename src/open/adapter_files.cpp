@@ -3,12 +3,12 @@
 #include <algorithm>
 
 #include "adapters/settings.h"
+#include "adapters/vocabulary.h"
 #include "base/json.h"
 #include "checkpoint/companions.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/hub.h"
 #include "checkpoint/inventory.h"
-#include "models/modules/decoder.h"
 
 namespace reloom {
 namespace {
@@ -186,12 +186,12 @@ void take_adapters_tokenizer(const fs::path& adapter, Checkpoint& checkpoint) {
       checkpoint.inputs.push_back(fs::absolute(blob->name()));
     add_missing(std::move(offered), trained);
   }
-  const int64_t vocab = checkpoint.model().settings()[kVocab];
+  const int64_t vocab = count_tokens(checkpoint.model());
   if (const int64_t token = highest_added_token(trained);
-      token >= vocab && token > highest_added_token(checkpoint.companions)) {
+      vocab > 0 && token >= vocab && token > highest_added_token(checkpoint.companions)) {
     fail(
-        "the tokenizer of the adapter {} has token {}, but the embedding has only {} rows; give "
-        "the base that it was trained on, with its vocabulary resized",
+        "the tokenizer of the adapter {} has token {}, but the embedding has only {} rows; save "
+        "the adapter with save_embedding_layers=True, or give the base with its vocabulary resized",
         adapter.string(), token, vocab);
   }
 

@@ -194,6 +194,7 @@ std::optional<SavedModel> look_below(const Listing& listing, int levels) {
   };
   std::ranges::for_each(kWaysIn, consider);
   if (!found) std::ranges::for_each(kExportFolders, consider);
+  if (!found) consider("lora_adapter");
   if (!found) return found;
   refuse_rival_steps(listing.folder, found->folder);
   for (const std::string_view name : kOtherModels) {

@@ -1,23 +1,21 @@
 """Merged adapters, judged by PEFT's own merge_and_unload."""
 
-import json
 import re
 import shutil
 
 import huggingface_hub
-import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import reloom
 from judges.hf_models import LARGE_FAMILIES, MODELS, load_model, random_model
+from judges.lora import TOLERANCE, as_linear_layers, assert_merges_to, edit, edit_tensors, train
 from judges.quantizers import decoded, in_fp8, in_mxfp4
 from judges.tensors import assert_same_bits, read_config, read_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
-TOLERANCE = 1e-6
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 EVERYTHING = {"target_modules": ATTENTION, "target_parameters": EXPERTS}
@@ -36,41 +34,6 @@ def base(tmp_path_factory):
         return home / name
 
     return folder
-
-
-def train(model, folder, **settings):
-    """Saves an adapter in which all that PEFT would train is random."""
-    config = peft.LoraConfig(**{"r": 3, "lora_alpha": 5} | settings)
-    adapted = peft.get_peft_model(model, config)
-    generator = torch.Generator().manual_seed(1)
-    for parameter in adapted.parameters():
-        if parameter.requires_grad:
-            parameter.data += torch.randn(parameter.shape, generator=generator) / 8
-    adapted.save_pretrained(folder)
-    return adapted.eval()
-
-
-def assert_merges_to(merged, source, adapter, **options):
-    weights = reloom.open(source, lora=adapter, **options)
-    found = dict(weights.tensors("transformers", dtype="f32"))
-    expected = merged if isinstance(merged, dict) else merged.state_dict()
-    if "lm_head.weight" not in found:
-        found["lm_head.weight"] = found["model.embed_tokens.weight"]
-    assert found.keys() == expected.keys()
-    for name, tensor in expected.items():
-        assert (found[name] - tensor).abs().max() <= TOLERANCE, name
-
-
-def edit(adapter, file="adapter_config.json", **settings):
-    path = adapter / file
-    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | settings))
-
-
-def edit_tensors(adapter, change):
-    file = adapter / "adapter_model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
-    change(tensors)
-    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, file)
 
 
 @pytest.fixture(scope="module")
@@ -239,22 +202,6 @@ def test_a_stored_tied_head_must_still_equal_the_embedding(base, tmp_path):
     save_file(tensors, source / "model.safetensors")
     with pytest.raises(reloom.Error, match="lm_head"):
         reloom.convert(source, tmp_path / "out", "hf", lora=tmp_path)
-
-
-def as_linear_layers(folder):
-    """A module for each stored matrix, which is how transformers 4 holds Qwen's experts."""
-    root = torch.nn.Module()
-    for name, tensor in read_tensors(folder).items():
-        *path, leaf, _ = name.split(".")
-        parent = root
-        for part in path:
-            if not hasattr(parent, part):
-                parent.add_module(part, torch.nn.Module())
-            parent = getattr(parent, part)
-        layer = torch.nn.Linear(tensor.shape[-1], len(tensor), bias=False)
-        layer.weight.data = tensor.float()
-        parent.add_module(leaf, layer)
-    return root
 
 
 @pytest.mark.parametrize("name", ["qwen3-moe", "qwen3-moe-square"])
@@ -451,7 +398,11 @@ def test_damage_to_the_base_is_found_under_a_merge(base, trained, tmp_path):
     ("settings", "message"),
     [
         ({"peft_type": "IA3"}, "only LORA"),
-        ({"use_dora": True}, "'use_dora' is true.*merge_and_unload"),
+        ({"use_dora": True}, "use_dora.*fused experts"),
+        ({"layer_replication": [[0, 1]]}, "'layer_replication' is .*merge_and_unload"),
+        ({"trainable_token_indices": [3]}, "trainable tokens.*incomplete"),
+        ({"trainable_token_indices": [3, 3]}, "each once"),
+        ({"lora_B_layout": "mixed"}, "lora_B_layout"),
         ({"init_lora_weights": "pissa_niter_4"}, "altered base"),
         ({"alora_invocation_tokens": [1]}, "alora_invocation_tokens"),
         ({"from_the_future": 0.5}, "from_the_future"),
