@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from reloom import _options
+from reloom import _adapters, _core, _options
 from reloom._error import Error
 from reloom._options import Source, StrPath
 from reloom._weights import SaveReport, Weights
@@ -49,7 +49,13 @@ def convert(
     carry: bool = False,
     **options: Any,
 ) -> SaveReport:
-    """Opens `src` and saves it. Takes the keywords of `open` and `Weights.save`."""
+    """Opens `src` and saves it. Takes the keywords of `open` and `Weights.save`.
+
+    To "peft", "vllm" or "sglang" it converts an adapter without merging, and `config` is the base.
+    """
+    if isinstance(src, str | os.PathLike) and _core.is_adapter_layout(str(to)):
+        adapter = _adapters.open_core(src, config, lora=lora, carry=carry)
+        return _adapters.save(adapter, dst, to, **options)
     # A plain Weights, since a model need not be opened again for its one call.
     return Weights(open(src, config, prefer=prefer, lora=lora, carry=carry)._core).save(
         dst, to, **options

@@ -3,7 +3,8 @@
 import os
 from dataclasses import dataclass
 
-from reloom import _core, _opening, _options
+from reloom import _adapters, _core, _opening, _options
+from reloom._error import Error
 from reloom._options import Size, Source, StrPath
 from reloom._weights import SaveReport, Weights, save_report
 
@@ -72,13 +73,30 @@ def verify(
     With `logits` it also runs both. Without `b` it checks that `a` is sound and, given `against`,
     that it gives the `logits` which that safetensors file records for its `input_ids`.
     Of two paths, `config` serves one that is a Megatron checkpoint or does not open without it.
+    Two adapters are compared by the update that they make to their base, which is `config`.
     """
-    verdict = _core.verify(
-        _open(a, config, prefer, carry, to_compare=b is not None),
-        None if b is None else _open(b, config, prefer, carry),
-        _core.VerifyOptions(logits, against, max_kl),
-        _options.resources(threads, max_memory),
-    )
+    resources = _options.resources(threads, max_memory)
+    try:
+        first = _open(a, config, prefer, carry, to_compare=b is not None)
+        second = None if b is None else _open(b, config, prefer, carry)
+    except Error:
+        paths = [path for path in map(_adapters.path_of, (a, b)) if path is not None]
+        if len(paths) < 2:
+            raise
+        if logits or against is not None or max_kl is not None:
+            raise Error(
+                "two adapters are compared by their updates; for logits, merge one with lora="
+            ) from None
+    else:
+        verdict = _core.verify(
+            first, second, _core.VerifyOptions(logits, against, max_kl), resources
+        )
+        return _verdict(verdict)
+    ours, theirs = (_adapters.open_core(path, config, carry=carry) for path in paths)
+    return _verdict(ours.verify(theirs, resources))
+
+
+def _verdict(verdict: _core.Verdict) -> Verdict:
     return Verdict(verdict.same, _findings(verdict.findings), logits_report(verdict.logits))
 
 

@@ -188,7 +188,7 @@ def save_options(
     return options
 
 
-def save_report(source: _core.Weights, report: _core.SaveReport) -> SaveReport:
+def save_report(source: _core.Weights | _core.Adapter, report: _core.SaveReport) -> SaveReport:
     notes = source.notes() + report.notes
     errors = [QuantizationError(e.parameter, e.error, e.survived) for e in report.quantization]
     return SaveReport(

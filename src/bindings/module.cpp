@@ -8,6 +8,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "adapters/adapter_form.h"
 #include "api/state.h"
 #include "base/choice.h"
 #include "base/json.h"
@@ -23,6 +24,8 @@
 #include "cli/comparing.h"
 #include "layouts/hooked.h"
 #include "models/config.h"
+#include "open/open_lone_adapter.h"
+#include "reloom/adapter.h"
 #include "reloom/reloom.h"
 #include "save/save.h"
 
@@ -133,6 +136,33 @@ RepairReport run_repair(const Weights& broken, const fs::path& destination, cons
   return report;
 }
 
+Adapter open_adapter_alone(const fs::path& path, const std::optional<fs::path>& config,
+                           const Downloader& download, const std::optional<fs::path>& lora,
+                           bool carry) {
+  const OpenOptions options{
+      .config = config, .download = wrap(download), .lora = lora, .carry = carry};
+  const nb::gil_scoped_release released;
+  return Adapter::open(path, options);
+}
+
+SaveReport save_adapter_alone(const Adapter& adapter, const fs::path& destination,
+                              const Target& target, const SaveOptions& options,
+                              const Resources& resources) {
+  SaveReport report;
+  run_released(resources, [&](const RunOptions& run) {
+    report = adapter.save(destination, target, options, run);
+  });
+  report.notes = all_printable(report.notes);
+  return report;
+}
+
+Verdict compare_adapters(const Adapter& a, const Adapter& b, const Resources& resources) {
+  Verdict verdict;
+  run_released(resources, [&](const RunOptions& run) { verdict = verify(a, b, run); });
+  make_printable(verdict.findings);
+  return verdict;
+}
+
 int run_command(const std::vector<nb::bytes>& words, const Downloader& download) {
   Strings args;
   args.reserve(words.size());
@@ -220,6 +250,24 @@ void bind_weights(nb::module_& module) {
       .def("save", save, "destination"_a, "target"_a, "options"_a, "resources"_a, "step"_a);
 }
 
+void bind_adapters(nb::module_& module) {
+  nb::class_<Adapter>(module, "Adapter")
+      .def("notes", [](const Adapter& adapter) { return all_printable(adapter.notes()); })
+      .def("save", save_adapter_alone, "destination"_a, "target"_a, "options"_a, "resources"_a)
+      .def("verify", compare_adapters, "other"_a, "resources"_a);
+  module.def("open_adapter", open_adapter_alone, "path"_a, "config"_a.none(), "download"_a,
+             "lora"_a.none(), "carry"_a);
+  module.def(
+      "names_adapter",
+      [](const fs::path& path, const Downloader& download) {
+        return names_adapter(path, {.download = wrap(download)});
+      },
+      "path"_a, "download"_a);
+  module.def(
+      "is_adapter_layout", [](const std::string& layout) { return is_adapter_layout(layout); },
+      "layout"_a);
+}
+
 void bind(nb::module_& module) {
   // Objects that a model holds in a cycle outlive the interpreter, which is no leak of ours.
   nb::set_leak_warnings(false);
@@ -227,6 +275,7 @@ void bind(nb::module_& module) {
   bind_options(module);
   bind_results(module);
   bind_weights(module);
+  bind_adapters(module);
   bind_live(module);
   bind_megatron(module);
   bind_models(module);

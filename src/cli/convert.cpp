@@ -1,5 +1,8 @@
 #include <memory>
 
+#include "adapters/adapter_form.h"
+#include "base/error.h"
+#include "cli/adapters.h"
 #include "cli/comparing.h"
 #include "cli/saving.h"
 #include "cli/subcommand.h"
@@ -16,7 +19,17 @@ struct ConvertRequest {
   Saving saving;
 };
 
+int convert_adapter(const ConvertRequest& request, const Common& common) {
+  const Adapter adapter = open_noting(request.source, common);
+  if (!request.base.empty()) fail("--base is for quantizing; an adapter's base goes in --config");
+  request.saving.run(common, [&](const SaveOptions& options, const RunOptions& run) {
+    return adapter.save(request.destination, request.target, options, run);
+  });
+  return kDone;
+}
+
 int convert(const ConvertRequest& request, const Common& common) {
+  if (is_adapter_layout(request.target.layout)) return convert_adapter(request, common);
   const Weights weights = Weights::open(request.source, common.open);
   common.print_notes(weights.notes());
   request.saving.run(common, [&](SaveOptions options, const RunOptions& run) {
@@ -36,10 +49,11 @@ int convert(const ConvertRequest& request, const Common& common) {
 Action declare_convert(const Arguments& arguments) {
   const auto request = std::make_shared<ConvertRequest>();
   Target& target = request->target;
-  arguments.required("SRC", "PATH", request->source, "A checkpoint or a hub id");
+  arguments.required("SRC", "PATH", request->source, "A checkpoint, an adapter or a hub id");
   arguments.required("DST", "PATH", request->destination, "The folder to write");
   arguments.required("--to", "LAYOUT", target.layout,
-                     "hf, openai, automodel, hooked, megatron, slime or megatron-bridge");
+                     "hf, openai, automodel, hooked, megatron, slime or megatron-bridge. For an "
+                     "adapter: peft, vllm or sglang");
   declare_form(arguments, target);
   arguments.option(
       "--base", "MODEL", store_text(request->base),

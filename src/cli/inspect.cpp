@@ -1,11 +1,14 @@
 #include <algorithm>
 #include <memory>
+#include <optional>
 
 #include "base/error.h"
 #include "base/json.h"
 #include "base/text.h"
+#include "cli/adapters.h"
 #include "cli/output.h"
 #include "cli/subcommand.h"
+#include "open/open_lone_adapter.h"
 
 namespace reloom::cli {
 namespace {
@@ -18,10 +21,6 @@ struct InspectRequest {
   bool megatron_args = false;
   bool json = false;
 };
-
-void print_row(std::string_view label, std::string_view value) {
-  if (!value.empty()) print_line(fmt::format("{:<15} {}", label, value));
-}
 
 // {"bf16": 1000, "mxfp4": 2000} gives "bf16 (1,000), mxfp4 (2,000)".
 std::string list_counts(const Json& counts) {
@@ -104,8 +103,34 @@ void print_json(const InspectRequest& request, const Weights& weights, const Com
   print_verbatim(json_text(facts));
 }
 
+int inspect_adapter(const InspectRequest& request, const Common& common) {
+  if (request.tensors || request.fingerprint || request.megatron_args) {
+    fail("{} holds an adapter; --tensors, --fingerprint and --megatron-args are for a model",
+         request.path);
+  }
+  const Adapter adapter = open_noting(request.path, common);
+  if (request.json) {
+    print_verbatim(adapter.describe());
+  } else {
+    print_adapter(adapter);
+  }
+  return kDone;
+}
+
+// Empty if it is an adapter, and its base is given.
+std::optional<Weights> open_model(const std::string& path, const OpenOptions& options) {
+  try {
+    return Weights::open(path, options);
+  } catch (const Error&) {
+    if (options.lora || !options.config || !names_adapter(path, options)) throw;
+    return std::nullopt;
+  }
+}
+
 int inspect(const InspectRequest& request, const Common& common) {
-  const Weights weights = Weights::open(request.path, common.open);
+  const std::optional<Weights> opened = open_model(request.path, common.open);
+  if (!opened) return inspect_adapter(request, common);
+  const Weights& weights = *opened;
   common.print_notes(weights.notes());
   if (request.json) {
     print_json(request, weights, common);
@@ -125,7 +150,7 @@ int inspect(const InspectRequest& request, const Common& common) {
 
 Action declare_inspect(const Arguments& arguments) {
   const auto request = std::make_shared<InspectRequest>();
-  arguments.required("PATH", "", request->path, "A checkpoint or a hub id");
+  arguments.required("PATH", "", request->path, "A checkpoint, an adapter or a hub id");
   arguments.flag("--tensors", request->tensors, "List the stored tensors");
   arguments.flag("--fingerprint", request->fingerprint,
                  "Read every weight, and list a digest of each parameter");

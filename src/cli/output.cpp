@@ -40,6 +40,10 @@ void print_verbatim(std::string_view text) {
 
 void print_line(std::string_view text) { print_verbatim(printable(text) + "\n"); }
 
+void print_row(std::string_view label, std::string_view value) {
+  if (!value.empty()) print_line(fmt::format("{:<15} {}", label, value));
+}
+
 void write_stderr(std::string_view text) { write_all(STDERR_FILENO, text); }
 
 void print_message(std::string_view label, std::string_view text) {

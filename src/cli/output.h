@@ -16,6 +16,9 @@ void print_verbatim(std::string_view text);
 // To stdout, escaped, so that it may quote a stranger's file.
 void print_line(std::string_view text);
 
+// A label and its value, unless that is empty.
+void print_row(std::string_view label, std::string_view value);
+
 // To stderr, whose failures have nowhere to be reported.
 void write_stderr(std::string_view text);
 // One line to stderr, with `text` escaped.

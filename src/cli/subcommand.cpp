@@ -9,7 +9,8 @@ namespace reloom::cli {
 void Common::declare(const Arguments& arguments) {
   arguments.option(
       "--config", "PATH", [this](const std::string& text) { open.config = text; },
-      "Hugging Face folder, hub id or JSON file for a checkpoint with no config");
+      "Hugging Face folder, hub id or JSON file for a checkpoint with no config, or an adapter's "
+      "base");
   arguments.option("--prefer", "SIDE", store_text(open.prefer),
                    "config or checkpoint: which wins where their settings disagree");
   arguments.flag("--carry", open.carry,

@@ -1,13 +1,16 @@
 #include <algorithm>
 #include <charconv>
 #include <memory>
+#include <optional>
 
 #include "base/error.h"
 #include "base/json.h"
+#include "cli/adapters.h"
 #include "cli/comparing.h"
 #include "cli/findings.h"
 #include "cli/output.h"
 #include "cli/subcommand.h"
+#include "open/open_lone_adapter.h"
 #include "verify/causes.h"
 
 namespace reloom::cli {
@@ -84,8 +87,40 @@ void print_text(const VerifyRequest& request, const Verdict& verdict, bool carri
   }
 }
 
-// And whether it is of one carried model.
-std::pair<Verdict, bool> reach_verdict(const VerifyRequest& request, const Common& common) {
+int verify_adapters(const VerifyRequest& request, const Common& common) {
+  if (request.options.logits || request.options.against || request.options.max_kl) {
+    fail("two adapters are compared by their updates; for logits, merge one with --lora");
+  }
+  const Adapter a = open_noting(request.a, common, true);
+  const Adapter b = open_noting(request.b, common, true);
+  Verdict verdict;
+  common.run([&](const RunOptions& run) { verdict = verify(a, b, run); });
+  if (request.json) {
+    print_verbatim(verdict_json(verdict));
+  } else {
+    print_line(verdict.same ? "Same: the adapters make the same update."
+                            : "Different: " + count_of(std::ssize(verdict.findings), "finding"));
+    for (const std::string& line : summarise(verdict.findings)) print_line("  " + line);
+  }
+  return verdict.same ? kDone : kDifferent;
+}
+
+// Empty if they are two adapters.
+std::optional<std::pair<Weights, Weights>> open_models(const VerifyRequest& request,
+                                                       const Common& common) {
+  try {
+    return {{open_side(request.a, common.with_lora(request.lora), /*tolerant=*/true),
+             open_side(request.b, common, /*tolerant=*/true)}};
+  } catch (const Error&) {
+    if (request.lora || !names_adapter(request.a, common.open) ||
+        !names_adapter(request.b, common.open)) {
+      throw;
+    }
+    return std::nullopt;
+  }
+}
+
+int run_verify(const VerifyRequest& request, const Common& common) {
   Verdict verdict;
   bool carried = false;
   if (request.b.empty()) {
@@ -96,16 +131,13 @@ std::pair<Verdict, bool> reach_verdict(const VerifyRequest& request, const Commo
     common.print_notes(weights.notes());
     carried = optional_value<bool>(parse_json(weights.describe()), "carried").value_or(false);
     common.run([&](const RunOptions& run) { verdict = verify(weights, request.options, run); });
-  } else {
-    const Weights a = open_side(request.a, common.with_lora(request.lora), /*tolerant=*/true);
-    const Weights b = open_side(request.b, common, /*tolerant=*/true);
+  } else if (const auto models = open_models(request, common)) {
+    const Weights& a = models->first;
+    const Weights& b = models->second;
     common.run([&](const RunOptions& run) { verdict = verify(a, b, request.options, run); });
+  } else {
+    return verify_adapters(request, common);
   }
-  return {std::move(verdict), carried};
-}
-
-int run_verify(const VerifyRequest& request, const Common& common) {
-  const auto [verdict, carried] = reach_verdict(request, common);
   if (request.json) {
     print_verbatim(verdict_json(verdict));
   } else {
@@ -119,7 +151,7 @@ int run_verify(const VerifyRequest& request, const Common& common) {
 Action declare_verify(const Arguments& arguments) {
   const auto request = std::make_shared<VerifyRequest>();
   VerifyOptions& options = request->options;
-  arguments.required("A", "PATH", request->a, "A checkpoint or a hub id");
+  arguments.required("A", "PATH", request->a, "A checkpoint, an adapter or a hub id");
   arguments.option("B", "PATH", store_text(request->b),
                    "Another, in any layout. Without it, A is checked alone");
   arguments.flag("--logits", options.logits, "Run both models, and compare their logits");

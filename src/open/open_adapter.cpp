@@ -18,6 +18,8 @@ constexpr auto kReaders = std::to_array<AdapterReader>({read_peft_adapter});
 
 }  // namespace
 
+bool holds_adapter(const fs::path& folder) { return holds_peft_adapter(folder); }
+
 FittedAdapter open_adapter(const Checkpoint& base, const fs::path& path) {
   if (!is_folder(path)) fail("{} is a file; give the adapter's folder", path.string());
   for (const AdapterReader read : kReaders) {

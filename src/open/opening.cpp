@@ -102,8 +102,10 @@ StatedSettings overlay(const StatedSettings& own, const StatedSettings& partial,
 Checkpoint open_saved(const SavedModel& saved, const Supplied& supplied) {
   using Form = SavedModel::Form;
   if (saved.form == Form::kAdapter) {
-    fail("{} holds an adapter, not a model; give the base model, and this with --lora",
-         saved.folder.string());
+    fail(
+        "{} holds an adapter, not a model; give the base model, and this with --lora. To convert "
+        "it without merging, give --to peft, and the base with --config",
+        saved.folder.string());
   }
   if (saved.form == Form::kMegatron) return open_megatron(saved, supplied);
   if (saved.form == Form::kExport) {

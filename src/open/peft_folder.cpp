@@ -93,6 +93,11 @@ std::optional<Container> read_trainers_state(const fs::path& step, Checkpoint& b
 
 }  // namespace
 
+bool holds_peft_adapter(const fs::path& path) {
+  std::vector<std::string> notes;
+  return find_adapter(path, notes).has_value();
+}
+
 std::optional<FittedAdapter> read_peft_adapter(const Checkpoint& base, const fs::path& path) {
   Checkpoint noted = base;
   const std::optional<fs::path> folder = find_adapter(path, noted.notes);

@@ -126,6 +126,29 @@ bool still_fits(const std::string& name, const Companions& incoming, const fs::p
   return is_model_file(name);
 }
 
+// A model card outlives the adapter that it describes. Nothing else is known to fit the new one.
+std::map<std::string, std::string> kept_beside_adapter(const fs::path& folder,
+                                                       const FolderPlan& plan) {
+  std::vector<std::string> files;
+  list_files(folder, "", files);
+  std::map<std::string, std::string> kept;
+  const bool has_adapter = std::ranges::any_of(files, is_adapter_file);
+  std::erase_if(files, [&](const std::string& name) {
+    if (!has_adapter) return false;
+    if (plan.copies.contains(name) || (is_adapter_file(name) && folder_part(name).empty())) {
+      return true;
+    }
+    return name == "README.md" && kept.emplace(name, name).second;
+  });
+  if (!files.empty()) {
+    fail(
+        "--overwrite deletes only an adapter and what the output replaces, but {} also holds {}; "
+        "move them away or choose another destination",
+        folder.string(), list_some(files));
+  }
+  return kept;
+}
+
 void link_or_copy(const fs::path& from, const fs::path& to, bool flush) {
   fs::create_directories(to.parent_path());
   if (::link(from.c_str(), to.c_str()) == 0) return;
@@ -149,6 +172,9 @@ bool holds_tokenizer(const fs::path& folder) {
 }
 
 std::map<std::string, std::string> files_to_keep(const fs::path& folder, const FolderPlan& plan) {
+  if (std::ranges::any_of(plan.weights, is_adapter_file, &PlannedFile::path)) {
+    return kept_beside_adapter(folder, plan);
+  }
   const Earlier earlier(folder);
   const std::string home = home_of(plan);
   Companions incoming;

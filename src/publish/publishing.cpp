@@ -40,7 +40,7 @@ bool is_bookkeeping(const std::string& name) {
 
 // Loaders look for these first.
 bool marks_a_checkpoint(const std::string& name) {
-  return name == kConfigFile || name == kTrackerFile;
+  return name == kConfigFile || name == kTrackerFile || name == "adapter_config.json";
 }
 
 fs::path lock_in(const fs::path& destination) {

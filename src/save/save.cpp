@@ -95,6 +95,7 @@ SaveReport save_checkpoint(const Checkpoint& checkpoint, const fs::path& path, c
   Runner runner(run);
   const bool resumable = has_recipe(checkpoint) && (base == nullptr || has_recipe(*base));
   check_options(options, resumable, step);
+  if (target.layout == "peft") fail("peft is a layout for adapters, and this is a whole model");
   const Arrangement arrangement(checkpoint, target);
   if (arrangement.form() == Arrangement::Form::kEngine ||
       arrangement.form() == Arrangement::Form::kModule) {

@@ -32,6 +32,7 @@ _FLAGS = [
 ]
 _ENVIRONMENT = {
     "VLLM_SERVER_DEV_MODE": "1",
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
@@ -54,6 +55,7 @@ def _install_plugins(folder):
         "gloo_for_nccl = judges.vllm_gloo:replace_nccl\n"
         "without_amx = judges.vllm_without_amx:allow_quantized_kernels\n"
         "sigmoid = judges.vllm_sigmoid:route_as_one_group\n"
+        "expert_lora = judges.vllm_expert_lora:compute_in_torch\n"
     )
 
 

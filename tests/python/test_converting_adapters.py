@@ -1,0 +1,340 @@
+"""Adapters that are converted without merging, judged by PEFT's logits, and their comparison."""
+
+import json
+import random
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+
+import reloom
+from judges.adapters import ROOT, load_with_peft, read_adapter, train_experts_apart
+from judges.hf_models import MODELS, load_model, random_model
+from judges.lora import edit, edit_tensors, train
+from test_lora import ATTENTION, EVERYTHING, SETTINGS, base  # noqa: F401
+
+pytestmark = pytest.mark.filterwarnings("ignore:::peft")
+
+IDS = torch.randint(100, (2, 12), generator=torch.Generator().manual_seed(0))
+LAYER = f"{ROOT}model.layers.1."
+TARGETS = ["peft", "vllm", "sglang"]
+
+
+@torch.no_grad()
+def assert_same_logits(trained, model, folder):
+    expected, before = trained(input_ids=IDS).logits, model(input_ids=IDS).logits
+    assert (before - expected).abs().max() > 1e-2
+    found = load_with_peft(model, folder)(input_ids=IDS).logits
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+
+
+def convert(adapter, to, config, name=None, **options):
+    out = adapter.parent / (name or to)
+    reloom.convert(adapter, out, to, config=config, fsync=False, **options)
+    return out
+
+
+def causes(a, b, config):
+    return {found.parameter: found.cause for found in reloom.verify(a, b, config=config).findings}
+
+
+@pytest.fixture(scope="module")
+def moe(base, tmp_path_factory):  # noqa: F811
+    """A base, and an adapter of its attention and its square experts."""
+    folder = tmp_path_factory.mktemp("moe") / "adapter"
+    train(load_model(base("qwen3-moe-square")), folder, **EVERYTHING)
+    return base("qwen3-moe-square"), folder
+
+
+@pytest.fixture
+def copy(moe, tmp_path):
+    return shutil.copytree(moe[1], tmp_path / "adapter")
+
+
+MORE_SETTINGS = {
+    "dora": (
+        "qwen2",
+        {"target_modules": ["q_proj", "down_proj", "embed_tokens"], "use_dora": True},
+    ),
+    "tokens": (
+        "llama",
+        {"target_modules": ["v_proj"], "trainable_token_indices": IDS[0, :3].tolist()},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", SETTINGS | MORE_SETTINGS)
+def test_pefts_own_keep_their_function_and_their_bits(case, base, tmp_path):  # noqa: F811
+    name, settings = (SETTINGS | MORE_SETTINGS)[case]
+    trained = train(load_model(base(name)), tmp_path / "adapter", **settings)
+    out = convert(tmp_path / "adapter", "peft", base(name) / "config.json")
+    assert_same_logits(trained, load_model(base(name)), out)
+    assert reloom.verify(tmp_path / "adapter", out, config=base(name))
+    before, after = read_adapter(tmp_path / "adapter")[1], read_adapter(out)[1]
+    assert all(torch.equal(after[key], values) for key, values in before.items() if ".lora_" in key)
+
+
+TIED = {
+    "embedding": {"target_modules": ["embed_tokens"]},
+    "head": {"target_modules": ["lm_head"]},
+    "both-alike": {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+    "head-saved": {"target_modules": ["embed_tokens"], "modules_to_save": ["lm_head"]},
+    "saved-alike": {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+    "tokens": {"trainable_token_indices": IDS[0, :3].tolist()},
+}
+
+
+@pytest.mark.parametrize("case", TIED)
+def test_a_tied_model(case, tmp_path):
+    settings = MODELS["llama"] | {"num_hidden_layers": 1, "tie_word_embeddings": True}
+    random_model(settings).save_pretrained(tmp_path / "base")
+    trained = train(load_model(tmp_path / "base"), tmp_path / "adapter", **TIED[case])
+    for carry in (False, True):
+        out = convert(tmp_path / "adapter", "peft", tmp_path / "base", str(carry), carry=carry)
+        assert_same_logits(trained, load_model(tmp_path / "base"), out)
+        assert reloom.verify(tmp_path / "adapter", out, config=tmp_path / "base", carry=carry)
+
+
+@pytest.mark.parametrize("shares", [False, True])
+@pytest.mark.parametrize("name", ["gpt-oss", "gpt-oss-square", "qwen3-moe-half", "qwen3-moe-mixed"])
+def test_experts_with_their_own_factors_become_blocks(name, shares, base, tmp_path):  # noqa: F811
+    adapter = tmp_path / "adapter"
+    trained = train_experts_apart(load_model(base(name)), adapter, shares=shares)
+    out = convert(adapter, "peft", base(name) / "config.json")
+    assert_same_logits(trained, load_model(base(name)), out)
+    config, tensors = read_adapter(out)
+    assert config["target_parameters"] == ["experts.down_proj", "experts.gate_up_proj"]
+    assert (config["rank_pattern"], config["alpha_pattern"]) == (
+        {"gate_up_proj": 4},
+        {"gate_up_proj": 6},
+    )
+    old = torch.cat([values.flatten() for values in read_adapter(adapter)[1].values()])
+    assert all(torch.isin(values[values != 0], old).all() for values in tensors.values())
+    for engine in TARGETS[1:]:
+        served = convert(adapter, engine, base(name))
+        assert reloom.verify(served, out, config=base(name))
+        back = convert(served, "peft", base(name), f"from-{engine}")
+        assert_same_logits(trained, load_model(base(name)), back)
+
+
+def test_a_carried_model_with_turned_matrices(tmp_path):
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(n_embd=32, n_layer=2, n_head=4, vocab_size=104)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "base")
+
+    def model():
+        return transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "base").eval()
+
+    settings = {"target_modules": ["c_attn", "c_proj"], "modules_to_save": ["ln_f"]}
+    trained = train(model(), tmp_path / "adapter", use_rslora=True, **settings)
+    assert_same_logits(trained, model(), convert(tmp_path / "adapter", "peft", tmp_path / "base"))
+    shutil.copy(tmp_path / "base/config.json", tmp_path)
+    with pytest.raises(reloom.Error, match=r"carried.*only its weights"):
+        convert(tmp_path / "adapter", "peft", tmp_path / "config.json", "other")
+    with pytest.raises(reloom.Error, match="does not know which factors vLLM applies"):
+        convert(tmp_path / "adapter", "vllm", tmp_path / "base")
+
+
+def test_sglang_gets_one_rank_one_scale_and_whole_bundles(base, tmp_path):  # noqa: F811
+    folder, adapter = base("qwen3-moe"), tmp_path / "adapter"
+    settings = {
+        "target_modules": ["v_proj", "o_proj"],
+        "target_parameters": ["experts.down_proj"],
+        "rank_pattern": {"o_proj": 5},
+        "use_rslora": True,
+    }
+    trained = train(load_model(folder), adapter, **settings)
+    config, tensors = read_adapter(convert(adapter, "sglang", folder))
+    assert not (config["rank_pattern"] or config["alpha_pattern"] or config["use_rslora"])
+    assert config["target_modules"] == sorted([*ATTENTION, "gate_proj", "up_proj", "down_proj"])
+    assert {values.shape[key.endswith("B.weight")] for key, values in tensors.items()} == {5}
+
+    def update(name):
+        a, b = (tensors[f"{LAYER}{name}.lora_{side}.weight"] for side in "AB")
+        return b @ a * config["lora_alpha"] / config["r"]
+
+    layer = trained.base_model.model.model.layers[1]
+    for name, expected in {
+        "self_attn.v_proj": layer.self_attn.v_proj.get_delta_weight("default"),
+        "self_attn.o_proj": layer.self_attn.o_proj.get_delta_weight("default"),
+        "mlp.experts.2.down_proj": layer.mlp.experts.get_delta_weight("default")[2],
+    }.items():
+        torch.testing.assert_close(update(name), expected)
+    assert not update("self_attn.q_proj").any() and not update("mlp.experts.2.up_proj").any()
+
+
+@pytest.mark.parametrize(
+    ("to", "settings", "message"),
+    [
+        ("vllm", {"use_dora": True}, "attention.q.*no DoRA"),
+        ("sglang", {"lora_bias": True}, "attention.q.*no lora_bias"),
+        ("vllm", {"bias": "lora_only"}, "attention.q.bias.*saved whole"),
+        ("sglang", {"modules_to_save": ["norm"]}, "final_norm.*saved whole"),
+        ("vllm", {"trainable_token_indices": [3]}, "embedding.*no trainable tokens"),
+        (
+            "vllm",
+            {"target_modules": ["q_proj", "lm_head"]},
+            "head.*no factors to that in a gpt_oss",
+        ),
+        ("sglang", {"target_parameters": ["router.weight"]}, "router.*no factors to that"),
+    ],
+)
+def test_what_an_engine_would_ignore_is_refused(to, settings, message, base, tmp_path):  # noqa: F811
+    folder = base("gpt-oss")
+    train(load_model(folder), tmp_path / "adapter", **{"target_modules": ["q_proj"]} | settings)
+    with pytest.raises(reloom.Error, match=message):
+        convert(tmp_path / "adapter", to, folder)
+    assert not (tmp_path / to).exists()
+
+
+def test_untrained_factors_are_left_out_where_they_cannot_go(base, tmp_path):  # noqa: F811
+    folder, adapter = base("gpt-oss"), tmp_path / "adapter"
+    train(load_model(folder), adapter, target_modules=["q_proj", "lm_head"])
+    edit_tensors(adapter, lambda tensors: tensors[f"{ROOT}lm_head.lora_B.weight"].zero_())
+    report = reloom.convert(adapter, tmp_path / "out", "vllm", config=folder)
+    assert any("the factors of head, which change nothing" in note for note in report.notes)
+    assert reloom.verify(adapter, tmp_path / "out", config=folder)
+
+
+def test_the_command(moe, copy, run, tmp_path):
+    out, options = tmp_path / "out", ["--config", moe[0]]
+    (copy / "tokenizer.json").write_text("{}")
+    assert "Would write" in run("convert", copy, out, "--to", "peft", "--dry-run", *options).stdout
+    assert not out.exists()
+    run("convert", copy, out, "--to", "peft", *options)
+    assert (out / "tokenizer.json").read_text() == "{}"
+    assert read_adapter(out)[0]["base_model_name_or_path"] == str(moe[0])
+    assert "Same" in run("verify", copy, out, *options).stdout
+
+    again = ["convert", copy, out, "--to", "vllm", "--dtype", "bf16", *options]
+    assert "already exists" in run(*again, code=2).stderr
+    assert "rounded to bf16" in run(*again, "--overwrite").stderr
+    found = json.loads(run("verify", copy, out, "--json", *options, code=1).stdout)["findings"]
+    assert {finding["cause"] for finding in found} == {"rounded"}
+
+    assert "experts.down (2): rank 3, scale 1.66667" in run("inspect", copy, *options).stdout
+    facts = json.loads(run("inspect", out, "--json", *options).stdout)
+    assert facts["refusals"] == dict.fromkeys(TARGETS)
+
+    model = shutil.copytree(moe[0], tmp_path / "model")
+    for arguments, message in [
+        ([copy, tmp_path / "x", "--to", "hf", *options], "--to peft"),
+        ([copy, tmp_path / "x", "--to", "peft"], "--config"),
+        ([moe[0], tmp_path / "x", "--to", "peft"], "holds a model"),
+        ([copy, tmp_path / "x", "--to", "peft", "--quant", "mxfp4", *options], "is for a model"),
+        ([copy, copy, "--to", "peft", "--overwrite", *options], "holds the source"),
+        ([copy, model, "--to", "peft", "--overwrite", *options], "deletes only an adapter"),
+    ]:
+        assert message in run("convert", *arguments, code=2).stderr
+
+
+def test_large_factors_are_the_same_on_any_threads(tmp_path):
+    """Each of these spans several bands, whose ends fall within an expert."""
+    sizes = {"hidden_size": 3000, "moe_intermediate_size": 700, "num_experts": 7}
+    config = MODELS["qwen3-moe"] | sizes | {"num_hidden_layers": 1, "num_local_experts": 7}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    stem, adapter = f"{ROOT}model.layers.0.mlp.experts.", tmp_path / "adapter"
+    adapter.mkdir()
+    generator = torch.Generator().manual_seed(0)
+    tensors = {
+        f"{stem}lora_A.weight": torch.randn(7 * 120, 3000, generator=generator).bfloat16(),
+        f"{stem}lora_B.weight": torch.randn(1400, 7 * 120, generator=generator).bfloat16(),
+    }
+    save_file(tensors, adapter / "adapter_model.safetensors")
+    settings = {"target_modules": [], "target_parameters": ["experts.gate_up_proj"]}
+    edit(adapter, peft_type="LORA", peft_version="0.22.0", r=120, lora_alpha=1, **settings)
+    apart = convert(adapter, "vllm", tmp_path, threads=3)
+    up = read_adapter(apart)[1][f"{stem}5.up_proj.lora_B.weight"]
+    assert torch.equal(up, tensors[f"{stem}lora_B.weight"][700:, 5::7])
+    back = read_adapter(convert(apart, "peft", tmp_path, threads=1))[1]
+    for key, values in tensors.items():
+        assert torch.equal(back[key.replace("experts.", "experts.base_layer.")], values)
+
+
+def test_a_wrong_scale_is_named(moe, copy):
+    edit(copy, alpha_pattern={"layers.1.self_attn.k_proj": 5.001, "0.mlp.experts.down_proj": 10})
+    first, second = reloom.verify(moe[1], copy, config=moe[0]).findings
+    assert (first.parameter, first.cause) == ("layers.0.experts.down", "scaled")
+    assert (second.parameter, second.cause) == ("layers.1.attention.k", "scaled")
+    assert "is 2 times" in first.detail and "is 1.0002 times" in second.detail
+
+
+def test_faults_of_the_experts_are_named(moe, copy):
+    stem = f"{LAYER}mlp.experts."
+    count = read_adapter(copy)[1][f"{stem}lora_A.weight"].shape[0] // 3
+
+    def spoil(tensors):
+        both = tensors[f"{stem}base_layer.lora_B.weight"]
+        both.copy_(both.roll(len(both) // 2, 0))
+        tensors[f"{ROOT}model.layers.0.mlp.experts.lora_A.weight"][2 * 3, 5] += 1e-4
+        a, b = tensors[f"{stem}lora_A.weight"], tensors[f"{stem}lora_B.weight"]
+        a.copy_(a.roll(3, 0))
+        b.copy_(b.unflatten(1, (3, count)).roll(1, 2).flatten(1))
+        tensors[f"{LAYER}self_attn.o_proj.lora_B.weight"].zero_()
+
+    edit_tensors(copy, spoil)
+    found = {f.parameter: f for f in reloom.verify(moe[1], copy, config=moe[0]).findings}
+    assert {name: finding.cause for name, finding in found.items()} == {
+        "layers.0.experts.down": "changed",
+        "layers.1.attention.out": "missing",
+        "layers.1.experts.gate": "gate_up_swapped",
+        "layers.1.experts.up": "gate_up_swapped",
+        "layers.1.experts.down": "experts_permuted",
+    }
+    assert found["layers.0.experts.down"].detail.startswith("expert 2:")
+
+
+def test_factors_of_the_other_orientation_are_named(moe, copy):
+    edit_tensors(copy, lambda found: [found.pop(k) for k in list(found) if "base_layer" in k])
+    edit(copy, target_parameters=["experts.down_proj"])
+    other = shutil.copytree(copy, copy.parent / "other")
+    edit(other, peft_version="0.19.0")
+    assert set(causes(copy, other, moe[0]).values()) == {"transposed"}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_other_factors_of_one_update_are_the_same(seed, moe, copy):
+    """They are mixed, rescaled and padded with two huge terms that cancel."""
+    draw, name = random.Random(seed), f"{LAYER}self_attn.q_proj.lora_"
+    generator = torch.Generator().manual_seed(seed)
+
+    def refactor(tensors):
+        a, b = tensors[f"{name}A.weight"].double(), tensors[f"{name}B.weight"].double()
+        turn = torch.linalg.qr(torch.randn(3, 3, generator=generator).double()).Q
+        size = draw.uniform(0.1, 10)
+        extra_a, extra_b = a[:1] * 10 ** (2 * seed), b[:, 1:2]
+        tensors[f"{name}A.weight"] = torch.cat([extra_a, turn @ a * size, extra_a]).float()
+        tensors[f"{name}B.weight"] = torch.cat([extra_b, b @ turn.T / size, -extra_b], 1).float()
+
+    edit_tensors(copy, refactor)
+    key = "layers.1.self_attn.q_proj"
+    edit(copy, rank_pattern={key: 5}, alpha_pattern={key: 25 / 3})
+    assert causes(moe[1], copy, moe[0]) == {}
+    edit_tensors(copy, lambda tensors: tensors[f"{name}A.weight"][2, 7].add_(1e-3))
+    assert causes(moe[1], copy, moe[0]) == {"layers.1.attention.q": "changed"}
+
+
+def test_all_but_the_factors_is_compared_too(base, tmp_path):  # noqa: F811
+    folder, adapter = base("llama"), tmp_path / "adapter"
+    settings = {"modules_to_save": ["norm"], "trainable_token_indices": [4, 9], "use_dora": True}
+    train(load_model(folder), adapter, target_modules=["q_proj"], **settings)
+    other = shutil.copytree(adapter, tmp_path / "other")
+
+    def spoil(tensors):
+        tensors[f"{ROOT}model.norm.weight"][3] += 1e-6
+        tensors[f"{ROOT}model.embed_tokens.token_adapter.trainable_tokens_delta"][1, 2] += 1e-6
+        tensors[f"{LAYER}self_attn.q_proj.lora_magnitude_vector"][5] += 1e-6
+
+    edit_tensors(other, spoil)
+    expected = dict.fromkeys(["final_norm", "embedding", "layers.1.attention.q"], "changed")
+    assert causes(adapter, other, folder) == expected
+
+    bare = shutil.copytree(adapter, tmp_path / "bare")
+    edit_tensors(bare, lambda tensors: tensors.pop(f"{ROOT}model.norm.weight"))
+    edit(bare, modules_to_save=None)
+    assert causes(adapter, bare, folder) == {"final_norm": "changed"}
+    assert causes(adapter, bare, folder / "config.json") == {"final_norm": "changed"}
+    shutil.copy(folder / "config.json", tmp_path)
+    assert causes(adapter, bare, tmp_path) == {"final_norm": "missing"}
