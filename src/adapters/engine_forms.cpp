@@ -25,18 +25,19 @@ struct Served {
 };
 
 // clang-format off
+// vLLM takes factors for any router, but runs those that it hands to the experts without them.
 constexpr auto kInVllm = std::to_array<Served>({
     {"llama qwen3", "mlp. embedding head"},
     {"mistral qwen2 qwen3_vl gemma3 gemma3_text", "mlp."},
-    {"qwen3_moe mixtral", "mlp. experts. router embedding head"},
-    {"granitemoe", "experts. embedding head"},
-    {"olmoe minimax_m2 qwen2_moe glm4_moe glm4_moe_lite deepseek_v3 kimi_k2 kimi_k25",
-     "mlp. shared. experts. router"},
-    {"hy_v3", "mlp. shared. experts."},
-    {"qwen3_next", "delta. mlp. shared. experts. router"},
-    {"qwen3_5_text qwen3_5_moe_text", "delta. mlp. shared. experts. router embedding head"},
-    {"qwen3_5 qwen3_5_moe", "delta. mlp. shared. experts. router embedding head", true},
-    {"gpt_oss qwen3_vl_moe", "mlp. experts. router", true},
+    {"qwen3_moe granitemoe", "mlp. experts. embedding head"},
+    {"mixtral", "experts. router embedding head"},
+    {"minimax_m2 glm4_moe glm4_moe_lite", "mlp. shared. experts. router"},
+    {"olmoe qwen2_moe deepseek_v3 kimi_k2 kimi_k25 hy_v3", "mlp. shared. experts."},
+    {"qwen3_next", "delta. mlp. shared. experts."},
+    {"qwen3_5_text qwen3_5_moe_text", "delta. mlp. shared. experts. embedding head"},
+    {"qwen3_5 qwen3_5_moe", "delta. mlp. shared. experts. embedding head", true},
+    {"qwen3_vl_moe", "mlp. experts.", true},
+    {"gpt_oss", "experts. router", true},
     {"gemma4 gemma4_text", "mlp. shared. experts. router input.", true},
     {"nemotron_h", "mamba. mlp. shared. experts. latent. embedding head"},
 });

@@ -189,6 +189,12 @@ def test_what_an_engine_would_ignore_is_refused(to, settings, message, base, tmp
     assert not (tmp_path / to).exists()
 
 
+def test_a_router_that_vllm_would_load_and_never_run(moe, tmp_path):
+    train(load_model(moe[0]), tmp_path / "adapter", target_parameters=["gate.weight"])
+    with pytest.raises(reloom.Error, match="router, which vLLM cannot load"):
+        convert(tmp_path / "adapter", "vllm", moe[0])
+
+
 def test_untrained_factors_are_left_out_where_they_cannot_go(base, tmp_path):  # noqa: F811
     folder, adapter = base("gpt-oss"), tmp_path / "adapter"
     train(load_model(folder), adapter, target_modules=["q_proj", "lm_head"])

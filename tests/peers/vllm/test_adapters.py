@@ -18,15 +18,15 @@ pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 # Its CPU router and kernels aside, 0.32 has no LoRA for these, or none for their experts.
 LATER = {"kimi_k25", "mimo_v2_flash"}
 CASES = [c for c in families.first_cases(unless="not_in_vllm") if c.model_type not in LATER]
-WITH_ENDS = {"llama", "qwen3", "qwen3_moe", "mixtral"}
+WITH_ENDS = {"llama", "qwen3", "qwen3_moe", "mixtral", "granitemoe", "qwen3_5_text", "qwen3_5"}
+WITH_ROUTERS = {"gpt_oss", "mixtral", "minimax_m2", "glm4_moe", "glm4_moe_lite"}
 
 
 def trained_adapters(built, home):
     """Each adapter's folder, and the model that it was saved from."""
     kind = built.case.model_type
     model = family_models.load(built.saved)
-    # vLLM has other names for these routers.
-    routers = r"|\.(gate|router)$" * (kind in {"granitemoe", "hy_v3"})
+    routers = "" if kind in WITH_ROUTERS else r"|\.(gate|router)$"
     settings = everything(model, skip=f"{TOWERS}|per_layer_model{routers}")
     if kind.startswith("gemma4"):  # 0.32 takes its experts in another form than later releases.
         settings |= {"target_parameters": [], "alpha_pattern": {}}
