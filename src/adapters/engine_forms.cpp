@@ -48,10 +48,9 @@ constexpr auto kInSglang = std::to_array<Served>({
     {"qwen3_moe", "mlp. experts. embedding head"},
     {"gpt_oss qwen3_vl_moe qwen2_moe mixtral olmoe", "experts. embedding head"},
     {"glm4_moe glm4_moe_lite deepseek_v3 deepseek_v32 glm_moe_dsa kimi_k2 kimi_k25",
-     "mlp. shared.gate shared.up shared.down experts. embedding head"},
+     "mlp. shared. experts. embedding head"},
     {"qwen3_5 qwen3_5_text qwen3_5_moe qwen3_5_moe_text",
-     "delta.q delta.k delta.v delta.z delta.out mlp. shared.gate shared.up shared.down experts. "
-     "embedding head"},
+     "delta.q delta.k delta.v delta.z delta.out mlp. shared. experts. embedding head"},
     {"nemotron_h", ""},
 });
 
@@ -83,7 +82,9 @@ class EngineRules {
     const std::string_view name = parameter.local_name();
     if (!parameter.is_text()) return "it leaves towers unadapted";
     if (!parameter.is_matrix()) return "it has no lora_bias";
-    const bool is_listed = name.starts_with("attention.") || is_among(name, served_.parts);
+    // vLLM takes factors for the shared expert's gate too, and runs it without them.
+    const bool is_listed = name.starts_with("attention.") ||
+                           (is_among(name, served_.parts) && name != "shared.weigher");
     if (!is_listed || parameter.shape.size() > (parameter.per_expert ? 3U : 2U)) {
       return fmt::format("it applies no factors to that in a {}", model_->model_type());
     }

@@ -9,9 +9,9 @@ import vllm_server
 import reloom
 from judges import families, family_models
 from judges.adapters import TOWERS, everything, train_experts_apart
+from judges.lora import train
 from judges.tensors import read_config
 from test_families import TOLERANCES, fitted, needs_bf16
-from judges.lora import train
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
@@ -27,7 +27,7 @@ def trained_adapters(built, home):
     kind = built.case.model_type
     model = family_models.load(built.saved)
     routers = "" if kind in WITH_ROUTERS else r"|\.(gate|router)$"
-    settings = everything(model, skip=f"{TOWERS}|per_layer_model{routers}")
+    settings = everything(model, skip=f"{TOWERS}|shared_expert_gate|per_layer_model{routers}")
     if kind.startswith("gemma4"):  # 0.32 takes its experts in another form than later releases.
         settings |= {"target_parameters": [], "alpha_pattern": {}}
     if kind in WITH_ENDS and not model.config.tie_word_embeddings:
