@@ -15,8 +15,11 @@ using Clock = std::chrono::steady_clock;
 
 // So that the cores have work while other tasks wait for the disk.
 constexpr int kWaitingWriters = 2;
-// The most work that a kill loses.
+// The most work that a kill loses, unless the source's records are huge.
 constexpr auto kLongestRound = std::chrono::seconds(2);
+// To settle a huge record early is to read it twice, which only much work at stake is worth.
+constexpr int64_t kCheapSettling = 64 * kMiB;
+constexpr auto kWorthSaving = std::chrono::seconds(60);
 // Rounds grow by this factor, from as many tasks for each worker.
 constexpr size_t kRoundGrowth = 4;
 // Less is not worth a thread.
@@ -75,12 +78,13 @@ class Executor {
       most = std::min(most, pending_.size());
       run_round(most);
       most *= kRoundGrowth;
-      reader_.settle(&runner_);
-      if (base_) base_->settle(&runner_);
-      for (OutputFile& file : files_) {
-        if (file.commit()) runner_.poll();
-      }
-      std::erase_if(pending_, [](const Pending& task) { return task.file->is_done(task.number); });
+      std::erase_if(pending_, [&](const Pending& task) {
+        if (!task.file->is_done(task.number)) return false;
+        const Task& done = task.file->tasks()[task.number];
+        uncommitted_ += done.end() - done.begin();
+        return true;
+      });
+      if (pending_.empty() || is_worth_committing()) commit();
     }
     for (const OutputFile& file : files_) written_.losses.add(file.losses());
     return written_;
@@ -91,6 +95,21 @@ class Executor {
     OutputFile* file;
     size_t number;
   };
+
+  [[nodiscard]] bool is_worth_committing() const {
+    return reader_.unsettled() <= kCheapSettling ||
+           (reader_.unsettled() <= uncommitted_ && Clock::now() - committed_at_ > kWorthSaving);
+  }
+
+  void commit() {
+    reader_.settle(&runner_);
+    if (base_) base_->settle(&runner_);
+    for (OutputFile& file : files_) {
+      if (file.commit()) runner_.poll();
+    }
+    uncommitted_ = 0;
+    committed_at_ = Clock::now();
+  }
 
   void add_file(const Writing& writing, std::span<const Task> tasks) {
     OutputFile& file = files_.emplace_back(writing.files[tasks.front().file], tasks, writing.folder,
@@ -148,6 +167,8 @@ class Executor {
   std::deque<TaskBuilder> builders_;
   std::vector<Pending> pending_;
   Written written_;
+  int64_t uncommitted_ = 0;  // Bytes of output.
+  Clock::time_point committed_at_ = Clock::now();
 };
 
 // A whole tensor's bands, and how many workers to give them.

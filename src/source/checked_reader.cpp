@@ -3,23 +3,43 @@
 #include "base/buffer.h"
 #include "base/crc32.h"
 #include "base/runner.h"
+#include "containers/striped_blob.h"
 
 namespace reloom {
 
 void CheckedReader::read(const SourceChunk& chunk, int64_t offset, std::span<std::byte> out) {
-  if (!chunk.payload().checksum) return chunk.blob().read(offset, out);
+  if (const std::optional<Checksum>& checksum = chunk.payload().checksum) {
+    return read_record({chunk.record(), &chunk.blob(), *checksum, &chunk}, offset, out);
+  }
+  const auto* striped = dynamic_cast<const StripedBlob*>(&chunk.blob());
+  if (striped == nullptr) return chunk.blob().read(offset, out);
+  striped->split(offset, out, [&](const Stripe& stripe, int64_t from, std::span<std::byte> part) {
+    if (!stripe.checksum) return stripe.blob->read(from, part);
+    const size_t number = number_of_stripe(stripe.blob.get(), stripe.checksum->offset);
+    read_record({number, stripe.blob.get(), *stripe.checksum, &chunk}, from, part);
+  });
+}
+
+size_t CheckedReader::number_of_stripe(const Blob* blob, int64_t offset) {
+  const std::scoped_lock lock(mutex_);
+  const auto [entry, added] = stripe_numbers_.try_emplace({blob, offset}, verified_.size());
+  if (added) verified_.push_back(false);
+  return entry->second;
+}
+
+void CheckedReader::read_record(const Record& record, int64_t offset, std::span<std::byte> out) {
   // In steps, so that the CRC finds the bytes still in the cache.
   constexpr size_t kStep = 512 * kKiB;
   while (!out.empty()) {
     const std::span<std::byte> part = out.first(std::min(out.size(), kStep));
     const int64_t end = offset + std::ssize(part);
-    chunk.blob().read(offset, part);
+    record.blob->read(offset, part);
     std::unique_lock lock(mutex_);
-    if (is_new(chunk, offset, end)) {
+    if (is_new(record, offset, end)) {
       lock.unlock();
       const Run run{end, crc32(part)};
       lock.lock();
-      if (is_new(chunk, offset, end)) add_run(chunk, offset, run);
+      if (is_new(record, offset, end)) add_run(record, offset, run);
     }
     offset = end;
     out = out.subspan(part.size());
@@ -27,15 +47,20 @@ void CheckedReader::read(const SourceChunk& chunk, int64_t offset, std::span<std
 }
 
 // A read that overlaps an earlier one is not counted. settle() fills any gap that this leaves.
-bool CheckedReader::is_new(const SourceChunk& chunk, int64_t begin, int64_t end) {
-  if (verified_[chunk.record()]) return false;
-  const Runs& runs = unfinished_[chunk.record()];
+bool CheckedReader::is_new(const Record& record, int64_t begin, int64_t end) const {
+  if (verified_[record.number]) return false;
+  const auto found = unfinished_.find(record.number);
+  if (found == unfinished_.end()) return true;
+  const Runs& runs = found->second.runs;
   const auto after = runs.lower_bound(end);
   return after == runs.begin() || std::prev(after)->second.end <= begin;
 }
 
-void CheckedReader::add_run(const SourceChunk& chunk, int64_t begin, Run run) {
-  Runs& runs = unfinished_[chunk.record()];
+void CheckedReader::add_run(const Record& record, int64_t begin, Run run) {
+  const Checksum& expected = record.checksum;
+  const auto [entry, is_first] = unfinished_.try_emplace(record.number, Progress{record, {}});
+  unsettled_ += (is_first ? expected.length : 0) - (run.end - begin);
+  Runs& runs = entry->second.runs;
   const auto join_next = [&](Runs::iterator first) {
     const auto second = std::next(first);
     if (second == runs.end() || second->first != first->second.end) return;
@@ -47,35 +72,35 @@ void CheckedReader::add_run(const SourceChunk& chunk, int64_t begin, Run run) {
   join_next(added);
   if (added != runs.begin()) join_next(std::prev(added));
 
-  const Checksum expected = chunk.payload().checksum.value_or(Checksum{});
   const auto& [first_byte, whole] = *runs.begin();
   if (first_byte != expected.offset || whole.end != expected.offset + expected.length) return;
   const std::uint32_t found = whole.crc;
-  unfinished_.erase(chunk.record());
+  unfinished_.erase(entry);
   if (found != expected.crc) {
+    const SourceChunk& chunk = *record.chunk;
     fail(
         "{} is damaged: the record of tensor {} at {} has the CRC {:08x}, but {:08x} was "
         "recorded. Copy the file again, or use another checkpoint",
-        chunk.blob().name(), chunk.tensor_name(), to_string(chunk.box().origin), found,
+        record.blob->name(), chunk.tensor_name(), to_string(chunk.box().origin), found,
         expected.crc);
   }
-  verified_[chunk.record()] = true;
+  verified_[record.number] = true;
 }
 
 void CheckedReader::settle(const Runner* runner) {
   Buffer buffer;
   while (!unfinished_.empty()) {
     if (runner != nullptr) runner->poll();
-    const auto& [index, runs] = *unfinished_.begin();
-    const SourceChunk& chunk = source_.chunks()[index];
-    const Checksum range = chunk.payload().checksum.value_or(Checksum{});
+    const Record record = unfinished_.begin()->second.record;  // Finishing it erases the entry.
+    const Runs& runs = unfinished_.begin()->second.runs;
+    const Checksum& range = record.checksum;
     int64_t begin = range.offset;
     if (const auto first = runs.find(begin); first != runs.end()) begin = first->second.end;
     const auto next = runs.upper_bound(begin);
     const int64_t end = next == runs.end() ? range.offset + range.length : next->first;
-    if (end <= begin) fail("tensor {} was read outside its record", chunk.tensor_name());
+    if (end <= begin) fail("tensor {} was read outside its record", record.chunk->tensor_name());
     const int64_t size = std::min(end - begin, 512 * kKiB);
-    read(chunk, begin, {buffer.reserve(size), static_cast<size_t>(size)});
+    read_record(record, begin, {buffer.reserve(size), static_cast<size_t>(size)});
   }
   for (const Blob* blob : source_.computed_blobs()) blob->settle(runner);
 }

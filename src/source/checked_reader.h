@@ -4,6 +4,7 @@
 #include <mutex>
 #include <span>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "base/fork.h"
@@ -26,6 +27,8 @@ class CheckedReader {
   // Reads what is left of each chunk that was read in part. Once it returns, all that was read is
   // known to be intact. No other thread may be reading. It polls the runner, if given one.
   void settle(const Runner* runner = nullptr);
+  // The bytes that settle() would read. No other thread may be reading.
+  [[nodiscard]] int64_t unsettled() const { return unsettled_; }
 
  private:
   struct Run {
@@ -34,13 +37,29 @@ class CheckedReader {
   };
   using Runs = std::map<int64_t, Run>;  // By first byte. They neither overlap nor touch.
 
-  bool is_new(const SourceChunk& chunk, int64_t begin, int64_t end);
-  void add_run(const SourceChunk& chunk, int64_t begin, Run run);
+  // The bytes under one CRC.
+  struct Record {
+    size_t number = 0;  // That of its first chunk. Those of stripes follow the chunks'.
+    const Blob* blob = nullptr;
+    Checksum checksum;
+    const SourceChunk* chunk = nullptr;  // One that lies in it, for messages.
+  };
+  struct Progress {
+    Record record;
+    Runs runs;
+  };
+
+  size_t number_of_stripe(const Blob* blob, int64_t offset);
+  void read_record(const Record& record, int64_t offset, std::span<std::byte> out);
+  [[nodiscard]] bool is_new(const Record& record, int64_t begin, int64_t end) const;
+  void add_run(const Record& record, int64_t begin, Run run);
 
   const Source& source_;
   ForkSafeMutex mutex_;
-  std::unordered_map<size_t, Runs> unfinished_;  // By chunk.
+  std::map<std::pair<const Blob*, int64_t>, size_t> stripe_numbers_;  // By where the CRC starts.
+  std::unordered_map<size_t, Progress> unfinished_;
   std::vector<bool> verified_;
+  int64_t unsettled_ = 0;
 };
 
 }  // namespace reloom

@@ -1,5 +1,6 @@
 #include "source/replicas.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "source/gatherer.h"
@@ -11,6 +12,19 @@ struct Comparison {
   const Fragment* replica;
   Range rows;
 };
+
+// As tied weights are in a file of torch's.
+bool shares_bytes_with_original(const Source& source, const Fragment& replica) {
+  const Piece& piece = replica.piece;
+  const auto originals = source.fragments(piece.parameter, piece.region[kExpert].begin);
+  if (originals.size() != 1 || replica.coded != nullptr) return false;
+  const SourceChunk& first = *originals.front().values;
+  const SourceChunk& second = *replica.values;
+  return &first.blob() == &second.blob() && originals.front().piece == piece &&
+         originals.front().shift == replica.shift && first.dtype() == second.dtype() &&
+         first.payload().offset == second.payload().offset &&
+         first.payload().strides == second.payload().strides;
+}
 
 [[noreturn]] void fail_mismatch(const Source& source, const Fragment& replica) {
   const Piece& piece = replica.piece;
@@ -33,6 +47,7 @@ void check_replicas(CheckedReader& reader, Runner& runner) {
   std::vector<Comparison> comparisons;
   for (const Fragment& replica : source.replicas()) {
     if (!source.flaws(replica.piece.parameter).missing.empty()) continue;
+    if (shares_bytes_with_original(source, replica)) continue;
     const auto& [experts, rows, columns] = replica.piece.region;
     const int64_t step = ceil_div(kBandValues, columns.size);
     for (int64_t row = rows.begin; row < rows.end(); row += step) {
