@@ -53,6 +53,12 @@ def bridge(inputs: Inputs, job: str, source: Path, *more: Path) -> Contender:
     )
 
 
+def zero_to_fp32(inputs: Inputs, source: Path) -> Contender:
+    plain = peer(inputs, "zero-to-fp32", source)
+    python = os.environ["RELOOM_DEEPSPEED_PYTHON"]
+    return dataclasses.replace(plain, command=[python, *plain.command[1:]])
+
+
 def verify(inputs: Inputs, first: Path, second: Path, status: int = 0) -> Contender:
     command = [inputs.reloom, "verify", str(first), str(second)]
     return Contender(command, warm=first, also_warm=second, status=status)
@@ -141,6 +147,12 @@ CONTENDERS: dict[str, Callable[[Inputs], Contender]] = {
     "period-hf": lambda i: convert(i, i.period_megatron, "hf"),
     "bridge-import": lambda i: bridge(i, "import", i.period),
     "bridge-export": lambda i: bridge(i, "export", i.period_megatron, i.period),
+    "zero2-hf": lambda i: convert(i, i.zero("2"), "hf"),
+    "cp-sync-llama": lambda i: copy(i, i.llama, flush=True),
+    "zero3-hf": lambda i: convert(i, i.zero("3"), "hf"),
+    "zero2-to-fp32": lambda i: zero_to_fp32(i, i.zero("2")),
+    "zero3-to-fp32": lambda i: zero_to_fp32(i, i.zero("3")),
+    "plan-zero": lambda i: Contender(convert(i, i.zero("hollow"), "hf", "--dry-run").command),
     "bf16-hf": lambda i: convert(i, i.bf16, "hf"),
     "merge": lambda i: merge(i, i.bf16, i.adapter),
     "cp-hf": lambda i: copy(i, i.bf16, flush=False),

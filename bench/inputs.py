@@ -61,6 +61,15 @@ QWEN3_5_PERIOD: Config = {
     "num_experts": 256,
     "num_experts_per_tok": 8,
 }
+# 3.2 GB in f32.
+LLAMA_800M: Config = {
+    "model_type": "llama",
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 16,
+    "num_hidden_layers": 16,
+}
 # The released vocabularies would make a model of two layers mostly a plain copy.
 TWO_LAYERS: Config = {"num_hidden_layers": 2, "vocab_size": 1024}
 TOY: Config = {
@@ -216,6 +225,17 @@ class Inputs:
         folder, script = self.home / f"kimi-{form}-{layers}", Path(__file__).with_name("ranks.py")
         layers = layers // 6 if self._shrink else layers
         run_once(Contender([sys.executable, script, form, layers, folder]))
+        return folder
+
+    @functools.cached_property
+    def llama(self) -> Path:
+        return self._sample("llama", LLAMA_800M, "--dtype", "f32")
+
+    def zero(self, form: str) -> Path:
+        folder, script = self.home / f"zero-{form}", Path(__file__).with_name("zero.py")
+        if not folder.exists():
+            source = (2 if self._shrink else 126) if form == "hollow" else self.llama
+            run_once(Contender([sys.executable, script, form, source, folder]))
         return folder
 
     def hollow_qwen(self, experts: int) -> Path:

@@ -60,11 +60,22 @@ def consolidate(source: Path, output: Path) -> Callable[[], None]:
     return job
 
 
+def zero_to_fp32(source: Path, output: Path) -> Callable[[], None]:
+    from deepspeed.utils.zero_to_fp32 import convert_zero_checkpoint_to_fp32_state_dict
+
+    def job() -> None:
+        convert_zero_checkpoint_to_fp32_state_dict(source, output, safe_serialization=True)
+        os.sync()
+
+    return job
+
+
 def main(name: str, source: str, output: str) -> None:
     prepare = {
         "transformers": transformers_decode,
         "dcp": dcp_to_safetensors,
         "consolidate": consolidate,
+        "zero-to-fp32": zero_to_fp32,
     }[name]
     job = prepare(Path(source), Path(output))
     start = time.perf_counter()

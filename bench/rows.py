@@ -88,6 +88,7 @@ _KIMI = "Planning Kimi-K2 to HF, as saved by 1,024"
 _TENTH = "That, against a tenth of its MoE layers"
 _PERIOD = "One period of Qwen3.5-MoE"
 _BRIDGE = "against Megatron-Bridge and `sync`"
+_ZERO_TO_FP32 = "against `zero_to_fp32` and `sync`"
 _UNFLUSHED = "MXFP4 to bf16 HF, `--no-fsync`"
 
 ROWS = {
@@ -112,6 +113,15 @@ ROWS = {
     ),
     "period-export": faster_by(10, f"The same, {_BRIDGE}", "period-hf", "bridge-export"),
     "period-rss": within_memory(256, "Peak RSS of either", ["period-megatron", "period-hf"]),
+    "zero2": at_most(1.1, f"ZeRO-2 from 8 ranks to HF, {_FLUSHED}", "zero2-hf", "cp-sync-llama"),
+    "zero2-tool": faster_by(10, f"The same, {_ZERO_TO_FP32}", "zero2-hf", "zero2-to-fp32"),
+    "zero3": at_most(1.1, f"ZeRO-3 from 8 ranks to HF, {_FLUSHED}", "zero3-hf", "cp-sync-llama"),
+    "zero3-tool": faster_by(10, f"The same, {_ZERO_TO_FP32}", "zero3-hf", "zero3-to-fp32"),
+    "zero-rss": within_memory(256, "Peak RSS of either", ["zero2-hf", "zero3-hf"]),
+    "zero-plan": within_seconds(
+        10, "Planning Llama-3.1-405B to HF, as saved by 1,024 ZeRO-3 ranks", "plan-zero"
+    ),
+    "zero-plan-rss": within_memory(1024, "Its peak RSS", ["plan-zero"]),
     "disk": at_most(None, "MXFP4 to bf16 HF, flushed, against `dd` of zeros", "mxfp4-hf", "dd"),
     "cp": at_most(1, f"{_UNFLUSHED}, against `cp`", "mxfp4-hf-unflushed", "cp-hf"),
     "transformers": faster_by(

@@ -1,6 +1,6 @@
 """Measures Reloom beside its baselines and prints a Markdown table.
 
-RELOOM_COMMAND, RELOOM_KERNELS_BENCH and RELOOM_BRIDGE_PYTHON name the programs to measure;
+RELOOM_COMMAND, RELOOM_KERNELS_BENCH and each peer's RELOOM_*_PYTHON name the programs to measure;
 `make bench` sets them.
 """
 

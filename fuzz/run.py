@@ -5,9 +5,11 @@ The seeds come from the tests' fixtures. What a run learns is kept in BUILD/fuzz
 
 import io
 import json
+import os
 import struct
 import subprocess
 import sys
+import tarfile
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -96,12 +98,37 @@ def config_seeds() -> Iterator[bytes]:
     yield json.dumps(ADAPTER).encode()
 
 
+def deepspeed_files() -> dict[tuple[str, str], bytes]:
+    """Those of each run's last step, by run and name."""
+    files = {}
+    with tarfile.open(FIXTURES / "deepspeed.tar.xz") as archive:
+        for member in archive:
+            if "/global_step3/" in member.name and (file := archive.extractfile(member)):
+                parts = member.name.split("/")
+                files[parts[0], parts[-1]] = file.read()
+    return dict(sorted(files.items()))
+
+
+def deepspeed_seeds() -> Iterator[bytes]:
+    for number, ((_, name), content) in enumerate(deepspeed_files().items()):
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            yield bytes([number]) + archive.read(f"{Path(name).stem}/data.pkl")
+
+
+def unpack_deepspeed_steps(folder: Path) -> None:
+    for (run, name), content in deepspeed_files().items():
+        (folder / run).mkdir(parents=True, exist_ok=True)
+        (folder / run / name).write_bytes(content)
+    os.environ["RELOOM_DEEPSPEED_STEPS"] = str(folder)
+
+
 SEEDS: dict[str, Callable[[], Iterator[bytes]]] = {
     "safetensors": safetensors_seeds,
     "zip": zip_seeds,
     "pickle": pickle_seeds,
     "dcp": dcp_seeds,
     "config": config_seeds,
+    "deepspeed": deepspeed_seeds,
 }
 
 
@@ -111,6 +138,8 @@ def fuzz(build: Path, target: str, seconds: int) -> bool:
         folder.mkdir(parents=True, exist_ok=True)
     for number, seed in enumerate(SEEDS[target]()):
         (seeds / str(number)).write_bytes(seed)
+    if target == "deepspeed":
+        unpack_deepspeed_steps(build / "fuzz" / "deepspeed-steps")
     options = ["-timeout=10", "-rss_limit_mb=2048", f"-artifact_prefix={learned}-", "-verbosity=0"]
     if seconds:
         options += [

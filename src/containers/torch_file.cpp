@@ -94,6 +94,7 @@ class TorchFile::Contents {
   }
 
   [[nodiscard]] const pickle::Document& document() const { return *document_; }
+  [[nodiscard]] std::string_view folder() const { return folder_; }
 
   [[nodiscard]] zip::Reader::Member storage(std::string_view key) const {
     if (zip_) return zip_->locate_quickly(fmt::format("{}data/{}", folder_, key));
@@ -125,6 +126,10 @@ TorchFile::~TorchFile() = default;
 
 const pickle::Document& TorchFile::document() const { return contents_->document(); }
 const Value& TorchFile::root() const { return document().root(); }
+
+std::string_view TorchFile::saved_name() const {
+  return contents_->folder().substr(0, contents_->folder().find('/'));
+}
 
 ContainerTensor TorchFile::tensor(const Value& value) const {
   const TorchView view = torch_view(value);

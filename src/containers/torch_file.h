@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string_view>
 
 #include "containers/container.h"
 #include "containers/torch_values.h"
@@ -26,6 +27,8 @@ class TorchFile {
   ~TorchFile();
 
   [[nodiscard]] const pickle::Value& root() const;
+  // The file's name when it was saved, less the suffix. It may be "archive", or empty.
+  [[nodiscard]] std::string_view saved_name() const;
   // For pickle::to_json.
   [[nodiscard]] const pickle::Document& document() const;
 

@@ -11,6 +11,7 @@
 #include "models/config.h"
 #include "open/carrying.h"
 #include "open/dcp_weights.h"
+#include "open/deepspeed_save.h"
 #include "open/missing_files.h"
 #include "open/open_torchtitan.h"
 #include "open/opening.h"
@@ -150,14 +151,26 @@ std::optional<Checkpoint> open_save(const SavedModel& saved, const Supplied& sup
     reason = reason_not_to_decode(folder, *container, *config, config->values);
   }
   const bool sharded = saved.form == Form::kSharded;
-  if (is_torchtitan_state(*container)) {
-    bind_torchtitan(*config, std::move(*container), supplied, checkpoint);
-  } else if (reason.empty()) {
-    bind_family(*config, std::move(*container), sharded, supplied, checkpoint);
-  } else {
+  const auto bind = [&] {
+    if (is_torchtitan_state(*container)) {
+      return bind_torchtitan(*config, std::move(*container), supplied, checkpoint);
+    }
+    if (reason.empty()) {
+      return bind_family(*config, std::move(*container), sharded, supplied, checkpoint);
+    }
     if (sharded) require_every_rank(folder, *container, config->values, supplied);
     bind_carried(checkpoint, config->values, std::move(*container), SavedBy::kTrainer, reason,
                  supplied);
+  };
+  if (excludes_frozen_tensors(checkpoint)) {
+    in_context("the save was made with exclude_frozen_parameters", [&] {
+      bind();
+      if (reason.empty() || (supplied.base && !supplied.tensor_names().empty())) return;
+      fail("only the base model shows whether {} lacks any tensor; give its folder with --config",
+           folder.string());
+    });
+  } else {
+    bind();
   }
   std::erase_if(places, [&](const fs::path& place) {
     return place != home && std::ranges::none_of(list_folder(place), is_vocabulary);

@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "checkpoint/file_kinds.h"
 #include "checkpoint/folder.h"
+#include "open/deepspeed_save.h"
 #include "open/megatron_legacy.h"
 #include "open/opening.h"
 #include "open/run_root.h"
@@ -119,11 +120,13 @@ SavedModel masters_or_copy(const Listing& step, const Pointer& pointer, SavedMod
                            int levels) {
   if (copy.form == Form::kAdapter) return copy;
   std::optional<SavedModel> masters = look_in(step.folder / pointer.target, levels);
-  // People keep the copy and delete the optimizer's files, which hold the masters.
-  const auto has_masters = [](const std::string& name) {
-    return name.ends_with("optim_states.pt");
-  };
-  if (!masters || !std::ranges::any_of(list_folder(masters->folder), has_masters)) return copy;
+  if (!masters || !holds_deepspeed_masters(Listing(masters->folder))) {
+    copy.notes.push_back(fmt::format(
+        "{} has no master weights that Reloom reads, so these are Trainer's copy, which is rounded "
+        "if it trained in 16 bits",
+        pointer.target));
+    return copy;
+  }
   masters->rounded_copy = top_file(step, copy);
   masters->reason = fmt::format("its weights are in full precision, unlike those of {}",
                                 masters->rounded_copy.filename().string());

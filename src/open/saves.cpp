@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "open/deepspeed_save.h"
 #include "open/rank_files.h"
 #include "open/torch_saves.h"
 
@@ -17,7 +18,8 @@ bool Listing::has(std::string_view name) const {
 
 const SaveForm* find_save_form(const Listing& listing) {
   // What a trainer resumes from comes before what it exports beside that.
-  static const std::vector<const SaveForm*> kForms = {&kRankFilesForm, &kTorchBinForm};
+  static const std::vector<const SaveForm*> kForms = {&kDeepSpeedSave, &kRankFilesForm,
+                                                      &kTorchBinForm};
   const auto found =
       std::ranges::find_if(kForms, [&](const SaveForm* form) { return form->lies_in(listing); });
   return found == kForms.end() ? nullptr : *found;

@@ -153,7 +153,9 @@ void refuse_unfinished_weights(const Container& container, const Json& config) {
           "adapter with save_pretrained and give it with --lora, or merge it first",
           name);
     }
-    if (has_vocabulary && tensor.shape.size() == 1 && is_embedding_name(name)) {
+    // Small tensors stay gathered, and so may the embedding.
+    const bool hollow = tensor.shape == Dims{0} && name.ends_with(".weight");
+    if (has_vocabulary && (hollow || (tensor.shape.size() == 1 && is_embedding_name(name)))) {
       fail(
           "{} has the shape {}, so it is ZeRO-3's placeholder or one rank's flat piece. Save the "
           "model with its weights gathered",

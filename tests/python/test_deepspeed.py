@@ -1,0 +1,265 @@
+"""Saves of real DeepSpeed's, as they are and as people spoil them."""
+
+import json
+import pickle
+import shutil
+import types
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import reloom
+from judges.folders import assert_refused
+from judges.tensors import assert_same_bits, read_tensors
+
+STEP = "run/global_step3"
+
+
+@pytest.fixture(scope="module")
+def saves(fixtures, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("deepspeed")
+    shutil.unpack_archive(fixtures / "deepspeed.tar.xz", folder, filter="data")
+    return folder
+
+
+@pytest.fixture
+def copy_of(saves, tmp_path):
+    return lambda name: shutil.copytree(saves / name, tmp_path / name)
+
+
+@pytest.fixture
+def convert(run, tmp_path):
+    def convert(folder, *options):
+        config = folder / "expected/config.json"
+        arguments = (folder / "run", tmp_path / "out", "--to", "hf", "--config", config, *options)
+        result = run("convert", *arguments, "--no-fsync")
+        return read_tensors(tmp_path / "out"), result.stdout + result.stderr
+
+    return convert
+
+
+@pytest.fixture
+def refuses(run, tmp_path):
+    def refuses(folder, *naming):
+        arguments = (folder / "run", tmp_path / "out", "--config", folder / "expected/config.json")
+        assert_refused(run, tmp_path, "convert", *arguments, "--to", "hf", naming=naming)
+
+    return refuses
+
+
+def optimizer_file(folder, rank, step=STEP):
+    return folder / step / f"bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
+
+
+class StandIn:
+    def __init__(self, *_):
+        pass
+
+
+class WithoutDeepSpeed(pickle.Unpickler):
+    def find_class(self, module, name):
+        return StandIn if module.startswith("deepspeed") else super().find_class(module, name)
+
+
+def edit(file, change):
+    module = types.SimpleNamespace(__name__="pickle", Unpickler=WithoutDeepSpeed)
+    states = torch.load(file, pickle_module=module, weights_only=False)
+    change(states)
+    torch.save(states, file)
+
+
+@pytest.mark.parametrize(
+    "name", ["plain-bf16", "plain-fused", "zero1-bf16-optimizer", "zero2", "zero2-aligned", "zero3"]
+)
+def test_the_output_is_the_masters(saves, convert, name):
+    found, said = convert(saves / name)
+    assert_same_bits(found, saves / name / "expected")
+    assert "rounded" not in said and "optimizer's step" not in said
+
+
+@pytest.mark.parametrize("name", ["zero2", "zero3"])
+def test_frozen_tensors_are_cast_and_verified_with_the_rest(saves, convert, run, name):
+    expected = saves / name / "expected"
+    found, _ = convert(saves / name, "--dtype", "bf16", "--carry")
+    assert_same_bits(found, {k: v.bfloat16() for k, v in read_tensors(expected).items()})
+    run("verify", saves / name / "run", expected, "--config", expected)
+
+
+@pytest.mark.parametrize("name", ["zero2", "zero3"])
+@pytest.mark.parametrize("rank", [0, 1, 2])
+def test_a_missing_rank_is_named(copy_of, refuses, name, rank):
+    folder = copy_of(name)
+    optimizer_file(folder, rank).unlink()
+    refuses(folder, f"missing for rank {rank}")
+
+
+def test_a_missing_model_file_is_named(copy_of, refuses):
+    folder = copy_of("zero3")
+    (folder / STEP / "zero_pp_rank_2_mp_rank_00_model_states.pt").unlink()
+    refuses(folder, "model_states.pt of 3 ranks are missing for rank 2")
+
+
+@pytest.mark.parametrize(
+    "name,files,cause",
+    [
+        ("zero2", "*_rank_1_*optim*", "step is 3"),
+        ("zero2", "*optim*", "does not round to its copy"),
+        ("zero2", "*model*", "does not round to its copy"),
+        ("zero3", "*_rank_2_*optim*", "step is 3"),
+        ("zero3", "*_rank_0_*model*", "global_steps is 2"),
+    ],
+)
+def test_files_of_the_step_before_are_refused(copy_of, refuses, name, files, cause):
+    folder = copy_of(name)
+    for file in (folder / "run/global_step2").glob(files):
+        shutil.copy(file, folder / STEP)
+    refuses(folder, "different steps", cause)
+
+
+def test_a_rank_under_anothers_name_is_refused(copy_of, refuses):
+    folder = copy_of("zero3")
+    shutil.copy(optimizer_file(folder, 0), optimizer_file(folder, 1))
+    refuses(folder, "another rank's file")
+
+
+def test_a_stale_rank_of_a_larger_run_is_refused(copy_of, refuses):
+    folder = copy_of("zero2")
+    edit(shutil.copy(optimizer_file(folder, 2), optimizer_file(folder, 3)), lambda _: None)
+    refuses(folder, "3 ranks saved this step", "different run")
+
+
+def test_an_unfinished_step_is_passed_over_unless_it_is_named(copy_of, convert, refuses):
+    folder = copy_of("zero3")
+    file = optimizer_file(folder, 1)
+    file.write_bytes(file.read_bytes()[:-100])
+    refuses(folder, f"{file.name} is truncated")
+    (folder / "run/latest").unlink()
+    _, said = convert(folder)
+    assert "global_step2 (the latest complete step)" in said
+
+
+@pytest.mark.parametrize("name,key", [("zero2", "single_"), ("zero3", "fp32_flat_groups")])
+def test_a_flipped_bit_in_a_partition_is_found(copy_of, refuses, name, key):
+    folder = copy_of(name)
+    file, partitions = optimizer_file(folder, 1), []
+    data = file.read_bytes()
+    edit(
+        file,
+        lambda s: partitions.extend(v for k, v in s["optimizer_state_dict"].items() if key in k),
+    )
+    at = data.index(partitions[0][0].numpy().tobytes())  # The lowest bits of a value.
+    file.write_bytes(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
+    refuses(folder, f"{file.name} is damaged", "CRC")
+
+
+def test_without_optimizer_files_the_rounded_copy_is_all_there_is(copy_of, convert, refuses):
+    two, three = copy_of("zero2"), copy_of("zero3")
+    for file in [*two.rglob("*optim_states.pt"), *three.rglob("*optim_states.pt")]:
+        file.unlink()
+    refuses(three, "optim_states.pt are missing", "placeholders")
+    found, said = convert(two)
+    assert_same_bits(found, {k: v.bfloat16() for k, v in read_tensors(two / "expected").items()})
+    assert "rounded copies" in said
+
+
+def test_masters_that_round_alike_are_not_guessed(copy_of, convert):
+    folder = copy_of("plain-bf16")
+    names = ["model.norm.weight", "model.layers.0.input_layernorm.weight"]
+
+    def make_alike(states):
+        masters = [master for group in states["optimizer"]["fp32_groups"] for master in group]
+        for number, name in enumerate(names, 1):
+            copy = states["module"][name]
+            [master] = [m for m in masters if torch.equal(m.bfloat16(), copy)]
+            master.data.fill_(1 + number * 1e-4)
+            copy.fill_(1)
+
+    edit(folder / STEP / "mp_rank_00_model_states.pt", make_alike)
+    found, said = convert(folder)
+    ones = {name: torch.ones(8) for name in names}
+    assert_same_bits(found, read_tensors(folder / "expected") | ones)
+    assert "2 of the optimizer's" in said
+
+
+def test_older_versions_list_no_shared_tensors_or_paddings(copy_of, convert):
+    folder = copy_of("zero2")
+    edit(folder / STEP / "mp_rank_00_model_states.pt", lambda states: states.pop("shared_params"))
+    for file in (folder / STEP).glob("*optim_states.pt"):
+        edit(file, lambda states: states["optimizer_state_dict"].pop("param_alignment_paddings"))
+    assert_same_bits(convert(folder)[0], folder / "expected")
+
+
+def test_ulysses_numbers_files_but_cuts_no_tensor(copy_of, convert):
+    folder = copy_of("zero3")
+    for file in list((folder / STEP).iterdir()):
+        rank = file.name.split("_pp_rank_")[1][0]
+        renamed = file.rename(file.with_name(file.name.replace("mp_rank_00", f"mp_rank_0{rank}")))
+        edit(renamed, lambda states: states.update(mp_world_size=3))
+    assert_same_bits(convert(folder)[0], folder / "expected")
+
+
+@pytest.mark.parametrize(
+    "name,cause",
+    [
+        ("mp_rank_01_model_states.pt", "tensor or pipeline parallelism"),
+        ("layer_01-model_states.pt", "tensor or pipeline parallelism"),
+        ("layer_0_expert_1_mp_rank_00_model_states.pt", "DeepSpeed-MoE"),
+        ("offloaded_tensors/rank0", "NVMe"),
+        ("zero/optimizer_state.pt", "universal checkpoint"),
+        ("zero_pp_rank_0_mp_rank_00_optim_states.pt", "different runs"),
+        ("zero_pp_rank_0_mp_rank_00_model_states.pt", "different runs"),
+    ],
+)
+def test_other_forms_are_refused_by_name(copy_of, refuses, name, cause):
+    folder = copy_of("zero2")
+    (folder / STEP / name).parent.mkdir(exist_ok=True)
+    (folder / STEP / name).touch()
+    refuses(folder, cause)
+
+
+def test_one_rank_of_a_tensor_parallel_save_is_refused(copy_of, refuses):
+    folder = copy_of("zero2")
+    file = folder / STEP / "mp_rank_00_model_states.pt"
+    edit(file, lambda states: states["checkpoint_parallel_dimensions"].update(tp_degree=2))
+    refuses(folder, "tensor or pipeline parallelism")
+
+
+@pytest.mark.parametrize("carried", [False, True])
+@pytest.mark.parametrize("hollow", ["weight", "proj.weight"])
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+def test_an_export_of_placeholders_is_refused(copy_of, refuses, carried, hollow, file):
+    folder = copy_of("zero3")
+    shutil.rmtree(folder / "run")
+    (folder / "run").mkdir()
+    config = json.loads((folder / "expected/config.json").read_text())
+    config |= {"model_type": "unknown"} if carried else {}
+    for home in ("run", "expected"):
+        (folder / home / "config.json").write_text(json.dumps(config))
+    tensors = read_tensors(folder / "expected")
+    tensors |= {name: torch.empty(0) for name in tensors if name.endswith(hollow)}
+    (torch.save if file.endswith(".bin") else save_file)(tensors, folder / "run" / file)
+    refuses(folder, "ZeRO-3's placeholder")
+
+
+def bytes_read():
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
+def test_partitions_are_read_once_and_the_moments_never(tmp_path):
+    shapes = {f"layers.{number}.weight": torch.Size([2048, 2048]) for number in range(16)}
+    flat = torch.zeros(16 * 2048 * 1024)
+    inner = {"state": {0: {"exp_avg": torch.zeros(flat.numel() // 2)}}}
+    zero = {"partition_count": 2, "fp32_flat_groups": [flat], "optimizer_state_dict": inner}
+    step = tmp_path / "step"
+    step.mkdir()
+    (step / "config.json").write_text('{"model_type": "unknown"}')
+    torch.save({"optimizer_state_dict": zero}, tmp_path / "optim")
+    torch.save({"module": {}, "param_shapes": [shapes]}, tmp_path / "model")
+    for kind in ("model", "optim"):
+        for rank in range(2):
+            (step / f"zero_pp_rank_{rank}_mp_rank_00_{kind}_states.pt").hardlink_to(tmp_path / kind)
+    before = bytes_read()
+    reloom.convert(step, tmp_path / "out", to="hf", threads=1, fsync=False)
+    assert 1 <= (bytes_read() - before) / (2 * flat.nbytes) < 1.25
