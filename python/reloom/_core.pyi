@@ -242,6 +242,9 @@ class Model:
     def is_tied(self) -> bool: ...
 
     @property
+    def score_head(self) -> str: ...
+
+    @property
     def is_clamped(self) -> bool: ...
 
     @property

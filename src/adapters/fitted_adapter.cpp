@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "adapters/carried_tying.h"
+#include "adapters/new_head.h"
 #include "adapters/plain_bytes.h"
 #include "adapters/plain_names.h"
 #include "adapters/tinker_names.h"
@@ -38,6 +39,7 @@ FittedAdapter fit_adapter(Checkpoint base, const AdapterSettings& settings,
   AdapterSettings own = settings;
   Container plain = with_plain_bytes(with_plain_names(tensors));
   rename_tinkers_modules(plain, own);
+  take_adapters_head(plain, base);
   const bool tied =
       base.model().is_carried() ? declares_tie(*base.config) != false : base.model().is_tied();
   require_trained_rows(own, plain, tied);

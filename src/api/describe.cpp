@@ -2,6 +2,7 @@
 #include "base/json.h"
 #include "layouts/megatron/layout.h"
 #include "models/modules/moe.h"
+#include "models/modules/score_head.h"
 
 namespace reloom {
 
@@ -25,6 +26,10 @@ std::string Weights::describe() const {
   for (const auto& [name, path] : checkpoint.companions) companions.push_back(name);
   auto details = checkpoint.details;
   if (checkpoint.layer_keys) details["layer keys"] = name_of(*checkpoint.layer_keys);
+  if (const ScoreHead head = score_head(settings); head.form != ScoreHead::kNone) {
+    details["score head"] =
+        fmt::format("{}, {} label{}", head.module(), head.labels, head.labels == 1 ? "" : "s");
+  }
   Json facts = {
       {"path", checkpoint.path.string()},
       {"layout", checkpoint.layout},

@@ -19,6 +19,7 @@
 #include "models/modules/latent_attention.h"
 #include "models/modules/mlp.h"
 #include "models/modules/moe.h"
+#include "models/modules/score_head.h"
 
 namespace reloom::python {
 namespace {
@@ -29,6 +30,12 @@ void bind_settings(nb::class_<ModelDescription>& model) {
   using Self = const ModelDescription&;
   model.def_prop_ro("is_carried", [](Self self) { return self.model->is_carried(); })
       .def_prop_ro("is_tied", [](Self self) { return self.model->is_tied(); })
+      .def_prop_ro(
+          "score_head",
+          [](Self self) {
+            const Settings& settings = self.model->settings();
+            return std::string(has_score_head(settings) ? score_head(settings).module() : "");
+          })
       .def_prop_ro("is_clamped", [](Self self) { return self.model->settings()[kClamped]; })
       .def_prop_ro("layers", [](Self self) { return self.model->layers(); })
       .def_prop_ro("mtp_layers", [](Self self) { return self.model->layers(Tower::kMtp); })

@@ -10,7 +10,9 @@
 #include "layouts/megatron/layout.h"
 #include "models/builder.h"
 #include "models/carried.h"
+#include "models/config.h"
 #include "models/modules/decoder.h"
+#include "models/modules/score_head.h"
 
 namespace reloom {
 namespace {
@@ -75,6 +77,11 @@ Json with_text_config(const Json& whole, const Json& text) {
   const Family& family = *find_family(required_value<std::string>(whole, "model_type"));
   Json config = whole;
   config.erase("quantization_config");
+  if (const ScoreHead head = score_head(read_config(text)); head.form != ScoreHead::kNone) {
+    copy_head(text, config);
+    config.erase("architectures");
+    state_head(head, family, config);
+  }
   Json& inner = config[family.config_root] = text;
   inner.erase("architectures");
   for (const std::string_view key : {kTied.name, std::string_view{"quantization_config"}}) {

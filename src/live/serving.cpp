@@ -14,6 +14,7 @@
 #include "models/config.h"
 #include "models/engine_settings.h"
 #include "models/modules/decoder.h"
+#include "models/modules/score_head.h"
 #include "models/quantization.h"
 
 namespace reloom {
@@ -188,6 +189,10 @@ std::map<std::string, Offer::Planes> Offer::packed_tensors() const {
 
 void Offer::require_served(Json config, const std::string& model_type, std::string method) const {
   const Family& ours = model_->family(kSyncing);
+  if (has_score_head(model_->settings())) {
+    fail("the weights have a score head, {}, and only language models are synced",
+         score_head(model_->settings()).module());
+  }
   const auto stated = optional_value<std::string>(config, "model_type").value_or("");
   for (const std::string& type : {model_type.empty() ? stated : model_type, stated}) {
     // One class may go by two types.

@@ -6,6 +6,7 @@
 
 #include "base/json.h"
 #include "models/family.h"
+#include "models/modules/score_head.h"
 #include "tensor/fold.h"
 
 namespace reloom {
@@ -140,7 +141,8 @@ bool has_nested_config(const Json& config) {
 bool has_family(const Json& config) {
   const auto type = optional_value<std::string>(config, "model_type");
   const Family* family = type ? find_family(*type) : nullptr;
-  return family != nullptr && (family->beyond == nullptr || family->beyond(config).empty());
+  return family != nullptr && foreign_head(config).empty() &&
+         (family->beyond == nullptr || family->beyond(config).empty());
 }
 
 bool ties_head(const Json& config) {

@@ -4,6 +4,7 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "models/family.h"
+#include "models/modules/score_head.h"
 
 namespace reloom {
 namespace {
@@ -53,6 +54,7 @@ Settings read_config(const Json& config, const Family& family) {
   for (const ConfigRow& row : family.outer_config) {
     if (row.read) row.read(config, settings);
   }
+  read_score_keys(config, settings);
   for (const Module* module : family.modules) {
     if (module->check != nullptr) module->check(settings);
   }
@@ -63,7 +65,7 @@ Json write_config(const Settings& settings, const Json& base) {
   const Family& family = *settings.family;
   Json config = base.is_object() ? base : Json::object();
   config["model_type"] = family.model_type;
-  config["architectures"] = Json::array({family.class_name});
+  state_head(score_head(settings), family, config);
   Json& keys = family.config_root.empty() ? config : config[family.config_root];
   if (!keys.is_object()) keys = Json::object();
   for (const ConfigRow& row : family.config) {

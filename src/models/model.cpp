@@ -4,6 +4,7 @@
 #include "models/builder.h"
 #include "models/family.h"
 #include "models/modules/decoder.h"
+#include "models/modules/score_head.h"
 
 namespace reloom {
 
@@ -69,6 +70,6 @@ size_t Model::index(int layer, std::string_view local) const {
   return index(parameter_name(Tower::kMain, layer, local));
 }
 
-bool Model::is_tied() const { return settings_[kTied]; }
+bool Model::is_tied() const { return settings_[kTied] && has_language_head(settings_); }
 
 }  // namespace reloom

@@ -10,6 +10,7 @@
 #include "layouts/carried.h"
 #include "models/carried.h"
 #include "models/family.h"
+#include "models/modules/score_head.h"
 #include "models/quantization.h"
 #include "models/tensor_names.h"
 #include "open/carried_names.h"
@@ -56,7 +57,9 @@ std::string reason_to_carry(const StatedSettings& config, const Supplied& suppli
   const Family* family = find_family(*type);
   if (family == nullptr) return fmt::format("since Reloom has no family for '{}'", *type);
   if (!has_family(config.values)) {
-    return fmt::format("since Reloom's {} lacks {}", *type, family->beyond(config.values));
+    const std::string head = foreign_head(config.values);
+    return fmt::format("since Reloom's {} lacks {}", *type,
+                       head.empty() ? family->beyond(config.values) : head);
   }
   return supplied.carry ? "as was asked" : "";
 }

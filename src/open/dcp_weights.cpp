@@ -13,6 +13,7 @@
 #include "layouts/torchtitan.h"
 #include "models/tensor_names.h"
 #include "open/carried_names.h"
+#include "open/heads.h"
 
 namespace reloom {
 namespace {
@@ -206,8 +207,12 @@ std::optional<Container> read_dcp_of_family(const fs::path& folder, const Model&
   if (auto container = read_if_torchtitans(folder, keys, checkpoint)) return container;
   const auto prefix = model_prefix(folder, keys, model);
   if (!prefix) return std::nullopt;
+  // A value head lies beside the model, in the module that holds both.
+  const std::string outer = prefix->substr(0, prefix->rfind('.', prefix->size() - 2) + 1);
   const auto rename = [&](std::string_view key) -> std::optional<std::string> {
     const std::string name = unwrapped_name(key);
+    if (name.starts_with(outer) && is_head_tensor(name.substr(outer.size())))
+      return name.substr(outer.size());
     if (is_trainer_state(name, *prefix)) return std::nullopt;
     return name.substr(prefix->size());
   };

@@ -120,6 +120,18 @@ Embedding LegacyIteration::embedding() const {
   return {};
 }
 
+Container LegacyIteration::ends() const {
+  Container found;
+  for (const Rank& rank : ranks_) {
+    for (const auto& [key, tensors] : rank.state_dicts) {
+      for (const auto& entry : tensors) {
+        if (entry.first.find("layers.") == std::string::npos) found.insert(entry);
+      }
+    }
+  }
+  return found;
+}
+
 std::vector<std::string> LegacyIteration::names() const {
   std::vector<std::string> names;
   for (const Rank& rank : ranks_) {

@@ -19,6 +19,8 @@ class LegacyIteration {
   [[nodiscard]] const Json& args() const { return args_; }
   [[nodiscard]] bool has_optimizer() const { return has_optimizer_; }
   [[nodiscard]] Embedding embedding() const;
+  // One rank's share of the embedding and of the output layer.
+  [[nodiscard]] Container ends() const;
   // Of all ranks' tensors.
   [[nodiscard]] std::vector<std::string> names() const;
   [[nodiscard]] Checkpoint join(const ModelDescription& description) const;

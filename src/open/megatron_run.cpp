@@ -1,6 +1,7 @@
 #include "open/megatron_run.h"
 
 #include "checkpoint/folder.h"
+#include "open/verl_megatron.h"
 
 namespace reloom {
 
@@ -13,6 +14,8 @@ MegatronIteration iteration_of(const SavedModel& saved) {
     iteration.tokenizer_folders.push_back(root.parent_path() / "tokenizer");
   }
   iteration.config_folders = {saved.folder / kCarriedFolder, saved.folder};
+  for (const fs::path& place : verl_config_folders(saved.folder))
+    iteration.config_folders.push_back(place);
   // A run that saves into the root that it started from has its starting point beside it.
   if (numbered(folder.filename().string(), "iter_")) {
     iteration.config_folders.push_back(root / "release" / kCarriedFolder);

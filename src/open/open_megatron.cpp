@@ -7,14 +7,18 @@
 #include "layouts/megatron/shard.h"
 #include "layouts/mtp.h"
 #include "layouts/towers.h"
+#include "models/carried.h"
 #include "models/family.h"
 #include "models/modules/decoder.h"
+#include "models/modules/score_head.h"
 #include "open/dcp_weights.h"
+#include "open/heads.h"
 #include "open/megatron_legacy.h"
 #include "open/megatron_modules.h"
 #include "open/megatron_run.h"
 #include "open/opening.h"
 #include "open/restoring_mtp.h"
+#include "open/verl_megatron.h"
 
 namespace reloom {
 namespace {
@@ -50,6 +54,7 @@ std::vector<StatedSettings> trainer_settings(const fs::path& folder, const DcpCh
   if (const fs::path file = folder / kRunConfigFile; is_present(file)) {
     settings.push_back(settings_from_run_config(read_file(file, kMiB), file.string()));
   }
+  if (auto stated = verl_settings(folder)) settings.push_back(std::move(*stated));
   const std::string origin = "the args saved in " + folder.string();
   if (const auto args = dcp.objects.find(kArgsKey); args != dcp.objects.end()) {
     const auto& [blob, offset, length] = args->second;
@@ -103,17 +108,28 @@ void note_trainer_state(bool optimizer, Checkpoint& checkpoint) {
 // Works out the model, and adds the tokenizer to the checkpoint.
 MegatronModel describe(const MegatronIteration& iteration,
                        const std::vector<StatedSettings>& trainer, const Supplied& supplied,
-                       Checkpoint& checkpoint) {
+                       Container& tensors, Checkpoint& checkpoint) {
   const auto carried = std::ranges::find_if(iteration.config_folders, [](const fs::path& place) {
     return is_present(place / kConfigFile);
   });
   const fs::path carried_folder = carried == iteration.config_folders.end() ? "" : *carried;
-  const auto config =
-      merge_configs(carried_folder.empty() ? std::nullopt : read_config_in(carried_folder),
-                    supplied, checkpoint.notes);
+  auto own = carried_folder.empty() ? std::nullopt : read_config_in(carried_folder);
+  const auto fit = [&](Json& config) {
+    in_context(iteration.folder.string(),
+               [&] { fit_megatron_head(trainer, config, tensors, checkpoint); });
+  };
+  if (own && supplied.config && !stated_head(own->values).replaces())
+    copy_head(supplied.config->values, own->values);
+  // First, since a critic is untied whatever the config that it started from says.
+  if (own && has_family(own->values) && supplied.prefer != Prefer::kConfig) fit(own->values);
+  auto config = merge_configs(own, supplied, checkpoint.notes);
+  if (config && has_family(config->values)) fit(config->values);
   MegatronModel resolved = in_context(iteration.folder.string(), [&] {
     return resolve_megatron_model(trainer, config, supplied.prefer);
   });
+  if (config) copy_head(config->values, resolved.config);
+  fit(resolved.config);
+  read_score_keys(resolved.config, resolved.settings);
   checkpoint.notes.insert(checkpoint.notes.end(), resolved.notes.begin(), resolved.notes.end());
 
   std::vector<fs::path> places = supplied.beside({carried_folder});
@@ -153,7 +169,11 @@ void open_torch_dist(const MegatronIteration& iteration, const Supplied& supplie
   note_trainer_state(checkpoint.set_aside.contains(std::string(kOptimizerRule)), checkpoint);
 
   const std::vector<StatedSettings> trainer = trainer_settings(folder, dcp);
-  const MegatronModel resolved = describe(iteration, trainer, supplied, checkpoint);
+  // Some versions of NeMo-RL keep the value head beside the iteration.
+  if (const fs::path above = fs::canonical(folder).parent_path(); above.filename() == "weights") {
+    add_head_file(above, dcp.tensors, checkpoint);
+  }
+  const MegatronModel resolved = describe(iteration, trainer, supplied, dcp.tensors, checkpoint);
   set_aside_foreign_mtp(resolved.settings, supplied, dcp.tensors, checkpoint);
   const auto has = [&](std::string_view key) {
     return dcp.tensors.contains(key) || dcp.tensors.contains(fmt::format("module.{}", key));
@@ -183,7 +203,7 @@ void open_modules(const MegatronIteration& iteration, const Supplied& supplied,
   const std::vector<StatedSettings> trainer = trainer_settings(folder, dcp);
   const TensorRanks ranks =
       in_context(folder.string(), [&] { return stated_tensor_ranks(trainer); });
-  const MegatronModel resolved = describe(iteration, trainer, supplied, checkpoint);
+  const MegatronModel resolved = describe(iteration, trainer, supplied, dcp.tensors, checkpoint);
   checkpoint.config = std::make_shared<Json>(resolved.config);
   set_aside_foreign_mtp(resolved.settings, supplied, dcp.tensors, checkpoint);
   const auto has = [&](std::string_view key) { return dcp.tensors.contains(key); };
@@ -213,7 +233,8 @@ void open_legacy(const MegatronIteration& iteration, const Supplied& supplied,
   const LegacyIteration legacy(iteration.folder);
   const std::vector trainer = {
       settings_from_args(legacy.args(), "the args saved in " + iteration.folder.string())};
-  const MegatronModel resolved = describe(iteration, trainer, supplied, checkpoint);
+  Container ends = legacy.ends();
+  const MegatronModel resolved = describe(iteration, trainer, supplied, ends, checkpoint);
   checkpoint.details["format"] = "a file for each rank";
   checkpoint.config = std::make_shared<Json>(resolved.config);
   leave_out_padding(legacy.embedding(), resolved.settings[kVocab], trainer, checkpoint);

@@ -14,6 +14,7 @@
 #include "models/modules/decoder.h"
 #include "models/quantization.h"
 #include "open/carrying.h"
+#include "open/heads.h"
 #include "open/missing_files.h"
 #include "open/opening.h"
 #include "open/state_names.h"
@@ -194,7 +195,7 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
   const bool renamed = own && (is_hooked_config(own->values) || is_openai_config(own->values));
   if (own && is_hooked_config(own->values)) own = check_hooked(*own, folder, supplied);
   if (own && is_openai_config(own->values)) own = translate_openai(*own, folder);
-  const auto config = merge_configs(own, supplied, checkpoint.notes);
+  auto config = merge_configs(own, supplied, checkpoint.notes);
   if (!config) {
     fail("{} has no {}; give the model's with --config", folder.string(), kConfigFile);
   }
@@ -205,7 +206,9 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
         fmt::format("read {}, since none of the shards that {} lists is there", kSingleWeightsFile,
                     kIndexFile));
   }
+  if (!named && !renamed) add_head_file(folder, container, checkpoint);
   std::string reason = reason_to_carry(*config, supplied);
+  if (reason.empty()) reason = reason_to_carry_head(container);
   if (reason.empty()) reason = reason_not_to_decode(folder, container, describing, config->values);
   if (!reason.empty()) {
     if (renamed) {
@@ -217,20 +220,24 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
     open_carried(std::move(settings), std::move(container), reason, supplied, named, checkpoint);
     return checkpoint;
   }
-  const Settings stated = in_context(config->origin, [&] { return read_config(config->values); });
+  Settings stated = in_context(config->origin, [&] { return read_config(config->values); });
   // Which tensors are quantized, their names and dtypes tell.
   const auto declared =
       in_context(describing.origin, [&] { return read_codecs(describing.values, *stated.family); });
-  Json settings = config->values;
-  if (!std::ranges::all_of(declared, &Codec::needs_rows)) {
-    settings["quantization_config"] = describing.values["quantization_config"];
-  }
 
   std::error_code no_base;
   const bool is_base = fs::equivalent(supplied.folder, folder, no_base);
   add_unindexed_weights(stated, {.takes_mtp = is_base, .leaves_rest = named}, container,
                         checkpoint);
-  if (!renamed) fit_names(stated, *config, container, checkpoint);
+  if (!renamed) {
+    fit_names(stated, *config, container, checkpoint);
+    fit_head(config->values, container, checkpoint, supplied.tolerant);
+    stated = read_config(config->values);
+  }
+  Json settings = config->values;
+  if (!std::ranges::all_of(declared, &Codec::needs_rows)) {
+    settings["quantization_config"] = describing.values["quantization_config"];
+  }
   set_aside_non_weights(container, checkpoint);
   const auto has = [&](std::string_view name) { return holds_tensor(declared, container, name); };
   const auto model = in_context(config->origin, [&] {

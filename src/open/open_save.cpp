@@ -12,6 +12,7 @@
 #include "open/carrying.h"
 #include "open/dcp_weights.h"
 #include "open/deepspeed_save.h"
+#include "open/heads.h"
 #include "open/missing_files.h"
 #include "open/open_torchtitan.h"
 #include "open/opening.h"
@@ -47,10 +48,12 @@ void check_extents(const Layout& layout, Container& container, const Checkpoint&
   }
 }
 
-void bind_family(const StatedSettings& config, Container container, bool sharded,
-                 const Supplied& supplied, Checkpoint& checkpoint) {
-  const Settings stated = in_context(config.origin, [&] { return read_config(config.values); });
-  fit_names(stated, config, container, checkpoint);
+void bind_family(StatedSettings config, Container container, bool sharded, const Supplied& supplied,
+                 Checkpoint& checkpoint) {
+  const auto read = [&] { return read_config(config.values); };
+  fit_names(in_context(config.origin, read), config, container, checkpoint);
+  fit_head(config.values, container, checkpoint, supplied.tolerant);
+  const Settings stated = read();
   set_aside_non_weights(container, checkpoint);
   const auto has = [&](std::string_view name) { return container.contains(name); };
   const auto model = in_context(config.origin, [&] {
@@ -146,6 +149,8 @@ std::optional<Checkpoint> open_save(const SavedModel& saved, const Supplied& sup
   std::optional<Container> container = read_state_dict(saved, *config, !reason.empty(), checkpoint);
   if (!container) return std::nullopt;
   note_training_state(saved, checkpoint);
+  if (saved.file.empty()) add_head_file(folder, *container, checkpoint);
+  if (reason.empty()) reason = reason_to_carry_head(*container);
   // The config may be that of the quantized model that training started from.
   if (reason.empty() && holds_codes(*container)) {
     reason = reason_not_to_decode(folder, *container, *config, config->values);

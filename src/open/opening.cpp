@@ -5,13 +5,16 @@
 #include "adapters/merge.h"
 #include "base/choice.h"
 #include "checkpoint/folder.h"
+#include "checkpoint/head_file.h"
 #include "checkpoint/hub.h"
 #include "containers/safetensors.h"
 #include "layouts/towers.h"
 #include "models/carried.h"
 #include "models/comparing.h"
 #include "models/config.h"
+#include "models/modules/score_head.h"
 #include "open/adapter_files.h"
+#include "open/heads.h"
 #include "open/open.h"
 #include "open/open_adapter.h"
 #include "open/restoring_mtp.h"
@@ -222,7 +225,13 @@ std::optional<StatedSettings> merge_configs(const std::optional<StatedSettings>&
     differences.push_back(fmt::format("'{}' is {} in {} but {} in {}", setting, first, own->origin,
                                       second, other.origin));
   }
-  if (differences.empty()) return complete ? own : other;
+  if (differences.empty()) {
+    StatedSettings agreed = complete ? *own : other;
+    // It may say which class a head belongs to.
+    if (!carried && complete && !stated_head(own->values).replaces())
+      copy_head(other.values, agreed.values);
+    return agreed;
+  }
   if (supplied.prefer == Prefer::kNeither) {
     fail("{}. Choose with --prefer config or --prefer checkpoint", join(differences, "; "));
   }
@@ -278,9 +287,14 @@ Checkpoint open_checkpoint(const fs::path& path, const OpenOptions& options,
         open_adapter(checkpoint, resolve_path_or_hub_id(*options.lora, options, false));
     adapter = fitted.folder;
     checkpoint = merge_adapter(std::move(fitted));
+    take_value_head_of(adapter, checkpoint);
     take_adapters_tokenizer(adapter, checkpoint);
   }
   if (!named) refuse_unmerged_adapter(checkpoint, folder, adapter);
+  if (const auto file = checkpoint.details.find(std::string(kValueHeadDetail));
+      file != checkpoint.details.end()) {
+    checkpoint.companions.erase(file->second);
+  }
   checkpoint.stamps = std::move(opened.stamps);
   checkpoint.stamped = checkpoint.source;
   return checkpoint;

@@ -10,6 +10,7 @@
 #include "layouts/mtp.h"
 #include "models/family.h"
 #include "models/modules/mtp.h"
+#include "models/modules/score_head.h"
 #include "open/borrowing.h"
 #include "open/shards.h"
 
@@ -66,8 +67,10 @@ void add_mtp_of(const Checkpoint& base, Checkpoint& checkpoint) {
 
 bool should_share_vocabulary(const Settings& settings, std::span<const fs::path> config_folders,
                              const Supplied& supplied) {
-  if (settings[kMtpLayers] == 0 || settings[kMtpVocabulary] || !can_repeat_vocabulary(settings))
+  if (settings[kMtpLayers] == 0 || settings[kMtpVocabulary] || !can_repeat_vocabulary(settings) ||
+      !has_language_head(settings)) {
     return false;
+  }
   const ModelDescription start = with_held_mtp({std::make_shared<const Model>(settings), {}},
                                                starting_names(config_folders, supplied));
   const Settings& had = start.model->settings();
@@ -105,7 +108,7 @@ void restore_mtp(Checkpoint& checkpoint, const Supplied& supplied) {
   const Settings& settings = checkpoint.model().settings();
   // A tolerant opening is for a comparison, which must see what is missing.
   if (settings[kMtpLayers] > 0 || supplied.tolerant || !supplied.config || !supplied.base ||
-      !may_have_mtp(settings, supplied.config->values)) {
+      !has_language_head(settings) || !may_have_mtp(settings, supplied.config->values)) {
     return;
   }
   const std::string context =

@@ -12,6 +12,7 @@
 #include "open/megatron_legacy.h"
 #include "open/opening.h"
 #include "open/run_root.h"
+#include "open/verl_megatron.h"
 
 namespace reloom {
 namespace {
@@ -86,11 +87,13 @@ std::string lack_of(const SavedModel& saved) {
              : "";
 }
 
-// Trainer and Megatron write these last. People delete them too, so earlier steps are the measure.
+// Trainer, Megatron and verl write these last. People delete them too, so earlier steps are the
+// measure.
 std::string lacking_mark(const fs::path& step, const SavedModel& saved,
                          std::span<const NamedStep> earlier) {
   const fs::path inner = saved.folder.lexically_relative(step);
-  for (const fs::path& mark : {fs::path(kTrainerStateFile), inner / kMegatronMarkerFile}) {
+  for (const fs::path& mark : {fs::path(kTrainerStateFile), inner / kMegatronMarkerFile,
+                               fs::path("actor/ckpt_contents.json")}) {
     const auto has_it = [&](const NamedStep& other) {
       return is_present(step.parent_path() / other.name / mark);
     };
@@ -196,6 +199,10 @@ std::optional<SavedModel> look_below(const Listing& listing, int levels) {
     if (other && (!found || other->form != Form::kExport)) found = std::move(other);
   };
   std::ranges::for_each(kWaysIn, consider);
+  if (found && listing.has("huggingface") &&
+      is_safetensors_folder(listing.folder / "huggingface") && is_verl_state_alone(found->folder)) {
+    found.reset();
+  }
   if (!found) std::ranges::for_each(kExportFolders, consider);
   if (!found) consider("lora_adapter");
   if (!found) return found;

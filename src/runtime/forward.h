@@ -6,7 +6,8 @@
 
 namespace reloom {
 
-// f32, [sequences, length, vocabulary]. All that it read has passed its CRC when it returns.
+// f32, [sequences, length, vocabulary or labels]. All that it read has passed its CRC when it
+// returns.
 Tensor compute_logits(CheckedReader& reader, const Tokens& tokens, Runner& runner);
 
 }  // namespace reloom

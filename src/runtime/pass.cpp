@@ -1,5 +1,6 @@
 #include "runtime/pass.h"
 #include "models/modules/decoder.h"
+#include "models/modules/score_head.h"
 #include "runtime/steps.h"
 
 namespace reloom {
@@ -54,10 +55,12 @@ void Pass::logits(Range tokens, float* out) {
   Operand in;
   in.resize(tokens.size, normed_.width());
   for (int64_t index = 0; index < tokens.size; ++index) in.set(index, normed_.row(index));
-  const Product head{projector_.model().head(), &in, out};
+  const Model& model = projector_.model();
+  const Settings& settings = model.settings();
+  const Product head{has_language_head(settings) ? model.head() : model.index("score"), &in, out};
   projector_.apply({&head, 1});
+  if (!has_language_head(settings)) return;
 
-  const Settings& settings = projector_.model().settings();
   const auto divisor = static_cast<float>(settings[kLogitsDivisor]);
   const auto cap = static_cast<float>(settings[kLogitCap]);
   if (divisor == 1 && cap == 0) return;

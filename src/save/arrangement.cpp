@@ -12,10 +12,12 @@
 #include "layouts/expert_orientation.h"
 #include "layouts/hf.h"
 #include "layouts/hooked.h"
+#include "layouts/idle.h"
 #include "layouts/megatron/layout.h"
 #include "layouts/mtp.h"
 #include "layouts/openai.h"
 #include "models/automodel_models.h"
+#include "models/modules/score_head.h"
 #include "save/casting.h"
 #include "save/unshifting.h"
 
@@ -44,6 +46,30 @@ std::optional<DType> parse_dtype(const std::string& name) {
   return choose<std::optional<DType>>(
       "dtype", name,
       {{"keep", std::nullopt}, {"bf16", DType::kBF16}, {"f16", DType::kF16}, {"f32", DType::kF32}});
+}
+
+void check_head(const Model& model, Form form, const std::string& layout) {
+  const ScoreHead head = score_head(model.settings());
+  const bool served = head.replaces() && !head.renamed;
+  if (head.form == ScoreHead::kNone ||
+      (form != Form::kOpenAi && form != Form::kHooked && (form != Form::kEngine || served))) {
+    return;
+  }
+  fail("the {} layout has no place for the model's score head, {}; write hf or Megatron", layout,
+       head.module());
+}
+
+Layout layout_for_trainer(const Model& model, const MegatronLaunch& launch) {
+  const MegatronOptions options{.layer_keys = launch.layer_keys};
+  Settings settings = model.settings();
+  if (launch.flavor != MegatronFlavor::kSlime || has_language_head(settings) ||
+      settings[kScoreBias]) {
+    return megatron_layout(model, options);
+  }
+  // slime starts the whole head afresh if it finds no bias, so it gets one of zeros.
+  settings.set(kScoreBias, true);
+  const Model padded(settings);
+  return idle_as_padding(megatron_layout(padded, options), padded, model);
 }
 
 }  // namespace
@@ -128,6 +154,7 @@ void Arrangement::choose_layout(const Model& model, const Target& target,
   const auto down_transposed = choose<std::optional<bool>>(
       "order of axes", target.down_proj, {{"", std::nullopt}, {"out-in", false}, {"in-out", true}});
   check_choices(target);
+  check_head(model, form_, target.layout);
   if (codecs.packs_experts() && down_transposed == true)
     fail("quantized blocks cannot be transposed; decode them first");
   if (form_ == Form::kMegatron) {
@@ -137,7 +164,7 @@ void Arrangement::choose_layout(const Model& model, const Target& target,
                                             {"per-layer", LayerKeys::kPerLayer},
                                             {"undoubled", LayerKeys::kUndoubled}});
     check_megatron_can_run(model, launch_);
-    layout_ = megatron_layout(model, {.layer_keys = launch_.layer_keys});
+    layout_ = layout_for_trainer(model, launch_);
     return;
   }
   if (form_ == Form::kHooked) {

@@ -1,5 +1,6 @@
 #include "base/json.h"
 #include "checkpoint/folder.h"
+#include "checkpoint/head_file.h"
 #include "containers/safetensors.h"
 #include "layouts/hooked.h"
 #include "layouts/openai.h"
@@ -39,6 +40,20 @@ std::vector<Shard> split_into_shards(const std::vector<OutputTensor>& tensors, i
   return shards;
 }
 
+// LLaMA-Factory looks for it nowhere but in a file of its own.
+Shard take_value_head(std::vector<Shard>& shards) {
+  Shard head;
+  for (Shard& shard : shards) {
+    std::erase_if(shard, [&](const OutputTensor* tensor) {
+      const bool taken = tensor->name().starts_with("v_head.");
+      if (taken) head.push_back(tensor);
+      return taken;
+    });
+  }
+  std::erase_if(shards, [](const Shard& shard) { return shard.empty(); });
+  return head;
+}
+
 std::string shard_name(size_t number, size_t count, bool automodel) {
   if (count == 1 && !automodel) return std::string(kSingleWeightsFile);
   const std::string rank = automodel ? fmt::format("{}/shard-00001-", kAutomodelFolder) : "";
@@ -59,13 +74,14 @@ FolderPlan plan_safetensors_folder(const Checkpoint& checkpoint, const Arrangeme
                                    int64_t max_shard_size, std::span<const int> owners) {
   const bool openai = arrangement.form() == Arrangement::Form::kOpenAi;
   const bool automodel = arrangement.form() == Arrangement::Form::kAutomodel;
-  const std::vector<Shard> shards = split_into_shards(
+  std::vector<Shard> shards = split_into_shards(
       arrangement.tensors(), openai ? std::numeric_limits<int64_t>::max() : max_shard_size, owners);
+  const bool apart = arrangement.form() == Arrangement::Form::kHf && owners.empty() &&
+                     checkpoint.details.contains(std::string(kValueHeadDetail));
+  const Shard head = apart ? take_value_head(shards) : Shard();
   FolderPlan plan;
-  std::vector<SafetensorsShard> index;
-  for (const Shard& shard : shards) {
-    auto& [file, entries] = index.emplace_back();
-    file = shard_name(index.size(), shards.size(), automodel);
+  const auto add_file = [&](const std::string& file, const Shard& shard) {
+    std::vector<SafetensorsEntry> entries;
     for (const OutputTensor* tensor : shard) {
       entries.push_back({tensor->name(), tensor->dtype,
                          checkpoint.long_shapes.of(tensor->name(), tensor->shape())});
@@ -75,7 +91,14 @@ FolderPlan plan_safetensors_folder(const Checkpoint& checkpoint, const Arrangeme
       plan.weights.back().append({tensor, Box::whole(tensor->stored->shape)});
     }
     plan.weights.back().link_planes();
+    return entries;
+  };
+  std::vector<SafetensorsShard> index;
+  for (const Shard& shard : shards) {
+    const std::string file = shard_name(index.size() + 1, shards.size(), automodel);
+    index.push_back({file, add_file(file, shard)});
   }
+  if (!head.empty()) add_file(std::string(kValueHeadFile), head);
   if (automodel) {
     const std::string settings = fmt::format("{}/{}/", kAutomodelFolder, kAutomodelSettingsFolder);
     plan.small_files[settings + std::string(kAutomodelFileMap)] = automodel_file_map(index);

@@ -1,9 +1,13 @@
 #include "verify/logits.h"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <random>
 
+#include "models/model.h"
+#include "models/modules/decoder.h"
+#include "models/modules/score_head.h"
 #include "runtime/pass.h"
 #include "verify/recording.h"
 
@@ -61,6 +65,21 @@ Gap measure_gap(Row first, Row second) {
   return gap;
 }
 
+// A softmax of one score would hide any change. So each is taken for the mean of a normal
+// distribution, whose variance is the mean square of the first's scores.
+Gap measure_scores(Row first, Row second, double variance) {
+  Gap gap = measure_gap(first, second);
+  if (gap.max_abs == 0 || gap.max_abs == kInfinity) return gap;
+  gap.kl = variance > 0 ? gap.max_abs * gap.max_abs / (2 * variance) : kInfinity;
+  return gap;
+}
+
+double mean_square(Row values) {
+  double sum = 0;
+  for (const float value : values) sum += double{value} * value;
+  return sum / static_cast<double>(values.size());
+}
+
 // Writes a row of logits for each of some tokens.
 using Logits = std::function<void(Range tokens, Activations& out)>;
 
@@ -68,8 +87,10 @@ Logits logits_of(Pass& pass) {
   return [&pass](Range tokens, Activations& out) { pass.logits(tokens, out.row(0)); };
 }
 
-std::vector<Gap> measure(const Logits& first, const Logits& second, int64_t tokens, int64_t vocab,
-                         Team& team) {
+std::vector<Gap> measure(const Logits& first, const Logits& second, int64_t tokens,
+                         const Model& model, Team& team) {
+  const int64_t vocab = output_width(model.settings());
+  const bool scores = !has_language_head(model.settings());
   const int64_t batch = std::max<int64_t>(kBatchBytes / (vocab * size_of(DType::kF32)), 1);
   const auto width = static_cast<size_t>(vocab);
   std::vector<Gap> gaps(tokens);
@@ -81,8 +102,12 @@ std::vector<Gap> measure(const Logits& first, const Logits& second, int64_t toke
     b.resize(range.size, vocab);
     first(range, a);
     second(range, b);
+    const double variance = scores ? mean_square(a.all()) : 0;
     team.for_each(range.size, [&](int64_t row, size_t) {
-      gaps[begin + row] = measure_gap({a.row(row), width}, {b.row(row), width});
+      const Row ours{a.row(row), width};
+      const Row theirs{b.row(row), width};
+      gaps[begin + row] =
+          scores ? measure_scores(ours, theirs, variance) : measure_gap(ours, theirs);
     });
   }
   return gaps;
@@ -140,6 +165,14 @@ Tokens seeded_tokens(int64_t length, int64_t vocab) {
   return tokens;
 }
 
+// The one that a sequence classifier scores: the last that is no padding, or else the first.
+int64_t last_token(const Tokens& tokens, int64_t sequence, std::optional<int64_t> pad_token) {
+  const int64_t length = std::ssize(tokens.ids) / tokens.sequences;
+  int64_t token = (sequence + 1) * length - 1;
+  while (token > sequence * length && tokens.ids[token] == pad_token) --token;
+  return token;
+}
+
 // Steps both passes until their hidden states differ. Equal values give equal bits in any layout,
 // so there is no tolerance.
 std::string first_difference(Pass& first, Pass& second) {
@@ -159,12 +192,22 @@ std::string first_difference(Pass& first, Pass& second) {
 
 }  // namespace
 
+bool have_like_outputs(const Model& first, const Model& second) {
+  const Settings& a = first.settings();
+  const Settings& b = second.settings();
+  return a[kVocab] == b[kVocab] && has_language_head(a) == has_language_head(b) &&
+         output_width(a) == output_width(b);
+}
+
 LogitsReport compare_logits(CheckedReader& first, CheckedReader& second, Closeness closeness,
                             Runner& runner) {
   const Architecture a(first.source().model());
   const Architecture b(second.source().model());
   if (a.vocab != b.vocab) {
     fail("logits over vocabularies of {} and {} cannot be compared", a.vocab, b.vocab);
+  }
+  if (!have_like_outputs(first.source().model(), second.source().model())) {
+    fail("the two models' heads give outputs that cannot be compared");
   }
   const int64_t length = std::max(length_for(a), length_for(b));
   const Tokens tokens = seeded_tokens(length, a.vocab);
@@ -173,7 +216,7 @@ LogitsReport compare_logits(CheckedReader& first, CheckedReader& second, Closene
   Pass second_pass(second, tokens, team);
   const std::string parting = first_difference(first_pass, second_pass);
   const std::vector<Gap> gaps =
-      measure(logits_of(first_pass), logits_of(second_pass), length, a.vocab, team);
+      measure(logits_of(first_pass), logits_of(second_pass), length, first.source().model(), team);
   first.settle(&runner);
   second.settle(&runner);
   LogitsReport report = summarise(gaps, pair_gate(closeness, a, gaps));
@@ -190,7 +233,7 @@ LogitsReport compare_with_live(CheckedReader& reader, const Tokens& tokens,
                                std::span<const float> logits, bool rounded, Routing* routing,
                                Runner& runner) {
   const Architecture architecture(reader.source().model());
-  const int64_t vocab = architecture.vocab;
+  const int64_t vocab = output_width(reader.source().model().settings());
   if (std::ssize(logits) != std::ssize(tokens.ids) * vocab) {
     fail("the model gave {} logits, but {} tokens of a vocabulary of {} have more or fewer",
          logits.size(), tokens.ids.size(), vocab);
@@ -201,17 +244,19 @@ LogitsReport compare_with_live(CheckedReader& reader, const Tokens& tokens,
     std::copy_n(logits.data() + range.begin * vocab, range.size * vocab, out.row(0));
   };
   const std::vector<Gap> gaps =
-      measure(given, logits_of(pass), std::ssize(tokens.ids), vocab, team);
+      measure(given, logits_of(pass), std::ssize(tokens.ids), reader.source().model(), team);
   reader.settle(&runner);
   if (!rounded) return summarise(gaps, kExactGate);
   return summarise(gaps, routing == nullptr ? rounded_gate(architecture, gaps) : kRoundedGate);
 }
 
 LogitsReport compare_with_recorded(CheckedReader& reader, const std::filesystem::path& file,
-                                   Runner& runner) {
-  const Architecture architecture(reader.source().model());
+                                   std::optional<int64_t> pad_token, Runner& runner) {
+  const Model& model = reader.source().model();
+  const Architecture architecture(model);
   const int64_t vocab = architecture.vocab;
-  const Recording recording(file, vocab);
+  const Recording recording(file, output_width(model.settings()),
+                            !has_language_head(model.settings()));
   const Tokens& tokens = recording.tokens();
   in_context(file.string(), [&] { check_tokens(tokens, vocab); });
   Team team(runner, team_size(runner));
@@ -220,8 +265,15 @@ LogitsReport compare_with_recorded(CheckedReader& reader, const std::filesystem:
     team.for_each(range.size,
                   [&](int64_t row, size_t) { recording.read(range.begin + row, out.row(row)); });
   };
+  const Logits pooled = [&](Range range, Activations& out) {
+    for (int64_t row = 0; row < range.size; ++row) {
+      pass.logits({last_token(tokens, range.begin + row, pad_token), 1}, out.row(row));
+    }
+  };
   const std::vector<Gap> gaps =
-      measure(recorded, logits_of(pass), std::ssize(tokens.ids), vocab, team);
+      recording.is_pooled()
+          ? measure(recorded, pooled, tokens.sequences, model, team)
+          : measure(recorded, logits_of(pass), std::ssize(tokens.ids), model, team);
   reader.settle(&runner);
   return summarise(
       gaps, recording.dtype() == DType::kF32 ? kExactGate : rounded_gate(architecture, gaps));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 
 #include "base/runner.h"
 #include "reloom/reloom.h"
@@ -19,14 +20,17 @@ enum class Closeness : std::uint8_t {
   kOther,
 };
 
-// Runs both models on seeded tokens that outrun their sliding windows, unless those are huge. Their
-// vocabularies must be equal.
+// Whether they take the same tokens, and give logits or scores of the same number.
+bool have_like_outputs(const Model& first, const Model& second);
+
+// Runs both models on seeded tokens that outrun their sliding windows, unless those are huge. They
+// must have like outputs.
 LogitsReport compare_logits(CheckedReader& first, CheckedReader& second, Closeness closeness,
                             Runner& runner);
 
 // `file` is safetensors, with `input_ids` and `logits`.
 LogitsReport compare_with_recorded(CheckedReader& reader, const std::filesystem::path& file,
-                                   Runner& runner);
+                                   std::optional<int64_t> pad_token, Runner& runner);
 
 // The tokens that compare_logits() uses for this model.
 Tokens default_tokens(const Model& model);

@@ -76,7 +76,8 @@ void check_logits(const ContainerTensor& logits, const Dims& ids_shape, int64_t 
 
 }  // namespace
 
-Recording::Recording(const std::filesystem::path& file, int64_t vocab) : vocab_(vocab) {
+Recording::Recording(const std::filesystem::path& file, int64_t vocab, bool scores)
+    : vocab_(vocab) {
   const Container tensors = read_safetensors(open_blob(file)).tensors;
   in_context(file.string(), [&] {
     const ContainerTensor& ids = find_tensor(tensors, "input_ids");
@@ -86,7 +87,13 @@ Recording::Recording(const std::filesystem::path& file, int64_t vocab) : vocab_(
       fail("input_ids have the shape {}, but must be [tokens] or [sequences, tokens], not empty",
            to_string(ids.shape));
     }
-    check_logits(logits_, ids.shape, vocab);
+    pooled_ = scores && logits_.shape == Dims{shape[0], vocab};
+    if (pooled_) logits_.shape = {shape[0], 1, vocab};
+    if (scores && !logits_.shape.empty() && logits_.shape.back() != vocab) {
+      fail("logits have the shape {}, but the last axis must be that of the head's {} labels",
+           to_string(logits_.shape), vocab);
+    }
+    check_logits(logits_, pooled_ ? Dims{shape[0], 1} : ids.shape, vocab);
     tokens_ = {shape[0], read_ids(ids)};
   });
 }

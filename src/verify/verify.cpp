@@ -3,9 +3,12 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/json.h"
 #include "layouts/mtp.h"
+#include "models/carried.h"
 #include "models/modules/decoder.h"
 #include "models/modules/mtp.h"
+#include "models/modules/score_head.h"
 #include "source/replicas.h"
 #include "verify/carried.h"
 #include "verify/causes.h"
@@ -56,6 +59,11 @@ Closeness closeness_of(const Diagnosis& diagnosis) {
   if (has_only(diagnosis.findings, {cause::kConfig})) return Closeness::kSame;
   const bool quantized = diagnosis.quantized && has_only(diagnosis.findings, {cause::kRounded});
   return quantized ? Closeness::kQuantized : Closeness::kOther;
+}
+
+std::optional<int64_t> pad_token(const Checkpoint& checkpoint) {
+  if (!has_score_head(checkpoint.model().settings())) return std::nullopt;
+  return optional_value<int64_t>(text_config(*checkpoint.config), "pad_token_id");
 }
 
 int64_t declared_mtp_layers(const Checkpoint& checkpoint) {
@@ -118,11 +126,19 @@ Verdict verify_pair(const Checkpoint& first, const Checkpoint& second, const Ver
   std::optional<LogitsReport> logits;
   // Otherwise a finding says why not, and fails the check.
   if (options.logits && can_run(*first.source) && can_run(*second.source) &&
-      first.model().settings()[kVocab] == second.model().settings()[kVocab]) {
+      have_like_outputs(first.model(), second.model())) {
     logits = compare_logits(first_reader, second_reader, closeness_of(diagnosis), runner);
   }
   judge_lone_mtp(first, second, diagnosis.findings);
-  return judge(std::move(diagnosis.findings), logits, options);
+  // The logits say nothing of a value head that stands beside the language model's.
+  const bool unseen =
+      has_language_head(first.model().settings()) &&
+      std::ranges::any_of(diagnosis.findings, [](const Finding& finding) {
+        return finding.parameter.starts_with("score") && finding.cause != cause::kRounded;
+      });
+  Verdict verdict = judge(std::move(diagnosis.findings), logits, options);
+  verdict.same &= !unseen;
+  return verdict;
 }
 
 Verdict verify_alone(const Checkpoint& checkpoint, const VerifyOptions& options,
@@ -139,7 +155,7 @@ Verdict verify_alone(const Checkpoint& checkpoint, const VerifyOptions& options,
   std::optional<LogitsReport> logits;
   // First, so that a wrong file does not wait for every weight to be read.
   if (options.against && can_run(*checkpoint.source)) {
-    logits = compare_with_recorded(reader, *options.against, runner);
+    logits = compare_with_recorded(reader, *options.against, pad_token(checkpoint), runner);
   }
   check_replicas(reader, runner);
   std::vector<Finding> findings = check_health(reader, runner);

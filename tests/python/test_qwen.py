@@ -238,14 +238,14 @@ def test_settings_that_no_shape_shows(built, edited, tmp_path, changes, setting,
 @pytest.mark.parametrize(
     "changes",
     [
-        {"architectures": ["Qwen3_5MoeForTokenClassification"]},
+        {"architectures": ["Qwen3_5MoeForQuestionAnswering"]},
         {"vision_config": None},
         {"text_config": {"attn_output_gate": False}},
         {"text_config": {"mtp_num_hidden_layers": 2}},
         {"text_config": {"shared_expert_intermediate_size": 0}},
         {"text_config": {"num_experts": 0}},
     ],
-    ids=["classifier", "no-tower", "no-gate", "deeper-mtp", "no-shared-expert", "no-experts"],
+    ids=["other-head", "no-tower", "no-gate", "deeper-mtp", "no-shared-expert", "no-experts"],
 )
 def test_other_forms_are_carried(built, edited, changes):
     assert reloom.open(edited(built("qwen3.5-moe").folder, **changes)).describe()["carried"]

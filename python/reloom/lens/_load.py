@@ -42,6 +42,8 @@ def load(
     # Hooked experts, and the attention of both classes, are not transformers' own code.
     model = _core.model_in(weights._core)
     model.require_family("reloom.lens")
+    if model.score_head:
+        raise Error(f"reloom.lens has no place for the model's score head, {model.score_head}")
     if not model.has_plain_layers:
         raise Error(f"reloom.lens does not know {model.class_name}'s layers; use reloom.torch.load")
     model.require_known_maths("reloom.lens", rope=True)

@@ -152,10 +152,16 @@ def _skeleton(weights: Weights, dtype: torch.dtype, layers: int | None, attentio
         _keep_layers(settings, layers)
     config = config_from(transformers.CONFIG_MAPPING[settings["model_type"]], settings)
     auto = "AutoModelForImageTextToText" if description.is_multimodal else "AutoModelForCausalLM"
-    with torch.device("meta"):
-        model = getattr(transformers, auto).from_config(
-            config, dtype=dtype, attn_implementation=attention
+    build = getattr(transformers, auto).from_config
+    if description.score_head == "score":
+        build = class_named_by(settings)._from_config
+    elif description.score_head:
+        raise Error(
+            f"transformers has no class with the head {description.score_head}. To load it as "
+            "`score`, give a config whose 'architectures' names a *ForTokenClassification"
         )
+    with torch.device("meta"):
+        model = build(config, dtype=dtype, attn_implementation=attention)
     _compute_buffers(model)
     return model
 

@@ -6,6 +6,7 @@
 #include "layouts/megatron/hybrid.h"
 #include "models/family.h"
 #include "models/modules/decoder.h"
+#include "models/modules/score_head.h"
 
 namespace reloom {
 namespace {
@@ -196,6 +197,7 @@ std::optional<Placed> megatron_placed(const Model& model, size_t parameter, Laye
 }
 
 Placed megatron_head(const Model& model) {
+  if (!has_language_head(model.settings())) return megatron_place_of(model, model.index("score"));
   Placed head =
       tied_head(model, {megatron_family(model).megatron.places, modules::decoder().megatron});
   head.parts = {model.head()};
@@ -317,7 +319,7 @@ MegatronOptions detect_megatron_options(
     return shape == nullptr || shape->empty() ? 0 : (*shape)[0];
   };
   options.embedding_rows = rows_of(embedding);
-  options.head_rows = rows_of(head);
+  if (has_language_head(model.settings())) options.head_rows = rows_of(head);
   options.tied_head_stored = model.is_tied() && options.has(options.prefix + head);
   options.layer_keys = stored_layer_keys(model, options.rootless, [&](std::string_view key) {
     return options.has(options.prefix + std::string(key));

@@ -23,6 +23,8 @@ struct StatedSettings {
 // Megatron-LM's `args`, as read_torch_object gives them.
 StatedSettings settings_from_args(const Json& args, std::string origin);
 StatedSettings settings_from_run_config(std::string_view yaml, std::string origin);
+// A TransformerConfig or a provider as JSON, which lacks the fields that hold functions.
+StatedSettings settings_from_fields(const Json& fields, std::string origin);
 
 // The families whose classes or specs the trainer names, of those that settings alone cannot tell.
 std::vector<const Family*> families_named_by_code(const std::vector<StatedSettings>& trainer);

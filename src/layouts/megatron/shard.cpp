@@ -89,6 +89,8 @@ class RankBuilder {
     if (place_.last && (!model_.is_tied() || !embeds || has_(name_of(head)))) {
       add(head);
       layout_.back().replica = model_.is_tied();
+      if (const auto bias = model_.bias_of(head.parts.front()))
+        add(megatron_place_of(model_, *bias));
     }
     return std::move(layout_);
   }

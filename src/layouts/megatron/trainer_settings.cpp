@@ -167,6 +167,11 @@ StatedSettings settings_from_run_config(std::string_view yaml, std::string origi
   return {std::move(origin), std::move(fields)};
 }
 
+StatedSettings settings_from_fields(const Json& fields, std::string origin) {
+  Json respelled = in_context(origin, [&] { return fields_of_run_config({{"model", fields}}); });
+  return {std::move(origin), std::move(respelled)};
+}
+
 std::vector<const Family*> families_named_by_code(const std::vector<StatedSettings>& trainer) {
   std::vector<const Family*> named;
   for (const Family& family : families().subspan(guessable_families().size())) {

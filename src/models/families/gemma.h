@@ -22,7 +22,7 @@ ConfigRow tower_keys(std::string_view name, std::string_view type, const Module&
 // For a row with `image_token_id`, which Gemma 3's configs spell `image_token_index`.
 ConfigRow with_image_token_index(const ConfigRow& row);
 
-// For Family::beyond. A config may be that of an encoder or a classifier, or have other towers.
+// For Family::beyond. A config may be that of an encoder, or have other towers.
 std::string beyond_gemma(const Json& config);
 std::string beyond_gemma4(const Json& config);
 

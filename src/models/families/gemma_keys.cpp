@@ -9,6 +9,7 @@
 #include "models/families/gemma.h"
 #include "models/modules/activation.h"
 #include "models/modules/layer_inputs.h"
+#include "models/modules/score_head.h"
 #include "models/modules/tower_keys.h"
 #include "models/modules/two_layer_types.h"
 
@@ -244,7 +245,7 @@ std::string beyond_gemma(const Json& config) {
   const Family& family = *find_family(required_value<std::string>(config, "model_type"));
   const Json* classes = find_value(config, "architectures");
   if (classes != nullptr && classes->is_array() && !classes->empty() &&
-      classes->front() != family.class_name) {
+      classes->front() != family.class_name && !stated_head(config).replaces()) {
     return fmt::format("the class {}", json_brief(classes->front()));
   }
   constexpr std::array kKnown = {"gemma3_text", "siglip_vision_model", "gemma4_text",

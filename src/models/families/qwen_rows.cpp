@@ -7,6 +7,7 @@
 #include "models/modules/delta_net.h"
 #include "models/modules/multimodal_rope.h"
 #include "models/modules/qwen_vision.h"
+#include "models/modules/score_head.h"
 #include "models/modules/shared_gate.h"
 #include "models/modules/tower_keys.h"
 
@@ -199,9 +200,8 @@ std::string beyond_qwen(const Json& config) {
   const Json* classes = find_value(config, "architectures");
   if (classes != nullptr && classes->is_array() && !classes->empty()) {
     const auto name = json_as<std::string>(classes->front(), "architectures");
-    // A classifier, or the model without its head.
-    if (name.ends_with("Classification") || name.ends_with("Answering") ||
-        name.ends_with("Model")) {
+    // The model without its head.
+    if (name.ends_with("Model") && !stated_head(config).replaces()) {
       return fmt::format("the class {}", json_brief(classes->front()));
     }
   }

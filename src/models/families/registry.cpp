@@ -2,6 +2,7 @@
 
 #include "base/made_once.h"
 #include "models/family.h"
+#include "models/modules/score_head.h"
 
 namespace reloom {
 namespace family {
@@ -44,7 +45,7 @@ Family qwen3_vl_moe();
 
 std::span<const Family> families() {
   return made_once([] {
-    return std::vector{
+    std::vector all{
         family::gpt_oss(),
         family::qwen3_moe(),
         family::llama(),
@@ -79,6 +80,9 @@ std::span<const Family> families() {
         family::gemma4(),
         family::mimo_v2_flash(),
     };
+    const Places score = score_head_names();
+    for (Family& each : all) each.hf.insert(each.hf.end(), score.begin(), score.end());
+    return all;
   });
 }
 

@@ -5,6 +5,7 @@
 #include "models/launch.h"
 #include "models/module.h"
 #include "models/modules/mlp.h"
+#include "models/modules/score_head.h"
 
 namespace reloom {
 namespace {
@@ -23,7 +24,8 @@ void build_decoder(const Settings& s, ModelBuilder& model) {
   }
   model.enter(Tower::kMain, kNoLayer);
   model.norm("final_norm", s[kHidden]);
-  if (!s[kTied]) model.matrix("head", s[kVocab], s[kHidden], {Use::kHead});
+  if (!s[kTied] && has_language_head(s)) model.matrix("head", s[kVocab], s[kHidden], {Use::kHead});
+  build_score_head(s, model);
 }
 
 void check_decoder(const Settings& s) {
@@ -36,6 +38,7 @@ void read_decoder_fields(const Json& /*fields*/, Settings& stated) {
 
 void write_decoder_fields(const Settings& s, Launch& launch) {
   launch.fields["normalization"] = "RMSNorm";
+  write_score_fields(s, launch);
   // slime pads --vocab-size itself.
   if (launch.flavor == MegatronFlavor::kSlime) return;
   // Megatron-LM would size the embedding by the tokenizer, which is often smaller, and crop it.
@@ -47,6 +50,15 @@ void write_decoder_fields(const Settings& s, Launch& launch) {
       s[kVocab],
       launch.flavor == MegatronFlavor::kBridge ? "set should_pad_vocab"
                                                : "round --padded-vocab-size up"));
+}
+
+Places decoder_places() {
+  Places places = score_head_in_megatron();
+  places.insert(places.begin(),
+                {{"embedding.word_embeddings.weight", "embedding", Split::kVocabulary},
+                 {"decoder.final_layernorm.weight", "final_norm"},
+                 {"output_layer.weight", "head", Split::kVocabulary}});
+  return places;
 }
 
 }  // namespace
@@ -84,16 +96,23 @@ const Module& modules::decoder() {
                 {&kVocab, "vocab_size", "--vocab-size"},
                 {nullptr, "padded_vocab_size", "--padded-vocab-size"},
                 {&kTied, "share_embeddings_and_output_weights",
-                 "--untie-embeddings-and-output-weights", Row::kNegated},
+                 "--untie-embeddings-and-output-weights", Row::kNegated | Row::kKept,
+                 has_language_head},
+                {&kLabels, "", "", Row::kOptional,
+                 [](const Settings& s) { return !has_language_head(s); }},
+                {&kScoreMean, "", "", Row::kOptional, has_score_head},
+                {&kScoreDeviation, "", "", Row::kOptional, has_score_head},
+                // Its parameters show whatever matters of these.
+                {&kScoreForm, "", "", Row::kKept, never},
+                {&kScoreBias, "", "", Row::kKept, never},
+                {&kScoreRenamed, "", "", Row::kKept, never},
                 {nullptr, "normalization", "--normalization"},
                 {&kNormEps, "layernorm_epsilon", "--norm-epsilon"},
                 {nullptr, "add_bias_linear", "--disable-bias-linear", Row::kNegated},
             },
         .read_fields = read_decoder_fields,
         .write_fields = write_decoder_fields,
-        .megatron = {{"embedding.word_embeddings.weight", "embedding", Split::kVocabulary},
-                     {"decoder.final_layernorm.weight", "final_norm"},
-                     {"output_layer.weight", "head", Split::kVocabulary}},
+        .megatron = decoder_places(),
     };
   });
 }

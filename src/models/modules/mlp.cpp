@@ -22,11 +22,20 @@ void build_mlp(const Settings& s, ModelBuilder& model) {
   model.matrix("mlp.down", s[kHidden], width, {.bias = s[kMlpBias]});
 }
 
+bool departs_from_swiglu(const Json& fields, const Settings& stated) {
+  const auto gated = optional_value<bool>(fields, "gated_linear_unit");
+  return gated &&
+         (!*gated || optional_value<double>(fields, "glu_linear_offset").value_or(0) != 0 ||
+          (stated.has(kSwiGluLimit) && !stated.has(kSiluLimit)));
+}
+
 void read_mlp_fields(const Json& fields, Settings& stated) {
   const Json* function = find_value(fields, "activation_func");
   const bool other = stated.family != nullptr && stated.family->has(modules::activation());
-  if (function == nullptr || other) return;
-  const std::string path = target_name(*function, "activation_func");
+  if (other || (function == nullptr && !departs_from_swiglu(fields, stated))) return;
+  // verl saves no functions. Quick GeGLU is then the only one that could fit.
+  const std::string path =
+      function == nullptr ? "quick_gelu" : target_name(*function, "activation_func");
   const std::string name = path.substr(path.rfind('.') + 1);
   const bool clamped = name == "quick_gelu";
   if (!clamped && name != "silu" && name != "swiglu") {

@@ -1,6 +1,7 @@
 #include "models/modules/mtp.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "base/error.h"
 #include "base/made_once.h"
@@ -11,6 +12,7 @@
 #include "models/modules/latent_attention.h"
 #include "models/modules/mlp.h"
 #include "models/modules/rope.h"
+#include "models/modules/score_head.h"
 
 namespace reloom {
 namespace {
@@ -23,7 +25,8 @@ void build_mtp(const Settings& s, ModelBuilder& model) {
   const int64_t hidden = s[kHidden];
   const auto add_copy = [&](std::string_view name, Use use, std::string_view of) {
     if (!s[kMtpVocabulary]) return;
-    const size_t original = model.index(of);
+    std::optional<size_t> original;
+    if (use != Use::kHead || has_language_head(s)) original = model.index(of);
     model.tensor(name, {s[kVocab], hidden}, use).original = original;
   };
   for (int layer = 0; layer < s[kMtpLayers]; ++layer) {
