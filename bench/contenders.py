@@ -150,6 +150,8 @@ CONTENDERS: dict[str, Callable[[Inputs], Contender]] = {
     "zero2-hf": lambda i: convert(i, i.zero("2"), "hf"),
     "cp-sync-llama": lambda i: copy(i, i.llama, flush=True),
     "zero3-hf": lambda i: convert(i, i.zero("3"), "hf"),
+    "fsdp-hf": lambda i: convert(i, i.trainer_fsdp, "hf"),
+    "merge-weights": lambda i: peer(i, "merge-weights", i.trainer_fsdp),
     "zero2-to-fp32": lambda i: zero_to_fp32(i, i.zero("2")),
     "zero3-to-fp32": lambda i: zero_to_fp32(i, i.zero("3")),
     "plan-zero": lambda i: Contender(convert(i, i.zero("hollow"), "hf", "--dry-run").command),

@@ -231,6 +231,12 @@ class Inputs:
     def llama(self) -> Path:
         return self._sample("llama", LLAMA_800M, "--dtype", "f32")
 
+    @functools.cached_property
+    def trainer_fsdp(self) -> Path:
+        folder, script = self.home / "trainer-fsdp", Path(__file__).with_name("trainer_fsdp.py")
+        run_once(Contender([sys.executable, script, self.llama, folder]))
+        return folder
+
     def zero(self, form: str) -> Path:
         folder, script = self.home / f"zero-{form}", Path(__file__).with_name("zero.py")
         if not folder.exists():

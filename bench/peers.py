@@ -70,11 +70,23 @@ def zero_to_fp32(source: Path, output: Path) -> Callable[[], None]:
     return job
 
 
+def merge_weights(source: Path, output: Path) -> Callable[[], None]:
+    """What `accelerate merge-weights` calls."""
+    from accelerate.utils import merge_fsdp_weights
+
+    def job() -> None:
+        merge_fsdp_weights(str(source / "pytorch_model_fsdp_0"), str(output))
+        os.sync()
+
+    return job
+
+
 def main(name: str, source: str, output: str) -> None:
     prepare = {
         "transformers": transformers_decode,
         "dcp": dcp_to_safetensors,
         "consolidate": consolidate,
+        "merge-weights": merge_weights,
         "zero-to-fp32": zero_to_fp32,
     }[name]
     job = prepare(Path(source), Path(output))

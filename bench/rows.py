@@ -122,6 +122,13 @@ ROWS = {
         10, "Planning Llama-3.1-405B to HF, as saved by 1,024 ZeRO-3 ranks", "plan-zero"
     ),
     "zero-plan-rss": within_memory(1024, "Its peak RSS", ["plan-zero"]),
+    "fsdp": at_most(
+        1.1, f"Trainer's FSDP from 8 ranks to HF, {_FLUSHED}", "fsdp-hf", "cp-sync-llama"
+    ),
+    "fsdp-tool": faster_by(
+        10, "The same, against `accelerate merge-weights` and `sync`", "fsdp-hf", "merge-weights"
+    ),
+    "fsdp-rss": within_memory(256, "Its peak RSS", ["fsdp-hf"]),
     "disk": at_most(None, "MXFP4 to bf16 HF, flushed, against `dd` of zeros", "mxfp4-hf", "dd"),
     "cp": at_most(1, f"{_UNFLUSHED}, against `cp`", "mxfp4-hf-unflushed", "cp-hf"),
     "transformers": faster_by(
