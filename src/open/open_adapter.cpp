@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "checkpoint/folder.h"
+#include "open/bridge_adapter.h"
 #include "open/peft_folder.h"
 
 namespace reloom {
@@ -14,7 +15,7 @@ namespace {
 using AdapterReader = std::optional<FittedAdapter> (*)(const Checkpoint& base,
                                                        const fs::path& path);
 
-constexpr auto kReaders = std::to_array<AdapterReader>({read_peft_adapter});
+constexpr auto kReaders = std::to_array<AdapterReader>({read_peft_adapter, read_bridge_adapter});
 
 }  // namespace
 
@@ -28,12 +29,8 @@ FittedAdapter open_adapter(const Checkpoint& base, const fs::path& path) {
   for (const std::string_view sign :
        {kTrackerFile, kTrainStateTrackerFile, kRunConfigFile, kDcpIndexFile}) {
     if (!is_present(path / sign)) continue;
-    fail(
-        "{} is a distributed checkpoint, not a PEFT adapter. If Megatron-Bridge trained an adapter "
-        "there, export it with "
-        "AutoBridge.from_hf_pretrained(MODEL).export_adapter_ckpt(CHECKPOINT, "
-        "FOLDER)",
-        path.string());
+    fail("{} is a distributed checkpoint, but holds no adapter of Megatron-Bridge's",
+         path.string());
   }
   fail("{} has no {}, so it is not a PEFT adapter", path.string(), kAdapterConfigFile);
 }

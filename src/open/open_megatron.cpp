@@ -11,6 +11,7 @@
 #include "models/family.h"
 #include "models/modules/decoder.h"
 #include "models/modules/score_head.h"
+#include "open/bridge_adapter.h"
 #include "open/dcp_weights.h"
 #include "open/heads.h"
 #include "open/megatron_legacy.h"
@@ -162,6 +163,7 @@ void open_torch_dist(const MegatronIteration& iteration, const Supplied& supplie
   check_format(folder);
   DcpCheckpoint dcp =
       read_dcp(folder, [](std::string_view key) { return megatron_set_aside_rule(key).empty(); });
+  refuse_bridge_adapter(folder, dcp.tensors);
   for (const std::string& key : dcp.unwanted) {
     ++checkpoint.set_aside[std::string(megatron_set_aside_rule(key))];
   }

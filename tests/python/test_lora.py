@@ -466,7 +466,7 @@ def test_faulty_tensors_are_refused(change, message, base, trained, tmp_path):
 def test_the_wrong_folder_is_named_with_the_way_out(base, trained, run, tmp_path):
     source, (adapter, _) = base("gpt-oss"), trained("gpt-oss")
     run("convert", source, tmp_path, "--to", "megatron-bridge")
-    assert "export_adapter_ckpt" in run("inspect", source, "--lora", tmp_path, code=2).stderr
+    assert "holds no adapter" in run("inspect", source, "--lora", tmp_path, code=2).stderr
     assert "not a PEFT adapter" in run("inspect", source, "--lora", source, code=2).stderr
     assert "--lora" in run("inspect", adapter, code=2).stderr
     run("convert", source, adapter, "--to", "hf", "--lora", adapter, "--overwrite", code=2)

@@ -184,3 +184,13 @@ def train_adapter(rank, out, **options):
         LiveModel(run.model).save(out / "live")
     except reloom.Error as error:
         return str(error)
+
+
+def save_adapter(rank, ids, out, peft, saves, **options):
+    """Trains one, saves it as each of `saves` asks, and gives the logits before and after."""
+    run = Run(peft=PeftConfig(dim=4, alpha=12, **peft), **options)
+    before = run.logits(ids)
+    run.train(4)
+    for name, settings in saves.items():
+        run.save(out / name, 4, **settings)
+    return before, run.logits(ids)

@@ -82,12 +82,15 @@ class _Projection(_EngineModule):
             bias = _parameter(shape[0], dtype=dtype, split=0 if axis == 0 else None)
             setattr(self, f"bias{suffix}", bias if self.use_bias else torch.empty(0, dtype=dtype))
 
+    def _gathered(self, x):
+        if self.parallel_mode != "column" or not self.sequence_parallel:
+            return x
+        shares = [torch.empty(x.shape, dtype=x.dtype) for _ in range(self.tp_size)]
+        dist.all_gather(shares, x.contiguous(), self.tp_group)
+        return torch.cat(shares)
+
     def _project(self, x):
-        if self.parallel_mode == "column" and self.sequence_parallel:
-            shares = [torch.empty(x.shape, dtype=x.dtype) for _ in range(self.tp_size)]
-            dist.all_gather(shares, x.contiguous(), self.tp_group)
-            x = torch.cat(shares)
-        y = F.linear(x, self.weight)
+        y = F.linear(self._gathered(x), self.weight)
         if self.parallel_mode == "row" and self.tp_size > 1:
             dist.all_reduce(y, group=self.tp_group)
             if self.sequence_parallel:
@@ -106,6 +109,8 @@ class Linear(_Projection):
 
 
 class LayerNormLinear(_Projection):
+    return_layernorm_output = return_layernorm_output_gathered = False  # An adapter sets these.
+
     def __init__(self, *, eps, normalization, zero_centered_gamma, **options):
         super().__init__([""], **options)
         self.eps, self.zero_centered_gamma = eps, zero_centered_gamma
@@ -116,7 +121,12 @@ class LayerNormLinear(_Projection):
 
     def forward(self, x, is_first_microbatch=None):
         weight, bias = self.layer_norm_weight, self.layer_norm_bias
-        return self._project(_normalized(x, weight, bias, self.eps, self.zero_centered_gamma))
+        x = _normalized(x, weight, bias, self.eps, self.zero_centered_gamma)
+        y = self._project(x)
+        if not self.return_layernorm_output:
+            return y
+        x = self._gathered(x) if self.return_layernorm_output_gathered else x
+        return (*y, x) if self.return_bias else (y, x)
 
 
 class GroupedLinear(_Projection):

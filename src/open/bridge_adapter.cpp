@@ -1,0 +1,118 @@
+#include "open/bridge_adapter.h"
+
+#include <algorithm>
+#include <set>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "adapters/megatron_changes.h"
+#include "adapters/megatron_matrices.h"
+#include "adapters/settings.h"
+#include "base/text.h"
+#include "checkpoint/folder.h"
+#include "containers/dcp.h"
+#include "layouts/megatron/layout.h"
+#include "layouts/megatron/settings.h"
+#include "layouts/megatron/yaml.h"
+
+namespace reloom {
+namespace {
+
+bool is_model_key(std::string_view key) { return megatron_set_aside_rule(key).empty(); }
+
+bool is_bridge_factor(std::string_view key) {
+  return key.find(kBridgeAdapter) != std::string_view::npos && key.ends_with(".linear_in.weight") &&
+         is_model_key(key);
+}
+
+// verl saves no run_config.yaml, but the model's fields and an export whose config has the alpha.
+void read_verl_settings(const SavedModel& saved, BridgeSettings& settings,
+                        std::vector<fs::path>& inputs) {
+  for (const fs::path& folder : folders_around(saved)) {
+    if (const fs::path file = folder / "transformer_config.json"; is_present(file)) {
+      settings.model = read_json_object(inputs.emplace_back(file));
+    }
+    if (const fs::path file = folder / "adapter" / kAdapterConfigFile; is_present(file)) {
+      const Json exported = read_json_object(inputs.emplace_back(file));
+      settings.alpha =
+          in_context(file.string(), [&] { return required_value<double>(exported, "lora_alpha"); });
+    }
+  }
+}
+
+void read_run_settings(const Checkpoint& base, BridgeSettings& settings) {
+  const std::string text = read_file(settings.file, 16 * kMiB);  // It lists every factor.
+  const Json run = in_context(settings.file, [&] { return parse_yaml(text); });
+  if (const Json* peft = find_value(run, "peft")) {
+    in_context(settings.file, [&] { settings.read_peft(*peft); });
+  }
+  if (find_value(run, "model") == nullptr) return;
+  Json fields = settings_from_run_config(text, settings.file).values;
+  fields.erase("peft");
+  // A file that the user wrote states only what was asked for.
+  if (fields.contains("_target_")) {
+    in_context(settings.file, [&] { check_live_settings(fields, *base.config); });
+  }
+  settings.model.update(fields);
+}
+
+BridgeSettings read_bridge_settings(const Checkpoint& base, const SavedModel& saved,
+                                    std::vector<fs::path>& inputs) {
+  BridgeSettings settings;
+  settings.file = saved.folder / kRunConfigFile;
+  read_verl_settings(saved, settings, inputs);
+  if (is_present(settings.file)) read_run_settings(base, settings);
+  if (is_present(settings.file)) inputs.emplace_back(settings.file);
+  if (settings.alpha == 0) {
+    settings.fail_unstated("peft", "alpha", "the adapter's scale depends on its alpha");
+  }
+  return settings;
+}
+
+}  // namespace
+
+bool is_bridge_adapter(const SavedModel& saved) {
+  const bool indexed =
+      saved.form == SavedModel::Form::kMegatron && is_present(saved.folder / kDcpIndexFile);
+  return indexed && std::ranges::any_of(
+                        read_dcp(saved.folder, [](std::string_view) { return false; }).unwanted,
+                        is_bridge_factor);
+}
+
+std::optional<FittedAdapter> read_bridge_adapter(const Checkpoint& base, const fs::path& path) {
+  const std::optional<SavedModel> saved = find_saved_model(path);
+  if (!saved || !is_bridge_adapter(*saved)) return std::nullopt;
+  std::ignore = base.model().family("an adapter of Megatron-Bridge's");
+  std::vector<fs::path> inputs = {saved->folder / kDcpIndexFile};
+  const BridgeSettings settings = read_bridge_settings(base, *saved, inputs);
+  Container tensors = read_dcp(saved->folder, is_model_key).tensors;
+  // Bridge saves the routers' corrections whether or not they can have moved.
+  if (optional_value<double>(settings.model, "moe_router_bias_update_rate") == 0) {
+    std::erase_if(tensors, [](const auto& entry) { return entry.first.ends_with(".expert_bias"); });
+  }
+  FittedAdapter adapter = in_context(saved->folder.string(),
+                                     [&] { return fit_bridge_adapter(base, settings, tensors); });
+  const std::vector<std::string> notes = saved->all_notes();
+  adapter.base.notes.insert(adapter.base.notes.end(), notes.begin(), notes.end());
+  adapter.folder = saved->folder;
+  std::set<std::string> files;
+  for (const auto& [key, tensor] : tensors) {
+    for (const Chunk& chunk : tensor.chunks) files.insert(chunk.blob->name());
+  }
+  adapter.inputs = std::move(inputs);
+  adapter.inputs.insert(adapter.inputs.end(), files.begin(), files.end());
+  return adapter;
+}
+
+void refuse_bridge_adapter(const fs::path& folder, const Container& tensors) {
+  if (std::ranges::none_of(tensors, is_bridge_factor, &Container::value_type::first)) return;
+  fail(
+      "{0} holds an adapter of Megatron-Bridge's, not a model. To merge it, run `reloom convert "
+      "BASE OUT --to hf --lora {1}`; to convert it, `reloom convert {1} OUT --to peft --config "
+      "BASE`",
+      folder.string(), shell_quote(folder.string()));
+}
+
+}  // namespace reloom
