@@ -57,6 +57,13 @@ def _mend_shared_outer():
     peft_utils._make_grouped_expert_sharded_tensor = functools.partial(shard, pg_collection=groups)
 
 
+def save_without_expert_axis(model):
+    """As earlier versions did."""
+    for module in model.modules():
+        if isinstance(module, peft_utils.ParallelLinearAdapter):
+            module.use_legacy_shared_expert_adapter_checkpoint = True
+
+
 def train(built, parallel, peft, root, prepare=None, **settings):
     """Saves a random adapter as a run in `root`, and gives the model's logits with it."""
     ours = None
