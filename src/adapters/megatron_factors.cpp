@@ -1,6 +1,7 @@
 #include "adapters/megatron_factors.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <exception>
 #include <mutex>

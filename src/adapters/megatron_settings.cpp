@@ -27,7 +27,6 @@ void BridgeSettings::read_peft(const Json& peft) {
         *kind);
   }
   rank = optional_value<int64_t>(peft, "dim");
-  // Its layers take an alpha of None for their rank, which need not be the same in all.
   alpha = optional_value<double>(peft, "alpha").value_or(alpha);
 }
 

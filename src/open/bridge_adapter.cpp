@@ -4,6 +4,7 @@
 #include <set>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -16,6 +17,7 @@
 #include "layouts/megatron/layout.h"
 #include "layouts/megatron/settings.h"
 #include "layouts/megatron/yaml.h"
+#include "open/skyrl_adapter.h"
 
 namespace reloom {
 namespace {
@@ -63,8 +65,10 @@ BridgeSettings read_bridge_settings(const Checkpoint& base, const SavedModel& sa
   BridgeSettings settings;
   settings.file = saved.folder / kRunConfigFile;
   read_verl_settings(saved, settings, inputs);
-  if (is_present(settings.file)) read_run_settings(base, settings);
-  if (is_present(settings.file)) inputs.emplace_back(settings.file);
+  if (is_present(settings.file)) {
+    read_run_settings(base, settings);
+    inputs.emplace_back(settings.file);
+  }
   if (settings.alpha == 0) {
     settings.fail_unstated("peft", "alpha", "the adapter's scale depends on its alpha");
   }
@@ -74,6 +78,7 @@ BridgeSettings read_bridge_settings(const Checkpoint& base, const SavedModel& sa
 }  // namespace
 
 bool is_bridge_adapter(const SavedModel& saved) {
+  if (holds_skyrl_adapter(saved.folder)) return true;
   const bool indexed =
       saved.form == SavedModel::Form::kMegatron && is_present(saved.folder / kDcpIndexFile);
   return indexed && std::ranges::any_of(
@@ -85,13 +90,11 @@ std::optional<FittedAdapter> read_bridge_adapter(const Checkpoint& base, const f
   const std::optional<SavedModel> saved = find_saved_model(path);
   if (!saved || !is_bridge_adapter(*saved)) return std::nullopt;
   std::ignore = base.model().family("an adapter of Megatron-Bridge's");
-  std::vector<fs::path> inputs = {saved->folder / kDcpIndexFile};
+  std::vector<fs::path> inputs;
   const BridgeSettings settings = read_bridge_settings(base, *saved, inputs);
-  Container tensors = read_dcp(saved->folder, is_model_key).tensors;
-  // Bridge saves the routers' corrections whether or not they can have moved.
-  if (optional_value<double>(settings.model, "moe_router_bias_update_rate") == 0) {
-    std::erase_if(tensors, [](const auto& entry) { return entry.first.ends_with(".expert_bias"); });
-  }
+  const Container tensors = holds_skyrl_adapter(saved->folder)
+                                ? join_skyrl_adapter(saved->folder, base.model())
+                                : read_dcp(saved->folder, is_model_key).tensors;
   FittedAdapter adapter = in_context(saved->folder.string(),
                                      [&] { return fit_bridge_adapter(base, settings, tensors); });
   const std::vector<std::string> notes = saved->all_notes();
@@ -107,7 +110,10 @@ std::optional<FittedAdapter> read_bridge_adapter(const Checkpoint& base, const f
 }
 
 void refuse_bridge_adapter(const fs::path& folder, const Container& tensors) {
-  if (std::ranges::none_of(tensors, is_bridge_factor, &Container::value_type::first)) return;
+  if (std::ranges::none_of(tensors, is_bridge_factor, &Container::value_type::first) &&
+      !holds_skyrl_adapter(folder)) {
+    return;
+  }
   fail(
       "{0} holds an adapter of Megatron-Bridge's, not a model. To merge it, run `reloom convert "
       "BASE OUT --to hf --lora {1}`; to convert it, `reloom convert {1} OUT --to peft --config "

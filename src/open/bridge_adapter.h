@@ -5,7 +5,8 @@
 #include "adapters/fitted_adapter.h"
 #include "open/saved_model.h"
 
-// The torch_dist checkpoints that Megatron-Bridge saves while it trains an adapter.
+// The torch_dist checkpoints that Megatron-Bridge saves while it trains an adapter, and SkyRL's
+// files of the same tensors.
 namespace reloom {
 
 // It reads the checkpoint's index.

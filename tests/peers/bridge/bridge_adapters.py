@@ -7,9 +7,10 @@ import zlib
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 from megatron.bridge.peft import utils as peft_utils
 from megatron.bridge.training import model_load_save
-from megatron.core import parallel_state
+from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 import reloom
@@ -41,7 +42,7 @@ def _randomize(model):
         weight.data.copy_(torch.randn(weight.shape, generator=generator) / 16)
     # Load balancing moves these even while the routers are frozen.
     for name, bias in model.named_buffers():
-        if name.endswith("expert_bias") and model.config.moe_router_bias_update_rate:
+        if name.endswith("expert_bias"):
             bias += torch.arange(len(bias)).cos() / 16
 
 
@@ -64,8 +65,30 @@ def save_without_expert_axis(model):
             module.use_legacy_shared_expert_adapter_checkpoint = True
 
 
+def _save_as_skyrl(model, folder):
+    """Its Megatron strategy puts all but the adapter into a distributed checkpoint."""
+    folder.mkdir(exist_ok=True)
+    dist.barrier()
+    state = dist_checkpointing.ShardedTensor.from_rank_offsets(
+        "optimizer.state", torch.zeros(1), (0, dist.get_rank(), dist.get_world_size())
+    )
+    strategy = model_load_save._CpuTorchDistSaveShardedStrategy("torch_dist", 1)
+    dist_checkpointing.save({"optimizer": state}, str(folder), strategy)
+    ranks = {
+        "tp": parallel_state.get_tensor_model_parallel_rank(),
+        "pp": parallel_state.get_pipeline_model_parallel_rank(),
+        "cp": parallel_state.get_context_parallel_rank(),
+        "dp": parallel_state.get_data_parallel_rank(),
+        "ep": parallel_state.get_expert_model_parallel_rank(),
+        "etp": parallel_state.get_expert_tensor_parallel_rank(),
+    }
+    name = "_".join(["adapter", *(f"{kind}{rank}" for kind, rank in ranks.items())])
+    tensors = {key: each.data for key, each in model.named_parameters() if ".adapter" in key}
+    torch.save({"model_state_dict": tensors}, folder / f"{name}.pt")
+
+
 def train(built, parallel, peft, root, prepare=None, **settings):
-    """Saves a random adapter as a run in `root`, and gives the model's logits with it."""
+    """Saves a random adapter as a run in `root`, and in `skyrl` beside it. Gives its logits."""
     ours = None
     if built.case.bridge_refusal:
         ours = root.with_name("base-for-megatron")
@@ -90,6 +113,7 @@ def train(built, parallel, peft, root, prepare=None, **settings):
         with_peft = functools.partial(model_load_save.ConfigContainer, peft=peft)
         with mock.patch.object(model_load_save, "ConfigContainer", with_peft):
             bridge.save(model, root)
+        _save_as_skyrl(model, root.with_name("skyrl"))
         return logits
 
     logits = bridge.on_ranks(job, parallel)[-1]

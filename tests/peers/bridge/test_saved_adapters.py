@@ -70,21 +70,47 @@ def train(built, form, ranks, root):
     return adapters.train(built, bridge.parallel_of(ranks), made, root, **settings)
 
 
+def assert_computes(model, built, logits):
+    found = family_models.logits_of(model.eval(), built.input_ids)
+    torch.testing.assert_close(found, logits, rtol=0, atol=1e-4)
+
+
 @pytest.mark.parametrize("name,form,ranks", RUNS)
 def test_merged_and_converted_compute_what_was_trained(build, name, form, ranks, tmp_path):
     built, run = build(name), tmp_path / "run"
     logits = train(built, form, ranks, run)
     assert (logits - built.logits).abs().max() > 0.1
 
-    def assert_computes_it(model):
-        found = family_models.logits_of(model.eval(), built.input_ids)
-        torch.testing.assert_close(found, logits, rtol=0, atol=1e-4)
-
     reloom.convert(built.folder, tmp_path / "merged", "hf", lora=run, fsync=False)
-    assert_computes_it(family_models.load(tmp_path / "merged"))
+    assert_computes(family_models.load(tmp_path / "merged"), built, logits)
     reloom.convert(run, tmp_path / "peft", "peft", config=built.folder, fsync=False)
     base = family_models.load(built.folder)
-    assert_computes_it(peft.PeftModel.from_pretrained(base, tmp_path / "peft"))
+    assert_computes(peft.PeftModel.from_pretrained(base, tmp_path / "peft"), built, logits)
+
+
+@pytest.mark.parametrize(
+    "name,form,ranks",
+    [
+        ("qwen3-moe", "lora", "tp2-ep2-pp2"),
+        ("qwen3-moe", "canonical-sequential", "tp2-etp2"),
+        ("qwen3-next", "lora", "tp2-ep2"),
+        ("gpt-oss-square", "each-expert", "ep2"),
+    ],
+)
+def test_skyrls_rank_files(build, name, form, ranks, tmp_path):
+    built, saved = build(name), tmp_path / "skyrl"
+    logits = train(built, form, ranks, tmp_path / "run")
+    with pytest.raises(reloom.Error, match="holds an adapter"):
+        reloom.open(saved)
+    with pytest.raises(reloom.Error, match="depends on its alpha"):
+        reloom.open(built.folder, lora=saved)
+    stated = "{peft: {alpha: 12}, model: {moe_shared_expert_overlap: false}}"
+    (saved / "run_config.yaml").write_text(stated)
+    reloom.convert(built.folder, tmp_path / "merged", "hf", lora=saved, fsync=False)
+    assert_computes(family_models.load(tmp_path / "merged"), built, logits)
+    max(saved.glob("adapter_*")).unlink()
+    with pytest.raises(reloom.Error, match="others are missing"):
+        reloom.open(built.folder, lora=saved)
 
 
 @pytest.mark.parametrize(
