@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "adapters/targets.h"
+#include "layouts/hf.h"
 #include "models/tensor_names.h"
 
 namespace reloom {
@@ -50,6 +51,14 @@ class Speller {
     const std::string block = tensor.name.substr(0, at);
     if (blocks_.insert(block).second)
       add_experts(block, first, tensor.pieces.front().along[kRow].step == 2);
+  }
+
+  // Automodel adapts it under the name of its own module.
+  void add_mtp_merge(size_t parameter) {
+    for (const std::string& name : hf_spellings(model_, parameter)) {
+      if (!name.ends_with(".eh_proj.weight")) continue;
+      add_matrix(name, module_of(name), concatenated(model_, {parameter}));
+    }
   }
 
   Layout take(const ModuleNames& unplaced) && {
@@ -116,7 +125,9 @@ Layout other_spellings(const Model& model, const Layout& usual, const ModuleName
   if (unplaced.empty()) return {};
   Speller speller(model);
   for (const StoredTensor& tensor : usual) {
-    if (!model[tensor.pieces.front().parameter].is_mtp()) speller.add(tensor);
+    const size_t first = tensor.pieces.front().parameter;
+    if (!model[first].is_mtp()) speller.add(tensor);
+    if (model[first].local_name() == "mtp.merge") speller.add_mtp_merge(first);
   }
   return std::move(speller).take(unplaced);
 }

@@ -57,6 +57,13 @@ void read_run_settings(const Checkpoint& base, BridgeSettings& settings) {
   if (fields.contains("_target_")) {
     in_context(settings.file, [&] { check_live_settings(fields, *base.config); });
   }
+  // As they were written, since those leave out what bears only on a model in memory.
+  const Json& stated = run["model"];
+  settings.model.update(stated);
+  if (const Json* inner = find_value(stated, "transformer");
+      inner != nullptr && inner->is_object()) {
+    settings.model.update(*inner);
+  }
   settings.model.update(fields);
 }
 

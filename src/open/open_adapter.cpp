@@ -15,7 +15,8 @@ namespace {
 using AdapterReader = std::optional<FittedAdapter> (*)(const Checkpoint& base,
                                                        const fs::path& path);
 
-constexpr auto kReaders = std::to_array<AdapterReader>({read_peft_adapter, read_bridge_adapter});
+// Bridge's own checkpoint comes before the export that verl puts beside it, which can be inexact.
+constexpr auto kReaders = std::to_array<AdapterReader>({read_bridge_adapter, read_peft_adapter});
 
 }  // namespace
 

@@ -70,6 +70,15 @@ std::optional<NumberInName> stage_layer_of(std::string_view name) {
   return own ? number_after(name, "decoder.layers.") : std::nullopt;
 }
 
+// A GPT model's keys keep this module's older name. A hybrid model has layers within it.
+void respell_mtp(std::string& name) {
+  constexpr std::string_view kHeld = ".mtp_model_layer.";
+  const size_t at = name.find(kHeld);
+  if (at != std::string::npos && name.find(".mtp_model_layer.layers.") == std::string::npos) {
+    name.replace(at, kHeld.size(), ".transformer_layer.");
+  }
+}
+
 class SkyJoiner {
  public:
   SkyJoiner(const fs::path& folder, const Model& model) : model_(model) {
@@ -111,6 +120,7 @@ class SkyJoiner {
           const int64_t number = firsts[static_cast<size_t>(rank.pp)] + layer->value;
           key.replace(layer->at, layer->size, std::to_string(number));
         }
+        respell_mtp(key);
         in_context("tensor " + entry.first, [&] {
           add(key, entry.second, rank, cut_axis(entry.first, entry.second, held.second));
         });

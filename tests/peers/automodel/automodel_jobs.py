@@ -189,6 +189,10 @@ def train_adapter(rank, out, **options):
 def save_adapter(rank, ids, out, peft, saves, **options):
     """Trains one, saves it as each of `saves` asks, and gives the logits before and after."""
     run = Run(peft=PeftConfig(dim=4, alpha=12, **peft), **options)
+    # It leaves DoRA's magnitudes unset in a model that it builds on the meta device.
+    for module in run.model.modules():
+        if hasattr(module, "lora_magnitude"):
+            module.lora_magnitude.data.copy_(module.weight.data.square().sum(1).sqrt())
     before = run.logits(ids)
     run.train(4)
     for name, settings in saves.items():
