@@ -17,6 +17,7 @@
 #include "layouts/megatron/layout.h"
 #include "layouts/megatron/settings.h"
 #include "layouts/megatron/yaml.h"
+#include "open/saved_model.h"
 #include "open/skyrl_adapter.h"
 
 namespace reloom {
@@ -82,8 +83,6 @@ BridgeSettings read_bridge_settings(const Checkpoint& base, const SavedModel& sa
   return settings;
 }
 
-}  // namespace
-
 bool is_bridge_adapter(const SavedModel& saved) {
   if (holds_skyrl_adapter(saved.folder)) return true;
   const bool indexed =
@@ -91,6 +90,13 @@ bool is_bridge_adapter(const SavedModel& saved) {
   return indexed && std::ranges::any_of(
                         read_dcp(saved.folder, [](std::string_view) { return false; }).unwanted,
                         is_bridge_factor);
+}
+
+}  // namespace
+
+bool holds_bridge_adapter(const fs::path& path) {
+  const std::optional<SavedModel> saved = find_saved_model(path);
+  return saved && is_bridge_adapter(*saved);
 }
 
 std::optional<FittedAdapter> read_bridge_adapter(const Checkpoint& base, const fs::path& path) {

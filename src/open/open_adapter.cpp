@@ -20,7 +20,9 @@ constexpr auto kReaders = std::to_array<AdapterReader>({read_bridge_adapter, rea
 
 }  // namespace
 
-bool holds_adapter(const fs::path& folder) { return holds_peft_adapter(folder); }
+bool holds_adapter(const fs::path& folder) {
+  return holds_bridge_adapter(folder) || holds_peft_adapter(folder);
+}
 
 FittedAdapter open_adapter(const Checkpoint& base, const fs::path& path) {
   if (!is_folder(path)) fail("{} is a file; give the adapter's folder", path.string());
