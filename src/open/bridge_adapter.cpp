@@ -105,12 +105,19 @@ std::optional<FittedAdapter> read_bridge_adapter(const Checkpoint& base, const f
   std::ignore = base.model().family("an adapter of Megatron-Bridge's");
   std::vector<fs::path> inputs;
   const BridgeSettings settings = read_bridge_settings(base, *saved, inputs);
-  const Container tensors = holds_skyrl_adapter(saved->folder)
-                                ? join_skyrl_adapter(saved->folder, base.model())
-                                : read_dcp(saved->folder, is_model_key).tensors;
+  Container tensors = holds_skyrl_adapter(saved->folder)
+                          ? join_skyrl_adapter(saved->folder, base.model())
+                          : read_dcp(saved->folder, is_model_key).tensors;
+  // A config alone need not show those layers, and transformers saves a model without them.
+  const bool drops_mtp =
+      base.model().layers(Tower::kMtp) == 0 &&
+      std::erase_if(tensors, [](const auto& entry) { return is_mtp_key(entry.first); }) > 0;
   FittedAdapter adapter = in_context(saved->folder.string(),
                                      [&] { return fit_bridge_adapter(base, settings, tensors); });
-  const std::vector<std::string> notes = saved->all_notes();
+  std::vector<std::string> notes = saved->all_notes();
+  if (drops_mtp) {
+    notes.emplace_back("the base has no multi-token prediction, so its adapters are left out");
+  }
   adapter.base.notes.insert(adapter.base.notes.end(), notes.begin(), notes.end());
   adapter.folder = saved->folder;
   std::set<std::string> files;

@@ -83,6 +83,10 @@ def test_merged_and_converted_compute_what_was_trained(build, name, form, ranks,
 
     reloom.convert(built.folder, tmp_path / "merged", "hf", lora=run, fsync=False)
     assert_computes(family_models.load(tmp_path / "merged"), built, logits)
+    if name == "nemotron-h":
+        with pytest.raises(reloom.Error, match="Mamba's out_proj"):
+            reloom.convert(run, tmp_path / "peft", "peft", config=built.folder)
+        return
     reloom.convert(run, tmp_path / "peft", "peft", config=built.folder, fsync=False)
     base = family_models.load(built.folder)
     assert_computes(peft.PeftModel.from_pretrained(base, tmp_path / "peft"), built, logits)
