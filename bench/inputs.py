@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -61,13 +62,13 @@ QWEN3_5_PERIOD: Config = {
     "num_experts": 256,
     "num_experts_per_tok": 8,
 }
-# 3.2 GB in f32.
+# 3.1 GB in f32.
 LLAMA_800M: Config = {
     "model_type": "llama",
     "hidden_size": 2048,
     "intermediate_size": 6144,
     "num_attention_heads": 32,
-    "num_key_value_heads": 16,
+    "num_key_value_heads": 8,
     "num_hidden_layers": 16,
 }
 # The released vocabularies would make a model of two layers mostly a plain copy.
@@ -229,7 +230,10 @@ class Inputs:
 
     @functools.cached_property
     def llama(self) -> Path:
-        return self._sample("llama", LLAMA_800M, "--dtype", "f32")
+        narrow, folder = self._sample("llama-bf16", LLAMA_800M), self.home / "llama"
+        self._make("convert", narrow, folder, "--to", "hf", "--dtype", "f32")
+        shutil.rmtree(narrow)
+        return folder
 
     @functools.cached_property
     def trainer_fsdp(self) -> Path:
