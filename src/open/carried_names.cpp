@@ -20,7 +20,11 @@ using NameSet = std::set<std::string, std::less<>>;
 // Names that a trainer's own model has, and no loader of Hugging Face folders.
 void refuse_trainers_own_names(const Container& container) {
   for (const auto& [name, tensor] : container) {
-    if (name != "tok_embeddings.weight" && !name.ends_with(".experts.gate_and_up_projs")) continue;
+    // torchtitan puts its own experts into transformers' models too.
+    if (name != "tok_embeddings.weight" && !name.ends_with(".experts.gate_and_up_projs") &&
+        !name.ends_with(".routed_experts.w13.weight") && !name.ends_with(".inner_experts.w1_EFD")) {
+      continue;
+    }
     fail(
         "its names, such as {}, are a trainer's own and not Hugging Face's, and only a family "
         "could translate them. Export it with that trainer",

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/text.h"
+#include "checkpoint/folder.h"
 #include "layouts/megatron/layout.h"
 #include "models/family.h"
 #include "models/module.h"
@@ -46,6 +47,23 @@ void append_rows(ContainerTensor& whole, const Container::node_type& section) {
   }
 }
 
+// Megatron gives grouped experts' weights their numbers among all ranks, but not their biases.
+void refuse_overwritten_biases(const fs::path& folder, const Container& tensors) {
+  constexpr std::string_view kModule = ".mlp.experts.linear_fc2.";
+  for (const auto& [name, tensor] : tensors) {
+    const size_t at = name.find(kModule);
+    if (at == std::string::npos) continue;
+    const std::string module = name.substr(0, at + kModule.size());
+    const std::optional<int64_t> expert = numbered(name.substr(module.size()), "weight");
+    if (!expert || !tensors.contains(module + "bias0")) continue;
+    if (tensors.contains(fmt::format("{}bias{}", module, *expert))) continue;
+    fail(
+        "{} lacks {}bias{}. In this format, expert-parallel ranks save their experts' biases under "
+        "the same names, so all but one rank's are lost; save as torch_dist",
+        folder.string(), printable(module), *expert);
+  }
+}
+
 // The one that all sources agree on, of those that state it.
 std::optional<int64_t> stated_size(std::span<const StatedSettings> trainer, std::string_view key) {
   std::optional<int64_t> size;
@@ -82,6 +100,7 @@ DcpCheckpoint read_megatron_modules(const fs::path& folder, Checkpoint& checkpoi
       fail("{} holds the tensor {} under two names", folder.string(), printable(name));
     }
   }
+  refuse_overwritten_biases(folder, tensors);
   dcp.tensors = std::move(tensors);
   return dcp;
 }
