@@ -11,7 +11,7 @@ import torch
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.distributed.fsdp import mcore_adapter_v1
 from megatron.core.distributed.fsdp.src.megatron_fsdp import megatron_fsdp
-from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer import module
 from torch.distributed import DeviceMesh
 
 from judges.megatron_ranks import Parallel
@@ -31,11 +31,19 @@ class _TorchWithOneDevice:
         return (lambda *_: torch.device("cpu")) if name == "device" else getattr(torch, name)
 
 
+def _gather(outputs, tensor, group=None, **_):
+    """gloo's takes only tensors of one size."""
+    outputs[torch.distributed.get_rank(group)].copy_(tensor)
+    for rank, output in enumerate(outputs):
+        torch.distributed.broadcast(output, group=group, group_src=rank)
+
+
 def _stand_in_for_streams():
     stream = mock.Mock()
     torch.cuda.Stream = torch.cuda.Event = torch.cuda.current_stream = lambda *_, **__: stream
     torch.cuda.stream = lambda _: contextlib.nullcontext()
     torch.Tensor.record_stream = lambda *_: None
+    torch.distributed.all_gather = _gather
     megatron_fsdp.torch = _TorchWithOneDevice()
     mcore_adapter_v1.DeviceMesh = types.SimpleNamespace(
         from_group=lambda *args, **options: DeviceMesh.from_group(
@@ -47,12 +55,11 @@ def _stand_in_for_streams():
 
 def _in_precision_wrapper(model):
     """Saving counts on its level of names. The model stays in f32."""
-    with (
-        mock.patch.object(model.config, "bf16", True),
-        mock.patch.object(model, "bfloat16") as cast,
-    ):
-        cast.return_value = model
-        wrapper = Float16Module(model.config, model)
+    uncast = mock.patch.object(
+        module, "convert_module_to_dtype_except_fp32_marked", lambda model, dtype: model
+    )
+    with mock.patch.object(model.config, "bf16", True), uncast:
+        wrapper = module.Float16Module(model.config, model)
     wrapper.float16_convertor = lambda tensor: tensor
     return wrapper
 

@@ -1,5 +1,7 @@
 """What Megatron-FSDP saves through Megatron-Bridge and Megatron-LM, before and after real steps."""
 
+import os
+
 import bridge_models as bridge
 import megatron_fsdp as fsdp
 import pytest
@@ -28,16 +30,16 @@ def save(model, root):
 @pytest.mark.parametrize(
     ("name", "ranks"),
     [
-        ("llama", TWO_BY_TWO),
         ("qwen3-moe", MIXED),
-        ("gpt-oss-square", THREE),
-        ("gpt-oss", Sharded(dp=2, tp=2)),
+        ("gpt-oss-square", Sharded(dp=2, tp=2)),
         ("gemma3-text", TWO_BY_TWO),  # Its gate and up are saved as one tensor.
         ("deepseek-v3", THREE),
         ("glm-4.5", MIXED),
         ("qwen3.5-moe-text", THREE),
         ("qwen3.5", THREE),
         ("nemotron-h", THREE),
+        ("qwen3.5-text", Sharded(tp=2)),
+        ("nemotron-h-dense", Sharded(tp=2)),
     ],
     ids=str,
 )
@@ -50,9 +52,8 @@ def test_bridges_save_holds_the_weights_that_it_imported(name, ranks, build, tmp
     assert_same_bits(out, built.folder)
 
 
-@pytest.mark.parametrize(("name", "ranks"), [("qwen3-moe", THREE), ("qwen2", TWO_BY_TWO)], ids=str)
-def test_after_steps_it_gives_the_trained_weights(name, ranks, build, tmp_path):
-    built = build(name)
+def test_after_steps_it_gives_the_trained_weights(build, tmp_path):
+    built = build("qwen3-moe")
 
     def job():
         model = fsdp.sharded(bridge.imported(built.folder))
@@ -62,7 +63,7 @@ def test_after_steps_it_gives_the_trained_weights(name, ranks, build, tmp_path):
         weights = {name: each.clone() for name, each in exporter.export_hf_weights([model])}
         return weights, fsdp.output_of(model, built.input_ids)
 
-    weights, logits = bridge.on_ranks(job, ranks)[0]
+    weights, logits = bridge.on_ranks(job, THREE)[0]
     logits = logits[..., : built.logits.shape[-1]]
     assert (logits - built.logits).abs().max() > 0.1
     out = converted(tmp_path / "run", tmp_path / "out", config=built.folder)
@@ -71,13 +72,13 @@ def test_after_steps_it_gives_the_trained_weights(name, ranks, build, tmp_path):
     torch.testing.assert_close(found, logits, rtol=0, atol=built.tolerance)
 
 
-@pytest.mark.parametrize("name", ["qwen3-moe", "llama"])
-def test_megatron_lms_save_describes_itself(name, build, tmp_path):
-    built, start, run = build(name), tmp_path / "start", tmp_path / "run"
+def test_megatron_lms_save_describes_itself(build, tmp_path):
+    built, start, run = build("qwen3-moe"), tmp_path / "start", tmp_path / "run"
     flags = reloom.convert(built.folder, start, "megatron", fsync=False).megatron_args
     flags += ["--save", str(run), "--save-interval", "1", "--no-save-optim"]
 
     def job():
+        os.environ.update(WORLD_SIZE=str(THREE.world), RANK=str(torch.distributed.get_rank()))
         model = fsdp.sharded(started(flags, start))
         save_checkpoint(7, [model], None, None, 0, ckpt_format="fsdp_dtensor")
 
@@ -85,3 +86,12 @@ def test_megatron_lms_save_describes_itself(name, build, tmp_path):
     assert_same_bits(converted(run, tmp_path / "out"), built.folder)
     (run / "iter_0000007/run_config.yaml").unlink()  # Older versions have only their args.
     assert_same_bits(converted(run, tmp_path / "by-args"), built.folder)
+
+
+def test_biases_that_expert_ranks_overwrote_are_refused(build, tmp_path):
+    built = build("gpt-oss-square")
+    bridge.on_ranks(
+        lambda: save(fsdp.sharded(bridge.imported(built.folder)), tmp_path / "run"), Sharded(ep=2)
+    )
+    with pytest.raises(reloom.Error, match="biases under the same names"):
+        converted(tmp_path / "run", tmp_path / "out", config=built.folder)

@@ -73,6 +73,8 @@ def test_a_last_save_in_safetensors(indexed, tmp_path):
 
 
 def test_a_moving_average_is_left_behind(tmp_path):
-    home = train(BY_NAME["qwen3"], THREE, tmp_path, EMA.Config(), last_save_model_only=False)
+    home = train(
+        BY_NAME["qwen3"], THREE, tmp_path, EMA.Config(decays=[0.5]), last_save_model_only=False
+    )
     _, report = assert_converts(home, home / "run", 2)
     assert any("moving average" in note for note in report.notes), report.notes

@@ -88,6 +88,15 @@ def _sum_gradients(module, factor, set_factor=FSDPModule.set_gradient_divide_fac
     module.set_force_sum_reduction_for_comms(True)
 
 
+def _exchange(outputs, inputs, group):
+    """gloo's takes only tensors of one size."""
+    sent = [None] * group.size()
+    torch.distributed.all_gather_object(sent, [each.detach().clone() for each in inputs], group)
+    for output, parts in zip(outputs, sent, strict=True):
+        output.copy_(parts[group.rank()])
+
+
+torch.distributed.all_to_all = _exchange
 attention.VarlenInnerAttention.forward = _causal_attention
 attention.FlexInnerAttention.forward = _masked_attention
 gdn.GDNKernel.forward = _delta_rule

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 from titan_models import LENGTH, VOCAB
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 from torchtitan.components.checkpointer import CheckpointManager
 from torchtitan.components.data.types import TokenizedTrainingMicrobatch
 from torchtitan.components.loss import CrossEntropyLoss
@@ -64,7 +64,7 @@ def _engine(tiny, ranks, folder, saving, ema):
         parallelism=parallelism,
         checkpointer=CheckpointManager.Config(interval=1, keep_latest_k=0, **saving),
         debug=DebugConfig(seed=0),
-        loss=loss.Config(global_vocab_size=VOCAB),
+        loss=loss.Config(global_vocab_size=model.vocab_size),
     )
     return TrainingEngine(config, model_config=model, max_num_documents=None, output_dir=folder)
 
@@ -73,13 +73,19 @@ def _engine(tiny, ranks, folder, saving, ema):
 def _randomize(model):
     """Norms and biases too, at a scale that keeps activations near 1."""
     for name, tensor in model.named_parameters():
-        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        values = torch.randn(tensor.shape, generator=generator)
-        if values.squeeze().ndim > 1 and not name.endswith("bias"):
+        # Replicas draw alike, and shards do not.
+        places = zip(tensor.device_mesh.get_coordinate(), tensor.placements, strict=True)
+        shard = [index for index, placement in places if not placement.is_replicate()]
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{name} {shard}".encode()))
+        values = torch.randn(tensor.to_local().shape, generator=generator)
+        if sum(size > 1 for size in tensor.shape) > 1 and not name.endswith("bias"):
             values /= tensor.shape[-1] ** 0.5
         else:
             values = values / 8 + (-2 if name.endswith("A_log") else name.endswith("norm.weight"))
-        tensor.copy_(distribute_tensor(values, tensor.device_mesh, tensor.placements))
+        tensor.to_local().copy_(values)
+    for name, table in model.named_buffers():
+        if name.endswith("tid2eid"):  # Each rank has drawn its own.
+            dist.broadcast(table.to_local() if isinstance(table, DTensor) else table, 0)
 
 
 def _batch(tokens, counts):
@@ -115,6 +121,9 @@ def _train(tiny, ranks, home, saving, ema):
     engine.initialize(hf_assets_path=str(home / "base"))
     _randomize(engine.model_parts[0])
     depths = 1 + len(getattr(engine.model_config, "mtp_layers", None) or [])
+    if depths > 1 and tiny.package == "deepseek_v4":  # It gives each depth no labels of its own.
+        loss = engine.loss_fn
+        engine.loss_fn = lambda out, labels, **more: loss(out, (labels, labels.roll(-1)), **more)
     counts = torch.full([depths], LENGTH * ranks.shard * ranks.replicate)
     generator = torch.Generator().manual_seed(dist.get_rank() // ranks.tp)
     for step in range(1, STEPS + 1):

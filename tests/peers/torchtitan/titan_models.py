@@ -37,8 +37,9 @@ class Tiny:
             model = getattr(flavors, self.flavor)(
                 **self.options, seq_len=LENGTH, parallelism=parallelism
             )
-        model.dim, model.vocab_size, model.local_compile_regions = HIDDEN, VOCAB, []
-        model.tok_embeddings.num_embeddings = model.lm_head.out_features = VOCAB
+        vocab = self.config.get("text_config", self.config)["vocab_size"]
+        model.dim, model.vocab_size, model.local_compile_regions = HIDDEN, vocab, []
+        model.tok_embeddings.num_embeddings = model.lm_head.out_features = vocab
         model.tok_embeddings.embedding_dim = model.lm_head.in_features = HIDDEN
         setattr(model.norm, "dim" if hasattr(model.norm, "dim") else "normalized_shape", HIDDEN)
         model.enable_weight_tying = self.config["tie_word_embeddings"]
@@ -67,6 +68,9 @@ _DECODER = {
     "tie_word_embeddings": False,
     "max_position_embeddings": 163840,
 }
+# Where the ranks do not divide a tied embedding, torchtitan's forward pass never updates its last
+# shard, so its logits are not those of its own state dict.
+_TIED = {"tie_word_embeddings": True, "vocab_size": 108}
 _HEADS = {"n_heads": 4, "n_kv_heads": 2}
 _WIDE_HEADS = _HEADS | {"head_dim": 10, "rope": {"dim": 10}}
 
@@ -216,8 +220,7 @@ TINY = [
         "llama3",
         "_debugmodel",
         {"_build_llama3_layers": _LLAMA_LAYERS | {"n_kv_heads": 4, "hidden_dim": HIDDEN}},
-        _LLAMA
-        | {"num_key_value_heads": 4, "intermediate_size": HIDDEN, "tie_word_embeddings": True},
+        _LLAMA | {"num_key_value_heads": 4, "intermediate_size": HIDDEN} | _TIED,
         _VARLEN,
     ),
     Tiny(
@@ -225,7 +228,7 @@ TINY = [
         "qwen3",
         "_debugmodel",
         {"_build_qwen3_layers": _TWO_LAYERS | _WIDE_HEADS | {"hidden_dim": 44}},
-        _QWEN3 | {"tie_word_embeddings": True},
+        _QWEN3 | _TIED,
         _VARLEN,
     ),
     Tiny(
@@ -271,13 +274,16 @@ TINY = [
         "kimi_k2_7",
         "_debugmodel",
         {
-            "_build_kimi_layers": _LATENT_LAYERS,
+            # Its clipping of q and k needs whole heads on each rank.
+            "_build_kimi_layers": _LATENT_LAYERS | {"n_heads": 3},
             "_vision_encoder_config": _TOWER
             | {"init_pos_emb_height": 4, "init_pos_emb_width": 5, "text_hidden_size": HIDDEN},
         },
         {
             "model_type": "kimi_k25",
-            "text_config": _DEEPSEEK | {"model_type": "kimi_k2", "rms_norm_eps": 1e-5},
+            "text_config": _DEEPSEEK
+            | {"model_type": "kimi_k2", "rms_norm_eps": 1e-5}
+            | {"num_attention_heads": 3, "num_key_value_heads": 3},
             "vision_config": _HF_TOWER
             | {"num_hidden_layers": 2, "num_attention_heads": 2}
             | {"pos_emb_height": 4, "pos_emb_width": 5},
@@ -296,7 +302,7 @@ TINY = [
         },
         {
             "model_type": "qwen3_5",
-            "text_config": _QWEN3_5 | {"tie_word_embeddings": True},
+            "text_config": _QWEN3_5 | _TIED,
             "vision_config": _HF_QWEN_TOWER | {"out_hidden_size": HIDDEN},
             "tie_word_embeddings": True,
         },
