@@ -10,8 +10,8 @@
 #include "adapters/targets.h"
 #include "models/place.h"
 
-// What the LoRA loaders of vLLM 0.36 and SGLang 1.0 apply. Both pass over much of the rest in
-// silence, so anything that is not listed is refused.
+// What the LoRA loaders of vLLM 0.32 to 0.36 and SGLang 1.0 apply. Both pass over much of the rest
+// in silence, so anything that is not listed is refused.
 namespace reloom {
 namespace {
 
@@ -92,6 +92,12 @@ class EngineRules {
       return "it holds a tied embedding and head as one module";
     }
     const auto has = [&](std::string_view other) { return model_->find(parameter.layer, other); };
+    if (engine_ == Loader::kVllm && name == "attention.kv_up") {
+      return "some releases absorb that into attention without its factors";
+    }
+    if (name == "attention.k" && !has("attention.v")) {
+      return "the keys are the values too in that layer, and some releases adapt only the keys";
+    }
     if (engine_ == Loader::kSglang && is_among(name, "attention.q attention.kv_down") &&
         has("attention.kv_down") && !has("attention.q_down")) {
       return "it adapts that only where the queries are latent too";
@@ -104,13 +110,9 @@ class EngineRules {
     if (engine_ == Loader::kSglang) {
       return name.starts_with("shared.") ? "start SGLang with --disable-shared-experts-fusion" : "";
     }
-    if (is_end(parameter)) {
-      return "warning: start vLLM with --enable-lora-embedding-modules where it has that flag, or "
-             "it leaves the embedding and the head unadapted";
-    }
-    return name == "attention.kv_up" ? "warning: serve this with vLLM 0.36 or later; 0.32 leaves "
-                                       "kv_b_proj unadapted as it decodes"
-                                     : "";
+    return is_end(parameter) ? "warning: start vLLM with --enable-lora-embedding-modules where it "
+                               "has that flag, or it leaves the embedding and the head unadapted"
+                             : "";
   }
 
   void add_slots(Slot slot, std::vector<Slot>& slots) const {

@@ -17,9 +17,8 @@ namespace {
 
 [[noreturn]] void refuse_change(const AdapterForm& form, const std::string& name,
                                 std::string_view reason) {
-  fail("the adapter changes {}, which {} cannot load: {}. Merge the adapter with --lora{}", name,
-       form.loader_name, reason,
-       form.loader == AdapterForm::Loader::kPeft ? "" : ", or write PEFT's form with --to peft");
+  fail("the adapter changes {}, which {} cannot load: {}. Merge the adapter with --lora", name,
+       form.loader_name, reason);
 }
 
 const Parameter& first_parameter(const LoraModule& module, const Model& model) {

@@ -9,6 +9,7 @@
 #include "adapters/adapter_tensors.h"
 #include "adapters/targets.h"
 #include "adapters/vocabulary.h"
+#include "models/family.h"
 #include "save/adapter_plan.h"
 
 // PEFT's modules_to_save, trained biases and trainable tokens.
@@ -167,6 +168,14 @@ class SavedPlanner {
 
 void plan_saved_values(const LoneAdapter& adapter, const ChangeIndex& changes, AdapterPlan& plan) {
   SavedPlanner(changes, plan).plan();
+  // PEFT only warns if it finds none of the names, as in the language model alone.
+  if (const Family* family = adapter.model().settings().family;
+      family != nullptr && !family->config_root.empty()) {
+    plan.notes.push_back(fmt::format(
+        "the names are those of the whole {}; load the base with its towers, or give the language "
+        "model's own config",
+        family->model_type));
+  }
   const int64_t tokens = count_tokens(adapter.model());
   if (tokens != count_tokens(*adapter.unadapted)) {
     plan.notes.push_back(

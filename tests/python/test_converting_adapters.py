@@ -119,6 +119,22 @@ def test_experts_with_their_own_factors_become_blocks(name, shares, base, tmp_pa
         assert_same_logits(trained, load_model(base(name)), back)
 
 
+def test_a_classifier_and_added_tokens(base, tmp_path):  # noqa: F811
+    def model():
+        torch.manual_seed(0)
+        kind = transformers.AutoModelForSequenceClassification
+        made = kind.from_pretrained(base("qwen2"), dtype=torch.float32, pad_token_id=0)
+        made.resize_token_embeddings(made.config.vocab_size + 3, mean_resizing=False)
+        return made.eval()
+
+    settings = {"task_type": "SEQ_CLS", "modules_to_save": ["embed_tokens"]}
+    trained = train(model(), tmp_path / "adapter", **settings)
+    report = reloom.convert(tmp_path / "adapter", tmp_path / "out", "peft", config=base("qwen2"))
+    assert any("resize_token_embeddings(107)" in note for note in report.notes)
+    assert_same_logits(trained, model(), tmp_path / "out")
+    assert reloom.verify(tmp_path / "adapter", tmp_path / "out", config=base("qwen2"))
+
+
 def test_a_carried_model_with_turned_matrices(tmp_path):
     torch.manual_seed(0)
     config = transformers.GPT2Config(n_embd=32, n_layer=2, n_head=4, vocab_size=104)

@@ -27,9 +27,15 @@ def trained_adapters(built, home):
     kind = built.case.model_type
     model = family_models.load(built.saved)
     routers = "" if kind in WITH_ROUTERS else r"|\.(gate|router)$"
-    settings = everything(model, skip=f"{TOWERS}|shared_expert_gate|per_layer_model{routers}")
+    settings = everything(
+        model, skip=f"{TOWERS}|shared_expert_gate|kv_b_proj|per_layer_model{routers}"
+    )
     if kind.startswith("gemma4"):  # 0.32 takes its experts in another form than later releases.
         settings |= {"target_parameters": [], "alpha_pattern": {}}
+        names = settings["target_modules"]
+        # Keys that are the values too are refused.
+        names[:] = [name for name in names if name.replace("k_proj", "v_proj") in names]
+        settings["rank_pattern"] = {}
     if kind in WITH_ENDS and not model.config.tie_word_embeddings:
         settings["target_modules"] += ["embed_tokens", "lm_head"]
     yield home / "whole", train(model, home / "whole", use_rslora=True, **settings)
