@@ -26,6 +26,7 @@ struct Slot {
   bool tied = false;          // The loader's model holds it and one other as a single tensor.
   // If any slot of a bundle has factors, the loader needs some for each.
   std::string bundle{};
+  std::string listed_as{};  // The module, if target_modules must give it another name.
 };
 
 struct AdapterForm {

@@ -159,6 +159,16 @@ class EngineRules {
   Served served_;
 };
 
+// SGLang renames these tensors as it loads them, but not target_modules.
+void list_as_sglang_holds(Slot& slot, const Parameter& parameter) {
+  const std::string parent = module_of(module_of(slot.place.name));
+  const std::string_view name = parameter.local_name();
+  if (is_among(name, "delta.q delta.k delta.v delta.z")) slot.listed_as = parent + ".in_proj_qkvz";
+  if (parameter.per_expert) {
+    slot.listed_as = fmt::format("{}.{}_proj", parent, name.substr(name.find('.') + 1));
+  }
+}
+
 // The engines go by the names of the release, but for experts that it has fused.
 std::vector<Slot> engines_slots(const LoneAdapter& adapter) {
   const auto is_fused = [&](const Slot& slot) {
@@ -195,6 +205,9 @@ AdapterForm engine_form(const LoneAdapter& adapter, Loader engine) {
     } else {
       form.other_names.push_back(slot.place.name);
     }
+  }
+  for (Slot& slot : form.slots) {
+    if (!is_vllm) list_as_sglang_holds(slot, model[slot.place.pieces.front().parameter]);
   }
   form.refusal = [rules](const Parameter& parameter) { return rules.refusal(parameter); };
   form.advice = [rules](const Parameter& parameter) { return rules.advice(parameter); };

@@ -66,7 +66,8 @@ NameSet all_names(const AdapterForm& form) {
   const auto add = [&](std::string name) {
     while (names.insert(name).second) name = module_of(name);
   };
-  for (const Slot& slot : form.slots) add(slot.place.name);
+  for (const Slot& slot : form.slots)
+    add(slot.listed_as.empty() ? slot.place.name : slot.listed_as);
   for (const std::string& name : form.other_names) add(name);
   return names;
 }
@@ -74,6 +75,7 @@ NameSet all_names(const AdapterForm& form) {
 // What target_modules, target_parameters and the patterns call it.
 std::string key_of(const LoraModule& module) {
   const Slot& slot = *module.slot;
+  if (!slot.listed_as.empty()) return slot.listed_as;
   return slot.kind == Slot::Kind::kParameter ? slot.place.name : module_of(slot.place.name);
 }
 
