@@ -15,7 +15,7 @@ from judges.lora import train
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
-# Its CPU router and kernels aside, 0.32 has no LoRA for these, or none for their experts.
+# vLLM 0.32 has no LoRA for these.
 LATER = {"kimi_k25", "mimo_v2_flash"}
 CASES = [c for c in families.first_cases(unless="not_in_vllm") if c.model_type not in LATER]
 WITH_ENDS = {"llama", "qwen3", "qwen3_moe", "mixtral", "granitemoe", "qwen3_5_text", "qwen3_5"}
