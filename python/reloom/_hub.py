@@ -47,6 +47,8 @@ def download(repository: str, revision: str, weights: bool) -> Path:
             folder = _fetch(repository, folder.name, patterns)
         if weights and not any(folder.glob("model*.safetensors*")):
             _fetch_bin(repository, folder)
+        if (folder / _ADAPTER[0]).exists() and not weights and not (folder / _ADAPTER[1]).exists():
+            _fetch(repository, folder.name, ["adapter_model.bin"])
         return folder
     except Exception as error:  # The client lets out those of its HTTP library too.
         name = repository if revision == "main" else f"{repository}@{revision}"

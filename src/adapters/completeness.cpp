@@ -4,6 +4,7 @@
 #include <set>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "base/text.h"
@@ -20,7 +21,7 @@ class Reached {
 
   void add(size_t parameter, Range experts) {
     has_experts_ |= model_[parameter].per_expert;
-    kinds_.insert(model_[parameter].local_name());
+    kinds_.emplace(model_[parameter].tower, model_[parameter].local_name());
     for (int64_t expert = experts.begin; expert < experts.end(); ++expert) {
       shares_.emplace(parameter, expert);
     }
@@ -29,7 +30,8 @@ class Reached {
   [[nodiscard]] bool has_experts() const { return has_experts_; }
   // In any layer.
   [[nodiscard]] bool has_kind(const Parameter& parameter) const {
-    return parameter.per_expert ? has_experts_ : kinds_.contains(parameter.local_name());
+    return parameter.per_expert ? has_experts_
+                                : kinds_.contains({parameter.tower, parameter.local_name()});
   }
   [[nodiscard]] bool has_all(const StoredTensor& tensor) const {
     return std::ranges::all_of(tensor.pieces, [&](const Piece& piece) {
@@ -44,7 +46,7 @@ class Reached {
  private:
   const Model& model_;
   std::set<std::pair<size_t, int64_t>> shares_;
-  std::set<std::string_view> kinds_;
+  std::set<std::pair<Tower, std::string_view>> kinds_;
   bool has_experts_ = false;
 };
 
@@ -83,6 +85,7 @@ void require_complete(const AdapterSettings& settings, const Model& model,
   Reached replaced(model);
   for (const Update& update : changes.updates) updated.add(update.parameter, update.experts);
   for (const Replacement& replacement : changes.replacements) {
+    if (replacement.frozen) continue;
     for (const Piece& piece : replacement.place.pieces) {
       replaced.add(piece.parameter, piece.region[kExpert]);
     }

@@ -32,6 +32,18 @@ Changes fit_changes(const AdapterSettings& settings, const Container& tensors,
   return changes;
 }
 
+void note_unsloths_order(const AdapterSettings& settings, Checkpoint& base) {
+  for (const auto& [leaf, order] : settings.expert_orders) {
+    if (order == ExpertOrder::kOldUnsloth && settings.targets.parameter_leaves().contains(leaf) &&
+        settings.is_grouped_by_expert(leaf, base.model().model_type())) {
+      base.notes.emplace_back(
+          "Unsloth saved this adapter with no lora_B_layout, so it is read as Unsloth reads it: "
+          "grouped_by_expert");
+      return;
+    }
+  }
+}
+
 }  // namespace
 
 FittedAdapter fit_adapter(Checkpoint base, const AdapterSettings& settings,
@@ -47,6 +59,7 @@ FittedAdapter fit_adapter(Checkpoint base, const AdapterSettings& settings,
   take_adapters_vocabulary(own, plain, base);
   Changes changes = fit_changes(own, plain, base);
   require_new_rows(*given, base.model(), changes);
+  note_unsloths_order(own, base);
   return {std::move(base), std::move(changes)};
 }
 

@@ -13,8 +13,7 @@ namespace reloom {
 
 void rename_tinkers_modules(Container& tensors, AdapterSettings& settings) {
   constexpr auto kOwnModules = std::to_array<std::string_view>(
-      {".unembed_tokens.lora_", ".experts.w2.lora_", ".in_proj_q.lora_", ".mixer.x_proj.lora_",
-       ".attn.q_proj.lora_"});
+      {".unembed_tokens.lora_", ".experts.w2.lora_", ".in_proj_q.lora_", ".mixer.x_proj.lora_"});
   for (const auto& entry : tensors) {
     settings.overstates_targets |= std::ranges::any_of(kOwnModules, [&](std::string_view module) {
       return entry.first.find(module) != std::string::npos;

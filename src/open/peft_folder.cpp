@@ -21,6 +21,8 @@
 namespace reloom {
 namespace {
 
+constexpr std::string_view kFsdpFolder = "pytorch_model_fsdp_0";
+
 // verl and SkyRL write an adapter beside the whole state of their actor.
 std::optional<fs::path> adapter_beside(const fs::path& weights) {
   const fs::path real = fs::weakly_canonical(weights);
@@ -39,6 +41,13 @@ std::optional<fs::path> find_adapter(const fs::path& path, std::vector<std::stri
   if (!is_adapter && is_present(path / kAdapterConfigFile)) return path;
   if (!saved) return std::nullopt;
   std::optional<fs::path> found = is_adapter ? saved->folder : adapter_beside(saved->folder);
+  if (!found && saved->folder.filename() == kFsdpFolder) {
+    fail(
+        "{} has no {}, and nothing else states a LoRA's alpha. Trainer leaves it out of sharded "
+        "FSDP "
+        "saves; write it there with the LoraConfig's save_pretrained",
+        saved->folder.parent_path().string(), kAdapterConfigFile);
+  }
   if (found && !saved->reason.empty()) {
     notes.push_back(
         printable(fmt::format("used the adapter {}, {}", found->string(), saved->reason)));
@@ -64,7 +73,7 @@ bool lacks_values(const Container& tensors) {
 
 // Under ZeRO-3 and FSDP, Trainer may leave the values only in the state that it resumes from.
 std::optional<Container> read_trainers_state(const fs::path& step, Checkpoint& base) {
-  std::vector<fs::path> places = {step / "pytorch_model_fsdp_0", step};
+  std::vector<fs::path> places = {step / kFsdpFolder, step};
   if (const auto pointer = read_pointer(Listing(step), false))
     places.push_back(step / pointer->target);
   for (const fs::path& place : places) {

@@ -80,7 +80,9 @@ std::string lack_of(const SavedModel& saved) {
   if (saved.form == Form::kExport) return lack_in_safetensors_folder(saved.folder);
   if (saved.form == Form::kAdapter) {
     const auto count = std::ranges::count_if(listing.names, is_adapter_file);
-    return count > 1 ? "" : "it lacks the adapter's weights";
+    const bool in_state = listing.has(kDeepSpeedPointer) ||
+                          is_present(saved.folder / "pytorch_model_fsdp_0" / kDcpIndexFile);
+    return count > 1 || in_state ? "" : "it lacks the adapter's weights";
   }
   return holds_dcp(listing) && !listing.has(kDcpIndexFile)
              ? fmt::format("it lacks {}", kDcpIndexFile)

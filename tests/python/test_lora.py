@@ -473,8 +473,13 @@ def test_the_wrong_folder_is_named_with_the_way_out(base, trained, run, tmp_path
     assert (adapter / "adapter_model.safetensors").exists()
 
 
-def test_an_adapter_by_its_hub_id(base, trained, tmp_path, monkeypatch):
+@pytest.mark.parametrize("pickled", [False, True])
+def test_an_adapter_by_its_hub_id(pickled, base, trained, tmp_path, monkeypatch):
     adapter, merged = trained("gpt-oss")
+    if pickled:
+        file = adapter / "adapter_model.safetensors"
+        torch.save(load_file(file), file.with_suffix(".bin"))
+        file.unlink()
 
     def snapshot_download(repository, *, revision, allow_patterns):
         assert (repository, revision) == ("org/adapter", "main")

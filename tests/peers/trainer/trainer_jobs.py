@@ -12,11 +12,12 @@ from pathlib import Path
 
 import accelerate
 import datasets
+import peft
 import torch
 import torch.distributed as dist
 import transformers
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
-from trainer_runs import MODELS, RANKS, RUNS, SIZES, STEPS
+from trainer_runs import ADAPTER_RUNS, MODELS, RANKS, RUNS, SIZES, STEPS
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
 from trl import SFTConfig, SFTTrainer
 
@@ -48,6 +49,20 @@ def initial_model(run):
     return model
 
 
+def model_to_train(run):
+    model = initial_model(run)
+    if not run.lora:
+        return model
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=2,
+        lora_alpha=6,
+        target_modules=["o_proj"],
+        modules_to_save=["model.norm"],
+    )
+    return peft.get_peft_model(model, config)
+
+
 def rows():
     tokens = torch.randint(SIZES["vocab_size"], (64, 8)).tolist()
     return datasets.Dataset.from_dict({"input_ids": tokens, "labels": tokens})
@@ -72,7 +87,7 @@ def train_with_trainer(run, folder):
         kind, arguments = SFTTrainer, SFTConfig
         settings |= {"loss_type": "nll"}
     trainer = kind(
-        initial_model(run),
+        model_to_train(run),
         arguments(str(folder / "run"), **settings),
         train_dataset=rows(),
         processing_class=tokenizer,
@@ -117,9 +132,11 @@ def rank_main(run, rank, store, folder):
     train = train_with_accelerate if run.trainer == "accelerate" else train_with_trainer
     live = get_model_state_dict(train(run, folder), options=StateDictOptions(full_state_dict=True))
     if rank == 0:
-        model = initial_model(run)
+        model = model_to_train(run)
         model.load_state_dict(live)
-        model.save_pretrained(folder / "expected")
+        if run.lora:
+            model.peft_config["default"].save_pretrained(folder / "lora")
+        (model.merge_and_unload() if run.lora else model).save_pretrained(folder / "expected")
     dist.barrier()
     os._exit(0)
 
@@ -127,7 +144,7 @@ def rank_main(run, rank, store, folder):
 def train(run, folder):
     model = initial_model(run)
     model.config.architectures = [type(model).__name__]
-    model.config.save_pretrained(folder / "base")
+    (model if run.lora else model.config).save_pretrained(folder / "base")
     save_tokenizer(folder / "base")
     with tempfile.TemporaryDirectory() as scratch:
         ranks = [
@@ -146,7 +163,8 @@ def train(run, folder):
 def main(output, *names):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1", HF_HUB_OFFLINE="1")
     torch.set_num_threads(1)
-    failed = [name for name in names or RUNS if not train(RUNS[name], Path(output) / name)]
+    runs = RUNS | ADAPTER_RUNS
+    failed = [name for name in names or runs if not train(runs[name], Path(output) / name)]
     sys.exit(f"these runs failed: {failed}" if failed else 0)
 
 

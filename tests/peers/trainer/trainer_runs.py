@@ -38,6 +38,7 @@ class Run:
     fsdp: dict | None = None
     final: bool = False  # The model is also saved in the root.
     compiled: bool = False
+    lora: bool = False
 
 
 RUNS = {
@@ -53,5 +54,13 @@ RUNS = {
     "accelerate-fsdp": Run("accelerate", "moe", "checkpoint_9", SHARDED),
     "accelerate-full": Run(
         "accelerate", "carried", "checkpoint_9", {"state_dict_type": "FULL_STATE_DICT"}
+    ),
+}
+ADAPTER_RUNS = {
+    "lora": Run("trainer", "tied", "checkpoint-10", lora=True),
+    "lora-trl": Run("trl", "carried", "checkpoint-10", lora=True),
+    "lora-fsdp": Run("trainer", "tied", "checkpoint-10", SHARDED, lora=True),
+    "lora-fsdp-full": Run(
+        "trainer", "moe", "checkpoint-10", {"state_dict_type": "FULL_STATE_DICT"}, lora=True
     ),
 }
