@@ -71,6 +71,20 @@ bool lacks_values(const Container& tensors) {
          });
 }
 
+// Of the frozen model, keeps what an adapter may have trained or resized. A state that has no
+// wrapped layers is the adapter alone, as PEFT would save it.
+void leave_out_frozen(Container& state) {
+  const auto is_wrapped = [](const auto& entry) {
+    return !is_adapters_own(entry.first) && entry.first.find(kLayerWrapper) != std::string::npos;
+  };
+  if (std::ranges::none_of(state, is_wrapped)) return;
+  std::erase_if(state, [](const auto& entry) {
+    const std::string name = without_layer_wrappers(entry.first);
+    return !is_adapters_own(name) && name.find(".modules_to_save.") == std::string::npos &&
+           !name.ends_with("bias") && !is_embedding_name(name) && !is_head_name(name);
+  });
+}
+
 // Under ZeRO-3 and FSDP, Trainer may leave the values only in the state that it resumes from.
 std::optional<Container> read_trainers_state(const fs::path& step, Checkpoint& base) {
   std::vector<fs::path> places = {step / kFsdpFolder, step};
@@ -86,12 +100,7 @@ std::optional<Container> read_trainers_state(const fs::path& step, Checkpoint& b
     std::optional<Container> tensors =
         form == nullptr ? read_dcp_of_carried(place, state) : form->read(listing, state);
     if (!tensors) continue;
-    // Of the frozen model, only what an adapter may have resized.
-    std::erase_if(*tensors, [](const auto& entry) {
-      const std::string name = without_layer_wrappers(entry.first);
-      return !is_adapters_own(name) && name.find(".modules_to_save.") == std::string::npos &&
-             !name.ends_with("bias") && !is_embedding_name(name) && !is_head_name(name);
-    });
+    leave_out_frozen(*tensors);
     if (std::ranges::none_of(*tensors, is_adapters_own, &Container::value_type::first)) continue;
     base.notes.push_back(printable(fmt::format(
         "the adapter's own file has no values, so they are read from {}", place.string())));
