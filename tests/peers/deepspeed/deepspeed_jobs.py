@@ -18,9 +18,11 @@ import torch.distributed as dist
 import transformers
 from accelerate import DistributedType
 from deepspeed.utils import safe_get_full_fp32_param, zero_to_fp32
-from deepspeed_runs import MODELS, OTHERS, RUNS, SIZES
+from deepspeed_runs import ADAPTER_RUNS, MODELS, OTHERS, RUNS, SIZES
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
+
+from judges.lora import with_lora
 
 STEPS = 3
 TIME_LIMIT_S = 600
@@ -105,7 +107,7 @@ def train_under_trainer(run, folder):
     rows = [
         {"input_ids": row, "labels": row} for row in torch.randint(SIZES["vocab_size"], (32, 8))
     ]
-    trainer = Trainer(model, arguments, train_dataset=rows)
+    trainer = Trainer(with_lora(model) if run.lora else model, arguments, train_dataset=rows)
     assert arguments.world_size == run.ranks
     trainer.train()
     return trainer.model_wrapped, folder / f"checkpoint-{STEPS}"
@@ -134,6 +136,13 @@ def gathered_masters(run, engine):
 def write_judges(run, live, root, folder):
     torch.save(live, folder / "live.pt")
     transformers.integrations.deepspeed.unset_hf_deepspeed_config()
+    if run.lora:
+        model = initial_model(run).bfloat16().float()
+        model.save_pretrained(folder / "base")
+        model = with_lora(model)
+        model.load_state_dict(live)
+        model.merge_and_unload().save_pretrained(folder / "expected")
+        return
     model = AutoModelForCausalLM.from_config(model_config(run))
     model.load_state_dict(live)
     model.save_pretrained(folder / "expected")
@@ -180,7 +189,7 @@ def main(output, *names):
     sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
     # It asks for fast kernels, but torch computes fp16 on any CPU.
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
-    runs = RUNS | OTHERS
+    runs = RUNS | OTHERS | ADAPTER_RUNS
     failed = [name for name in names or runs if not train(runs[name], Path(output) / name)]
     sys.exit(f"these runs failed: {failed}" if failed else 0)
 

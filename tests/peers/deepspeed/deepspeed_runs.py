@@ -50,6 +50,7 @@ class Run:
     fused: bool = False
     checkpointed: bool = False
     trainer: bool = False
+    lora: bool = False
     ranks: int = 3
     seed: int = 0
     lr: float = 1e-2
@@ -102,4 +103,8 @@ OTHERS = {
     "zero2-excluded": Run(2, "llama", frozen=FROZEN, exclude_frozen=True),
     "zero3-excluded": Run(3, "carried", frozen=FROZEN[1:], exclude_frozen=True),
     "zero3-forgotten": Run(3, "carried", forgotten=("o_proj",)),
+}
+ADAPTER_RUNS = {
+    "lora-zero2": Run(2, "tied", trainer=True, lora=True),
+    "lora-zero3": Run(3, "tied", trainer=True, lora=True),
 }

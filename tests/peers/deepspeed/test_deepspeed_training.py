@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from deepspeed_runs import RUNS
+from deepspeed_runs import ADAPTER_RUNS, RUNS
 
 import reloom
 from judges.tensors import assert_same_bits, read_tensors
@@ -86,3 +86,15 @@ def test_the_base_shows_what_a_carried_model_excluded(saves, tmp_path):
     folder = saves / "zero2-nothing-excluded"
     found = converted(folder, tmp_path / "out", config=folder / "expected", carry=True)
     assert_same_bits(found, folder / "expected")
+
+
+@pytest.mark.parametrize("name", ADAPTER_RUNS)
+def test_a_lora_runs_root_gives_pefts_merge(saves, tmp_path, name):
+    """The adapter's own file is a copy in bf16. Without it, the masters are read."""
+    run = shutil.copytree(saves / name / "run", tmp_path / "run")
+    base, expected = saves / name / "base", read_tensors(saves / name / "expected")
+    assert max((x - expected[key]).abs().max() for key, x in read_tensors(base).items()) > 1e-2
+    for tolerance in [4e-3, 1e-6]:
+        found = dict(reloom.open(base, lora=run).tensors("hf"))
+        torch.testing.assert_close(found, expected, rtol=0, atol=tolerance)
+        (run / "checkpoint-3/adapter_model.safetensors").unlink(missing_ok=True)

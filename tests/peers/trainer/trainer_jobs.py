@@ -12,7 +12,6 @@ from pathlib import Path
 
 import accelerate
 import datasets
-import peft
 import torch
 import torch.distributed as dist
 import transformers
@@ -21,6 +20,7 @@ from trainer_runs import ADAPTER_RUNS, MODELS, RANKS, RUNS, SIZES, STEPS
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
 from trl import SFTConfig, SFTTrainer
 
+from judges.lora import with_lora
 from judges.tokenizer import save_tokenizer
 
 TIME_LIMIT_S = 600
@@ -50,17 +50,7 @@ def initial_model(run):
 
 
 def model_to_train(run):
-    model = initial_model(run)
-    if not run.lora:
-        return model
-    config = peft.LoraConfig(
-        task_type="CAUSAL_LM",
-        r=2,
-        lora_alpha=6,
-        target_modules=["o_proj"],
-        modules_to_save=["model.norm"],
-    )
-    return peft.get_peft_model(model, config)
+    return with_lora(initial_model(run)) if run.lora else initial_model(run)
 
 
 def rows():

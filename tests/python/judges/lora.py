@@ -24,6 +24,18 @@ def train(model, folder, config=None, **settings):
     return adapted.eval()
 
 
+def with_lora(model):
+    """For a real trainer to train."""
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=2,
+        lora_alpha=6,
+        target_modules=["o_proj"],
+        modules_to_save=["model.norm"],
+    )
+    return peft.get_peft_model(model, config)
+
+
 def assert_merges_to(merged, source, adapter, **options):
     weights = reloom.open(source, lora=adapter, **options)
     found = dict(weights.tensors("transformers", dtype="f32"))
