@@ -255,7 +255,10 @@ class Reader {
       const bool is_new = weights.emplace(name, tensor).second;
       const bool hollow = tensor.shape == Dims{0} || tensor.shape == Dims{1};  // By the version.
       if (is_new && hollow && !std::ranges::binary_search(model_.buffers, name)) {
-        lost.push_back(name);
+        // A LoRA's frozen base comes from elsewhere.
+        const bool is_bases = model_.omits_frozen_list && name.starts_with("base_model.model.");
+        if (!is_bases) lost.push_back(name);
+        weights.erase(name);
       }
     }
     if (!lost.empty()) {

@@ -7,6 +7,7 @@
 #include "checkpoint/folder.h"
 #include "open/bridge_adapter.h"
 #include "open/peft_folder.h"
+#include "open/saved_model.h"
 
 namespace reloom {
 namespace {
@@ -28,6 +29,13 @@ FittedAdapter open_adapter(const Checkpoint& base, const fs::path& path) {
   if (!is_folder(path)) fail("{} is a file; give the adapter's folder", path.string());
   for (const AdapterReader read : kReaders) {
     if (auto adapter = read(base, path)) return std::move(*adapter);
+  }
+  if (const auto saved = find_saved_model(path);
+      saved && saved->folder.filename() == "pytorch_model_fsdp_0") {
+    fail(
+        "{} has no {}, and nothing else states a LoRA's alpha. Trainer leaves it out of sharded "
+        "saves; write it there with the LoraConfig's save_pretrained",
+        saved->folder.parent_path().string(), kAdapterConfigFile);
   }
   for (const std::string_view sign :
        {kTrackerFile, kTrainStateTrackerFile, kRunConfigFile, kDcpIndexFile}) {

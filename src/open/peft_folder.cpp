@@ -9,6 +9,7 @@
 
 #include "adapters/adapter_tensors.h"
 #include "adapters/plain_names.h"
+#include "adapters/vocabulary.h"
 #include "base/text.h"
 #include "checkpoint/folder.h"
 #include "containers/safetensors.h"
@@ -20,8 +21,6 @@
 
 namespace reloom {
 namespace {
-
-constexpr std::string_view kFsdpFolder = "pytorch_model_fsdp_0";
 
 // verl and SkyRL write an adapter beside the whole state of their actor.
 std::optional<fs::path> adapter_beside(const fs::path& weights) {
@@ -41,13 +40,6 @@ std::optional<fs::path> find_adapter(const fs::path& path, std::vector<std::stri
   if (!is_adapter && is_present(path / kAdapterConfigFile)) return path;
   if (!saved) return std::nullopt;
   std::optional<fs::path> found = is_adapter ? saved->folder : adapter_beside(saved->folder);
-  if (!found && saved->folder.filename() == kFsdpFolder) {
-    fail(
-        "{} has no {}, and nothing else states a LoRA's alpha. Trainer leaves it out of sharded "
-        "FSDP "
-        "saves; write it there with the LoraConfig's save_pretrained",
-        saved->folder.parent_path().string(), kAdapterConfigFile);
-  }
   if (found && !saved->reason.empty()) {
     notes.push_back(
         printable(fmt::format("used the adapter {}, {}", found->string(), saved->reason)));
@@ -73,21 +65,26 @@ bool lacks_values(const Container& tensors) {
 
 // Of the frozen model, keeps what an adapter may have trained or resized. A state that has no
 // wrapped layers is the adapter alone, as PEFT would save it.
-void leave_out_frozen(Container& state) {
+void leave_out_frozen(const Targets& targets, int64_t tokens, Container& state) {
   const auto is_wrapped = [](const auto& entry) {
     return !is_adapters_own(entry.first) && entry.first.find(kLayerWrapper) != std::string::npos;
   };
-  if (std::ranges::none_of(state, is_wrapped)) return;
-  std::erase_if(state, [](const auto& entry) {
+  const bool is_whole = std::ranges::any_of(state, is_wrapped);
+  std::erase_if(state, [&](const auto& entry) {
     const std::string name = without_layer_wrappers(entry.first);
-    return !is_adapters_own(name) && name.find(".modules_to_save.") == std::string::npos &&
-           !name.ends_with("bias") && !is_embedding_name(name) && !is_head_name(name);
+    if (is_adapters_own(name) || targets.saves_module(module_of(name))) return false;
+    // DeepSpeed keeps a tied head even where it excludes what is frozen.
+    const Dims& shape = entry.second.shape;
+    if (is_embedding_name(name) || is_head_name(name)) return shape.empty() || shape[0] == tokens;
+    return is_whole && !name.ends_with("bias") &&
+           name.find(".modules_to_save.") == std::string::npos;
   });
 }
 
 // Under ZeRO-3 and FSDP, Trainer may leave the values only in the state that it resumes from.
-std::optional<Container> read_trainers_state(const fs::path& step, Checkpoint& base) {
-  std::vector<fs::path> places = {step / kFsdpFolder, step};
+std::optional<Container> read_trainers_state(const fs::path& step, const Targets& targets,
+                                             Checkpoint& base) {
+  std::vector<fs::path> places = {step / "pytorch_model_fsdp_0", step};
   if (const auto pointer = read_pointer(Listing(step), false))
     places.push_back(step / pointer->target);
   for (const fs::path& place : places) {
@@ -100,7 +97,7 @@ std::optional<Container> read_trainers_state(const fs::path& step, Checkpoint& b
     std::optional<Container> tensors =
         form == nullptr ? read_dcp_of_carried(place, state) : form->read(listing, state);
     if (!tensors) continue;
-    leave_out_frozen(*tensors);
+    leave_out_frozen(targets, count_tokens(base.model()), *tensors);
     if (std::ranges::none_of(*tensors, is_adapters_own, &Container::value_type::first)) continue;
     base.notes.push_back(printable(fmt::format(
         "the adapter's own file has no values, so they are read from {}", place.string())));
@@ -129,7 +126,8 @@ std::optional<FittedAdapter> read_peft_adapter(const Checkpoint& base, const fs:
     tensors =
         origin.extension() == ".bin" ? read_torch_state_dict(blob) : read_safetensors(blob).tensors;
   }
-  if (auto state = lacks_values(tensors) ? read_trainers_state(*folder, noted) : std::nullopt) {
+  if (auto state = lacks_values(tensors) ? read_trainers_state(*folder, settings.targets, noted)
+                                         : std::nullopt) {
     tensors = std::move(*state);
     origin = *folder;
   }

@@ -13,6 +13,7 @@ import reloom
 from judges import any_model
 from judges.hf_models import LARGE_FAMILIES, MODELS, load_model, random_model
 from judges.lora import TOLERANCE, assert_merges_to, edit, edit_tensors, linear_layers, train
+from judges.marks import slow
 from judges.tensors import assert_same_bits, read_config, read_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
@@ -103,7 +104,7 @@ def test_doras_bytes_depend_on_neither_layout_nor_threads(base, tmp_path):
     assert_same_bits(dict(reloom.open(tmp_path / "out").tensors("hf")), expected)
 
 
-@pytest.mark.parametrize("module", ["embed_tokens", "lm_head"])
+@pytest.mark.parametrize("module", ["lm_head", *slow("embed_tokens")])
 def test_what_survives_of_magnitudes_alone(module, tmp_path):
     """The matrix is large enough to be sampled, and to be read in several slabs."""
     source, adapter = tmp_path / "base", tmp_path / "adapter"
