@@ -273,3 +273,15 @@ def test_logits_notice_a_head_that_is_not_the_embedding_it_is_tied_to(tmp_path):
     edit_config(tmp_path, tie_word_embeddings=True)
     with pytest.raises(reloom.Error, match="tie_word_embeddings"):
         reloom.open(tmp_path).logits(IDS)
+
+
+def test_nemo_rls_value_head_beside_the_iteration(base, value_head, tmp_path):
+    root = converted(base, tmp_path / "weights", "megatron-bridge")
+    torch.save({f"linear.{k[15:]}": v for k, v in value_head.items()}, root / "value_head.pt")
+    assert_same_bits(converted(root, tmp_path / "out", "hf"), read_tensors(base) | value_head)
+
+
+def test_a_classifier_in_memory_is_saved_with_its_head(base, tmp_path):
+    model = transformers.AutoModelForTokenClassification.from_pretrained(base, num_labels=1)
+    reloom.open(model).save(tmp_path / "out", "hf", fsync=False)
+    assert_close(scores_of(load_by_its_class(tmp_path / "out"), IDS), scores_of(model, IDS))

@@ -61,6 +61,13 @@ def open_model(wrapped: Any, carry: bool = False) -> _core.Weights:
         return _open_carried(model)
     settings = model.config.to_dict()
     settings.pop("quantization_config", None)
+    # The config still describes the head of the checkpoint that the model was loaded from.
+    settings.pop("has_value_head", None)
+    if any(
+        "Classification" in name
+        for name in [type(model).__name__, str(settings.get("architectures"))]
+    ):
+        settings["architectures"] = [type(model).__name__]
     description, state = model_of(settings), state_of(model)
     origin = getattr(getattr(model, "_reloom_weights", None), "weights", None)
     source = None if origin is None else origin._core

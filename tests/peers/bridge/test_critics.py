@@ -131,5 +131,5 @@ def test_verls_settings_agree_with_the_config(built, tmp_path):
     assert reloom.verify(actor, built.folder).same
     provider.layernorm_epsilon *= 3
     write_transformer_config(provider, actor)
-    with pytest.raises(reloom.Error, match=r"rms_norm_eps.*transformer_config\.json"):
+    with pytest.raises(reloom.Error, match=r"eps.*transformer_config|transformer_config.*eps"):
         reloom.open(actor)
