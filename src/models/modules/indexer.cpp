@@ -51,9 +51,10 @@ void read_indexer_schedule(const Json& fields, Settings& stated) {
     fail("dsa_indexer_topk_freq should be positive, not {}", schedule.period);
   }
   // Bridge's own code counts whole layers, and converts the numbers as it builds the model.
-  const bool halves =
-      find_value(fields, "layer_symbols") != nullptr &&
-      !optional_value<std::string>(fields, "_target_").value_or("").starts_with(kIndexerCode);
+  // verl saves the fields of Bridge's own provider, without its name.
+  const auto code = optional_value<std::string>(fields, "_target_");
+  const bool bridges = code ? code->starts_with(kIndexerCode) : fields.contains("hf_model_id");
+  const bool halves = find_value(fields, "layer_symbols") != nullptr && !bridges;
   const int64_t step = halves ? 2 : 1;
   const PerLayer numbered = schedule.shared(step * stated[kLayers]);
   PerLayer shared(static_cast<size_t>(stated[kLayers]));
