@@ -1,10 +1,12 @@
 #include "plan/executor.h"
 
+#include <algorithm>
 #include <chrono>
 #include <condition_variable>
 #include <deque>
 
 #include "base/team.h"
+#include "containers/striped_blob.h"
 #include "plan/output_file.h"
 #include "plan/task_builder.h"
 
@@ -15,9 +17,10 @@ using Clock = std::chrono::steady_clock;
 
 // So that the cores have work while other tasks wait for the disk.
 constexpr int kWaitingWriters = 2;
-// The most work that a kill loses, unless the source's records are huge.
+// About the work that a kill loses, unless the source is striped.
 constexpr auto kLongestRound = std::chrono::seconds(2);
-// To settle a huge record early is to read it twice, which only much work at stake is worth.
+// To settle a record early is to read it twice. For a stripe, which holds a share of the whole
+// model, only much work at stake is worth that.
 constexpr int64_t kCheapSettling = 64 * kMiB;
 constexpr auto kWorthSaving = std::chrono::seconds(60);
 // Rounds grow by this factor, from as many tasks for each worker.
@@ -48,6 +51,12 @@ class Cores {
   int free_;
 };
 
+bool is_striped(const Source& source) {
+  return std::ranges::any_of(source.chunks(), [](const SourceChunk& chunk) {
+    return dynamic_cast<const StripedBlob*>(&chunk.blob()) != nullptr;
+  });
+}
+
 // Runs tasks in rounds. Between two, nothing is being read or written, so the sources' CRCs can be
 // settled and the files flushed, and only then is the round journalled.
 class Executor {
@@ -56,6 +65,7 @@ class Executor {
       : reader_(reader),
         runner_(runner),
         journalled_(writing.journal != nullptr),
+        striped_(is_striped(reader.source())),
         cores_(runner.threads()) {
     if (writing.base != nullptr) base_ = std::make_unique<CheckedReader>(*writing.base);
     for (std::span<const Task> rest = writing.tasks; !rest.empty(); runner.poll()) {
@@ -97,8 +107,10 @@ class Executor {
   };
 
   [[nodiscard]] bool is_worth_committing() const {
-    return reader_.unsettled() <= kCheapSettling ||
-           (reader_.unsettled() <= uncommitted_ && Clock::now() - committed_at_ > kWorthSaving);
+    if (reader_.unsettled() <= kCheapSettling) return true;
+    const auto at_stake = Clock::now() - committed_at_;
+    if (!striped_) return at_stake >= kLongestRound;
+    return reader_.unsettled() <= uncommitted_ && at_stake > kWorthSaving;
   }
 
   void commit() {
@@ -161,6 +173,7 @@ class Executor {
   std::unique_ptr<CheckedReader> base_;
   Runner& runner_;
   bool journalled_;
+  bool striped_;
   Cores cores_;
   Peaks peaks_;
   std::deque<OutputFile> files_;

@@ -10,6 +10,7 @@ import subprocess
 import time
 
 import pytest
+import torch
 
 import reloom
 from judges import file_faults, folders
@@ -278,6 +279,18 @@ def test_resuming_redoes_only_unfinished_work(command, convert, kill, right, tmp
     assert "note: resumed:" in resumed.stderr
     assert 0 < resumed.written < 0.5 * whole.written
     assert_only(tmp_path, right[form])
+
+
+def test_work_is_journalled_in_the_middle_of_a_large_record(command, tmp_path):
+    source, out = tmp_path / "source", tmp_path / "work/out"
+    source.mkdir()
+    out.parent.mkdir()
+    (source / "config.json").write_text('{"model_type": "unknown"}')
+    torch.save({"table.weight": torch.zeros(1024, 24 * 1024)}, source / "pytorch_model.bin")
+    args = ["convert", source, out, "--to", "hf", "--threads", 1, "--no-fsync", *TIGHT]
+    faults = {"on": "pwrite", "kind": "kill", "at": 85, "delay": 50_000}  # After over 4 s.
+    assert file_faults.run(command, args, out.parent, **faults).returncode == -signal.SIGKILL
+    assert "note: resumed:" in file_faults.run(command, [*args, "--resume"], out.parent).stderr
 
 
 def test_resuming_with_other_resources(run, convert, kill, right, tmp_path):
