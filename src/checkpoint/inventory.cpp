@@ -250,6 +250,8 @@ Inventory take_inventory(const fs::path& folder, std::span<const fs::path> elsew
     if ((is_weights_file(name) || is_named_as_copy(name)) && taken.contains(top / name))
       return true;
     return !folder_part(name).empty() && std::ranges::any_of(elsewhere, [&](const fs::path& path) {
+      // A subfolder that the weights were read from.
+      if (is_weights_file(path.native()) && path.parent_path() / "" == top / name) return true;
       return path.native().size() > top.native().size() && lies_within(top / name, path);
     });
   };
