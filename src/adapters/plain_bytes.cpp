@@ -10,6 +10,7 @@
 #include "adapters/merge_base.h"
 #include "adapters/plain_names.h"
 #include "base/json.h"
+#include "containers/striped_blob.h"
 #include "layouts/carried.h"
 #include "models/carried.h"
 
@@ -19,7 +20,9 @@ namespace {
 bool is_plain(const ContainerTensor& tensor) {
   if (tensor.chunks.size() != 1) return false;
   const Chunk& chunk = tensor.chunks.front();
-  return chunk.framing == Chunk::Framing::kNone && chunk.strides.empty() && !chunk.checksum &&
+  const bool has_crc =
+      chunk.checksum || dynamic_cast<const StripedBlob*>(chunk.blob.get()) != nullptr;
+  return chunk.framing == Chunk::Framing::kNone && chunk.strides.empty() && !has_crc &&
          chunk.box.shape == tensor.shape;
 }
 
