@@ -105,7 +105,7 @@ class Reader {
     const Container masters = files_.optimizers.empty() ? unnamed_masters() : zero_masters();
     Container weights = placeholders ? fill_placeholders(masters) : replace_copies(masters);
     if (has_dtype(masters, DType::kF32)) widen_beside_masters(weights);
-    if (model_.lists_frozen && model_.omits_frozen_list)
+    if (model_.lists_frozen ? model_.omits_frozen_list : model_.has_emptied_module)
       checkpoint_.details[kFrozenDetail] = "excluded";
     if (model_.has_optimizer || !files_.optimizers.empty())
       checkpoint_.set_aside["trainer state"]++;

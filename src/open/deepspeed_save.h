@@ -10,7 +10,7 @@ extern const SaveForm kDeepSpeedSave;
 // False if they were deleted, as people do who keep an export, or are in a form that is not read.
 bool holds_deepspeed_masters(const Listing& listing);
 
-// Whether the save that was read says that it left out what was frozen, if anything was.
+// Whether the save that was read shows that it left out what was frozen, if anything was.
 bool excludes_frozen_tensors(const Checkpoint& checkpoint);
 
 }  // namespace reloom

@@ -13,6 +13,7 @@
 #include "containers/torch_file.h"
 #include "containers/torch_values.h"
 #include "open/deepspeed_files.h"
+#include "open/deepspeed_frozen.h"
 
 namespace reloom::deepspeed {
 namespace {
@@ -251,6 +252,7 @@ ModelStates read_model_states(const BlobPtr& blob, bool may_be_sequence_parallel
     read_names(root, states);
     states.lists_frozen = exceeds_one(entry_at(root, {"ds_config", "zero_optimization", "stage"}));
     states.omits_frozen_list = says_none(root, "frozen_param_shapes");
+    states.has_emptied_module = has_emptied_module(module, states.module);
     if (const auto steps = count_in(file, find_entry(root, "global_steps"))) {
       states.updates = *steps - count_in(file, find_entry(root, "skipped_steps")).value_or(0);
     }

@@ -40,6 +40,7 @@ struct ModelStates {
   // ZeRO-2 and 3 omit the list only if told to exclude what is frozen. The config may be a path.
   bool lists_frozen = false;
   bool omits_frozen_list = false;
+  bool has_emptied_module = false;
   std::vector<std::pair<std::string, std::string>> shared;  // From an alias to its source.
   std::optional<int64_t> updates;                           // The steps that were not skipped.
   bool has_optimizer = false;

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 import reloom
 from judges.folders import assert_refused
-from judges.tensors import assert_same_bits, read_tensors
+from judges.tensors import assert_same_bits, edit_config, read_tensors
 
 STEP = "run/global_step3"
 
@@ -241,6 +241,65 @@ def test_an_export_of_placeholders_is_refused(copy_of, refuses, carried, hollow,
     tensors |= {name: torch.empty(0) for name in tensors if name.endswith(hollow)}
     (torch.save if file.endswith(".bin") else save_file)(tensors, folder / "run" / file)
     refuses(folder, "ZeRO-3's placeholder")
+
+
+@pytest.mark.parametrize(
+    "name,frozen",
+    [
+        ("plain-bf16", "embed_tokens"),
+        ("plain-bf16", "layers.1."),
+        ("plain-bf16", "layers.0.self_attn.k_proj"),
+        ("zero1-bf16-optimizer", None),
+    ],
+)
+def test_a_carried_model_without_its_frozen_tensors_is_refused(
+    copy_of, convert, refuses, name, frozen
+):
+    folder = copy_of(name)
+    edit_config(folder / "expected", model_type="unknown")
+
+    def exclude(states):
+        for key in [key for key in states["module"] if frozen and frozen in key]:
+            del states["module"][key]
+        # Neither a wrapped name nor a numbered activation is a sign.
+        for key in ("model.layers.0._checkpoint_wrapped_module.mlp.up_proj", "projector.layers.1"):
+            states["module"]._metadata[key] = {"version": 1}
+
+    edit(folder / STEP / "mp_rank_00_model_states.pt", exclude)
+    if frozen:
+        refuses(folder, "exclude_frozen_parameters")
+    else:
+        assert_same_bits(convert(folder)[0], folder / "expected")
+
+
+def test_the_folder_that_was_read_is_not_called_left_behind(copy_of, run, tmp_path):
+    folder = copy_of("zero3")
+    shutil.copy(folder / "expected/config.json", folder / "run")
+    said = run("convert", folder / "run", tmp_path / "out", "--to", "hf", "--no-fsync").stderr
+    assert "global_step2/" in said and "global_step3/" not in said
+
+
+def test_a_flipped_bit_in_an_adapters_partition_is_found(saves, tmp_path):
+    base, step = saves / "zero3/expected", tmp_path / "adapter/global_step1"
+    step.mkdir(parents=True)
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": ["o_proj"]}
+    (step.parent / "adapter_config.json").write_text(json.dumps(config))
+    (step.parent / "latest").write_text(step.name)
+    (step.parent / "trainer_state.json").write_text(json.dumps({"global_step": 1}))
+    shapes = {
+        f"base_model.model.model.layers.{layer}.self_attn.o_proj.{factor}.default.weight": shape
+        for layer in range(2)
+        for factor, shape in (("lora_A", torch.Size([2, 8])), ("lora_B", torch.Size([8, 2])))
+    }
+    flat, file = torch.arange(64.0), step / "zero_pp_rank_0_mp_rank_00_optim_states.pt"
+    torch.save({"optimizer_state_dict": {"partition_count": 1, "fp32_flat_groups": [flat]}}, file)
+    torch.save({"module": {}, "param_shapes": [shapes]}, step / file.name.replace("optim", "model"))
+    reloom.convert(base, tmp_path / "whole", "hf", lora=step.parent, fsync=False)
+    data = bytearray(file.read_bytes())
+    data[data.index(flat.numpy().tobytes()) + 4] ^= 1
+    file.write_bytes(data)
+    with pytest.raises(reloom.Error, match="is damaged"):
+        reloom.convert(base, tmp_path / "out", "hf", lora=step.parent, fsync=False)
 
 
 def bytes_read():
