@@ -31,7 +31,13 @@ _COMPANIONS = [
     "modeling_*.py",
     "tokenization_*.py",
 ]
-_ADAPTER = ["adapter_config.json", "adapter_model.safetensors", "automodel_peft_config.json"]
+_ADAPTER = [
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "automodel_peft_config.json",
+    "value_head.safetensors",
+    "value_head.bin",
+]
 
 
 def download(repository: str, revision: str, weights: bool) -> Path:

@@ -1,7 +1,9 @@
 #include "adapters/adapter_form.h"
 
+#include <algorithm>
 #include <utility>
 
+#include "adapters/plain_names.h"
 #include "adapters/targets.h"
 #include "base/json.h"
 #include "layouts/hf.h"
@@ -22,6 +24,33 @@ Slot::Kind kind_in_transformers(const StoredTensor& tensor, const Parameter& par
 bool has_own_forward(const StoredTensor& tensor, const Parameter& parameter) {
   return (parameter.use == Use::kRouter && !tensor.name.ends_with(".proj.weight")) ||
          parameter.local_name() == "attention.out_down";
+}
+
+constexpr std::string_view kInnerModel = "model.";
+
+// Whether it was trained on AutoModel's class, as for embeddings, and its config says so.
+bool is_of_bare_model(const LoneAdapter& adapter) {
+  const Json* mapping = find_value(*adapter.config, "auto_mapping");
+  const Json* task = find_value(*adapter.config, "task_type");
+  const auto name =
+      mapping == nullptr ? std::nullopt : optional_value<std::string>(*mapping, "base_model_class");
+  if (task != nullptr ? *task != "FEATURE_EXTRACTION" : !name.value_or("").ends_with("Model")) {
+    return false;
+  }
+  const std::string root = fmt::format("{}{}", kModelWrapper, kInnerModel);
+  return std::ranges::none_of(adapter.fitted.changes.updates, [&](const Update& update) {
+    return update.rows.name.starts_with(root) ||
+           update.rows.name.find("lm_head.") != std::string::npos;
+  });
+}
+
+// That class has no head, and so nothing in it is tied.
+void keep_inner_model(std::vector<Slot>& slots) {
+  std::erase_if(slots, [](const Slot& slot) { return !slot.place.name.starts_with(kInnerModel); });
+  for (Slot& slot : slots) {
+    slot.place.name.erase(0, kInnerModel.size());
+    slot.tied = false;
+  }
 }
 
 }  // namespace
@@ -69,6 +98,7 @@ AdapterForm peft_form(const LoneAdapter& adapter) {
   const Model& model = adapter.model();
   const Targets trained(*adapter.config);
   AdapterForm form{AdapterForm::Loader::kPeft, "PEFT", family_slots(adapter, false)};
+  if (is_of_bare_model(adapter)) keep_inner_model(form.slots);
   for (Slot& slot : form.slots) {
     const Parameter& parameter = model[slot.place.pieces.front().parameter];
     if (slot.kind == Slot::Kind::kModule &&

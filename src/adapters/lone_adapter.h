@@ -20,6 +20,7 @@ struct LoneAdapter {
   std::string base_name;               // For base_model_name_or_path.
   std::string base_revision;
   Companions companions;  // Its own, and none of the base's.
+  Container value_head;   // From a file of its own, which is among those.
   // Opens the base's weights, if they are on this machine.
   std::function<std::optional<Checkpoint>()> base_weights;
 

@@ -252,9 +252,21 @@ void fit_head(Json& config, Container& container, Checkpoint& checkpoint, bool t
   });
 }
 
-void take_value_head_of(const fs::path& adapter, Checkpoint& checkpoint) {
+Container value_head_of(const fs::path& adapter, Checkpoint& checkpoint) {
   Container head;
   add_head_file(adapter, head, checkpoint);
+  // TRL's holds the head alone, under the name of a whole model.
+  const fs::path trls = adapter / "pytorch_model.bin";
+  if (!head.empty() || !is_file(trls) || fs::file_size(trls) > kMiB || is_lfs_pointer(trls)) {
+    return head;
+  }
+  head = read_head_file(trls);
+  const auto is_heads = [](const auto& entry) { return entry.first.starts_with(kTrlScoreModule); };
+  return std::ranges::all_of(head, is_heads) ? head : Container();
+}
+
+void take_value_head_of(const fs::path& adapter, Checkpoint& checkpoint) {
+  const Container head = value_head_of(adapter, checkpoint);
   if (head.empty()) return;
   in_context(adapter.string(), [&] {
     if (!has_language_head(checkpoint.model().settings())) {

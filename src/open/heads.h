@@ -24,7 +24,8 @@ std::string reason_to_carry_head(const Container& container);
 // For clean Hugging Face names, and a config that has a family. It may rename the head's tensors.
 void fit_head(Json& config, Container& container, Checkpoint& checkpoint, bool tolerant);
 
-// LLaMA-Factory saves a reward model's LoRA with the value head beside it.
+// LLaMA-Factory and TRL save a LoRA with the value head in a file beside it. Empty if it has none.
+Container value_head_of(const fs::path& adapter, Checkpoint& checkpoint);
 void take_value_head_of(const fs::path& adapter, Checkpoint& checkpoint);
 
 // The same for a Megatron model's tensors. It may be called again.

@@ -9,6 +9,7 @@
 #include <string>
 #include <utility>
 
+#include "adapters/plain_bytes.h"
 #include "adapters/settings.h"
 #include "adapters/tying.h"
 #include "base/json.h"
@@ -22,6 +23,7 @@
 #include "models/tensor_names.h"
 #include "open/adapter_files.h"
 #include "open/carrying.h"
+#include "open/heads.h"
 #include "open/open_adapter.h"
 #include "open/opening.h"
 
@@ -151,6 +153,15 @@ void take_own_companions(LoneAdapter& adapter) {
   }
 }
 
+void take_value_head(LoneAdapter& adapter) {
+  const Container head = value_head_of(adapter.fitted.folder, adapter.fitted.base);
+  if (head.empty()) return;
+  const fs::path file = head.begin()->second.chunks.front().blob->name();
+  adapter.companions[file.filename()] = open_blob(file);
+  adapter.fitted.inputs.push_back(file);
+  adapter.value_head = with_plain_bytes(head);
+}
+
 [[noreturn]] void fail_model(const fs::path& path) {
   fail(
       "{} holds a model, and no adapter. peft is a layout for adapters, and for a model vllm or "
@@ -195,6 +206,7 @@ LoneAdapter open_lone_adapter(const fs::path& path, const OpenOptions& options) 
   adapter.base_weights = weights_on_demand(supplied, base.model().is_carried());
   name_base(*options.config, supplied, adapter);
   take_own_companions(adapter);
+  take_value_head(adapter);
   return adapter;
 }
 

@@ -81,7 +81,9 @@ AdapterFile::AdapterFile(const LoneAdapter& adapter, const AdapterPlan& plan,
 
 void AdapterFile::add(Lines lines) {
   DType& dtype = lines.entry.dtype;
-  if (dtype_ && is_weight_dtype(dtype)) {
+  const bool stays_f32 = dtype == DType::kF32 && lines.saved != nullptr &&
+                         saved_values_->model()[lines.saved->pieces.front().parameter].keep_f32;
+  if (dtype_ && is_weight_dtype(dtype) && !stays_f32) {
     const bool is_zeros = lines.stack != nullptr && lines.stack->parts.empty();
     if (*dtype_ != dtype && *dtype_ != DType::kF32 && !is_zeros) ++rounded_;
     dtype = *dtype_;

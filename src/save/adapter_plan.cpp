@@ -29,7 +29,10 @@ const Parameter& first_parameter(const LoraModule& module, const Model& model) {
 void leave_out_rest(const LoneAdapter& adapter, const std::set<const Update*>& taken,
                     AdapterPlan& plan) {
   std::set<std::string> untrained;
-  bool has_mtp = false;
+  bool has_mtp =
+      std::ranges::any_of(adapter.fitted.changes.replacements, [&](const Replacement& replacement) {
+        return adapter.model()[replacement.place.pieces.front().parameter].is_mtp();
+      });
   for (const Update& update : adapter.fitted.changes.updates) {
     if (taken.contains(&update)) continue;
     const Parameter& parameter = adapter.model()[update.parameter];
@@ -45,7 +48,7 @@ void leave_out_rest(const LoneAdapter& adapter, const std::set<const Update*>& t
   }
   if (has_mtp) {
     plan.notes.push_back(
-        fmt::format("left behind: the factors of multi-token prediction, which {} does not adapt",
+        fmt::format("left behind: the changes to multi-token prediction, which {} does not adapt",
                     plan.form.loader_name));
   }
   if (!untrained.empty()) {
@@ -119,20 +122,39 @@ void level_for_engine(const Model& model, AdapterPlan& plan) {
 }
 
 // Engines apply factors and nothing else.
-void refuse_saved_values(const LoneAdapter& adapter, const AdapterPlan& plan) {
+void refuse_saved_values(const LoneAdapter& adapter, AdapterPlan& plan) {
   const Model& model = adapter.model();
   const Changes& changes = adapter.fitted.changes;
   if (count_tokens(model) != count_tokens(*adapter.unadapted)) {
     refuse_change(plan.form, "the number of tokens", "it keeps the base's");
   }
+  if (!adapter.value_head.empty()) {
+    refuse_change(plan.form, "a value head",
+                  "it takes only factors. To serve the language model alone, move the head's file "
+                  "away from the adapter");
+  }
   for (const TrainedRows& rows : changes.trained_rows) {
     refuse_change(plan.form, model[rows.parameter].name, "it has no trainable tokens");
   }
+  std::vector<std::string> unchecked;
   for (const Replacement& replacement : changes.replacements) {
     const Parameter& parameter = model[replacement.place.pieces.front().parameter];
-    if (parameter.is_mtp() || equals_base(adapter, replacement)) continue;
-    refuse_change(plan.form, parameter.name, "it takes only factors, and that is saved whole");
+    if (parameter.is_mtp()) continue;
+    const bool has_base = adapter.base_weights().has_value();
+    if (!equals_base(adapter, replacement)) {
+      refuse_change(plan.form, parameter.name,
+                    fmt::format("it takes only factors, and that is saved whole{}",
+                                has_base ? ""
+                                         : ". If it is unchanged, give --config a folder with the "
+                                           "base's weights, which show that"));
+    }
+    if (!has_base) unchecked.push_back(parameter.name);
   }
+  if (unchecked.empty()) return;
+  plan.notes.push_back(
+      fmt::format("warning: left behind: the frozen values of {}, which are taken for the base's. "
+                  "To have that checked, give --config a folder with the base's weights",
+                  list_some(unchecked)));
 }
 
 void add_advice(const Model& model, AdapterPlan& plan) {

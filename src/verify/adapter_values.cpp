@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "adapters/adapter_tensors.h"
 #include "adapters/factor_stack.h"
 #include "adapters/saved_values.h"
 #include "verify/adapters.h"
@@ -121,6 +122,7 @@ std::optional<Finding> compare_values(const Parameter& parameter, ValuesOfSide& 
                                       const Runner& runner) {
   ValueDifference difference;
   bool dtypes_differ = false;
+  bool both_save_it = false;
   for (int64_t expert = 0; expert < parameter.size[kExpert]; ++expert) {
     const Replacement* first = a.replacement(parameter, expert);
     const Replacement* second = b.replacement(parameter, expert);
@@ -130,6 +132,7 @@ std::optional<Finding> compare_values(const Parameter& parameter, ValuesOfSide& 
         any != nullptr && is_weight_dtype(any->values.dtype) ? any->values.dtype : DType::kF32;
     dtypes_differ |=
         first != nullptr && second != nullptr && first->values.dtype != second->values.dtype;
+    both_save_it |= first != nullptr && second != nullptr;
     bool is_replaced = any != nullptr;
     if (is_replaced && (first == nullptr || second == nullptr) && is_copy_of_base(*any)) {
       is_replaced = (first == nullptr ? a : b).read(parameter, expert, {0, 1}, dtype).has_value();
@@ -149,6 +152,9 @@ std::optional<Finding> compare_values(const Parameter& parameter, ValuesOfSide& 
     }
   }
   if (difference.count == 0) return std::nullopt;
+  if (parameter.is_mtp() && !both_save_it) {
+    return Finding{parameter.name, std::string(cause::kSetAside), "only one adapter changes it"};
+  }
   const std::string expert =
       parameter.size[kExpert] > 1 ? fmt::format(" of expert {}", difference.expert) : "";
   const bool rounded = dtypes_differ && difference.within_bf16;
@@ -156,6 +162,24 @@ std::optional<Finding> compare_values(const Parameter& parameter, ValuesOfSide& 
                  fmt::format("{} of the values that are saved whole differ, by up to {:.3g}, first "
                              "in row {}{}",
                              difference.count, difference.largest, difference.row, expert)};
+}
+
+std::optional<Finding> compare_value_heads(const Container& a, const Container& b) {
+  if (a.empty() != b.empty()) {
+    return Finding{
+        "score", std::string(cause::kMissing),
+        fmt::format("only the {} adapter has a value head", b.empty() ? "first" : "second")};
+  }
+  const auto flat = [](AdapterTensors::Entry entry) {
+    const int64_t length = volume(entry.second.shape);
+    entry.second.shape = {length};
+    return view_factor(entry, Packing::kVector, 1, length, 1);
+  };
+  const auto are_equal = [&](const auto& ours, const auto& theirs) {
+    return ours.first == theirs.first && have_same_share(flat(ours), 0, flat(theirs), 0);
+  };
+  if (std::ranges::equal(a, b, are_equal)) return std::nullopt;
+  return Finding{"score", std::string(cause::kChanged), "the value heads differ"};
 }
 
 }  // namespace
@@ -169,6 +193,9 @@ std::vector<Finding> compare_saved_values(const AdapterSide& a, const AdapterSid
     if (auto finding = compare_values(parameter, first, second, runner)) {
       findings.push_back(std::move(*finding));
     }
+  }
+  if (auto finding = compare_value_heads(a.adapter().value_head, b.adapter().value_head)) {
+    findings.push_back(std::move(*finding));
   }
   first.settle();
   second.settle();

@@ -29,6 +29,14 @@ Verdict verify_adapters(const LoneAdapter& a, const LoneAdapter& b, const RunOpt
   const AdapterSide first(a);
   const AdapterSide second(b);
   Verdict verdict;
+  for (const char* name : {"score", "score.bias"}) {
+    const bool in_first = a.model().find(name).has_value();
+    if (in_first == b.model().find(name).has_value()) continue;
+    verdict.findings.push_back(
+        {name, std::string(cause::kMissing),
+         fmt::format("only the {} adapter has it", in_first ? "first" : "second")});
+  }
+  if (!verdict.findings.empty()) return verdict;
   for (const Parameter& parameter : model.parameters()) {
     const Dims& ours = a.model()[first.index_of(parameter)].shape;
     const Dims& theirs = b.model()[second.index_of(parameter)].shape;

@@ -34,7 +34,7 @@ class AdapterSide {
 std::optional<Finding> compare_updates(const AdapterSide& a, const AdapterSide& b,
                                        const Model& model, size_t parameter, FactorCache& cache);
 
-// What is held in full, and trainable tokens.
+// What is held in full, trainable tokens, and a value head.
 std::vector<Finding> compare_saved_values(const AdapterSide& a, const AdapterSide& b,
                                           const Model& model, Runner& runner);
 

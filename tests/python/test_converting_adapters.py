@@ -4,15 +4,18 @@ import json
 import random
 import shutil
 
+import peft
 import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
 
 import reloom
+from judges import family_models
 from judges.adapters import ROOT, load_with_peft, read_adapter, train_experts_apart
 from judges.hf_models import MODELS, load_model, random_model
 from judges.lora import edit, edit_tensors, train
+from judges.tensors import read_tensors
 from test_lora import ATTENTION, EVERYTHING, SETTINGS, base  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
@@ -133,6 +136,81 @@ def test_a_classifier_and_added_tokens(base, tmp_path):  # noqa: F811
     assert any("resize_token_embeddings(107)" in note for note in report.notes)
     assert_same_logits(trained, model(), tmp_path / "out")
     assert reloom.verify(tmp_path / "adapter", tmp_path / "out", config=base("qwen2"))
+
+
+def test_a_classifier_differs_from_its_factors_alone(base, tmp_path):  # noqa: F811
+    folder, adapter = base("llama"), tmp_path / "adapter"
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    train(model, adapter, task_type="SEQ_CLS")
+    bare = shutil.copytree(adapter, tmp_path / "bare")
+    edit_tensors(bare, lambda tensors: tensors.pop(f"{ROOT}score.weight"))
+    edit(bare, task_type="CAUSAL_LM", modules_to_save=None)
+    assert causes(adapter, bare, folder) == causes(bare, adapter, folder) == {"score": "missing"}
+
+
+@pytest.mark.parametrize("task", ["FEATURE_EXTRACTION", None])
+@pytest.mark.parametrize("name", ["llama", "qwen3-tied"])
+@torch.no_grad()
+def test_an_adapter_of_the_bare_model_stays_one(name, task, base, tmp_path):  # noqa: F811
+    model = transformers.AutoModel.from_pretrained(base(name), dtype=torch.float32)
+    settings = {"target_modules": ["embed_tokens", "q_proj"], "modules_to_save": ["norm"]}
+    trained = train(model, tmp_path / "adapter", task_type=task, **settings)
+    out = convert(tmp_path / "adapter", "peft", base(name))
+    loader = peft.AutoPeftModelForFeatureExtraction if task else peft.AutoPeftModel
+    found = loader.from_pretrained(out, dtype=torch.float32)(input_ids=IDS).last_hidden_state
+    torch.testing.assert_close(found, trained(input_ids=IDS).last_hidden_state)
+    assert reloom.verify(tmp_path / "adapter", out, config=base(name))
+
+
+@pytest.mark.parametrize(
+    ("file", "save"), [("value_head.safetensors", save_file), ("pytorch_model.bin", torch.save)]
+)
+def test_a_value_head_goes_with_its_adapter(file, save, moe, copy):
+    width = load_model(moe[0]).config.hidden_size
+    head = {"v_head.summary.weight": torch.rand(1, width), "v_head.summary.bias": torch.rand(1)}
+    save(head, copy / file)
+    for _ in range(2):
+        out = convert(copy, "peft", moe[0], overwrite=True)
+    assert (out / file).read_bytes() == (copy / file).read_bytes()
+    assert causes(copy, out, moe[0]) == {}
+    assert causes(moe[1], out, moe[0]) == {"score": "missing"}
+    merged = dict(reloom.open(moe[0], lora=out).tensors("hf", dtype="f32"))
+    assert all(torch.equal(merged[name], values) for name, values in head.items())
+    save(head | {"v_head.summary.bias": torch.ones(1)}, out / file)
+    assert causes(copy, out, moe[0]) == {"score": "changed"}
+    with pytest.raises(reloom.Error, match="value head, which vLLM cannot load"):
+        convert(copy, "vllm", moe[0])
+
+
+def test_routers_corrections_are_never_rounded(base, tmp_path):  # noqa: F811
+    folder, adapter = base("deepseek-v3"), tmp_path / "adapter"
+    train(load_model(folder), adapter, target_modules=["o_proj"], modules_to_save=["gate"])
+    tensors = read_adapter(convert(adapter, "peft", folder, dtype="bf16"))[1]
+    wide = {name.split(".")[-1] for name, x in tensors.items() if x.dtype == torch.float32}
+    assert wide == {"e_score_correction_bias"}
+
+
+def test_saved_values_of_multi_token_prediction_are_set_aside(fixtures, tmp_path):
+    folder, adapter = fixtures / "families/qwen3_5_moe/hf", tmp_path / "adapter"
+    train(family_models.load(folder), adapter, target_modules=["q_proj"])
+    norm = read_tensors(folder)["mtp.norm.weight"]
+    edit_tensors(adapter, lambda tensors: tensors.update({f"{ROOT}mtp.norm.weight": norm + 1}))
+    report = reloom.convert(adapter, tmp_path / "out", "peft", config=folder)
+    assert any("multi-token prediction" in note for note in report.notes)
+    verdict = reloom.verify(adapter, tmp_path / "out", config=folder)
+    assert verdict and [finding.cause for finding in verdict.findings] == ["set_aside"]
+
+
+def test_a_frozen_embedding_that_an_engine_would_not_load(base, tmp_path):  # noqa: F811
+    """Spare rows may be given new values before training, and only PEFT's copy has those."""
+    model, adapter = load_model(base("llama")), tmp_path / "adapter"
+    model.get_input_embeddings().weight.data[-1] = 1
+    train(model, adapter, target_modules=["embed_tokens"])
+    with pytest.raises(reloom.Error, match=r"embedding.*saved whole"):
+        convert(adapter, "sglang", base("llama"))
+    shutil.copy(base("llama") / "config.json", tmp_path)
+    report = reloom.convert(adapter, tmp_path / "out", "sglang", config=tmp_path / "config.json")
+    assert any("the frozen values of embedding" in note for note in report.notes)
 
 
 def test_a_carried_model_with_turned_matrices(tmp_path):
