@@ -100,7 +100,8 @@ bench: package
 	cmake --build build --target kernels_bench
 	@scripts/python-env.sh bridge
 	@scripts/python-env.sh deepspeed
-	RELOOM_DEEPSPEED_PYTHON="$(call env_bin,deepspeed)/python" \
+	@scripts/python-env.sh verl
+	RELOOM_DEEPSPEED_PYTHON="$(call env_bin,deepspeed)/python" RELOOM_VERL_PYTHON="$(call env_bin,verl)/python" \
 	RELOOM_KERNELS_BENCH="$(CURDIR)/build/kernels_bench" RELOOM_BRIDGE_PYTHON="$(call env_bin,bridge)/python" \
 	    $(call python,test) bench/run.py $(BENCH_ARGS)
 

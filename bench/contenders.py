@@ -59,6 +59,13 @@ def zero_to_fp32(inputs: Inputs, source: Path) -> Contender:
     return dataclasses.replace(plain, command=[python, *plain.command[1:]])
 
 
+def verl_merger(inputs: Inputs, source: Path) -> Contender:
+    plain = peer(inputs, "verl-merger", source)
+    return dataclasses.replace(
+        plain, command=[os.environ["RELOOM_VERL_PYTHON"], *plain.command[1:]]
+    )
+
+
 def verify(inputs: Inputs, first: Path, second: Path, status: int = 0) -> Contender:
     command = [inputs.reloom, "verify", str(first), str(second)]
     return Contender(command, warm=first, also_warm=second, status=status)
@@ -148,12 +155,16 @@ CONTENDERS: dict[str, Callable[[Inputs], Contender]] = {
     "bridge-import": lambda i: bridge(i, "import", i.period),
     "bridge-export": lambda i: bridge(i, "export", i.period_megatron, i.period),
     "zero2-hf": lambda i: convert(i, i.zero("2"), "hf"),
+    "verl-hf": lambda i: convert(i, i.verl("cut"), "hf"),
     "cp-sync-llama": lambda i: copy(i, i.llama, flush=True),
     "zero3-hf": lambda i: convert(i, i.zero("3"), "hf"),
     "fsdp-hf": lambda i: convert(i, i.trainer_fsdp, "hf"),
     "merge-weights": lambda i: peer(i, "merge-weights", i.trainer_fsdp),
     "zero2-to-fp32": lambda i: zero_to_fp32(i, i.zero("2")),
     "zero3-to-fp32": lambda i: zero_to_fp32(i, i.zero("3")),
+    "verl-bf16": lambda i: convert(i, i.verl("cut"), "hf", "--dtype", "bf16"),
+    "verl-merger": lambda i: verl_merger(i, i.verl("cut")),
+    "plan-verl": lambda i: Contender(convert(i, i.verl("many"), "hf", "--dry-run").command),
     "plan-zero": lambda i: Contender(convert(i, i.zero("hollow"), "hf", "--dry-run").command),
     "bf16-hf": lambda i: convert(i, i.bf16, "hf"),
     "merge": lambda i: merge(i, i.bf16, i.adapter),

@@ -248,6 +248,13 @@ class Inputs:
             run_once(Contender([sys.executable, script, form, source, folder]))
         return folder
 
+    def verl(self, form: str) -> Path:
+        folder, script = self.home / f"verl-{form}", Path(__file__).with_name("verl_ranks.py")
+        if not folder.exists():
+            source = (1 if self._shrink else 80) if form == "many" else self.llama
+            run_once(Contender([sys.executable, script, form, source, folder]))
+        return folder
+
     def hollow_qwen(self, experts: int) -> Path:
         folder = self.home / f"hollow-{experts}"
         if not folder.exists():

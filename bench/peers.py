@@ -81,6 +81,25 @@ def merge_weights(source: Path, output: Path) -> Callable[[], None]:
     return job
 
 
+def verl_merger(source: Path, output: Path) -> Callable[[], None]:
+    """It always rounds to bf16."""
+    from verl.model_merger.base_model_merger import ModelMergerConfig
+    from verl.model_merger.fsdp_model_merger import FSDPModelMerger
+
+    def job() -> None:
+        settings = ModelMergerConfig(
+            operation="merge",
+            backend="fsdp",
+            local_dir=str(source),
+            target_dir=str(output),
+            hf_model_config_path=str(source / "huggingface"),
+        )
+        FSDPModelMerger(settings).merge_and_save()
+        os.sync()
+
+    return job
+
+
 def main(name: str, source: str, output: str) -> None:
     prepare = {
         "transformers": transformers_decode,
@@ -88,6 +107,7 @@ def main(name: str, source: str, output: str) -> None:
         "consolidate": consolidate,
         "merge-weights": merge_weights,
         "zero-to-fp32": zero_to_fp32,
+        "verl-merger": verl_merger,
     }[name]
     job = prepare(Path(source), Path(output))
     start = time.perf_counter()

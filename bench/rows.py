@@ -129,6 +129,15 @@ ROWS = {
         10, "The same, against `accelerate merge-weights` and `sync`", "fsdp-hf", "merge-weights"
     ),
     "fsdp-rss": within_memory(256, "Its peak RSS", ["fsdp-hf"]),
+    "verl": at_most(1.1, f"verl's FSDP from 8 ranks to HF, {_FLUSHED}", "verl-hf", "cp-sync-llama"),
+    "verl-tool": faster_by(
+        10, "The same to bf16, against verl's merger and `sync`", "verl-bf16", "verl-merger"
+    ),
+    "verl-rss": within_memory(256, "Peak RSS of either", ["verl-hf", "verl-bf16"]),
+    "verl-plan": within_seconds(
+        10, "Planning a Llama of 723 tensors to HF, as saved by 1,024 verl ranks", "plan-verl"
+    ),
+    "verl-plan-rss": within_memory(1024, "Its peak RSS", ["plan-verl"]),
     "disk": at_most(None, "MXFP4 to bf16 HF, flushed, against `dd` of zeros", "mxfp4-hf", "dd"),
     "cp": at_most(1, f"{_UNFLUSHED}, against `cp`", "mxfp4-hf-unflushed", "cp-hf"),
     "transformers": faster_by(

@@ -83,6 +83,15 @@ def pickle_seeds() -> Iterator[bytes]:
             yield from (archive.read(n) for n in archive.namelist() if n.endswith("/data.pkl"))
 
 
+def ranks_seeds() -> Iterator[bytes]:
+    yield from (path.read_bytes() for path in (FIXTURES / "rank-pickles").iterdir())
+    with tarfile.open(FIXTURES / "rank-files.tar.xz") as saves:
+        for member in saves:
+            if member.name.endswith("_rank_0.pt") and (file := saves.extractfile(member)):
+                with zipfile.ZipFile(file) as archive:
+                    yield archive.read(archive.namelist()[0])
+
+
 def dcp_seeds() -> Iterator[bytes]:
     for folder in ("megatron/qwen3moe_localspec_tp2_ep2", "hf/automodel-gpt-oss/dcp-ep2"):
         yield from (path.read_bytes() for path in (FIXTURES / folder).rglob(".metadata"))
@@ -126,6 +135,7 @@ SEEDS: dict[str, Callable[[], Iterator[bytes]]] = {
     "safetensors": safetensors_seeds,
     "zip": zip_seeds,
     "pickle": pickle_seeds,
+    "ranks": ranks_seeds,
     "dcp": dcp_seeds,
     "config": config_seeds,
     "deepspeed": deepspeed_seeds,

@@ -8,6 +8,7 @@
 #include "open/bridge_adapter.h"
 #include "open/peft_folder.h"
 #include "open/saved_model.h"
+#include "open/unmerged_state.h"
 
 namespace reloom {
 namespace {
@@ -16,8 +17,9 @@ namespace {
 using AdapterReader = std::optional<FittedAdapter> (*)(const Checkpoint& base,
                                                        const fs::path& path);
 
-// Bridge's own checkpoint comes before the export that verl puts beside it, which can be inexact.
-constexpr auto kReaders = std::to_array<AdapterReader>({read_bridge_adapter, read_peft_adapter});
+// A trainer's own save comes before the export beside it, which can be inexact or empty.
+constexpr auto kReaders =
+    std::to_array<AdapterReader>({read_bridge_adapter, read_state_adapter, read_peft_adapter});
 
 }  // namespace
 

@@ -18,6 +18,7 @@
 #include "open/opening.h"
 #include "open/state_names.h"
 #include "open/torch_saves.h"
+#include "open/unmerged_state.h"
 
 namespace reloom {
 namespace {
@@ -87,15 +88,6 @@ void describe_form(const SavedModel& saved, Checkpoint& checkpoint) {
       saved.form == Form::kSharded ? "sharded safetensors" : "distributed checkpoint";
 }
 
-Container read_listed(const SavedModel& saved, Checkpoint& checkpoint) {
-  const Listing listing(saved.folder);
-  if (const std::string lack = saved.listed->lack(listing); !lack.empty()) {
-    fail("{} is incomplete: {}. Its save did not finish, or a copy left files out",
-         saved.folder.string(), lack);
-  }
-  return saved.listed->read(listing, checkpoint);
-}
-
 std::optional<Container> read_state_dict(const SavedModel& saved, const StatedSettings& config,
                                          bool carried, Checkpoint& checkpoint) {
   if (!saved.file.empty()) return read_torch_save(saved.file, checkpoint);
@@ -107,6 +99,15 @@ std::optional<Container> read_state_dict(const SavedModel& saved, const StatedSe
 }
 
 }  // namespace
+
+Container read_listed(const SavedModel& saved, Checkpoint& checkpoint) {
+  const Listing listing(saved.folder);
+  if (const std::string lack = saved.listed->lack(listing); !lack.empty()) {
+    fail("{} is incomplete: {}. Its save did not finish, or a copy left files out",
+         saved.folder.string(), lack);
+  }
+  return saved.listed->read(listing, checkpoint);
+}
 
 // Automodel keeps both beside the folder of the weights, and NeMo-RL the optimizer one further up.
 void note_training_state(const SavedModel& saved, Checkpoint& checkpoint) {
@@ -148,6 +149,7 @@ std::optional<Checkpoint> open_save(const SavedModel& saved, const Supplied& sup
   }
   std::optional<Container> container = read_state_dict(saved, *config, !reason.empty(), checkpoint);
   if (!container) return std::nullopt;
+  if (saved.form == Form::kListed && saved.file.empty()) keep_frozen_model(*container, checkpoint);
   note_training_state(saved, checkpoint);
   if (saved.file.empty()) add_head_file(folder, *container, checkpoint);
   if (reason.empty()) reason = reason_to_carry_head(*container);

@@ -21,6 +21,7 @@
 #include "open/restoring_towers.h"
 #include "open/run_root.h"
 #include "open/torch_saves.h"
+#include "open/unmerged_state.h"
 
 namespace reloom {
 namespace {
@@ -140,6 +141,29 @@ Checkpoint open_folder(const fs::path& folder, const Supplied& supplied) {
     fail("{}. For the trainer's copy in 16 bits, give {}", error.what(),
          saved->rounded_copy.string());
   }
+}
+
+// The one that the user gave, or the one that was saved in the same state dict.
+std::optional<FittedAdapter> adapter_for(Checkpoint& checkpoint, const OpenOptions& options) {
+  const bool has_own = awaits_own_adapter(checkpoint);
+  if (!options.lora && !has_own) return std::nullopt;
+  checkpoint.source->require_flawless();
+  if (!options.lora) {
+    checkpoint.notes.emplace_back("the LoRA that this run trained is merged into its base");
+    std::optional<FittedAdapter> own = read_state_adapter(checkpoint, checkpoint.path);
+    if (!own) fail("{} changed while it was being opened", checkpoint.path.string());
+    return own;
+  }
+  FittedAdapter given =
+      open_adapter(checkpoint, resolve_path_or_hub_id(*options.lora, options, false));
+  if (has_own && !lies_within(fs::canonical(given.folder), fs::canonical(checkpoint.path))) {
+    fail(
+        "{} holds a LoRA of its own, which {} would replace. Convert it first to merge both, or "
+        "give "
+        "its base as the source",
+        checkpoint.path.string(), given.folder.string());
+  }
+  return given;
 }
 
 }  // namespace
@@ -281,14 +305,11 @@ Checkpoint open_checkpoint(const fs::path& path, const OpenOptions& options,
     restore_mtp(checkpoint, supplied);
   }
   fs::path adapter;
-  if (options.lora) {
-    checkpoint.source->require_flawless();
-    FittedAdapter fitted =
-        open_adapter(checkpoint, resolve_path_or_hub_id(*options.lora, options, false));
-    adapter = fitted.folder;
-    checkpoint = merge_adapter(std::move(fitted));
+  if (std::optional<FittedAdapter> fitted = adapter_for(checkpoint, options)) {
+    adapter = fitted->folder;
+    checkpoint = merge_adapter(std::move(*fitted));
     take_value_head_of(adapter, checkpoint);
-    take_adapters_tokenizer(adapter, checkpoint);
+    if (options.lora) take_adapters_tokenizer(adapter, checkpoint);
   }
   if (!named) refuse_unmerged_adapter(checkpoint, folder, adapter);
   if (const auto file = checkpoint.details.find(std::string(kValueHeadDetail));

@@ -70,6 +70,9 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
 // Face's.
 std::optional<Checkpoint> open_save(const SavedModel& saved, const Supplied& supplied);
 
+// Of a SaveForm. An unfinished one is an error.
+Container read_listed(const SavedModel& saved, Checkpoint& checkpoint);
+
 // For an export that lies in a trainer's save.
 void note_training_state(const SavedModel& saved, Checkpoint& checkpoint);
 

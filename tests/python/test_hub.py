@@ -1,19 +1,21 @@
 """Hub ids, through the hub's own client and the cache that it builds."""
 
 import hashlib
+import json
 import os
 import subprocess
 import sys
 
 import huggingface_hub
 import pytest
+import torch
 from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 
 import reloom
 from judges import folders
 from judges.hub import COMMIT, serve
 from judges.model_files import COPIES, KNOWN, OTHER, others_in, write
-from judges.tensors import assert_same_bits
+from judges.tensors import assert_same_bits, read_tensors
 from judges.tokenizer import chat_words, save_tokenizer
 
 
@@ -114,3 +116,14 @@ def test_weights_that_were_not_downloaded_are_missed(hub, name):
 def test_a_failed_download_names_the_repository_and_the_cause(hub):
     said = hub.reloom("inspect", "org/typo", code=2)
     assert "org/typo" in said and "404" in said
+
+
+def test_a_repository_with_only_bin_files(hub, tmp_path):
+    state = read_tensors(hub.remote)
+    for file in hub.remote.glob("model*"):
+        file.unlink()
+    torch.save(state, hub.remote / "pytorch_model-00001-of-00001.bin")
+    homes = dict.fromkeys(state, "pytorch_model-00001-of-00001.bin")
+    (hub.remote / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": homes}))
+    hub.reloom("convert", "org/model", tmp_path / "out", "--to", "hf")
+    assert_same_bits(tmp_path / "out", state)
