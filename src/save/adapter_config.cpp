@@ -162,6 +162,33 @@ Json task_of(const LoneAdapter& adapter) {
   return name.find("ForTokenClassification") != std::string::npos ? "TOKEN_CLS" : "CAUSAL_LM";
 }
 
+// AutoPeftModel takes the class from the task, or else from auto_mapping. It only warns if that
+// class has none of the adapter's names.
+void add_class(const LoneAdapter& adapter, const AdapterPlan& plan, Json& config) {
+  const Json* classes = find_value(*adapter.fitted.base.config, "architectures");
+  const auto is_inner = [](const Slot& slot) { return slot.place.name.starts_with("model."); };
+  const bool is_bases = plan.form.loader == AdapterForm::Loader::kPeft &&
+                        !adapter.model().is_carried() && classes != nullptr && !classes->empty() &&
+                        std::ranges::any_of(plan.form.slots, is_inner);
+  Json& task = config["task_type"];
+  // For these, AutoModelForCausalLM loads the language model alone.
+  const std::string& type = adapter.model().model_type();
+  if (is_bases && task == "CAUSAL_LM" && (type == "qwen3_5" || type == "qwen3_5_moe")) {
+    task = nullptr;
+  }
+  if (!task.is_null()) return;
+  const Json* stated = find_value(*adapter.config, "auto_mapping");
+  if (is_bases) {
+    config["auto_mapping"] = {{"base_model_class", classes->front()},
+                              {"parent_library", "transformers"}};
+  } else if (stated != nullptr) {
+    // Not Unsloth's marks, which say how the source's factors lie.
+    for (const char* key : {"base_model_class", "parent_library"}) {
+      if (const Json* value = find_value(*stated, key)) config["auto_mapping"][key] = *value;
+    }
+  }
+}
+
 }  // namespace
 
 std::string adapter_config_text(const LoneAdapter& adapter, const AdapterPlan& plan) {
@@ -179,8 +206,7 @@ std::string adapter_config_text(const LoneAdapter& adapter, const AdapterPlan& p
       {"lora_bias", plan.modules.front().lora_bias.has_value()},
       {"fan_in_fan_out", optional_value<bool>(source, "fan_in_fan_out").value_or(false)},
   };
-  // Without a task, AutoPeftModel finds the class here.
-  if (const Json* classes = find_value(source, "auto_mapping")) config["auto_mapping"] = *classes;
+  add_class(adapter, plan, config);
   add_targets(plan, config);
   add_ranks_and_alphas(plan, config);
   // PEFT has no dropout for target_parameters.

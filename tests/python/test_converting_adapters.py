@@ -182,6 +182,19 @@ def test_a_value_head_goes_with_its_adapter(file, save, moe, copy):
         convert(copy, "vllm", moe[0])
 
 
+@pytest.mark.parametrize("task", ["CAUSAL_LM", None])
+@torch.no_grad()
+def test_the_config_leads_to_the_class_with_its_names(task, fixtures, tmp_path):
+    """The adapter is of the language model alone, and the base has towers."""
+    folder = fixtures / "families/qwen3_5_moe/hf"
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    trained = train(model, tmp_path / "adapter", task_type=task, target_modules=["q_proj"])
+    out = convert(tmp_path / "adapter", "peft", folder)
+    found = peft.AutoPeftModelForCausalLM.from_pretrained(out, dtype=torch.float32)
+    expected = trained(input_ids=IDS).logits
+    torch.testing.assert_close(found(input_ids=IDS).logits, expected, rtol=0, atol=1e-4)
+
+
 def test_routers_corrections_are_never_rounded(base, tmp_path):  # noqa: F811
     folder, adapter = base("deepseek-v3"), tmp_path / "adapter"
     train(load_model(folder), adapter, target_modules=["o_proj"], modules_to_save=["gate"])

@@ -361,7 +361,7 @@ ONLY_DOWN = {"parameters": {"down_proj": GROUPED, "gate_up_proj": {"lora_B_layou
         ("qwen3-moe-square", {"unsloth_fused_expert_lora": ONLY_DOWN}, ["experts.lora_B"]),
     ],
 )
-def test_unsloths_order_of_fused_experts(name, marks, grouped, base, tmp_path):
+def test_unsloths_order_of_fused_experts(name, marks, grouped, base, tmp_path, tmp_path_factory):
     config = lora(target_parameters=EXPERTS)
     merged = train(load_model(base(name)), tmp_path, config).merge_and_unload()
 
@@ -372,6 +372,10 @@ def test_unsloths_order_of_fused_experts(name, marks, grouped, base, tmp_path):
     edit_tensors(tmp_path, regroup)
     edit(tmp_path, **marks)
     assert_merges_to(merged, base(name), tmp_path)
+    for carry in [False, True]:
+        out = tmp_path_factory.mktemp("converted") / "out"
+        reloom.convert(tmp_path, out, "peft", config=base(name), carry=carry, fsync=False)
+        assert_merges_to(merged, base(name), out)
     assert_same_bits(
         merged_tensors(base(name), tmp_path, carry=True), merged_tensors(base(name), tmp_path)
     )
