@@ -24,7 +24,7 @@ constexpr auto kReaders =
 }  // namespace
 
 bool holds_adapter(const fs::path& folder) {
-  return holds_bridge_adapter(folder) || holds_peft_adapter(folder);
+  return holds_bridge_adapter(folder) || holds_state_adapter(folder) || holds_peft_adapter(folder);
 }
 
 FittedAdapter open_adapter(const Checkpoint& base, const fs::path& path) {

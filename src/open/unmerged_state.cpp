@@ -31,6 +31,12 @@ fs::path settings_file(const fs::path& folder) {
   return {};
 }
 
+std::optional<SavedModel> find_state(const fs::path& path) {
+  std::optional<SavedModel> saved = find_saved_model(path);
+  const bool is_state = saved && saved->form == SavedModel::Form::kListed;
+  return is_state && !settings_file(saved->folder).empty() ? saved : std::nullopt;
+}
+
 // Those are all that verl lets a run choose, apart from the modules.
 AdapterSettings verls_settings(const fs::path& file) {
   const Json stated = read_json_object(file);
@@ -89,12 +95,13 @@ bool awaits_own_adapter(const Checkpoint& checkpoint) {
   return checkpoint.set_aside.contains(kFactorsRule);
 }
 
+bool holds_state_adapter(const fs::path& path) { return find_state(path).has_value(); }
+
 std::optional<FittedAdapter> read_state_adapter(const Checkpoint& base, const fs::path& path) {
-  const std::optional<SavedModel> saved = find_saved_model(path);
-  if (!saved || saved->form != SavedModel::Form::kListed) return std::nullopt;
+  const std::optional<SavedModel> saved = find_state(path);
+  if (!saved) return std::nullopt;
   const fs::path& folder = saved->folder;
   const fs::path file = settings_file(folder);
-  if (file.empty()) return std::nullopt;
   // People keep the export and delete ranks' files.
   const bool is_verls = file.filename() == kVerlsSettings;
   if (!is_verls && !saved->listed->lack(Listing(folder)).empty()) return std::nullopt;

@@ -14,6 +14,9 @@ void keep_frozen_model(Container& container, Checkpoint& checkpoint);
 // Whether that was done, so that the checkpoint is not yet the trained model.
 bool awaits_own_adapter(const Checkpoint& checkpoint);
 
+// Whether `path` is such a save or its run, by the files that it has.
+bool holds_state_adapter(const fs::path& path);
+
 // The adapter in such a save, from its folder or its run's.
 std::optional<FittedAdapter> read_state_adapter(const Checkpoint& base, const fs::path& path);
 

@@ -187,6 +187,7 @@ def test_ranks_of_different_models(tmp_path):
 def test_a_lora_run_is_merged(settings, tmp_path):
     model = random_model(MODELS["qwen3-tied"] | {"num_hidden_layers": 1}).float()
     model.config.save_pretrained(tmp_path / "a/huggingface")
+    model.save_pretrained(base := tmp_path / "base")
     lora = peft.LoraConfig(
         r=2,
         lora_alpha=6,
@@ -207,3 +208,7 @@ def test_a_lora_run_is_merged(settings, tmp_path):
     expected = model.merge_and_unload().state_dict()
     del expected["lm_head.weight"]
     torch.testing.assert_close(read_tensors(converted(save, tmp_path)), dict(expected))
+    reloom.convert(save, tmp_path / "adapter", "peft", config=base)
+    assert reloom.verify(save, tmp_path / "adapter", config=base)
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter").merge_and_unload()
+    torch.testing.assert_close({name: adapted.state_dict()[name] for name in expected}, expected)
