@@ -27,10 +27,15 @@ bool is_any_tensor(const Value& value) {
   return value.instance->callable.name().starts_with("_rebuild_");
 }
 
-// A module's names have a dot, and those in a scheduler's or a generator's state have none.
+// A module's names have a dot, unless it is a lone layer such as a head, and those in a scheduler's
+// or a generator's state have none. Scores are scalars, which Lightning keeps under files' names.
 bool is_modules_tensor(const DictEntry& entry) {
-  return entry.key.kind == Kind::kText && is_any_tensor(entry.value) &&
-         entry.key.as_text().substr(0, kLongestTensorName).find('.') != std::string_view::npos;
+  if (entry.key.kind != Kind::kText || !is_any_tensor(entry.value)) return false;
+  const std::string_view name = entry.key.as_text().substr(0, kLongestTensorName);
+  if (name != "weight" && name.find('.') == std::string_view::npos) return false;
+  if (!is_torch_tensor(entry.value)) return true;
+  const auto has_axes = [&] { return !torch_view(entry.value).shape.empty(); };
+  return in_context("tensor " + tensor_name(entry.key), has_axes);
 }
 
 bool is_pickled_module(const Value& value) {

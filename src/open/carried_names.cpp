@@ -32,16 +32,39 @@ void refuse_trainers_own_names(const Container& container) {
   }
 }
 
-// Only a model of several parts has its head inside one. Otherwise a trainer's module is around it.
-void refuse_inner_model(const Container& container, const NameSet& base, const Json& config) {
-  if (container.contains(kHeadName) || has_nested_config(config)) return;
+// Only a model of several parts has its head inside one. Otherwise a trainer's module is around it,
+// and this is that module's prefix.
+std::string outer_prefix(const Container& container, const NameSet& base, const Json& config) {
+  if (container.contains(kHeadName) || has_nested_config(config)) return "";
   for (const auto& [name, tensor] : container) {
-    if (!name.ends_with(".lm_head.weight") || base.contains(name)) continue;
-    fail(
-        "it holds a model under the prefix '{}', with other tensors beside it. Save the model "
-        "alone or, if these are its own names, give --config a folder that has its weights",
-        name.substr(0, name.size() - kHeadName.size()));
+    if (name.ends_with(".lm_head.weight") && !base.contains(name)) {
+      return name.substr(0, name.size() - kHeadName.size());
+    }
   }
+  return "";
+}
+
+void remove_outer_module(const std::string& prefix, const Json& config, Container& container,
+                         Checkpoint& checkpoint) {
+  // A model with code of its own may be built so.
+  if (config.contains("auto_map") || !remove_prefix(container, prefix)) {
+    fail(
+        "it holds a model under the prefix '{}'{}. Save the model alone or, if these are its own "
+        "names, give --config a folder that has its weights",
+        prefix, all_start_with(container, prefix) ? "" : ", with other tensors beside it");
+  }
+  checkpoint.notes.push_back(
+      printable(fmt::format("'{}' is removed from the start of each name", prefix)));
+}
+
+// Whether "model." is a trainer's module around the model. A part of one may have that name too.
+bool has_extra_model_prefix(const Container& container, const Json& config) {
+  constexpr std::string_view kDoubled = "model.model.";
+  const auto next = container.lower_bound(kDoubled);
+  const bool doubled = next != container.end() && next->first.starts_with(kDoubled);
+  const bool has_head = container.contains("model.lm_head.weight");
+  if (has_nested_config(config)) return doubled && has_head;
+  return has_head || all_start_with(container, kDoubled);
 }
 
 // As "q_proj.weight", which stays when a tower or a block is renamed.
@@ -72,7 +95,7 @@ bool fit_to_base(Container& container, const NameSet& base, bool tied) {
   return false;
 }
 
-// What releases hold and transformers does not load, such as multi-token prediction.
+// What releases hold and transformers does not load, such as multi-token prediction or masks.
 bool may_be_absent(std::string_view name, const Json& config) {
   constexpr std::string_view kLayer = "layers.";
   const std::string_view rest = name.substr(std::min(name.find(kLayer), name.size()));
@@ -83,6 +106,7 @@ bool may_be_absent(std::string_view name, const Json& config) {
          name.ends_with("inv_freq") || name.ends_with("scale_inv") ||
          name.ends_with(".weight_scale") || name.ends_with(".input_scale") ||
          name.ends_with("position_ids") || name.ends_with(".masked_bias") ||
+         name.ends_with(".attn.bias") || name.ends_with(".attention.bias") ||
          (name == kHeadName && ties_head(config));
 }
 
@@ -178,9 +202,7 @@ void clean_carried_names(Container& container, const Json& config, Checkpoint& c
   refuse_unfinished_weights(container, config);
   // A model with code of its own may be built so, and may load its tables.
   if (config.contains("auto_map")) return;
-  const bool inner = !has_nested_config(config) && (container.contains("model.lm_head.weight") ||
-                                                    all_start_with(container, "model.model."));
-  if (inner && remove_prefix(container, "model.")) {
+  if (has_extra_model_prefix(container, config) && remove_prefix(container, "model.")) {
     checkpoint.notes.emplace_back("'model.' is removed from the start of each name");
   }
   const auto tables =
@@ -201,7 +223,9 @@ void check_trainers_names(Container& container, const Json& config, const Suppli
   if (supplied.base) names = supplied.tensor_names();
   const NameSet base(names.begin(), names.end());
   const bool fits = fit_to_base(container, base, ties_head(config));
-  refuse_inner_model(container, base, config);
+  if (const std::string prefix = outer_prefix(container, base, config); !prefix.empty()) {
+    remove_outer_module(prefix, config, container, checkpoint);
+  }
   if (base.empty()) return;
   if (!fits) judge_other_names(container, base, supplied.folder, checkpoint);
   // A comparison must see what is missing.

@@ -40,6 +40,18 @@ void drop_stale_quantization(const Container& container, Json& config, Checkpoin
   checkpoint.notes.emplace_back("no tensor is quantized, so quantization_config is left out");
 }
 
+// fully_shard makes a subclass, whose name transformers 4 saves and no engine knows.
+void name_unsharded_class(Json& config, Checkpoint& checkpoint) {
+  constexpr std::string_view kSharded = "FSDP";
+  const auto classes = config.find("architectures");
+  if (classes == config.end() || !classes->is_array()) return;
+  for (Json& name : *classes) {
+    if (!name.is_string() || !name.get<std::string>().starts_with(kSharded)) continue;
+    name = name.get<std::string>().substr(kSharded.size());
+    checkpoint.notes.emplace_back("FSDP's prefix is removed from the class that the config names");
+  }
+}
+
 }  // namespace
 
 bool holds_codes(const Container& container) {
@@ -91,6 +103,7 @@ void bind_carried(Checkpoint& checkpoint, Json config, Container container, Save
     if (saved_by == SavedBy::kTrainer)
       check_trainers_names(container, config, supplied, checkpoint);
   });
+  name_unsharded_class(config, checkpoint);
   std::optional<std::string> original;
   if (saved_by == SavedBy::kTrainer) {
     drop_stale_quantization(container, config, checkpoint);

@@ -91,15 +91,15 @@ StatedSettings overlay(const StatedSettings& own, const StatedSettings& partial,
     fail("the step {} holds no weights. If its save did not finish, give an earlier step's folder",
          folder.string());
   }
-  const std::vector<NamedStep> steps = steps_in(Listing(folder));
-  if (!steps.empty()) {
+  for (const fs::path& home : {folder, folder / "checkpoint", folder / "checkpoints"}) {
+    const std::vector<NamedStep> steps = steps_in(Listing(home));
+    if (steps.empty()) continue;
     fail("{} holds no weights, nor do its steps, such as {}. Their saves did not finish",
-         folder.string(), steps.front().name);
+         home.string(), steps.front().name);
   }
   fail(
       "{} holds no checkpoint that Reloom knows: expected {}, {}, pytorch_model.bin, or a "
-      "trainer's "
-      "save or run",
+      "trainer's save or run",
       folder.string(), kSingleWeightsFile, kIndexFile);
 }
 

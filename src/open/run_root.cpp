@@ -160,6 +160,9 @@ void refuse_rival_steps(const fs::path& root, const fs::path& chosen, std::strin
     const auto weights = find_weights(folder);
     if (!weights) continue;
     if (!is_folder(chosen) && is_final(chosen, step, *weights)) return;
+    // Under ZeRO-3, Trainer's best model may be a save of DeepSpeed's, named after an earlier step.
+    const bool is_deepspeeds = own && own->kind == "global_step" && step.kind == "checkpoint-";
+    if (is_deepspeeds && trained_steps(root / kTrainerStateFile) >= step.number) return;
     fail_rivals(root, chosen, folder);
   }
 }

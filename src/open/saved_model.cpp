@@ -164,7 +164,12 @@ SavedModel settle_top(const Listing& listing, SavedModel own, int levels) {
     }
     own = look_in(root / pointer->target, levels).value_or(own);
   }
-  if (own.folder == root && !is_iteration) refuse_rival_steps(root, top_file(listing, own));
+  if (own.folder != root || is_iteration) return own;
+  refuse_rival_steps(root, top_file(listing, own));
+  const auto is_trainers = [](const NamedStep& each) { return each.step.kind == "checkpoint-"; };
+  if (std::ranges::any_of(steps_in(listing), is_trainers)) {
+    own.reason = "Trainer leaves its final or best model there, beside its steps";
+  }
   return own;
 }
 
@@ -217,6 +222,16 @@ std::optional<SavedModel> look_below(const Listing& listing, int levels) {
   return found;
 }
 
+// What look_in would refuse a step for, though it only shows that the step is not whole.
+std::string plain_lack(const fs::path& step, int levels) {
+  if (is_present(step / kUnfinishedMark)) return fmt::format("it is marked {}", kUnfinishedMark);
+  const Listing listing(step);
+  if (!listing.has(kDeepSpeedPointer) || weights_in(listing)) return "";
+  const std::optional<Pointer> pointer = read_pointer(listing, false);
+  if (pointer && look_in(step / pointer->target, levels)) return "";
+  return fmt::format("it lacks the save that '{}' names", kDeepSpeedPointer);
+}
+
 // The latest complete one or, if none is, the latest, whose reader then says what is wrong.
 std::optional<SavedModel> choose_step(const Listing& listing, int levels) {
   const fs::path& root = listing.folder;
@@ -227,11 +242,9 @@ std::optional<SavedModel> choose_step(const Listing& listing, int levels) {
     const fs::path step = root / steps[index].name;
     const bool has_earlier =
         index + 1 < steps.size() && steps[index + 1].step.kind == steps[index].step.kind;
-    const bool marked = (has_earlier || latest) && is_present(step / kUnfinishedMark);
-    std::optional<SavedModel> found = marked ? std::nullopt : look_in(step, levels);
-    std::string lack = marked  ? fmt::format("it is marked {}", kUnfinishedMark)
-                       : found ? lack_of(*found)
-                               : "it holds no weights";
+    std::string lack = has_earlier || latest ? plain_lack(step, levels) : "";
+    std::optional<SavedModel> found = lack.empty() ? look_in(step, levels) : std::nullopt;
+    if (lack.empty()) lack = found ? lack_of(*found) : "it holds no weights";
     if (found && lack.empty() && has_earlier) {
       lack = lacking_mark(step, *found, std::span(steps).subspan(index + 1));
     }
@@ -308,9 +321,11 @@ std::vector<fs::path> folders_around(const SavedModel& saved) {
            (step && (step->kind == "checkpoint-" || step->kind == "global_step"));
   };
   while (level.has_relative_path() && lies_in_its_home()) {
+    const bool in_step = is_way_in(level.filename());
     level = level.parent_path();
-    folders.insert(folders.begin(), level / "tokenizer");
     folders.insert(folders.end(), {level / "huggingface", level});
+    // NeMo-RL's is the one that it trained with. Outside the step, it may be anyone's.
+    folders.insert(in_step ? folders.begin() : folders.end(), level / "tokenizer");
   }
   return folders;
 }

@@ -48,6 +48,15 @@ std::optional<DType> parse_dtype(const std::string& name) {
       {{"keep", std::nullopt}, {"bf16", DType::kBF16}, {"f16", DType::kF16}, {"f32", DType::kF32}});
 }
 
+// Whoever calls torch.save does not write the config, as save_pretrained does.
+bool misstates_dtype(const Checkpoint& checkpoint, DType dtype) {
+  const auto format = checkpoint.details.find("format");
+  if (format == checkpoint.details.end() || format->second != "torch.save") return false;
+  const Json* stated = find_value(*checkpoint.config, "dtype");
+  if (stated == nullptr) stated = find_value(*checkpoint.config, "torch_dtype");
+  return stated != nullptr && *stated != info(dtype).torch;
+}
+
 void check_head(const Model& model, Form form, const std::string& layout) {
   const ScoreHead head = score_head(model.settings());
   const bool served = head.replaces() && !head.renamed;
@@ -128,7 +137,7 @@ void Arrangement::carry(const Checkpoint& checkpoint, const Target& target,
     std::ignore = model.family(fmt::format("--quant {}", target.quant));
   }
   launch_.dtype = casting.main;
-  states_dtype_ = dtype || checkpoint.layout != "hf";
+  states_dtype_ = dtype || checkpoint.layout != "hf" || misstates_dtype(checkpoint, casting.main);
   layout_ = carried_layout(model);
   tensors_ = output_tensors(*checkpoint.source, layout_, std::nullopt);
   for (size_t index = 0; index < tensors_.size(); ++index) {

@@ -12,7 +12,7 @@ import reloom
 from judges import folders
 from judges.hf_models import random_model
 from judges.model_files import write
-from judges.tensors import assert_same_bits
+from judges.tensors import assert_same_bits, read_config
 from judges.tokenizer import chat_words, save_tokenizer
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -163,10 +163,52 @@ def test_a_trainers_best_model_wins_until_training_goes_on(saves, tmp_path):
     add_step(saves, tmp_path, "trainer-fsdp", 10, "new")
     shutil.copytree(saves / "old/hf", tmp_path, dirs_exist_ok=True)
     write(tmp_path, {"trainer_state.json": {"best_global_step": 5, "global_step": 10}})
-    assert_opens(saves, tmp_path, "old")
+    assert_opens(saves, tmp_path, "old", ["final or best model"])
     add_step(saves, tmp_path, "trainer-fsdp", 11, "new")
     with pytest.raises(reloom.Error, match=r"model\.safetensors and .*checkpoint-11"):
         reloom.open(tmp_path)
+
+
+@pytest.fixture
+def zero(fixtures, tmp_path):
+    """A Trainer's root with one step of DeepSpeed's, and the folder that this must equal."""
+    shutil.unpack_archive(fixtures / "deepspeed.tar.xz", tmp_path / "saves", filter="data")
+    save = tmp_path / "saves/zero3"
+    step = folders.copy(save / "run", tmp_path / "run/checkpoint-3")
+    shutil.copy(save / "expected/config.json", step)
+    return step.parent, save / "expected"
+
+
+def test_a_step_whose_own_pointer_leads_nowhere_is_passed_over(zero):
+    root, expected = zero
+    step = write(root / "checkpoint-4", {"latest": "global_step4"})
+    for _ in range(2):
+        weights = reloom.open(root)
+        assert "checkpoint-4 is passed over" in " ".join(weights.notes)
+        assert_same_bits(dict(weights.tensors()), expected)
+        with pytest.raises(reloom.Error, match="global_step4"):
+            reloom.open(step)
+        (step / "global_step4").mkdir(exist_ok=True)
+
+
+def test_a_trainers_best_model_may_be_a_save_of_deepspeeds(saves, zero):
+    root, expected = zero
+    shutil.copytree(root / "checkpoint-3", root, dirs_exist_ok=True)
+    add_step(saves, root, "trainer", 10, "new")
+    write(root, {"trainer_state.json": {"global_step": 10}})
+    assert_same_bits(dict(reloom.open(root).tensors()), expected)
+    add_step(saves, root, "trainer", 11, "new")
+    with pytest.raises(reloom.Error, match=r"global_step3 and .*checkpoint-11"):
+        reloom.open(root)
+
+
+def test_a_steps_own_files_come_before_a_tokenizers_folder_in_the_root(saves, tmp_path):
+    step = add_step(saves, tmp_path / "run", "trainer-fsdp", 3, "new").parent
+    for place, word in ((step, "first"), (step.with_name("tokenizer"), "second")):
+        write(place, {"config.json": read_config(saves / "new/hf") | {"mark": word}})
+        save_tokenizer(place, word)
+    reloom.convert(tmp_path / "run", tmp_path / "out", "hf", fsync=False)
+    assert read_config(tmp_path / "out")["mark"] == chat_words(tmp_path / "out")[0] == "first"
 
 
 def test_links_in_a_circle_end(tmp_path):

@@ -10,7 +10,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 import reloom
 from judges import folders
 from judges.hf_models import load_model, random_model
-from judges.tensors import assert_same_bits, read_config, read_tensors
+from judges.tensors import assert_same_bits, edit_config, read_config, read_tensors
 
 SIZES = {
     "hidden_size": 16,
@@ -136,3 +136,56 @@ def test_a_state_dict_with_an_unmerged_lora_is_refused(clean, tmp_path):
         tensors = {prefix + name: value for name, value in (read_tensors(clean) | factor).items()}
         with pytest.raises(reloom.Error, match="LoRA"):
             reloom.open(saved_as(clean, tmp_path / f"in{prefix}", tensors))
+
+
+@pytest.fixture
+def carried(originals, tmp_path):
+    """Converts a state dict that torch.save wrote, for a copy of the carried model in `base`."""
+    base = folders.copy(originals / "carried", tmp_path / "base")
+
+    def convert(state, config=base / "config.json"):
+        torch.save(state, tmp_path / "model.pt")
+        options = {"config": config, "overwrite": True, "fsync": False}
+        return reloom.convert(tmp_path / "model.pt", tmp_path / "out", "hf", **options).path
+
+    return base, convert
+
+
+@pytest.mark.parametrize("prefix", ["policy.", "model.module.", "model.model."])
+def test_a_trainers_module_around_a_carried_model(carried, prefix):
+    base, convert = carried
+    state = {prefix + name: tensor for name, tensor in read_tensors(base).items()}
+    assert_same_bits(convert(state), base)
+    with pytest.raises(reloom.Error, match="other tensors beside it"):
+        convert(state | {"probe.weight": torch.ones(2, 16)})
+
+
+def test_a_second_model_prefix_in_a_carried_model_of_several_parts(carried):
+    base, convert = carried
+    edit_config(base, vision_config={"depth": 1})
+    state = {f"model.{name}": tensor for name, tensor in read_tensors(base).items()}
+    assert_same_bits(convert(state), base)
+
+
+def test_a_carried_save_needs_none_of_its_bases_masks(carried):
+    base, convert = carried
+    state = read_tensors(base)
+    masks = {f"model.layers.0.{module}.bias": torch.ones(4, 4) for module in ("attn", "attention")}
+    folders.edit_tensors(base, masks)
+    assert_same_bits(convert(state, base), state)
+
+
+def test_a_carried_config_is_given_the_saves_dtype_and_a_class_that_exists(carried):
+    base, convert = carried
+    edit_config(base, dtype="float16", architectures=["FSDPPhi3ForCausalLM"])
+    config = read_config(convert({n: t.bfloat16() for n, t in read_tensors(base).items()}))
+    assert (config["dtype"], config["architectures"]) == ("bfloat16", ["Phi3ForCausalLM"])
+
+
+def test_scores_beside_a_state_dict_are_no_model_but_a_head_is(carried):
+    base, convert = carried
+    state = read_tensors(base)
+    scores = {"best_k_models": {"/run/epoch=1.ckpt": torch.tensor(0.3)}}
+    assert_same_bits(convert({"state_dict": state, "callbacks": scores}), base)
+    with pytest.raises(reloom.Error, match="'model', 'value_head'"):
+        convert({"model": state, "value_head": torch.nn.Linear(16, 1).state_dict()})
