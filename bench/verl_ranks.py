@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor, Shard
 
 from judges.rank_files import as_rank, save_ranks
+from judges.tokenizer import save_tokenizer
 
 RANKS, MANY_RANKS = 8, 1024
 NORMS = ["input_layernorm", "post_attention_layernorm"]
@@ -31,6 +32,7 @@ def write_cut(source: Path, actor: Path) -> None:
         tensors |= load_file(file)
     save_ranks(actor, tensors, (RANKS,), lambda *_: [Shard(0)], ("fsdp",))
     shutil.copy(source / "config.json", actor / "huggingface")
+    save_tokenizer(actor / "huggingface")  # verl's merger needs one.
     (actor / "fsdp_config.json").write_text(json.dumps({"FSDP_version": 2, "world_size": RANKS}))
 
 
