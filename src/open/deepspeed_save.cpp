@@ -66,7 +66,7 @@ void use_state_dicts_name(const Container& module, std::string& name) {
   }
 }
 
-Container under_state_dicts_names(Container tensors, const Container& module) {
+Container under_state_dicts_names(Container&& tensors, const Container& module) {
   Container renamed;
   for (auto& [old_name, tensor] : tensors) {
     std::string name = old_name;

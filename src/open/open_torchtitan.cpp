@@ -1,5 +1,7 @@
 #include "open/open_torchtitan.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <memory>
 #include <set>

@@ -9,9 +9,9 @@ import vllm_server
 import reloom
 from judges import families, family_models
 from judges.adapters import TOWERS, everything, train_experts_apart
+from judges.lora import train
 from judges.tensors import read_config
 from test_families import TOLERANCES, fitted, needs_bf16
-from judges.lora import train
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
