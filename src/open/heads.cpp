@@ -257,9 +257,9 @@ Container value_head_of(const fs::path& adapter, Checkpoint& checkpoint) {
   add_head_file(adapter, head, checkpoint);
   // TRL's holds the head alone, under the name of a whole model.
   const fs::path trls = adapter / "pytorch_model.bin";
-  if (!head.empty() || !is_file(trls) || fs::file_size(trls) > kMiB || is_lfs_pointer(trls)) {
-    return head;
-  }
+  if (!head.empty() || !is_file(trls)) return head;
+  const auto size = fs::file_size(trls);
+  if (size == 0 || size > kMiB || is_lfs_pointer(trls)) return head;
   head = read_head_file(trls);
   const auto is_heads = [](const auto& entry) { return entry.first.starts_with(kTrlScoreModule); };
   return std::ranges::all_of(head, is_heads) ? head : Container();

@@ -195,6 +195,11 @@ def test_the_config_leads_to_the_class_with_its_names(task, fixtures, tmp_path):
     torch.testing.assert_close(found(input_ids=IDS).logits, expected, rtol=0, atol=1e-4)
 
 
+def test_an_empty_placeholder_is_no_value_head(moe, copy):
+    (copy / "pytorch_model.bin").touch()
+    assert causes(moe[1], copy, moe[0]) == {}
+
+
 def test_routers_corrections_are_never_rounded(base, tmp_path):  # noqa: F811
     folder, adapter = base("deepseek-v3"), tmp_path / "adapter"
     train(load_model(folder), adapter, target_modules=["o_proj"], modules_to_save=["gate"])
