@@ -53,8 +53,8 @@ def download(repository: str, revision: str, weights: bool) -> Path:
             folder = _fetch(repository, folder.name, patterns)
         if weights and not any(folder.glob("model*.safetensors*")):
             _fetch_bin(repository, folder)
-        if (folder / _ADAPTER[0]).exists() and not weights and not (folder / _ADAPTER[1]).exists():
-            _fetch(repository, folder.name, ["adapter_model.bin"])
+        if not weights and (folder / _ADAPTER[0]).exists():
+            _fetch_adapters_bins(repository, folder)
         return folder
     except Exception as error:  # The client lets out those of its HTTP library too.
         name = repository if revision == "main" else f"{repository}@{revision}"
@@ -76,6 +76,14 @@ def _fetch_bin(repository: str, folder: Path) -> None:
     _fetch(repository, folder.name, _weight_patterns(folder, _BIN_INDEX, _BIN_FILE))
     # The index may be left from shards that one file has replaced.
     if not any(folder.glob("pytorch_model*.bin")):
+        _fetch(repository, folder.name, [_BIN_FILE])
+
+
+def _fetch_adapters_bins(repository: str, folder: Path) -> None:
+    if not (folder / _ADAPTER[1]).exists():
+        _fetch(repository, folder.name, ["adapter_model.bin"])
+    # TRL saves a value head under this name. Beside a config, it is a whole model.
+    if not (folder / "config.json").exists():
         _fetch(repository, folder.name, [_BIN_FILE])
 
 

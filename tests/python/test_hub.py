@@ -13,7 +13,9 @@ from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 
 import reloom
 from judges import folders
+from judges.hf_models import load_model
 from judges.hub import COMMIT, serve
+from judges.lora import train
 from judges.model_files import COPIES, KNOWN, OTHER, others_in, write
 from judges.tensors import assert_same_bits, read_tensors
 from judges.tokenizer import chat_words, save_tokenizer
@@ -127,3 +129,14 @@ def test_a_repository_with_only_bin_files(hub, tmp_path):
     (hub.remote / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": homes}))
     hub.reloom("convert", "org/model", tmp_path / "out", "--to", "hf")
     assert_same_bits(tmp_path / "out", state)
+
+
+def test_an_adapters_value_head_is_fetched_with_it(hub, tmp_path):
+    base = hub.remote.rename(tmp_path / "base")
+    model = load_model(base)
+    head = {"v_head.summary.weight": torch.rand(1, 64), "v_head.summary.bias": torch.rand(1)}
+    train(model, hub.remote, target_modules=["q_proj"])
+    torch.save(head, hub.remote / "pytorch_model.bin")
+    merge = ["--to", "hf", "--lora", "org/model", "--dtype", "f32"]
+    hub.reloom("convert", base, tmp_path / "out", *merge)
+    assert_same_bits({name: read_tensors(tmp_path / "out")[name] for name in head}, head)
