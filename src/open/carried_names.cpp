@@ -10,6 +10,7 @@
 #include "layouts/hf.h"
 #include "models/carried.h"
 #include "models/tensor_names.h"
+#include "open/heads.h"
 #include "open/state_names.h"
 
 namespace reloom {
@@ -62,7 +63,8 @@ bool has_extra_model_prefix(const Container& container, const Json& config) {
   constexpr std::string_view kDoubled = "model.model.";
   const auto next = container.lower_bound(kDoubled);
   const bool doubled = next != container.end() && next->first.starts_with(kDoubled);
-  const bool has_head = container.contains("model.lm_head.weight");
+  const bool has_head = container.contains("model.lm_head.weight") ||
+                        (doubled && container.contains("model.score.weight"));
   if (has_nested_config(config)) return doubled && has_head;
   return has_head || all_start_with(container, kDoubled);
 }
@@ -74,7 +76,8 @@ std::string_view ending_of(std::string_view name) {
                                                    : name.substr(name.rfind('.', dot - 1) + 1);
 }
 
-// Whether all the names are in `base` once a prefix, which may be empty, is removed. Then it is.
+// Whether all the names but a score head's are in `base` once a prefix, which may be empty, is
+// removed. Then it is.
 bool fit_to_base(Container& container, const NameSet& base, bool tied) {
   const std::string first = container.begin()->first;
   size_t length = 0;
@@ -82,7 +85,7 @@ bool fit_to_base(Container& container, const NameSet& base, bool tied) {
     const std::string prefix = first.substr(0, length);
     const auto fits = [&](const auto& entry) {
       const std::string_view name = std::string_view{entry.first}.substr(length);
-      return base.contains(name) || (tied && name == kHeadName);
+      return base.contains(name) || is_head_tensor(name) || (tied && name == kHeadName);
     };
     if (!all_start_with(container, prefix)) return false;
     if (std::ranges::all_of(container, fits)) {
@@ -134,11 +137,16 @@ std::vector<std::string> names_lacking(const Container& container, const NameSet
   }
   bool renamed = false;
   bool has_embedding = false;
+  bool has_score = false;
   std::set<int64_t> layers;
   for (const auto& [name, tensor] : container) {
     has_embedding |= is_embedding_name(name);
     if (const auto layer = split_at_layer(name)) layers.insert(layer->number);
     if (base.contains(name) || (fused && is_experts(name))) continue;
+    if (is_head_tensor(name)) {
+      has_score = true;  // It stands for the language head, and for nothing else.
+      continue;
+    }
     const auto twin = left.find(lasting_part(name));
     renamed |= twin == left.end() && !is_head_name(name);
     if (twin != left.end()) left.erase(twin);
@@ -146,6 +154,7 @@ std::vector<std::string> names_lacking(const Container& container, const NameSet
   // A tensor with a name of its own may stand for any, but for no whole layer or embedding.
   std::vector<std::string> lacking;
   for (const auto& [part, name] : left) {
+    if (has_score && (is_head_name(name) || name.starts_with("lm_head."))) continue;
     const auto layer = split_at_layer(name);
     if (!renamed || (!has_embedding && is_embedding_name(name)) ||
         (layer && layer->list.ends_with("layers.") && !layers.contains(layer->number))) {

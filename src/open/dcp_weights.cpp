@@ -105,6 +105,24 @@ bool is_optimizers(const DcpKey& key) {
          name.ends_with(".weight.step") || name.ends_with(".bias.step");
 }
 
+// The weights that share a state dict with the model and lack its prefix, such as a head of no
+// known name. They are no trainer's state. Gives each one's name by its key.
+std::map<std::string, std::string, std::less<>> weights_beside(std::span<const DcpKey> keys,
+                                                               std::string_view prefix) {
+  const auto is_inside = [&](const DcpKey& key) {
+    return unwrapped_name(key.outer + key.name).starts_with(prefix);
+  };
+  const auto inner = std::ranges::find_if(keys, is_inside);
+  std::map<std::string, std::string, std::less<>> names;
+  for (const DcpKey& key : keys) {
+    const bool is_weight = key.name.ends_with(".weight") || key.name.ends_with(".bias");
+    if (is_weight && key.outer == inner->outer && !is_optimizers(key) && !is_inside(key)) {
+      names[key.outer + key.name] = key.name;
+    }
+  }
+  return names;
+}
+
 // Beside a model's own names, at the top.
 bool is_counter_or_seed(std::string_view name) {
   return name.find('.') == std::string_view::npos &&
@@ -209,10 +227,12 @@ std::optional<Container> read_dcp_of_family(const fs::path& folder, const Model&
   if (!prefix) return std::nullopt;
   // A value head lies beside the model, in the module that holds both.
   const std::string outer = prefix->substr(0, prefix->rfind('.', prefix->size() - 2) + 1);
+  const auto beside = weights_beside(keys, *prefix);
   const auto rename = [&](std::string_view key) -> std::optional<std::string> {
     const std::string name = unwrapped_name(key);
     if (name.starts_with(outer) && is_head_tensor(name.substr(outer.size())))
       return name.substr(outer.size());
+    if (const auto found = beside.find(key); found != beside.end()) return found->second;
     if (is_trainer_state(name, *prefix)) return std::nullopt;
     return name.substr(prefix->size());
   };

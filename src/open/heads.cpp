@@ -14,6 +14,7 @@
 #include "checkpoint/head_file.h"
 #include "containers/safetensors.h"
 #include "containers/torch_file.h"
+#include "layouts/shard.h"
 #include "models/config.h"
 #include "models/family.h"
 #include "models/modules/decoder.h"
@@ -23,6 +24,7 @@
 namespace reloom {
 namespace {
 
+constexpr std::string_view kNemoRlHeadFile = "value_head.pt";
 constexpr std::array kKnownHeads = {kScoreModule, kRenamedScoreModule, kTrlScoreModule};
 
 std::string weight_of(std::string_view module) { return fmt::format("{}.weight", module); }
@@ -60,7 +62,7 @@ void rename_module(Container& container, std::string_view from, std::string_view
 // The first tensor of a head that is more than one linear layer, or has another name.
 std::string foreign_head_tensor(const Container& container) {
   for (const auto& entry : container) {
-    const std::string& name = entry.first;
+    const std::string name = unwrapped_name(entry.first);
     const auto is_of = [&](std::string_view module) {
       return name == weight_of(module) || name == bias_of(module);
     };
@@ -129,6 +131,15 @@ void restate_head(ScoreHead head, Json& config, Checkpoint& checkpoint) {
                   head.labels, head.labels == 1 ? "" : "s", head.bias ? "with" : "without",
                   config["architectures"][0].get<std::string>(),
                   loads ? "" : ", though transformers has no such class yet"));
+}
+
+// transformers keeps the mark and drops the tensors, but a copy may have lost their file too.
+void drop_mark_of_value_head(Json& config, Checkpoint& checkpoint) {
+  constexpr std::string_view kNote =
+      "warning: the config has 'has_value_head', but there is no value head, so this is read as a "
+      "plain language model";
+  restate_head({}, config, checkpoint);
+  if (std::ranges::count(checkpoint.notes, kNote) == 0) checkpoint.notes.emplace_back(kNote);
 }
 
 // mbridge and verl's merger export a critic's output_layer under the language head's name. One
@@ -206,7 +217,7 @@ bool is_zero_vector(const ContainerTensor& tensor) {
 void add_head_file(const fs::path& folder, Container& container, Checkpoint& checkpoint) {
   // LLaMA-Factory's in the order that it looks for them, and NeMo-RL's.
   for (const std::string_view name :
-       {kValueHeadFile, std::string_view{"value_head.bin"}, std::string_view{"value_head.pt"}}) {
+       {kValueHeadFile, std::string_view{"value_head.bin"}, kNemoRlHeadFile}) {
     const fs::path file = folder / name;
     if (!is_present(file)) continue;
     Container head = read_head_file(file);
@@ -220,6 +231,19 @@ void add_head_file(const fs::path& folder, Container& container, Checkpoint& che
     }
     checkpoint.details[std::string(kValueHeadDetail)] = name;
     return;
+  }
+}
+
+void add_nemo_rl_head(const fs::path& iteration, Container& container, Checkpoint& checkpoint) {
+  const fs::path above = fs::canonical(iteration).parent_path();
+  if (above.filename() != "weights") return;
+  add_head_file(above, container, checkpoint);
+  const fs::path file = above / kNemoRlHeadFile;
+  if (is_present(file) && !checkpoint.details.contains(std::string(kValueHeadDetail))) {
+    fail(
+        "{} is damaged, or is no state dict of a value head. Copy it again or, to read the model "
+        "without it, move it away",
+        file.string());
   }
 }
 
@@ -245,8 +269,7 @@ void fit_head(Json& config, Container& container, Checkpoint& checkpoint, bool t
     take_misnamed_head(config, container, checkpoint);
     const ScoreHead stated = stated_head(config);
     const std::string weight = weight_of(stated.module());
-    // transformers keeps the mark, and drops the tensors.
-    if (stated.form == ScoreHead::kBeside) restate_head({}, config, checkpoint);
+    if (stated.form == ScoreHead::kBeside) drop_mark_of_value_head(config, checkpoint);
     if (stated.replaces() && !container.contains(weight) && !tolerant)
       fail_headless(config, weight);
   });
@@ -309,7 +332,7 @@ void fit_megatron_head(std::span<const StatedSettings> trainer, Json& config, Co
                         checkpoint);
   }
   if (stated.replaces()) fail_headless(config, "output_layer.weight with a row for each label");
-  if (stated.form == ScoreHead::kBeside) restate_head({}, config, checkpoint);
+  if (stated.form == ScoreHead::kBeside) drop_mark_of_value_head(config, checkpoint);
   if (narrow && rows < read_config(config)[kVocab]) {
     fail(
         "output_layer has {} rows, fewer than the vocabulary. If they are a classifier's labels, "

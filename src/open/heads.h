@@ -15,6 +15,9 @@ namespace reloom {
 // Adds a value head that lies in a file of its own in `folder`, under TRL's names.
 void add_head_file(const fs::path& folder, Container& container, Checkpoint& checkpoint);
 
+// Some versions of NeMo-RL keep that file beside a Megatron iteration.
+void add_nemo_rl_head(const fs::path& iteration, Container& container, Checkpoint& checkpoint);
+
 // Whether a Hugging Face name is that of some trainer's head, known or not.
 bool is_head_tensor(std::string_view name);
 

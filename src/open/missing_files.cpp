@@ -298,7 +298,8 @@ void require_every_shard(const fs::path& folder, const Container& container) {
   if (!is_present(folder / kIndexFile)) {
     if (!gap.empty()) fail("{}: {}; copy or download it", folder.string(), gap);
     const auto unnumbered = std::ranges::find_if(files, [](const std::string& name) {
-      return name != kSingleWeightsFile && !place_in_series(name);
+      return name != kSingleWeightsFile && !name.starts_with("value_head.") &&
+             !place_in_series(name);
     });
     if (unnumbered == files.end()) return;
     fail(

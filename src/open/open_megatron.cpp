@@ -171,10 +171,7 @@ void open_torch_dist(const MegatronIteration& iteration, const Supplied& supplie
   note_trainer_state(checkpoint.set_aside.contains(std::string(kOptimizerRule)), checkpoint);
 
   const std::vector<StatedSettings> trainer = trainer_settings(folder, dcp);
-  // Some versions of NeMo-RL keep the value head beside the iteration.
-  if (const fs::path above = fs::canonical(folder).parent_path(); above.filename() == "weights") {
-    add_head_file(above, dcp.tensors, checkpoint);
-  }
+  add_nemo_rl_head(folder, dcp.tensors, checkpoint);
   const MegatronModel resolved = describe(iteration, trainer, supplied, dcp.tensors, checkpoint);
   set_aside_foreign_mtp(resolved.settings, supplied, dcp.tensors, checkpoint);
   const auto has = [&](std::string_view key) {

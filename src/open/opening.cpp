@@ -238,6 +238,11 @@ std::optional<StatedSettings> merge_configs(const std::optional<StatedSettings>&
       complete ? *supplied.config : overlay(*own, *supplied.config, carried, notes);
   const auto compared = [&](StatedSettings config) {
     if (!carried) return settings_of(config);
+    // A classifier adds these to the config of the language model that it started from.
+    for (const char* key :
+         {"id2label", "label2id", "num_labels", "problem_type", "summary_dropout_prob"}) {
+      if (find_value(other.values, key) == nullptr) config.values.erase(key);
+    }
     erase_quantization(config.values);  // That is the checkpoint's own affair.
     return carried_settings(config.values);
   };

@@ -285,3 +285,70 @@ def test_a_classifier_in_memory_is_saved_with_its_head(base, tmp_path):
     model = transformers.AutoModelForTokenClassification.from_pretrained(base, num_labels=1)
     reloom.open(model).save(tmp_path / "out", "hf", fsync=False)
     assert_close(scores_of(load_by_its_class(tmp_path / "out"), IDS), scores_of(model, IDS))
+
+
+@pytest.mark.parametrize("layout", ["hf", "megatron"])
+def test_transformers_classes_get_the_head_under_their_own_name(layout, tmp_path):
+    plain, told = tmp_path / "plain", tmp_path / "told.json"
+    scores = scores_of(saved("SequenceClassification", plain, num_labels=1), IDS)
+    changes = {"score.weight": None, "value_head.weight": read_tensors(plain)["score.weight"]}
+    keys = {"architectures": ["CriticModel"], "value_head_prefix": "value_head"}
+    source = converted(variant(plain, tmp_path / "sky", changes, **keys), tmp_path / "in", layout)
+    told.write_text(json.dumps({"architectures": ["Qwen3ForTokenClassification"]}))
+    out = converted(source, tmp_path / "out", "hf", config=told)
+    assert_close(scores_of(load_by_its_class(out), IDS), scores)
+
+
+def test_a_value_head_is_not_lost_in_silence(base, value_head, tmp_path):
+    marked = variant(base, tmp_path / "marked", {}, has_value_head=True)
+    assert any("no value head" in note for note in reloom.open(marked).notes)
+    root = converted(base, tmp_path / "weights", "megatron-bridge")
+    torch.save(value_head, file := root / "value_head.pt")
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(reloom.Error, match=r"value_head\.pt is damaged"):
+        reloom.open(root)
+    state = {f"backbone.{k}": v for k, v in read_tensors(base).items()}
+    dcp.save({"model": state | {"rank.weight": torch.ones(1, 32)}}, checkpoint_id=tmp_path / "dcp")
+    with pytest.raises(reloom.Error, match=r"unknown tensor rank\.weight"):
+        reloom.open(tmp_path / "dcp", config=base)
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "bin"])
+def test_a_carried_model_keeps_the_file_of_its_value_head(kind, base, value_head, tmp_path):
+    source = variant(base, tmp_path / "source", {}, model_type="other")
+    (torch.save if kind == "bin" else save_file)(value_head, source / f"value_head.{kind}")
+    out = converted(source, tmp_path / "out", "hf")
+    assert_same_bits(load_file(out / "value_head.safetensors"), value_head)
+    assert_same_bits(load_file(out / "model.safetensors"), base)
+    assert reloom.verify(source, out).same
+
+
+def test_a_carried_critic_agrees_with_the_config_of_its_base(base, tmp_path):
+    edit_config(base, model_type="other")
+    head = {"lm_head.weight": None, "score.weight": Draw(3).matrix(1, 32)}
+    keys = {"id2label": {"0": "value"}, "label2id": {"value": 0}, "summary_dropout_prob": 0.0}
+    source = variant(base, tmp_path / "source", head, **keys)
+    out = converted(source, tmp_path / "out", "hf", config=base)
+    assert_same_bits(out, source)
+    assert read_config(out)["id2label"] == keys["id2label"]
+
+
+def test_a_head_of_two_layers_is_carried_from_inside_a_wrapper(base, tmp_path):
+    tensors = read_tensors(base) | {f"score.{n}.weight": Draw(n).matrix(1, 32) for n in (0, 2)}
+    wrapped = {f"_orig_mod.{name}": tensor for name, tensor in tensors.items()}
+    source = write_folder(tmp_path / "source", wrapped, read_config(base))
+    assert_same_bits(converted(source, tmp_path / "out", "hf"), tensors)
+
+
+@pytest.mark.parametrize("prefix", ["", "model."])
+def test_a_carried_critic_is_checked_against_its_base(prefix, base, tmp_path):
+    edit_config(base, model_type="other")
+    tensors = {k: v for k, v in read_tensors(base).items() if k != "lm_head.weight"}
+    tensors["score.weight"] = Draw(3).matrix(1, 32)
+    state, file = {prefix + k: v for k, v in tensors.items()}, tmp_path / "critic.pt"
+    torch.save(state, file)
+    assert_same_bits(converted(file, tmp_path / "out", "hf", config=base), tensors)
+    del state[f"{prefix}model.layers.1.mlp.up_proj.weight"]
+    torch.save(state, file)
+    with pytest.raises(reloom.Error, match=r"lacks model\.layers\.1\.mlp\.up_proj"):
+        reloom.open(file, config=base)

@@ -92,10 +92,11 @@ ScoreHead stated_head(const Json& config) {
   if (form == ScoreHead::kNone) {
     return is_on(config, kBesideKey) ? ScoreHead{ScoreHead::kBeside, 1, true} : ScoreHead{};
   }
-  // Those classes give one value whatever the config says.
-  return {form, form == ScoreHead::kOwnClass ? 1 : stated_labels(config),
+  // Those classes give one value whatever the config says. transformers' look only for `score`.
+  const bool own = form == ScoreHead::kOwnClass;
+  return {form, own ? 1 : stated_labels(config),
           form == ScoreHead::kToken && optional_value<bool>(config, kScoreBias.name) != false,
-          optional_value<std::string>(config, kHeadPrefixKey) == kRenamedScoreModule};
+          own && optional_value<std::string>(config, kHeadPrefixKey) == kRenamedScoreModule};
 }
 
 void state_head(const ScoreHead& head, const Family& family, Json& config) {
