@@ -156,6 +156,29 @@ void check_rounded_copies(const Container& masters, const Container& module) {
   }
 }
 
+void check_exported_copy(const Container& masters, const Container& exported) {
+  const auto is_plain = [](const ContainerTensor& tensor) {
+    return is_weight_dtype(tensor.dtype) && tensor.chunks.size() == 1 &&
+           tensor.chunks.front().strides.empty();
+  };
+  for (const auto& [name, copy] : exported) {
+    const auto master = masters.find(name);
+    // transformers transposes some stacks of experts as it saves them.
+    if (master == masters.end() || master->second.shape != copy.shape || copy.shape.size() > 2 ||
+        !is_plain(copy) || !is_plain(master->second)) {
+      continue;
+    }
+    const Range all{0, volume(copy.shape)};
+    if (rounded_samples(stretch_of(master->second), all, copy.dtype) !=
+        rounded_samples(stretch_of(copy), all, copy.dtype)) {
+      fail(
+          "the master weights of {} do not round to those in {}, so one of the two is stale. For "
+          "the masters, give their folder",
+          name, copy.chunks.front().blob->name());
+    }
+  }
+}
+
 Container pair_masters(const ModelStates& states, size_t& unpaired) {
   unpaired = states.masters.size();
   if (states.masters.empty()) return {};

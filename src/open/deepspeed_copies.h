@@ -14,6 +14,10 @@ namespace reloom::deepspeed {
 // or run do not. `masters` is as cut_joined_groups gives it.
 void check_rounded_copies(const Container& masters, const Container& module);
 
+// Throws if they do not round to Trainer's `exported` copy either, as after a run that saved only
+// its model into an old step.
+void check_exported_copy(const Container& masters, const Container& exported);
+
 // Without ZeRO, nothing but its values tells whose master a tensor is. Gives those that round to
 // exactly one copy, under its names. `unpaired` gets the number of the others.
 Container pair_masters(const ModelStates& states, size_t& unpaired);

@@ -31,15 +31,9 @@ std::vector<fs::path> weight_files(const fs::path& folder) {
   return files;
 }
 
-Container read_listed_files(const fs::path& folder) {
-  if (has_current_index(folder)) return read_sharded_safetensors(folder / kIndexFile);
-  const fs::path single = folder / kSingleWeightsFile;
-  return read_safetensors_files(is_present(single) ? std::vector{single} : weight_files(folder));
-}
-
 Container read_weights(const fs::path& folder) {
   const fs::path single = folder / kSingleWeightsFile;
-  Container container = read_listed_files(folder);
+  Container container = read_safetensors_folder(folder);
   const auto in_single = [&](const Container::value_type& entry) {
     return fs::path(entry.second.chunks.front().blob->name()).filename() == kSingleWeightsFile;
   };
@@ -162,6 +156,12 @@ bool has_current_index(const fs::path& folder) {
   });
 }
 
+Container read_safetensors_folder(const fs::path& folder) {
+  if (has_current_index(folder)) return read_sharded_safetensors(folder / kIndexFile);
+  const fs::path single = folder / kSingleWeightsFile;
+  return read_safetensors_files(is_present(single) ? std::vector{single} : weight_files(folder));
+}
+
 std::string lack_in_safetensors_folder(const fs::path& folder) {
   const FileStamps unrecorded;
   try {
@@ -171,7 +171,7 @@ std::string lack_in_safetensors_folder(const fs::path& folder) {
         if (!is_present(path_inside(folder, name))) return "it lacks " + name;
       }
     }
-    require_every_shard(folder, read_listed_files(folder));
+    require_every_shard(folder, read_safetensors_folder(folder));
   } catch (const SystemError&) {
     throw;  // The files may be fine.
   } catch (const Error& error) {

@@ -11,6 +11,7 @@
 #include "models/config.h"
 #include "open/carrying.h"
 #include "open/dcp_weights.h"
+#include "open/deepspeed_copies.h"
 #include "open/deepspeed_save.h"
 #include "open/heads.h"
 #include "open/missing_files.h"
@@ -106,7 +107,15 @@ Container read_listed(const SavedModel& saved, Checkpoint& checkpoint) {
     fail("{} is incomplete: {}. Its save did not finish, or a copy left files out",
          saved.folder.string(), lack);
   }
-  return saved.listed->read(listing, checkpoint);
+  Container weights = saved.listed->read(listing, checkpoint);
+  const fs::path step = saved.rounded_copy.parent_path();
+  // A copy that is incomplete shows nothing.
+  if (!saved.rounded_copy.empty() && is_safetensors_folder(step) &&
+      lack_in_safetensors_folder(step).empty()) {
+    const FileStamps unrecorded;
+    deepspeed::check_exported_copy(weights, read_safetensors_folder(step));
+  }
+  return weights;
 }
 
 // Automodel keeps both beside the folder of the weights, and NeMo-RL the optimizer one further up.

@@ -317,9 +317,9 @@ Checkpoint open_checkpoint(const fs::path& path, const OpenOptions& options,
     if (options.lora) take_adapters_tokenizer(adapter, checkpoint);
   }
   if (!named) refuse_unmerged_adapter(checkpoint, folder, adapter);
-  if (const auto file = checkpoint.details.find(std::string(kValueHeadDetail));
-      file != checkpoint.details.end()) {
-    checkpoint.companions.erase(file->second);
+  if (const auto head = checkpoint.details.find(std::string(kValueHeadDetail));
+      head != checkpoint.details.end()) {
+    checkpoint.companions.erase(head->second);
   }
   checkpoint.stamps = std::move(opened.stamps);
   checkpoint.stamped = checkpoint.source;

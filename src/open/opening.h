@@ -58,6 +58,8 @@ void set_aside_non_weights(Container& container, Checkpoint& checkpoint);
 bool is_safetensors_folder(const fs::path& folder);
 // False also for an index that was left behind when one whole file replaced its shards.
 bool has_current_index(const fs::path& folder);
+// The files that the index lists or, without one, those that are named as a model's.
+Container read_safetensors_folder(const fs::path& folder);
 // Why the files cannot be whole, or nothing.
 std::string lack_in_safetensors_folder(const fs::path& folder);
 // False also where only an index or Git LFS pointers were fetched.

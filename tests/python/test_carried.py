@@ -145,11 +145,16 @@ def test_the_config_and_other_files_travel_as_they_are(run, plain, out):
     assert_same_bits(out, {name: t.half() for name, t in read_tensors(plain).items()})
 
 
-@pytest.mark.parametrize(
-    "layout", ["megatron", "slime", "megatron-bridge", "openai", "hooked", "vllm", "sglang"]
-)
+@pytest.mark.parametrize("layout", ["megatron", "slime", "megatron-bridge", "openai", "hooked"])
 def test_layouts_that_need_a_family(refuses, plain, layout):
     refuses(plain, "--to", layout, naming=["family", "carried", "novel"])
+
+
+@pytest.mark.parametrize("layout", ["vllm", "sglang"])
+def test_an_engines_layout_needs_one_too(refuses, plain, layout):
+    refuses(plain, "--to", layout, naming=["save as hf"])
+    with pytest.raises(reloom.Error, match=r"family.*novel|novel.*family"):
+        dict(reloom.open(plain).tensors(layout))
 
 
 def test_other_things_that_need_a_family(run, refuses, fixtures, plain):

@@ -279,6 +279,20 @@ def test_the_folder_that_was_read_is_not_called_left_behind(copy_of, run, tmp_pa
     assert "global_step2/" in said and "global_step3/" not in said
 
 
+@pytest.mark.parametrize("name", ["zero2", "zero3"])
+def test_masters_that_are_not_those_of_the_trainers_copy(copy_of, tmp_path, name):
+    folder = copy_of(name)
+    step = (folder / "run").rename(tmp_path / "checkpoint-3")
+    shutil.copy(folder / "expected/config.json", step)
+    masters = read_tensors(folder / "expected")
+    save_file({key: x.bfloat16() for key, x in masters.items()}, step / "model.safetensors")
+    assert_same_bits(dict(reloom.open(step).tensors()), masters)
+    save_file({key: (x * 2).bfloat16() for key, x in masters.items()}, step / "model.safetensors")
+    with pytest.raises(reloom.Error, match=r"stale.*model\.safetensors"):
+        reloom.open(step)
+    assert_same_bits(dict(reloom.open(step / "global_step3").tensors()), masters)
+
+
 def test_a_flipped_bit_in_an_adapters_partition_is_found(saves, tmp_path):
     base, step = saves / "zero3/expected", tmp_path / "adapter/global_step1"
     step.mkdir(parents=True)
