@@ -28,6 +28,7 @@ bool must_have_weights(const std::string& module) {
 }  // namespace
 
 bool has_emptied_module(const pickle::Value& state_dict, const Container& tensors) {
+  if (state_dict.kind != pickle::Kind::kInstance) return false;  // A plain dict lists no modules.
   const pickle::Value modules = find_field(state_dict, "_metadata");
   if (!is_dict(modules)) return false;
   std::set<std::string> names;

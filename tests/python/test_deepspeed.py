@@ -293,6 +293,14 @@ def test_masters_that_are_not_those_of_the_trainers_copy(copy_of, tmp_path, name
     assert_same_bits(dict(reloom.open(step / "global_step3").tensors()), masters)
 
 
+def test_a_plain_dict_of_many_tensors(tmp_path):
+    state = {f"blocks.{number}.weight": torch.full((2, 3), number / 2) for number in range(100)}
+    states = {"module": state, "param_shapes": None, "buffer_names": [], "shared_params": {}}
+    torch.save(states, tmp_path / "mp_rank_00_model_states.pt")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "novel"}))
+    assert_same_bits(dict(reloom.open(tmp_path).tensors()), state)
+
+
 def test_a_flipped_bit_in_an_adapters_partition_is_found(saves, tmp_path):
     base, step = saves / "zero3/expected", tmp_path / "adapter/global_step1"
     step.mkdir(parents=True)
