@@ -335,8 +335,9 @@ void fit_megatron_head(std::span<const StatedSettings> trainer, Json& config, Co
   if (stated.form == ScoreHead::kBeside) drop_mark_of_value_head(config, checkpoint);
   if (narrow && rows < read_config(config)[kVocab]) {
     fail(
-        "output_layer has {} rows, fewer than the vocabulary. If they are a classifier's labels, "
-        "give a --config whose 'architectures' names a *ForSequenceClassification or a "
+        "output_layer.weight has {} rows, fewer than the vocabulary. Check that the config is this "
+        "model's. If they are a classifier's labels, give a --config whose 'architectures' names a "
+        "*ForSequenceClassification or a "
         "*ForTokenClassification",
         rows);
   }
