@@ -59,7 +59,8 @@ TEST(TorchSearch, RefusesWhatIsPastItsLimits) {
   }
   EXPECT_THAT(refusal("\x80\x02}U\x03x.y" + wrapped + "s."), testing::HasSubstr("8 wrappers"));
   const std::string long_name = std::string("X\x01\x04\0\0x.", 7) + std::string(1023, 'y');
-  EXPECT_THAT(refusal("\x80\x02}" + long_name + wrapped + "s."), testing::HasSubstr("1024 bytes"));
+  const std::string tensor = "ctorch._utils\n_rebuild_tensor_v2\n)R";
+  EXPECT_THAT(refusal("\x80\x02}" + long_name + tensor + "s."), testing::HasSubstr("1024 bytes"));
   const std::string factor = "split_factorq";
   std::string packed = pickled("packed.pkl");
   packed[packed.find(factor) + factor.size() + 2] = 65;
