@@ -56,6 +56,10 @@ struct Target {
   std::string layer_keys{};
   /// For an engine that wants each expert's `down_proj` another way round: "out-in" or "in-out".
   std::string down_proj{};
+  /// Patterns with `*` for the names of modules. Only those that match one of the first, if there
+  /// is any, and none of the second are quantized. A carried model needs the first.
+  std::vector<std::string> quant_only{};
+  std::vector<std::string> quant_except{};
 };
 
 /// One of several calls, on any machines and in any order, that write one output together.

@@ -4,8 +4,6 @@
 #include <numeric>
 #include <utility>
 
-#include "base/json.h"
-
 namespace reloom {
 namespace {
 
@@ -15,10 +13,11 @@ int64_t common_side(int64_t a, int64_t b) {
 
 }  // namespace
 
-Codec::Codec(CodecTraits traits) : CodecTraits(std::move(traits)) {
+Codec::Codec(CodecTraits traits, Naming naming)
+    : CodecTraits(std::move(traits)), dialect(naming.dialect), naming_(std::move(naming)) {
   const bool turned = std::ranges::any_of(planes, &Plane::transposed);
   if (planes.empty() || planes.size() > Window::kMostPlanes ||
-      (turned && writing == Writing::kByEncoding)) {
+      planes.size() != naming_.suffixes.size() || (turned && writing == Writing::kByEncoding)) {
     fail("internal error: the planes of {} are not supported", name);
   }
   for (const Plane& plane : planes) {
@@ -29,9 +28,13 @@ Codec::Codec(CodecTraits traits) : CodecTraits(std::move(traits)) {
   }
 }
 
-bool Codec::encode(const SourceLines& /*in*/, float /*peak*/, const Window& /*window*/,
+bool Codec::encode(const SourceLines& /*in*/, const Scaling& /*scaling*/, const Window& /*window*/,
                    Loss* /*loss*/) const {
   fail("internal error: {} has no encoder", name);
+}
+
+float Codec::capacity(const Window& /*window*/) const {
+  fail("internal error: {} has no scale for a whole matrix", name);
 }
 
 Dims Codec::plane_shape(size_t plane, const Dims& values) const {
@@ -47,21 +50,19 @@ bool Codec::accepts(size_t plane, const Dims& shape, const Dims& values) const {
   return shape == plane_shape(plane, values);
 }
 
-Json Codec::write_config(const CodecUsage& /*usage*/) const { return nullptr; }
-
-bool Codec::applies_to(std::string_view /*tensor*/) const { return true; }
-
-CodecPtr Codec::following(const Json& /*settings*/) const { return nullptr; }
-
 Codec::Evidence Codec::weigh(const Corners& /*corners*/) const { return Evidence::kAgainst; }
 
 std::vector<std::uint8_t> Codec::likely_bytes(size_t /*plane*/, double /*deviation*/) const {
   return {};
 }
 
+bool Codec::applies_to(std::string_view tensor) const {
+  return !naming_.applies || naming_.applies(tensor);
+}
+
 std::string Codec::plane_name(size_t plane, std::string_view tensor) const {
-  if (tensor.ends_with(replaces)) tensor.remove_suffix(replaces.size());
-  return std::string(tensor).append(planes[plane].suffix);
+  if (tensor.ends_with(naming_.replaces)) tensor.remove_suffix(naming_.replaces.size());
+  return std::string(tensor).append(naming_.suffixes[plane]);
 }
 
 void Codec::check_shape(std::string_view tensor, const Dims& values) const {

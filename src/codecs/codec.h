@@ -1,18 +1,28 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "base/json_fwd.h"
 #include "codecs/format.h"
 #include "codecs/plane.h"
 #include "kernels/quantize.h"
 
 namespace reloom {
+
+// What a dialect calls a codec's planes, and which tensors it gives it.
+struct Naming {
+  std::string dialect;
+  std::vector<std::string> suffixes;  // One for each plane.
+  // The end of a tensor's name that the suffixes replace, such as "weight".
+  std::string replaces{};
+  // False for a tensor that the config gives to another codec. Empty: true for all.
+  std::function<bool(std::string_view tensor)> applies{};
+};
 
 // What a codec states about itself.
 struct CodecTraits {
@@ -31,12 +41,9 @@ struct CodecTraits {
   std::string name;       // As `--quant` and `inspect` give it: "fp8-block".
   std::string precision;  // What `verify` says that values were rounded to: "fp8".
   std::string label;      // For notes: "FP8 weights".
-  std::string scope{};    // For an error: the configs that it reads, if the name does not say.
   // Whatever decoding depends on, besides the name and the planes' blocks.
   std::string variant{};
   std::vector<Plane> planes;  // The codes first.
-  // The end of a tensor's name that the suffixes replace, such as "weight".
-  std::string replaces{};
   Writing writing = Writing::kByEncoding;
   Peak peak_of = Peak::kNone;
   bool ragged = true;      // A row may end within a block.
@@ -47,15 +54,18 @@ struct CodecTraits {
   std::optional<Encoding> fused{};
 };
 
-// What an output holds, for its `quantization_config`. Modules are named as transformers does.
-struct CodecUsage {
-  struct Group {
-    CodecPtr codec;
-    std::vector<std::string> modules;
+// Where an encoder's scales come from.
+struct Scaling {
+  // Those that the window's cells hold already, and that stay. With any, so do all cells of planes
+  // whose block is the whole matrix.
+  enum class Given : std::uint8_t {
+    kNone,
+    kMatrix,
+    kAll,  // Only the codes are written.
   };
 
-  std::vector<Group> groups;
-  std::vector<std::string> plain_modules;  // The linear ones that are not quantized.
+  float peak = 0;  // As `peak_of` asks. Only without given scales.
+  Given given = Given::kNone;
 };
 
 // The first rows and columns of one matrix of two models, and figures for all of it.
@@ -77,7 +87,7 @@ class Codec : public CodecTraits {
   // Whether one side of some Corners is the other, quantized.
   enum class Evidence : std::uint8_t { kAgainst, kNone, kFor };
 
-  explicit Codec(CodecTraits traits);
+  Codec(CodecTraits traits, Naming naming);
   Codec(const Codec&) = delete;
   Codec& operator=(const Codec&) = delete;
   virtual ~Codec() = default;
@@ -85,26 +95,19 @@ class Codec : public CodecTraits {
   // Writes f32 lines at any alignment. The window may start at any row. Its columns are whole
   // blocks of each plane, but for a plane whose blocks take all columns.
   virtual void decode(const Window& window, const Lines<std::byte>& out) const = 0;
-  // Fills the window's cells, which are whole block()s, from bf16 or f32 lines. `peak` is as
-  // `peak_of` asks, and `loss` is null unless they say `sums_loss`. False if a value cannot be
-  // held.
-  [[nodiscard]] virtual bool encode(const SourceLines& in, float peak, const Window& window,
-                                    Loss* loss) const;
+  // Fills the window's cells, which are whole block()s, from bf16 or f32 lines. Each plane may be
+  // in any of its dtypes. `loss` is null unless the traits say `sums_loss`. False if a value cannot
+  // be held; one past what given scales reach is clipped.
+  [[nodiscard]] virtual bool encode(const SourceLines& in, const Scaling& scaling,
+                                    const Window& window, Loss* loss) const;
+  // With a `peak_of`: the largest magnitude that the matrix's scale in these cells holds with no
+  // more than a rounding error.
+  [[nodiscard]] virtual float capacity(const Window& window) const;
 
   // By default, the tensor's with one element for each block.
   [[nodiscard]] virtual Dims plane_shape(size_t plane, const Dims& values) const;
   // Whether a stored plane may have this shape. By default, only the one that is written.
   [[nodiscard]] virtual bool accepts(size_t plane, const Dims& shape, const Dims& values) const;
-
-  // Its forms that a `quantization_config` declares. None for what another codec might read; only
-  // a malformed one of its own is an error.
-  [[nodiscard]] virtual std::vector<CodecPtr> read_config(const Json& settings) const = 0;
-  // Null if it cannot declare all that is used. The result is checked by reading it.
-  [[nodiscard]] virtual Json write_config(const CodecUsage& usage) const;
-  // False if the config that declared it gave this tensor to another.
-  [[nodiscard]] virtual bool applies_to(std::string_view tensor) const;
-  // The form to encode in for a source with this `quantization_config`. Null: this one.
-  [[nodiscard]] virtual CodecPtr following(const Json& settings) const;
 
   // For `verify`, which otherwise reports the values as changed.
   [[nodiscard]] virtual Evidence weigh(const Corners& corners) const;
@@ -116,6 +119,8 @@ class Codec : public CodecTraits {
   [[nodiscard]] Block block() const { return block_; }
   // A window that is decoded starts at a multiple of this many columns.
   [[nodiscard]] int64_t column_unit() const { return column_unit_; }
+  // False if the config that declared it gave this tensor to another.
+  [[nodiscard]] bool applies_to(std::string_view tensor) const;
   [[nodiscard]] std::string plane_name(size_t plane, std::string_view tensor) const;
   // Throws unless a tensor of that shape can hold it.
   void check_shape(std::string_view tensor, const Dims& values) const;
@@ -124,7 +129,10 @@ class Codec : public CodecTraits {
   // Whether the same cells mean the same values to both, whatever their planes are called.
   [[nodiscard]] bool decodes_like(const Codec& other) const;
 
+  std::string dialect;
+
  private:
+  Naming naming_;
   Block block_;
   int64_t column_unit_ = 1;
 };

@@ -7,7 +7,6 @@
 #include <tuple>
 
 #include "base/buffer.h"
-#include "base/json.h"
 #include "codecs/codec.h"
 
 namespace reloom {
@@ -54,12 +53,13 @@ class Mxfp4 final : public Codec {
       : Codec({.name = "mxfp4",
                .precision = "mxfp4",
                .label = "MXFP4 experts",
-               .planes = {{separator + std::string("blocks"), {DType::kU8}, {1, kMxfp4Block}},
-                          {separator + std::string("scales"), {DType::kU8}, {1, kMxfp4Block}}},
+               .planes = {{{DType::kU8}, {1, kMxfp4Block}}, {{DType::kU8}, {1, kMxfp4Block}}},
                .ragged = false,
                .sums_loss = true,
                .needs_rows = true,
-               .fused = Encoding::kMxfp4}) {}
+               .fused = Encoding::kMxfp4},
+              {"gpt-oss", {separator + std::string("blocks"), separator + std::string("scales")}}) {
+  }
 
   void decode(const Window& window, const Lines<std::byte>& out) const override {
     const Cells& codes = window.planes[kFusedCodes];
@@ -72,7 +72,7 @@ class Mxfp4 final : public Codec {
                                 DType::kF32, out);
   }
 
-  bool encode(const SourceLines& in, float /*peak*/, const Window& window,
+  bool encode(const SourceLines& in, const Scaling& /*scaling*/, const Window& window,
               Loss* loss) const override {
     const Cells& codes = window.planes[kFusedCodes];
     const Cells& scales = window.planes[kFusedScales];
@@ -85,18 +85,6 @@ class Mxfp4 final : public Codec {
     Dims shape = Codec::plane_shape(plane, values);
     if (plane == kFusedCodes) shape.push_back(kMxfp4BlockBytes);
     return shape;
-  }
-
-  [[nodiscard]] std::vector<CodecPtr> read_config(const Json& settings) const override {
-    if (optional_value<std::string>(settings, "quant_method") != "mxfp4") return {};
-    return {mxfp4_codec()};
-  }
-
-  [[nodiscard]] Json write_config(const CodecUsage& /*usage*/) const override {
-    return {{"quant_method", "mxfp4"},
-            {"modules_to_not_convert",
-             {"model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens",
-              "lm_head"}}};
   }
 
   [[nodiscard]] Evidence weigh(const Corners& corners) const override {

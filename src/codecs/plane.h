@@ -2,7 +2,6 @@
 
 #include <array>
 #include <cstddef>
-#include <string>
 #include <vector>
 
 #include "tensor/dtype.h"
@@ -27,10 +26,11 @@ constexpr Block kWholeMatrix = {Block::kAll, Block::kAll};
 // A plane has a cell for each block of values, row-major. A cell is one element, unless the
 // plane's shape leaves it more.
 struct Plane {
-  std::string suffix;
   std::vector<DType> dtypes;  // Those that are read. The first is written.
   Block block;
   bool transposed = false;  // Column-major, which is read and copied but not encoded.
+  // Each row of the block has an equal share of a cell's bits to itself, the first the lowest.
+  bool packs_rows = false;
 };
 
 // Where a plane's cells lie in its bytes.

@@ -1,6 +1,7 @@
 #include "codecs/registry.h"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "base/json.h"
@@ -9,22 +10,37 @@
 
 namespace reloom {
 
-// Each is defined in a file of its own.
-CodecPtr mxfp4_codec();
-CodecPtr fp8_block_codec();
+// Each is defined in a file of its own, in dialects/.
+DialectPtr gpt_oss_dialect();
+DialectPtr fp8_dialect();
 
 namespace {
 
-std::vector<CodecPtr>& registered() {
-  return made_once([] { return std::vector{mxfp4_codec(), fp8_block_codec()}; });
+struct Registry {
+  std::vector<DialectPtr> dialects;
+  std::vector<CodecPtr> codecs;
+
+  void add(DialectPtr dialect) {
+    std::ranges::move(dialect->usual(), std::back_inserter(codecs));
+    dialects.push_back(std::move(dialect));
+  }
+};
+
+Registry& registry() {
+  return made_once([] {
+    Registry made;
+    made.add(gpt_oss_dialect());
+    made.add(fp8_dialect());
+    return made;
+  });
 }
 
 std::vector<CodecPtr> read_settings(const Json& settings) {
-  std::vector<CodecPtr> declared;
-  for (const CodecPtr& codec : codecs()) {
-    for (CodecPtr& form : codec->read_config(settings)) declared.push_back(std::move(form));
+  for (const DialectPtr& dialect : dialects()) {
+    if (std::vector<CodecPtr> declared = dialect->read(settings); !declared.empty())
+      return declared;
   }
-  return declared;
+  return {};
 }
 
 bool declares_all(const Json& settings, const CodecUsage& usage) {
@@ -37,9 +53,11 @@ bool declares_all(const Json& settings, const CodecUsage& usage) {
 
 }  // namespace
 
-std::span<const CodecPtr> codecs() { return registered(); }
+std::span<const DialectPtr> dialects() { return registry().dialects; }
 
-void add_codec(CodecPtr codec) { registered().push_back(std::move(codec)); }
+void add_dialect(DialectPtr dialect) { registry().add(std::move(dialect)); }
+
+std::span<const CodecPtr> codecs() { return registry().codecs; }
 
 std::vector<std::string> encoder_names() {
   std::vector<std::string> names;
@@ -50,6 +68,24 @@ std::vector<std::string> encoder_names() {
     }
   }
   return names;
+}
+
+CodecPtr find_encoder(const Scheme& scheme, const Json& config, bool packed) {
+  std::vector<std::string> others;
+  for (const CodecPtr& codec : codecs()) {
+    if (codec->name != scheme.name || codec->needs_rows != packed ||
+        codec->writing != Codec::Writing::kByEncoding) {
+      continue;
+    }
+    if (scheme.dialect.empty() || scheme.dialect == codec->dialect) {
+      const Json* settings = find_value(config, "quantization_config");
+      return dialect_of(*codec).encoder(scheme, settings != nullptr ? *settings : Json());
+    }
+    others.push_back(codec->dialect);
+  }
+  if (others.empty()) return nullptr;
+  fail("'{}' is neither an option of {} nor a form that it is written in, which are {}",
+       scheme.dialect, scheme.name, join(others, ", "));
 }
 
 bool is_known_quantization(const Json& config) {
@@ -63,9 +99,7 @@ std::vector<CodecPtr> declared_codecs(const Json& config) {
   std::vector<CodecPtr> declared = read_settings(*settings);
   if (!declared.empty()) return declared;
   std::vector<std::string> known;
-  for (const CodecPtr& codec : codecs()) {
-    known.push_back(codec->scope.empty() ? codec->name : codec->scope);
-  }
+  for (const DialectPtr& dialect : dialects()) known.push_back(dialect->scope);
   fail("unsupported quantization '{}': the config has {}, but Reloom reads {}",
        optional_value<std::string>(*settings, "quant_method").value_or("unnamed"),
        json_brief(*settings), join(known, "; "));
@@ -74,12 +108,19 @@ std::vector<CodecPtr> declared_codecs(const Json& config) {
 Json declare_codecs(const CodecUsage& usage) {
   std::vector<std::string> names;
   for (const CodecUsage::Group& group : usage.groups) {
-    Json settings = group.codec->write_config(usage);
+    Json settings = dialect_of(*group.codec).write(usage);
     if (!settings.is_null() && declares_all(settings, usage)) return settings;
     names.push_back(group.codec->name);
   }
   fail("no quantization_config can declare {} together; name one with --quant, or none",
        join(names, " and "));
+}
+
+const Dialect& dialect_of(const Codec& codec) {
+  for (const DialectPtr& dialect : dialects()) {
+    if (dialect->name == codec.dialect) return *dialect;
+  }
+  fail("internal error: there is no dialect '{}'", codec.dialect);
 }
 
 }  // namespace reloom

@@ -38,7 +38,7 @@ bool round_rows(const Format& format, std::span<float> values, int64_t columns) 
       codec.peak_of == Codec::Peak::kNone ? 0 : largest_magnitude(bytes, DType::kF32);
   const int64_t stride = columns * size_of(DType::kF32);
   if (!std::isfinite(peak) ||
-      !codec.encode({Encoding::kF32, {{bytes.data()}, stride}, {}, rows, columns}, peak, window,
+      !codec.encode({Encoding::kF32, {{bytes.data()}, stride}, {}, rows, columns}, {peak}, window,
                     nullptr)) {
     return false;
   }

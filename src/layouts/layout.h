@@ -11,6 +11,13 @@
 
 namespace reloom {
 
+// How a container is to hold a tensor or a plane, where another checkpoint dictates that.
+struct DictatedForm {
+  std::string name;
+  DType dtype = DType::kBF16;
+  Dims shape;
+};
+
 struct StoredTensor {
   std::string name;
   Dims shape;  // In values, whatever the encoding.
@@ -24,6 +31,8 @@ struct StoredTensor {
   float shift = 0;
   // Its shape in the container, where that is another than `shape`, with the same row-major order.
   std::optional<Dims> declared{};
+  // Only for writing. Empty, or one for each of its keys().
+  std::vector<DictatedForm> dictated{};
 
   // Its names in a container: its own, or one for each plane.
   [[nodiscard]] std::vector<std::string> keys() const;

@@ -42,12 +42,11 @@ CodecPtr packed_codec(const Family& family) {
   return place == rows->places.end() ? nullptr : place->codec();
 }
 
-CodecPtr codec_for(const Model& model, std::string_view name) {
+CodecPtr codec_for(const Model& model, const Scheme& scheme, const Json& config) {
   const Family& family = model.family("quantizing");
-  for (const CodecPtr& codec : encoders_for(family)) {
-    if (codec->name == name) return codec;
-  }
-  fail_unsupported(family, name);
+  CodecPtr codec = find_encoder(scheme, config, packed_codec(family) != nullptr);
+  if (!codec) fail_unsupported(family, scheme.name);
+  return codec;
 }
 
 std::vector<CodecPtr> read_codecs(const Json& config, const Family& family) {

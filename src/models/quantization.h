@@ -1,10 +1,10 @@
 #pragma once
 
-#include <string_view>
 #include <vector>
 
 #include "base/json_fwd.h"
 #include "codecs/format.h"
+#include "codecs/scheme.h"
 #include "models/family.h"
 #include "models/model.h"
 
@@ -14,8 +14,9 @@ namespace reloom {
 // That of the rows for packed experts. Null if the family has none.
 CodecPtr packed_codec(const Family& family);
 
-// The one that `--quant` names. It is an error if the model's loaders take another.
-CodecPtr codec_for(const Model& model, std::string_view name);
+// The one that `--quant` names, for a source with this config. It is an error if the model's
+// loaders take another.
+CodecPtr codec_for(const Model& model, const Scheme& scheme, const Json& config);
 
 // What a config declares. It is an error if no codec reads it, or one needs rows that the family
 // lacks.

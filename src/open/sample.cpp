@@ -200,7 +200,7 @@ Checkpoint sample_checkpoint(const SampleOptions& options) {
 
   HfOptions form{form_for_transformers(*model)};
   const auto declared = in_context(options.model, [&] { return declared_codecs(values); });
-  if (!declared.empty() && codec_for(*model, declared.front()->name)->needs_rows) {
+  if (!declared.empty() && codec_for(*model, {declared.front()->name}, values)->needs_rows) {
     form.experts = ExpertForm::kPacked;
   }
   const Layout layout = hf_layout(*model, form);

@@ -157,7 +157,7 @@ void Encoder::encode_tile(const Tile& tile, Losses* losses) {
     return piece.parameter != Piece::kPadding &&
            encodes_alone(piece, tile.box.shape, codec.block().rows);
   });
-  if (!apart && !codec.encode(values, tile.peak, tile.window, nullptr)) {
+  if (!apart && !codec.encode(values, {tile.peak}, tile.window, nullptr)) {
     fail_unencodable("tensor " + tile.stored.name);
   }
   const bool summed = apart && codec.sums_loss && losses != nullptr;
@@ -166,7 +166,7 @@ void Encoder::encode_tile(const Tile& tile, Losses* losses) {
     const auto [first, count, step] = span_of(piece, tile.box.shape.size() - 2);
     Losses::Sums sums;
     if (apart &&
-        !codec.encode(values.some_lines(first, count, step), tile.peak,
+        !codec.encode(values.some_lines(first, count, step), {tile.peak},
                       tile.window.some_rows(first, count, step), summed ? &sums.loss : nullptr)) {
       fail_unencodable(
           describe_matrix(source_.model(), piece.parameter, piece.region[kExpert].begin));

@@ -53,6 +53,11 @@ std::vector<OutputTensor> planes_of(const Source& source, const StoredTensor& st
   return planes;
 }
 
+const DictatedForm* dictated_for(const OutputTensor& tensor) {
+  const std::vector<DictatedForm>& forms = tensor.stored->dictated;
+  return forms.empty() ? nullptr : &forms[tensor.plane == kValues ? 0 : tensor.plane];
+}
+
 // The rows that a band of a plane is a multiple of.
 int64_t row_unit(const OutputTensor& tensor) {
   const int64_t rows = tensor.stored->codec->block().rows;
@@ -63,15 +68,19 @@ int64_t row_unit(const OutputTensor& tensor) {
 
 OutputTensor OutputTensor::plane_of(const StoredTensor& stored, size_t plane,
                                     std::optional<DType> dtype) {
-  const DType held = dtype.value_or(stored.codec->planes[plane].dtypes.front());
+  const DType held = stored.dictated.empty()
+                         ? dtype.value_or(stored.codec->planes[plane].dtypes.front())
+                         : stored.dictated[plane].dtype;
   return {&stored, held, false, plane, stored.codec->grid(plane, stored.shape, held)};
 }
 
 std::string OutputTensor::name() const {
+  if (const DictatedForm* form = dictated_for(*this)) return form->name;
   return plane == kValues ? stored->name : stored->codec->plane_name(plane, stored->name);
 }
 
 Dims OutputTensor::shape() const {
+  if (const DictatedForm* form = dictated_for(*this)) return form->shape;
   if (plane == kValues) return stored->declared.value_or(stored->shape);
   return stored->codec->plane_shape(plane, stored->shape);
 }

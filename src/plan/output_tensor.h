@@ -19,8 +19,11 @@ struct OutputTensor {
   // An Encoder makes all its tensor's planes at once. They follow each other in a list.
   bool encodes = false;
   const SourceChunk* verbatim = nullptr;  // If it is all of a source's plane.
+  // For an encoded tensor: a release's, with the same shape, pieces and codec. Its cells are kept
+  // where they still fit the values.
+  const CodedTensor* released = nullptr;
 
-  // In the dtype that the codec writes, unless another is given.
+  // In the dtype that is dictated, or else is given, or else that the codec writes.
   static OutputTensor plane_of(const StoredTensor& stored, size_t plane,
                                std::optional<DType> dtype = {});
 

@@ -102,9 +102,9 @@ Arrangement::Arrangement(const Checkpoint& checkpoint, const Target& target)
     return;
   }
   const bool holds_blocks = form_ == Form::kHf || form_ == Form::kOpenAi || form_ == Form::kEngine;
-  const CodecChoice codecs(checkpoint, target, holds_blocks);
   launch_.flavor = parse_layout(target.layout).second;
   launch_.dtype = dtype.value_or(reloom::main_dtype(source));
+  const CodecChoice codecs(checkpoint, target, launch_.dtype, holds_blocks);
   choose_layout(source.model(), target, codecs);
   tensors_ = output_tensors(source, layout_, dtype);
   for (OutputTensor& tensor : tensors_) {

@@ -47,7 +47,8 @@ bool keeps_its_values(const Source& source, const StoredTensor& tensor) {
 
 }  // namespace
 
-CodecChoice::CodecChoice(const Checkpoint& checkpoint, const Target& target, bool holds_codecs)
+CodecChoice::CodecChoice(const Checkpoint& checkpoint, const Target& target, DType dtype,
+                         bool holds_codecs)
     : source_(*checkpoint.source), by_default_(target.quant.empty()) {
   if (target.quant == "none") return;
   if (by_default_ || target.quant == "keep") {
@@ -57,15 +58,14 @@ CodecChoice::CodecChoice(const Checkpoint& checkpoint, const Target& target, boo
     packs_experts_ = keeps_ && has_packed_experts(source_);
     return;
   }
-  if (const auto names = encoder_names(); std::ranges::count(names, target.quant) == 0) {
+  Scheme scheme = parse_scheme(target.quant);
+  scheme.dtype = dtype;
+  if (const auto names = encoder_names(); std::ranges::count(names, scheme.name) == 0) {
     fail("'{}' is not a supported quantization; the choices are keep, none, {}", target.quant,
          join(names, ", "));
   }
   if (!holds_codecs) fail("the {} layout cannot hold {}; write hf", target.layout, target.quant);
-  named_ = codec_for(source_.model(), target.quant);
-  if (const Json* own = find_value(*checkpoint.config, "quantization_config")) {
-    if (CodecPtr form = named_->following(*own)) named_ = std::move(form);
-  }
+  named_ = codec_for(source_.model(), scheme, *checkpoint.config);
   packs_experts_ = named_->needs_rows;
 }
 

@@ -14,8 +14,9 @@ namespace reloom {
 // Which of a target's tensors are quantized, and by which codec: from its `quant` and `dtype`.
 class CodecChoice {
  public:
-  // `holds_codecs` says whether the target's layout can be quantized.
-  CodecChoice(const Checkpoint& checkpoint, const Target& target, bool holds_codecs);
+  // `dtype` is that of the other tensors. `holds_codecs` says whether the target's layout can be
+  // quantized.
+  CodecChoice(const Checkpoint& checkpoint, const Target& target, DType dtype, bool holds_codecs);
 
   // Whether the layout is to be made from the family's rows for packed experts.
   [[nodiscard]] bool packs_experts() const { return packs_experts_; }

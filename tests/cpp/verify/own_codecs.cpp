@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <mutex>
 #include <tuple>
 
 #include "base/json.h"
@@ -52,11 +53,12 @@ class Int4 final : public Codec {
       : Codec({.name = "test-int4",
                .precision = "int4",
                .label = "INT4 weights",
-               .planes = {{"_packed", {DType::kI32}, {1, 8}},
-                          {"_scale", {DType::kF32}, {1, kGroup}},
-                          {"_zero_point", {DType::kI32}, {8, kGroup}},
-                          {"_shape", {DType::kI64}, kWholeMatrix}},
-               .ragged = false}) {}
+               .planes = {{{DType::kI32}, {1, 8}},
+                          {{DType::kF32}, {1, kGroup}},
+                          {{DType::kI32}, {8, kGroup}},
+                          {{DType::kI64}, kWholeMatrix}},
+               .ragged = false},
+              {"test", {"_packed", "_scale", "_zero_point", "_shape"}}) {}
 
   void decode(const Window& window, const Lines<std::byte>& out) const override {
     const auto& cells = window.planes;
@@ -69,7 +71,7 @@ class Int4 final : public Codec {
     }
   }
 
-  bool encode(const SourceLines& in, float /*peak*/, const Window& window,
+  bool encode(const SourceLines& in, const Scaling& /*scaling*/, const Window& window,
               Loss* /*loss*/) const override {
     const auto& cells = window.planes;
     put(cells[3].first, 0, window.matrix.rows);
@@ -97,23 +99,6 @@ class Int4 final : public Codec {
     return values.size() == 2 ? Dims{2} : Dims{values[0], 2};
   }
 
-  [[nodiscard]] std::vector<CodecPtr> read_config(const Json& settings) const override {
-    if (!declares(settings, name)) return {};
-    std::vector<CodecPtr> all = {int4_codec()};
-    for (const Json& other : settings.at("beside")) {
-      std::ranges::copy(declared_codecs({{"quantization_config", other}}), std::back_inserter(all));
-    }
-    return all;
-  }
-
-  [[nodiscard]] Json write_config(const CodecUsage& usage) const override {
-    Json beside = Json::array();
-    for (const auto& [codec, modules] : usage.groups) {
-      if (codec->name != name) beside.push_back(codec->write_config(usage));
-    }
-    return {{"quant_method", name}, {"ignore", usage.plain_modules}, {"beside", beside}};
-  }
-
   [[nodiscard]] Evidence weigh(const Corners& corners) const override {
     return corners.correlation > 0.99 ? Evidence::kNone : Evidence::kAgainst;
   }
@@ -125,8 +110,9 @@ class Global final : public Codec {
       : Codec({.name = "test-global",
                .precision = "int8",
                .label = "INT8 weights",
-               .planes = {{"", {DType::kI8}, {1, 1}}, {"_global", {DType::kF32}, kWholeMatrix}},
-               .peak_of = Peak::kFusedMatrices}) {}
+               .planes = {{{DType::kI8}, {1, 1}}, {{DType::kF32}, kWholeMatrix}},
+               .peak_of = Peak::kFusedMatrices},
+              {"test", {"", "_global"}}) {}
 
   void decode(const Window& window, const Lines<std::byte>& out) const override {
     for (int64_t row = 0; row < window.rows.size; ++row) {
@@ -138,13 +124,13 @@ class Global final : public Codec {
     }
   }
 
-  bool encode(const SourceLines& in, float peak, const Window& window,
+  bool encode(const SourceLines& in, const Scaling& scaling, const Window& window,
               Loss* /*loss*/) const override {
-    put(window.planes[1].first, 0, peak / 127);
+    put(window.planes[1].first, 0, scaling.peak / 127);
     for (int64_t row = 0; row < in.count; ++row) {
       for (int64_t at = 0; const float value : floats_of(in, row)) {
         put(window.planes[0].row(row), at++,
-            static_cast<std::int8_t>(std::round(value / (peak / 127))));
+            static_cast<std::int8_t>(std::round(value / (scaling.peak / 127))));
       }
     }
     return true;
@@ -152,14 +138,6 @@ class Global final : public Codec {
 
   [[nodiscard]] Dims plane_shape(size_t plane, const Dims& values) const override {
     return plane == 1 && values.size() == 2 ? Dims() : Codec::plane_shape(plane, values);
-  }
-
-  [[nodiscard]] std::vector<CodecPtr> read_config(const Json& settings) const override {
-    return declares(settings, name) ? std::vector{global_codec()} : std::vector<CodecPtr>();
-  }
-
-  [[nodiscard]] Json write_config(const CodecUsage& /*usage*/) const override {
-    return {{"quant_method", name}};
   }
 };
 
@@ -169,11 +147,11 @@ class Reordered final : public Codec {
       : Codec({.name = "test-reordered",
                .precision = "int4",
                .label = "Reordered weights",
-               .planes = {{"qweight", {DType::kI32}, {1, 8}, true},
-                          {"scales", {DType::kF32}, {1, Block::kAll}, true},
-                          {"g_idx", {DType::kI32}, {Block::kAll, 1}}},
-               .replaces = "weight",
-               .writing = Writing::kNever}) {}
+               .planes = {{{DType::kI32}, {1, 8}, true},
+                          {{DType::kF32}, {1, Block::kAll}, true},
+                          {{DType::kI32}, {Block::kAll, 1}}},
+               .writing = Writing::kNever},
+              {"test", {"qweight", "scales", "g_idx"}, "weight"}) {}
 
   void decode(const Window& window, const Lines<std::byte>& out) const override {
     const auto& cells = window.planes;
@@ -190,26 +168,54 @@ class Reordered final : public Codec {
     if (plane == 0) return Codec::plane_shape(plane, values);
     return plane == 1 ? Dims{values[1] / kGroup, values[0]} : Dims{values[1]};
   }
+};
 
-  [[nodiscard]] std::vector<CodecPtr> read_config(const Json& settings) const override {
-    return declares(settings, name) ? std::vector{reordered_codec()} : std::vector<CodecPtr>();
+const std::vector<CodecPtr>& own_codecs() {
+  static const std::vector<CodecPtr> all = {std::make_shared<Int4>(), std::make_shared<Global>(),
+                                            std::make_shared<Reordered>()};
+  return all;
+}
+
+// Each codec is a `quant_method`. Only the first's can declare others beside it.
+class OwnDialect final : public Dialect {
+ public:
+  OwnDialect() : Dialect("test", "test") {}
+
+  [[nodiscard]] std::vector<CodecPtr> usual() const override { return own_codecs(); }
+
+  [[nodiscard]] std::vector<CodecPtr> read(const Json& settings) const override {
+    std::vector<CodecPtr> all = usual();
+    std::erase_if(all, [&](const CodecPtr& codec) { return !declares(settings, codec->name); });
+    if (!declares(settings, "test-int4")) return all;
+    for (const Json& other : settings.at("beside")) {
+      std::ranges::copy(declared_codecs({{"quantization_config", other}}), std::back_inserter(all));
+    }
+    return all;
+  }
+
+  [[nodiscard]] Json write(const CodecUsage& usage) const override {
+    Json beside = Json::array();
+    for (const CodecUsage::Group& group : usage.groups) {
+      if (group.codec->name == "test-int4") continue;
+      beside.push_back(group.codec->dialect == name
+                           ? Json{{"quant_method", group.codec->name}}
+                           : dialect_of(*group.codec).write({{group}, usage.plain_modules}));
+    }
+    if (beside.size() == usage.groups.size()) return beside.front();
+    return {{"quant_method", "test-int4"}, {"ignore", usage.plain_modules}, {"beside", beside}};
   }
 };
 
-const std::array<CodecPtr, 3>& own_codecs() {
-  static const std::array<CodecPtr, 3> all = [] {
-    std::array<CodecPtr, 3> made = {std::make_shared<Int4>(), std::make_shared<Global>(),
-                                    std::make_shared<Reordered>()};
-    std::ranges::for_each(made, add_codec);
-    return made;
-  }();
-  return all;
+CodecPtr registered(size_t index) {
+  static std::once_flag once;
+  std::call_once(once, [] { add_dialect(std::make_shared<OwnDialect>()); });
+  return own_codecs()[index];
 }
 
 }  // namespace
 
-CodecPtr int4_codec() { return own_codecs()[0]; }
-CodecPtr global_codec() { return own_codecs()[1]; }
-CodecPtr reordered_codec() { return own_codecs()[2]; }
+CodecPtr int4_codec() { return registered(0); }
+CodecPtr global_codec() { return registered(1); }
+CodecPtr reordered_codec() { return registered(2); }
 
 }  // namespace reloom

@@ -1,0 +1,26 @@
+#include "codecs/dialect.h"
+
+#include "base/json.h"
+#include "codecs/codec.h"
+
+namespace reloom {
+
+CodecPtr Dialect::encoder(const Scheme& scheme, const Json& /*settings*/) const {
+  check_scheme_options(scheme, {});
+  for (const CodecPtr& codec : usual()) {
+    if (codec->name == scheme.name) return codec;
+  }
+  fail("internal error: {} has no {}", name, scheme.name);
+}
+
+Json Dialect::write(const CodecUsage& /*usage*/) const { return nullptr; }
+
+bool Dialect::is_calibration(std::string_view /*tensor*/) const { return false; }
+
+void check_scheme_options(const Scheme& scheme, const SchemeOptions& taken) {
+  if (scheme.block && !taken.block) fail("{} has no choice of block or group", scheme.name);
+  if (scheme.asymmetric && !taken.asymmetric) fail("{} cannot be asymmetric", scheme.name);
+  if (scheme.e8m0 && !taken.e8m0) fail("{} has no choice of e8m0 scales", scheme.name);
+}
+
+}  // namespace reloom
