@@ -6,6 +6,8 @@
 #include <tuple>
 #include <utility>
 
+#include "kernels/fp8.h"
+
 namespace reloom {
 namespace {
 

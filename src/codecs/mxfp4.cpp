@@ -8,6 +8,7 @@
 
 #include "base/buffer.h"
 #include "codecs/codec.h"
+#include "kernels/mxfp4.h"
 
 namespace reloom {
 namespace {
