@@ -36,6 +36,7 @@ struct Checkpoint {
   std::shared_ptr<const Source> unmerged;  // If an adapter is merged into `source`: without it.
   std::shared_ptr<const Json> config;      // For Hugging Face, in the spellings that Reloom writes.
   Companions companions;
+  Container calibration;         // See checkpoint/calibration.h.
   std::vector<fs::path> inputs;  // Every file that it may be read from. Output must not touch them.
   // The files as they were when opened. They hold all of `stamped`, which need not be `source`.
   std::vector<FileStamp> stamps;

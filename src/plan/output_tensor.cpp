@@ -169,6 +169,28 @@ std::vector<OutputTensor> output_tensors(const Source& source, const Layout& lay
   return tensors;
 }
 
+std::vector<OutputTensor> loose_tensors(const Container& container) {
+  std::vector<OutputTensor> tensors;
+  for (const auto& [name, tensor] : container) {
+    const std::vector<Chunk>& chunks = tensor.chunks;
+    if (chunks.size() != 1 || chunks[0].box.shape != tensor.shape || !chunks[0].strides.empty() ||
+        chunks[0].framing != Chunk::Framing::kNone || chunks[0].checksum ||
+        !tensor.long_shape.empty()) {
+      fail("tensor {} is sharded, strided or of too many axes, so it cannot be copied", name);
+    }
+    Piece padding{.region = {}, .origin = {0}, .along = {}};
+    padding.region[kRow].size = volume(tensor.shape);
+    padding.along[kRow].axis = 0;
+    const auto loose = std::make_shared<LooseTensor>(LooseTensor{{.name = name,
+                                                                  .shape = {volume(tensor.shape)},
+                                                                  .pieces = {padding},
+                                                                  .declared = tensor.shape},
+                                                                 chunks[0]});
+    tensors.push_back({.stored = &loose->stored, .dtype = tensor.dtype, .loose = loose});
+  }
+  return tensors;
+}
+
 BandLimits::BandLimits(int64_t memory, int64_t output_bytes)
     : plain(std::min(8 * kMiB, std::max(memory / 8, output_bytes / 65536))),
       transposed(std::clamp(memory * 2 / 5, plain, 128 * kMiB)) {}

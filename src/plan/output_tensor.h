@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -7,6 +8,12 @@
 #include "source/move.h"
 
 namespace reloom {
+
+// A tensor that is no parameter, and is written byte for byte as a container holds it.
+struct LooseTensor {
+  StoredTensor stored;  // Of one axis, and all padding.
+  Chunk bytes;
+};
 
 // A tensor as a container will hold it: a stored tensor's values, or one of its planes. Boxes of it
 // are always given in values.
@@ -22,6 +29,7 @@ struct OutputTensor {
   // For an encoded tensor: a release's, with the same shape, pieces and codec. Its cells are kept
   // where they still fit the values.
   const CodedTensor* released = nullptr;
+  std::shared_ptr<const LooseTensor> loose{};  // If it is one. That holds `stored`.
 
   // In the dtype that is dictated, or else is given, or else that the codec writes.
   static OutputTensor plane_of(const StoredTensor& stored, size_t plane,
@@ -48,6 +56,10 @@ OutputTensor plain_output_tensor(const Source& source, const StoredTensor& store
 // The result points into `layout`, which is checked here. `dtype` is for what has no codec.
 std::vector<OutputTensor> output_tensors(const Source& source, const Layout& layout,
                                          std::optional<DType> dtype);
+
+// One for each of the container's, which must be whole and bare, as in safetensors. Add them to a
+// list after whatever changes its dtypes.
+std::vector<OutputTensor> loose_tensors(const Container& container);
 
 // How much of the output one task holds in memory.
 struct BandLimits {

@@ -30,9 +30,13 @@ size_t count_planes(const Band& band) {
 }  // namespace
 
 void request_band(const OutputTensor& tensor, const Box& band, std::byte* out, Worker& worker) {
-  if (tensor.verbatim == nullptr) return tensor.request(band, out, worker.requests);
-  tensor.verbatim->blob().read(tensor.verbatim->payload().offset + tensor.offset_of(band),
-                               {out, static_cast<size_t>(tensor.bytes(band.shape))});
+  if (tensor.verbatim == nullptr && !tensor.loose) {
+    return tensor.request(band, out, worker.requests);
+  }
+  const Blob& blob = tensor.loose ? *tensor.loose->bytes.blob : tensor.verbatim->blob();
+  const int64_t start =
+      tensor.loose ? tensor.loose->bytes.offset : tensor.verbatim->payload().offset;
+  blob.read(start + tensor.offset_of(band), {out, static_cast<size_t>(tensor.bytes(band.shape))});
 }
 
 int64_t TaskBuilder::memory_for(std::span<const Task> tasks) {

@@ -1,0 +1,131 @@
+#include "checkpoint/calibration.h"
+
+#include <algorithm>
+#include <optional>
+#include <set>
+#include <tuple>
+
+#include "codecs/registry.h"
+
+namespace reloom {
+namespace {
+
+// What each of the source's modules is called in the output. Nothing, if that leaves it out.
+using ModuleNames = std::map<std::string_view, std::optional<std::string_view>>;
+
+std::string_view parent_of(std::string_view name) {
+  const size_t dot = name.rfind('.');
+  return name.substr(0, dot == std::string_view::npos ? 0 : dot);
+}
+
+std::string count_scales(const Checkpoint& checkpoint) {
+  const size_t count = checkpoint.calibration.size();
+  return fmt::format("{} scale{} of activations or the KV cache", count, count == 1 ? "" : "s");
+}
+
+bool has_own_codec(const Source& source, const StoredTensor& tensor) {
+  return std::ranges::all_of(tensor.pieces, [&](const Piece& piece) {
+    return piece.parameter == Piece::kPadding ||
+           source.storage(piece.parameter).origin.codec == tensor.codec;
+  });
+}
+
+auto start_of(const StoredTensor& tensor) {
+  const Piece& first = tensor.pieces.front();
+  return std::tuple(first.parameter, first.region[kExpert].begin, tensor.replica);
+}
+
+// Empty if quantized tensors are joined or parted, since their inputs' scales then have no place.
+std::optional<ModuleNames> name_modules(const Source& source, const Layout& layout) {
+  std::map<std::tuple<size_t, int64_t, bool>, const StoredTensor*> written;
+  for (const StoredTensor& tensor : layout) written.emplace(start_of(tensor), &tensor);
+  const bool without_mtp = omits_mtp(source.model(), layout);
+  ModuleNames names;
+  for (const StoredTensor& tensor : source.layout()) {
+    const size_t first = tensor.pieces.front().parameter;
+    if (first == Piece::kPadding) continue;
+    const std::string_view module = parent_of(tensor.name);
+    if (without_mtp && source.model()[first].is_mtp()) {
+      names.emplace(module, std::nullopt);
+      names.emplace(parent_of(module), std::nullopt);
+      continue;
+    }
+    const auto twin = written.find(start_of(tensor));
+    if (twin == written.end() || twin->second->pieces != tensor.pieces) {
+      if (tensor.codec) return std::nullopt;
+      continue;
+    }
+    // The KV cache's scales lie in the module that holds the projections.
+    names[module] = parent_of(twin->second->name);
+    names.emplace(parent_of(module), parent_of(parent_of(twin->second->name)));
+  }
+  return names;
+}
+
+// By the innermost module that is known.
+std::optional<std::string> renamed(const std::string& name, const ModuleNames& modules) {
+  for (std::string_view module = parent_of(name); !module.empty(); module = parent_of(module)) {
+    const auto found = modules.find(module);
+    if (found == modules.end()) continue;
+    const std::optional<std::string_view>& now = found->second;
+    return now ? std::optional(std::string(*now) + name.substr(module.size())) : std::nullopt;
+  }
+  return name;
+}
+
+}  // namespace
+
+void take_calibration(std::span<const CodecPtr> declared, Container& container,
+                      Checkpoint& checkpoint) {
+  std::set<const Dialect*> asked;
+  for (const CodecPtr& codec : declared) {
+    const Dialect& dialect = dialect_of(*codec);
+    if (!asked.insert(&dialect).second) continue;
+    for (auto next = container.begin(); next != container.end();) {
+      const auto entry = next++;
+      if (!dialect.is_calibration(entry->first)) continue;
+      checkpoint.calibration.insert(container.extract(entry));
+    }
+  }
+  if (checkpoint.calibration.empty()) return;
+  checkpoint.details["calibration"] = count_scales(checkpoint);
+  std::set<const Blob*> blobs;
+  for (const auto& [name, tensor] : checkpoint.calibration) {
+    for (const Chunk& chunk : tensor.chunks) {
+      if (blobs.insert(chunk.blob.get()).second) {
+        checkpoint.inputs.push_back(fs::absolute(chunk.blob->name()));
+      }
+    }
+  }
+}
+
+Container kept_calibration(const Checkpoint& checkpoint, const Layout& layout) {
+  const auto keeps = [&](const StoredTensor& tensor) {
+    return has_own_codec(*checkpoint.source, tensor);
+  };
+  if (checkpoint.calibration.empty() || !std::ranges::all_of(layout, keeps) ||
+      std::ranges::none_of(layout,
+                           [](const StoredTensor& each) { return each.codec != nullptr; })) {
+    return {};
+  }
+  // A merged or a mended source has names of its own.
+  const auto opened = checkpoint.unmerged ? checkpoint.unmerged : checkpoint.stamped.lock();
+  const std::optional<ModuleNames> modules =
+      name_modules(opened ? *opened : *checkpoint.source, layout);
+  if (!modules) return {};
+  Container kept;
+  for (const auto& [name, tensor] : checkpoint.calibration) {
+    const std::optional<std::string> now = renamed(name, *modules);
+    if (now && !kept.emplace(*now, tensor).second) {
+      fail("tensor {} is a second scale for {}; remove the stale one", name, *now);
+    }
+  }
+  return kept;
+}
+
+std::string lost_calibration_note(const Checkpoint& checkpoint) {
+  return fmt::format("left behind: {}, which belong to the source's quantization",
+                     count_scales(checkpoint));
+}
+
+}  // namespace reloom

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <span>
+
+#include "checkpoint/checkpoint.h"
+
+// Scales of activations and of the KV cache, which calibration found. They are no parameters, and
+// mean something only beside the weights and the quantization_config that they were made for.
+namespace reloom {
+
+// Moves them from the container to the checkpoint, if a dialect of these codecs names any.
+void take_calibration(std::span<const CodecPtr> declared, Container& container,
+                      Checkpoint& checkpoint);
+
+// The checkpoint's, under the names of a layout that gives each tensor the very codec that the
+// source has it in. Empty for any other layout.
+Container kept_calibration(const Checkpoint& checkpoint, const Layout& layout);
+
+// For an output that has none of the checkpoint's.
+std::string lost_calibration_note(const Checkpoint& checkpoint);
+
+}  // namespace reloom
