@@ -41,6 +41,9 @@ struct OpenOptions {
   std::optional<std::filesystem::path> lora{};
   /// Carries each tensor under its own name even if Reloom knows the model's family.
   bool carry = false;
+  /// The folder or hub id of the release that `Target::like` will name. Without a `config` it is
+  /// that, except that the checkpoint's own settings win.
+  std::optional<std::filesystem::path> like{};
 };
 
 /// The form that weights take on the way out.
@@ -49,8 +52,8 @@ struct Target {
   /// also "transformers", "sglang" or "vllm".
   std::string layout{};
   std::string dtype = "keep";  ///< "keep", "bf16", "f16" or "f32".
-  /// "keep", "none", "mxfp4" or "fp8-block". Empty: "keep", unless a dtype is given or an adapter
-  /// changes quantized weights.
+  /// "keep", "none", or an encoding with any options, such as "fp8-block" or "int4:group=32".
+  /// Empty: "keep", unless a dtype is given or an adapter changes quantized weights.
   std::string quant{};
   /// Megatron: "stacked", "per-layer" or "undoubled". Empty: the layout's own.
   std::string layer_keys{};
@@ -60,6 +63,9 @@ struct Target {
   /// is any, and none of the second are quantized. A carried model needs the first.
   std::vector<std::string> quant_only{};
   std::vector<std::string> quant_except{};
+  /// For "hf": the release that the model was trained from. Each tensor gets its name, dtype and
+  /// encoding from there, so none of the other fields may be set.
+  std::shared_ptr<const Weights> like{};
 };
 
 /// One of several calls, on any machines and in any order, that write one output together.

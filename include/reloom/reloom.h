@@ -47,8 +47,10 @@ class TensorStream {
 struct QuantizationError {
   std::string parameter;  ///< Such as "experts.down".
   double error = 0;       ///< The norm of the change, over that of the values.
-  /// With a base or an adapter: the share of the update that is left, measured along it.
+  /// With a base, a release or an adapter: the share of the update that is left, measured along it.
   std::optional<double> survived;
+  std::optional<double> kept{};  ///< With a release: the share of blocks that kept its bytes.
+  std::int64_t rescaled = 0;     ///< With a release: the matrices whose own scale had to grow.
 };
 
 /// What a call wrote, or would write in a dry run.

@@ -3,8 +3,8 @@
 import os
 
 from reloom import _core, _hub, _options
-from reloom._options import Size, StrPath
-from reloom._weights import SaveReport, Weights, save_options, save_report
+from reloom._options import Patterns, Size, StrPath
+from reloom._weights import SaveReport, Weights, core_of, save_options, save_report
 
 
 def path_of(source: object) -> StrPath | None:
@@ -27,6 +27,9 @@ def save(
     *,
     dtype: str | None = None,
     quant: str | None = None,
+    quant_only: Patterns | None = None,
+    quant_except: Patterns | None = None,
+    like: Weights | StrPath | None = None,
     layer_keys: str | None = None,
     base: Weights | StrPath | None = None,
     max_shard_size: Size = "5GB",
@@ -40,6 +43,14 @@ def save(
 ) -> SaveReport:
     """Takes the keywords of `Weights.save`, and refuses those that are only for a model."""
     options = save_options(max_shard_size, dry_run, overwrite, fsync, base, resume, part)
-    target = _options.target(to, dtype, quant, layer_keys)
+    target = _options.target(
+        to,
+        dtype,
+        quant,
+        layer_keys,
+        quant_only=quant_only,
+        quant_except=quant_except,
+        like=core_of(like),
+    )
     resources = _options.resources(threads, max_memory)
     return save_report(adapter, adapter.save(dst, target, options, resources))

@@ -6,7 +6,7 @@ from typing import Any
 from reloom import _adapters, _core, _options
 from reloom._error import Error
 from reloom._options import Source, StrPath
-from reloom._weights import SaveReport, Weights
+from reloom._weights import SaveReport, Weights, core_of
 
 
 def open(
@@ -47,16 +47,23 @@ def convert(
     prefer: str | None = None,
     lora: StrPath | None = None,
     carry: bool = False,
+    like: Weights | StrPath | None = None,
     **options: Any,
 ) -> SaveReport:
     """Opens `src` and saves it. Takes the keywords of `open` and `Weights.save`.
 
+    Without a `config`, the release that it is to be `like` supplies what `src` lacks.
     To "peft", "vllm" or "sglang" it converts an adapter without merging, and `config` is the base.
     """
     if isinstance(src, str | os.PathLike) and _core.is_adapter_layout(str(to)):
         adapter = _adapters.open_core(src, config, lora=lora, carry=carry)
-        return _adapters.save(adapter, dst, to, **options)
+        return _adapters.save(adapter, dst, to, like=like, **options)
+    release = None if (core := core_of(like)) is None else Weights(core)
+    if release is not None and isinstance(src, str | os.PathLike):
+        # A model in memory has no folder.
+        folder = (like.describe()["path"] or None) if isinstance(like, Weights) else like
+        core = _options.open_core(src, config, prefer, lora=lora, carry=carry, like=folder)
+    else:
+        core = open(src, config, prefer=prefer, lora=lora, carry=carry)._core
     # A plain Weights, since a model need not be opened again for its one call.
-    return Weights(open(src, config, prefer=prefer, lora=lora, carry=carry)._core).save(
-        dst, to, **options
-    )
+    return Weights(core).save(dst, to, like=release, **options)

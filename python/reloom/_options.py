@@ -1,6 +1,7 @@
 """Turns Python arguments into the extension's."""
 
 import os
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 from reloom import _core, _hub
@@ -8,6 +9,7 @@ from reloom._error import Error
 
 StrPath = str | os.PathLike[str]
 Size = int | str
+Patterns = str | Iterable[str]
 
 
 class Module(Protocol):
@@ -32,11 +34,12 @@ def open_core(
     tolerant: bool = False,
     lora: StrPath | None = None,
     carry: bool = False,
+    like: StrPath | None = None,
 ) -> _core.Weights:
     if not isinstance(path, str | os.PathLike):
         raise Error(f"expected a path or a hub id, not {type(path).__name__}")
     return _core.open(
-        path, config, prefer or "", _hub.download, to_compare, tolerant, lora, bool(carry)
+        path, config, prefer or "", _hub.download, to_compare, tolerant, lora, bool(carry), like
     )
 
 
@@ -46,8 +49,29 @@ def target(
     quant: str | None,
     layer_keys: str | None,
     down_proj: str | None = None,
+    *,
+    quant_only: Patterns | None = None,
+    quant_except: Patterns | None = None,
+    like: _core.Weights | None = None,
 ) -> _core.Target:
-    return _core.Target(layout, dtype or "keep", quant or "", layer_keys or "", down_proj or "")
+    made = _core.Target(layout, dtype or "keep", quant or "", layer_keys or "", down_proj or "")
+    made.quant_only = patterns("quant_only", quant_only)
+    made.quant_except = patterns("quant_except", quant_except)
+    if like is not None:
+        made.set_like(like)
+    return made
+
+
+def patterns(name: str, given: Patterns | None) -> list[str]:
+    if given is None:
+        return []
+    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(each, str) and each for each in listed):
+        raise Error(f"{name} is {given!r}; give a pattern such as '*.experts.*', or a list of them")
+    # An empty selection must not pass for "everything".
+    if not listed and name == "quant_only":
+        raise Error("quant_only is empty; give None to quantize all that can be")
+    return listed
 
 
 def size(value: Size) -> int:

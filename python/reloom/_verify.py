@@ -111,6 +111,8 @@ def repair(
     carry: bool = False,
     dtype: str | None = None,
     quant: str | None = None,
+    quant_only: _options.Patterns | None = None,
+    quant_except: _options.Patterns | None = None,
     layer_keys: str | None = None,
     max_shard_size: Size = "5GB",
     dry_run: bool = False,
@@ -131,7 +133,9 @@ def repair(
         source,
         dst,
         base,
-        _options.target(to or "", dtype, quant, layer_keys),
+        _options.target(
+            to or "", dtype, quant, layer_keys, quant_only=quant_only, quant_except=quant_except
+        ),
         _core.SaveOptions(_options.size(max_shard_size), dry_run, overwrite, fsync),
         _options.resources(threads, max_memory),
     )

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from reloom import _core, _frameworks, _options, _tokens
 from reloom._error import Error
-from reloom._options import Size, StrPath
+from reloom._options import Patterns, Size, StrPath
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,11 @@ class QuantizationError:
     error: float
     """The norm of the change, over that of the values."""
     survived: float | None
-    """With a base or an adapter: the share of the update that is left, measured along it."""
+    """With a base, a release or an adapter: the share of the update that is left, along it."""
+    kept: float | None = None
+    """With a release: the share of blocks that kept its bytes."""
+    rescaled: int = 0
+    """With a release: the matrices whose own scale had to grow."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,9 @@ class Weights:
         framework: Literal["torch", "numpy"] = "torch",
         dtype: str | None = None,
         quant: str | None = None,
+        quant_only: Patterns | None = None,
+        quant_except: Patterns | None = None,
+        like: "Weights | StrPath | None" = None,
         layer_keys: str | None = None,
         down_proj: Literal["out-in", "in-out"] | None = None,
         threads: int | None = None,
@@ -108,11 +115,20 @@ class Weights:
         """Yields each name and tensor of a layout. A tensor is read when its turn comes, into
         memory of its own.
 
-        Unless `dtype` or `quant` is named, losing over 10% of an adapter's update is an error.
+        Without `dtype`, `quant` or `like`, losing over 10% of an adapter's update is an error.
         """
         wrap = _frameworks.wrapper(framework)
         resources = _options.resources(threads, max_memory)
-        target = _options.target(layout, dtype, quant, layer_keys, down_proj)
+        target = _options.target(
+            layout,
+            dtype,
+            quant,
+            layer_keys,
+            down_proj,
+            quant_only=quant_only,
+            quant_except=quant_except,
+            like=core_of(like),
+        )
         return _read(self._current().tensors(target, resources), resources, wrap)
 
     def _served_tensors(
@@ -139,6 +155,9 @@ class Weights:
         *,
         dtype: str | None = None,
         quant: str | None = None,
+        quant_only: Patterns | None = None,
+        quant_except: Patterns | None = None,
+        like: "Weights | StrPath | None" = None,
         layer_keys: str | None = None,
         base: "Weights | StrPath | None" = None,
         max_shard_size: Size = "5GB",
@@ -152,12 +171,22 @@ class Weights:
     ) -> SaveReport:
         """Writes the folder `dst` in the layout `to`. It appears whole or not at all.
 
-        When quantizing a fine-tune, `base` is the model that it was trained from. `resume` goes on
-        from where an interrupted call stopped. `part=(i, n)` writes share `i` of `n`, from 0; the
-        last part to finish publishes the folder.
+        `like` is the release that the model was trained from: each tensor gets its name, dtype and
+        encoding. Otherwise `quant` names an encoding, the patterns of `quant_only` and
+        `quant_except` choose modules for it, and `base` is the model to measure a fine-tune from.
+        `resume` goes on from where an interrupted call stopped. `part=(i, n)` writes share `i` of
+        `n`, from 0; the last part to finish publishes the folder.
         """
         options = save_options(max_shard_size, dry_run, overwrite, fsync, base, resume, part)
-        target = _options.target(to, dtype, quant, layer_keys)
+        target = _options.target(
+            to,
+            dtype,
+            quant,
+            layer_keys,
+            quant_only=quant_only,
+            quant_except=quant_except,
+            like=core_of(like),
+        )
         resources = _options.resources(threads, max_memory)
         core = self._current()
         return save_report(core, core.save(dst, target, options, resources, "all"))
@@ -165,6 +194,12 @@ class Weights:
 
 def _served_quant(dtype: str | None, quant: str | None) -> str | None:
     return quant or ("keep" if dtype in (None, "keep") else None)
+
+
+def core_of(model: Weights | StrPath | None) -> _core.Weights | None:
+    if model is None:
+        return None
+    return model._current() if isinstance(model, Weights) else _options.open_core(model)
 
 
 def save_options(
@@ -178,8 +213,8 @@ def save_options(
 ) -> _core.SaveOptions:
     options = _core.SaveOptions(_options.size(max_shard_size), dry_run, overwrite, fsync)
     options.resume = bool(resume)
-    if base is not None:
-        options.set_base(base._current() if isinstance(base, Weights) else _options.open_core(base))
+    if (core := core_of(base)) is not None:
+        options.set_base(core)
     if part is not None:
         try:
             options.set_part(*part)
@@ -190,7 +225,10 @@ def save_options(
 
 def save_report(source: _core.Weights | _core.Adapter, report: _core.SaveReport) -> SaveReport:
     notes = source.notes() + report.notes
-    errors = [QuantizationError(e.parameter, e.error, e.survived) for e in report.quantization]
+    errors = [
+        QuantizationError(e.parameter, e.error, e.survived, e.kept, e.rescaled)
+        for e in report.quantization
+    ]
     return SaveReport(
         report.path,
         report.files,

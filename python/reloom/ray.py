@@ -7,7 +7,7 @@ from typing import Any
 
 from reloom import _core, _frameworks, _hub, _options, _ray_cluster, _weights
 from reloom._error import Error
-from reloom._options import Size, StrPath
+from reloom._options import Patterns, Size, StrPath
 from reloom._weights import SaveReport
 
 __all__ = ["convert"]
@@ -32,6 +32,9 @@ class _Job:
     base: StrPath | None
     dtype: str | None
     quant: str | None
+    quant_only: list[str] | None
+    quant_except: list[str]
+    like: StrPath | None
     layer_keys: str | None
     max_shard_size: Size
     overwrite: bool
@@ -43,12 +46,20 @@ class _Job:
         self, step: str, part: tuple[int, int] | None = None, *, dry_run: bool = False
     ) -> SaveReport:
         core = _options.open_core(
-            self.src, self.config, self.prefer, lora=self.lora, carry=self.carry
+            self.src, self.config, self.prefer, lora=self.lora, carry=self.carry, like=self.like
         )
         options = _weights.save_options(
             self.max_shard_size, dry_run, self.overwrite, True, self.base, self.resume, part
         )
-        target = _options.target(self.to, self.dtype, self.quant, self.layer_keys)
+        target = _options.target(
+            self.to,
+            self.dtype,
+            self.quant,
+            self.layer_keys,
+            quant_only=self.quant_only,
+            quant_except=self.quant_except,
+            like=_weights.core_of(self.like),
+        )
         resources = _options.resources(self.threads, self.max_memory)
         return _weights.save_report(core, core.save(self.dst, target, options, resources, step))
 
@@ -65,6 +76,9 @@ def convert(
     base: StrPath | None = None,
     dtype: str | None = None,
     quant: str | None = None,
+    quant_only: Patterns | None = None,
+    quant_except: Patterns | None = None,
+    like: StrPath | None = None,
     layer_keys: str | None = None,
     max_shard_size: Size = "5GB",
     dry_run: bool = False,
@@ -94,6 +108,9 @@ def convert(
         base=base and _located(base, weights=True),
         dtype=dtype,
         quant=quant,
+        quant_only=_options.patterns("quant_only", quant_only) or None,
+        quant_except=_options.patterns("quant_except", quant_except),
+        like=like and _located(like, weights=True),
         layer_keys=layer_keys,
         max_shard_size=max_shard_size,
         overwrite=overwrite,

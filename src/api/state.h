@@ -20,6 +20,10 @@ struct WeightsAccess {
     return Weights(std::make_shared<Weights::State>(Weights::State{std::move(checkpoint)}));
   }
   static const Checkpoint& checkpoint(const Weights& weights) { return weights.state_->checkpoint; }
+  // Null if the target is like none.
+  static const Checkpoint* release(const Target& target) {
+    return target.like ? &checkpoint(*target.like) : nullptr;
+  }
   static SaveReport save(const Weights& weights, const fs::path& destination, const Target& target,
                          const SaveOptions& options, const RunOptions& run, SaveStep step);
 };

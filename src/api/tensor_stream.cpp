@@ -5,7 +5,8 @@
 namespace reloom {
 
 struct TensorStream::State {
-  State(const Checkpoint& checkpoint, const Target& target) : reader(checkpoint, target) {}
+  State(const Checkpoint& checkpoint, const Target& target)
+      : reader(checkpoint, target, WeightsAccess::release(target)) {}
 
   TensorReader reader;
   KeptTeam team;

@@ -14,7 +14,12 @@ std::string version() { return RELOOM_VERSION; }
 Weights::Weights(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 
 Weights Weights::open(const fs::path& path, const OpenOptions& options) {
-  return public_call([&] { return WeightsAccess::make(open_checkpoint(path, options)); });
+  OpenOptions chosen = options;
+  if (options.like && !options.config) {
+    chosen.config = options.like;
+    if (chosen.prefer.empty()) chosen.prefer = "checkpoint";
+  }
+  return public_call([&] { return WeightsAccess::make(open_checkpoint(path, chosen)); });
 }
 
 std::string Weights::config() const { return json_text(*state_->checkpoint.config); }
@@ -56,7 +61,8 @@ SaveReport WeightsAccess::save(const Weights& weights, const fs::path& destinati
                                const RunOptions& run, SaveStep step) {
   const Checkpoint* base = options.base ? &checkpoint(*options.base) : nullptr;
   return public_call([&] {
-    return save_checkpoint(checkpoint(weights), destination, target, options, run, base, step);
+    return save_checkpoint(checkpoint(weights), destination, target, options, run, base, step,
+                           release(target));
   });
 }
 

@@ -84,13 +84,14 @@ std::string config_for_hooked(const Weights& weights) {
 
 Weights open(const fs::path& path, const std::optional<fs::path>& config, const std::string& prefer,
              const Downloader& download, bool to_compare, bool tolerant,
-             const std::optional<fs::path>& lora, bool carry) {
+             const std::optional<fs::path>& lora, bool carry, const std::optional<fs::path>& like) {
   const OpenOptions options{.config = config,
                             .prefer = prefer,
                             .download = wrap(download),
                             .tolerant = tolerant,
                             .lora = lora,
-                            .carry = carry};
+                            .carry = carry,
+                            .like = like};
   const nb::gil_scoped_release released;
   return to_compare ? cli::open_to_compare(path, options) : Weights::open(path, options);
 }
@@ -176,7 +177,15 @@ void bind_options(nb::module_& module) {
       .def(nb::init<int, std::int64_t>(), "threads"_a, "max_memory"_a);
   nb::class_<Target>(module, "Target")
       .def(nb::init<std::string, std::string, std::string, std::string, std::string>(), "layout"_a,
-           "dtype"_a, "quant"_a, "layer_keys"_a, "down_proj"_a = "");
+           "dtype"_a, "quant"_a, "layer_keys"_a, "down_proj"_a = "")
+      .def_rw("quant_only", &Target::quant_only)
+      .def_rw("quant_except", &Target::quant_except)
+      .def(
+          "set_like",
+          [](Target& self, const Weights& release) {
+            self.like = std::make_shared<Weights>(release);
+          },
+          "release"_a);
   nb::class_<SaveOptions>(module, "SaveOptions")
       .def(nb::init<std::int64_t, bool, bool, bool>(), "max_shard_size"_a, "dry_run"_a,
            "overwrite"_a, "fsync"_a)
@@ -202,7 +211,9 @@ void bind_results(nb::module_& module) {
   nb::class_<QuantizationError>(module, "QuantizationError")
       .def_ro("parameter", &QuantizationError::parameter)
       .def_ro("error", &QuantizationError::error)
-      .def_ro("survived", &QuantizationError::survived);
+      .def_ro("survived", &QuantizationError::survived)
+      .def_ro("kept", &QuantizationError::kept)
+      .def_ro("rescaled", &QuantizationError::rescaled);
   nb::class_<SaveReport>(module, "SaveReport")
       .def_ro("path", &SaveReport::path)
       .def_ro("files", &SaveReport::files)
@@ -284,7 +295,7 @@ void bind(nb::module_& module) {
   module.def(
       "parse_size", [](const std::string& text) { return parse_size(text); }, "text"_a);
   module.def("open", open, "path"_a, "config"_a.none(), "prefer"_a, "download"_a, "to_compare"_a,
-             "tolerant"_a, "lora"_a.none(), "carry"_a);
+             "tolerant"_a, "lora"_a.none(), "carry"_a, "like"_a.none());
   module.def("files_to_fetch", files_to_fetch, "names"_a, "weights"_a);
   module.def("locate", locate, "path"_a, "download"_a, "weights"_a);
   module.def("verify", run_verify, "a"_a, "b"_a.none(), "options"_a, "resources"_a);

@@ -14,8 +14,10 @@ namespace {
 CLI::Option* add_value(CLI::App& app, const std::string& name, const std::string& placeholder,
                        Arguments::Setter set, const std::string& help) {
   const auto checked = [name, set = std::move(set)](const CLI::results_t& values) {
-    if (values.back().empty()) fail("{} is empty", name);
-    in_context(name, [&] { set(values.back()); });
+    for (const std::string& value : values) {
+      if (value.empty()) fail("{} is empty", name);
+      in_context(name, [&] { set(value); });
+    }
     return true;
   };
   return app.add_option(name, CLI::callback_t(checked), help)->type_name(placeholder);
@@ -42,6 +44,12 @@ void Arguments::flag(const std::string& name, bool& value, const std::string& he
 void Arguments::option(const std::string& name, const std::string& placeholder, Setter set,
                        const std::string& help) const {
   add_value(*app_, name, placeholder, std::move(set), help);
+}
+
+void Arguments::repeated(const std::string& name, const std::string& placeholder,
+                         std::vector<std::string>& values, const std::string& help) const {
+  const auto add = [&values](const std::string& text) { values.push_back(text); };
+  add_value(*app_, name, placeholder, add, help)->take_all();
 }
 
 void Arguments::required(const std::string& name, const std::string& placeholder,

@@ -26,6 +26,9 @@ class Arguments {
   // A name without dashes is positional.
   void option(const std::string& name, const std::string& placeholder, Setter set,
               const std::string& help) const;
+  // An option that may be given several times, with one value each.
+  void repeated(const std::string& name, const std::string& placeholder,
+                std::vector<std::string>& values, const std::string& help) const;
   void required(const std::string& name, const std::string& placeholder, std::string& value,
                 const std::string& help) const;
 

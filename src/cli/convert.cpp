@@ -15,6 +15,7 @@ struct ConvertRequest {
   std::string source;
   std::string destination;
   std::string base;
+  std::string like;
   Target target;
   Saving saving;
 };
@@ -22,6 +23,7 @@ struct ConvertRequest {
 int convert_adapter(const ConvertRequest& request, const Common& common) {
   const Adapter adapter = open_noting(request.source, common);
   if (!request.base.empty()) fail("--base is for quantizing; an adapter's base goes in --config");
+  if (!request.like.empty()) fail("--like is for a model, and does not apply to an adapter");
   request.saving.run(common, [&](const SaveOptions& options, const RunOptions& run) {
     return adapter.save(request.destination, request.target, options, run);
   });
@@ -30,7 +32,15 @@ int convert_adapter(const ConvertRequest& request, const Common& common) {
 
 int convert(const ConvertRequest& request, const Common& common) {
   if (is_adapter_layout(request.target.layout)) return convert_adapter(request, common);
-  const Weights weights = Weights::open(request.source, common.open);
+  Target target = request.target;
+  OpenOptions open = common.open;
+  if (!request.like.empty()) {
+    // Its family, if it has one, tells how to read it even for a source that is carried.
+    target.like =
+        std::make_shared<Weights>(Weights::open(request.like, {.download = open.download}));
+    open.like = request.like;
+  }
+  const Weights weights = Weights::open(request.source, open);
   common.print_notes(weights.notes());
   request.saving.run(common, [&](SaveOptions options, const RunOptions& run) {
     if (!request.base.empty()) {
@@ -39,7 +49,7 @@ int convert(const ConvertRequest& request, const Common& common) {
                                          .prefer = common.open.prefer,
                                          .download = common.open.download}));
     }
-    return weights.save(request.destination, request.target, options, run);
+    return weights.save(request.destination, target, options, run);
   });
   return kDone;
 }
@@ -54,6 +64,9 @@ Action declare_convert(const Arguments& arguments) {
   arguments.required("--to", "LAYOUT", target.layout,
                      "hf, openai, automodel, hooked, megatron, slime or megatron-bridge. For an "
                      "adapter: peft, vllm or sglang");
+  arguments.option("--like", "RELEASE", store_text(request->like),
+                   "Give each tensor the name, dtype and encoding that it has in RELEASE, the "
+                   "folder or hub id that SRC was trained from");
   declare_form(arguments, target);
   arguments.option(
       "--base", "MODEL", store_text(request->base),

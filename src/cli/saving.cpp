@@ -29,9 +29,14 @@ void declare_form(const Arguments& arguments, Target& target) {
   arguments.option("--dtype", "TYPE", store_text(target.dtype),
                    "keep, bf16, f16 or f32. Default: keep");
   arguments.option("--quant", "FORM", store_text(target.quant),
-                   fmt::format("keep, none, {}. Default: keep, unless --dtype is given or "
+                   fmt::format("keep, none, {}, with any options after a colon. Default: keep, "
+                               "unless --dtype is given or "
                                "--lora changes quantized weights",
                                join(encoder_names(), ", ")));
+  arguments.repeated("--quant-only", "PATTERN", target.quant_only,
+                     "Quantize only the modules that match, such as '*.experts.*'. Repeatable");
+  arguments.repeated("--quant-except", "PATTERN", target.quant_except,
+                     "Leave the modules that match unquantized. Repeatable");
   arguments.option("--layer-keys", "KEYS", store_text(target.layer_keys),
                    "stacked, per-layer or undoubled, for Megatron. Default: the layout's own");
 }

@@ -6,7 +6,7 @@
 
 namespace reloom::cli {
 
-// The options for every field of a target but its layout.
+// The options for every field of a target but its layout and its release.
 void declare_form(const Arguments& arguments, Target& target);
 
 // What the subcommands that write a checkpoint share.

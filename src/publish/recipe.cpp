@@ -34,6 +34,22 @@ std::string place_of(const Checkpoint* checkpoint) {
              : printable(fs::weakly_canonical(fs::absolute(checkpoint->path)).string());
 }
 
+std::string listed(const std::vector<std::string>& patterns) {
+  const std::set<std::string> distinct(patterns.begin(), patterns.end());
+  return printable(join(std::vector(distinct.begin(), distinct.end()), "' and '"));
+}
+
+std::string changed_setting(const Json& earlier, const Json& now) {
+  for (const Json* side : {&now, &earlier}) {
+    for (const auto& item : side->items()) {
+      const std::string was = earlier.value(item.key(), "");
+      const std::string is = now.value(item.key(), "");
+      if (was != is) return fmt::format("{} was '{}' and is now '{}'", item.key(), was, is);
+    }
+  }
+  return "";
+}
+
 std::string changed_file(const Json& earlier, const Json& now) {
   std::vector<Json> odd;
   std::set_symmetric_difference(earlier.begin(), earlier.end(), now.begin(), now.end(),
@@ -57,22 +73,29 @@ bool has_recipe(const Checkpoint& checkpoint) {
   return checkpoint.stamped.lock() == checkpoint.source;
 }
 
-std::string write_recipe(const Checkpoint& checkpoint, const Checkpoint* base, const Target& target,
+std::string write_recipe(const Checkpoint& checkpoint, const Checkpoint* base,
+                         const Checkpoint* release, const Target& target,
                          const SaveOptions& options, const FolderPlan& plan) {
   std::set<Json> files;
-  for (const Checkpoint* source : {&checkpoint, base}) {
+  for (const Checkpoint* source : {&checkpoint, base, release}) {
     if (source == nullptr) continue;
     for (const auto& [name, size, modified, changed] : source->stamps) {
       files.insert(Json::array({printable(name), size, modified, changed}));
     }
   }
-  const Json settings = {{"the source", place_of(&checkpoint)},
-                         {"--base", place_of(base)},
-                         {"--to", target.layout},
-                         {"--dtype", target.dtype},
-                         {"--quant", target.quant},
-                         {"--layer-keys", target.layer_keys},
-                         {"--max-shard-size", std::to_string(options.max_shard_size)}};
+  Json settings = {{"the source", place_of(&checkpoint)},
+                   {"--base", place_of(base)},
+                   {"--to", target.layout},
+                   {"--dtype", target.dtype},
+                   {"--quant", target.quant},
+                   {"--layer-keys", target.layer_keys},
+                   {"--max-shard-size", std::to_string(options.max_shard_size)}};
+  // One that is not given is not recorded, so a further option changes no recipe.
+  for (const auto& [name, value] : {std::pair{"--like", place_of(release)},
+                                    {"--quant-only", listed(target.quant_only)},
+                                    {"--quant-except", listed(target.quant_except)}}) {
+    if (!value.empty()) settings[name] = value;
+  }
   return json_text({{"format", kFormat},
                     {"settings", settings},
                     {"files", files},
@@ -86,13 +109,8 @@ std::string recipe_change(const std::string& earlier, const std::string& now) {
   try {
     const Json before = parse_json(earlier);
     if (before.at("format") != kFormat) return "it is of a later version of Reloom";
-    for (const auto& [name, value] : after.at("settings").items()) {
-      const Json& was = before.at("settings").at(name);
-      if (was != value) {
-        return fmt::format("{} was '{}' and is now '{}'", name, was.get<std::string>(),
-                           value.get<std::string>());
-      }
-    }
+    std::string setting = changed_setting(before.at("settings"), after.at("settings"));
+    if (!setting.empty()) return setting;
     if (before.at("files") != after.at("files"))
       return changed_file(before.at("files"), after.at("files"));
     if (before.at("config") != after.at("config")) return "the model's config has changed";

@@ -13,7 +13,9 @@ namespace reloom {
 // Whether the weights are all in files, so that a change to them shows.
 bool has_recipe(const Checkpoint& checkpoint);
 
-std::string write_recipe(const Checkpoint& checkpoint, const Checkpoint* base, const Target& target,
+// `base` and `release` may be null.
+std::string write_recipe(const Checkpoint& checkpoint, const Checkpoint* base,
+                         const Checkpoint* release, const Target& target,
                          const SaveOptions& options, const FolderPlan& plan);
 
 // What has changed, as a clause. Empty if nothing has.

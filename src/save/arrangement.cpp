@@ -93,8 +93,13 @@ DType main_dtype(const Source& source) {
       ->first;
 }
 
-Arrangement::Arrangement(const Checkpoint& checkpoint, const Target& target)
+Arrangement::Arrangement(const Checkpoint& checkpoint, const Target& target,
+                         const Checkpoint* release)
     : form_(parse_layout(target.layout).first) {
+  if (target.like) {
+    follow(checkpoint, target, release);
+    return;
+  }
   const Source& source = *checkpoint.source;
   const std::optional<DType> dtype = parse_dtype(target.dtype);
   if (source.model().is_carried()) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -10,12 +11,16 @@
 
 namespace reloom {
 
+class Release;
+
 // A checkpoint's weights as a Target asks for them: which tensors, holding what, in which dtype.
 class Arrangement {
  public:
   enum class Form : std::uint8_t { kHf, kOpenAi, kHooked, kAutomodel, kMegatron, kEngine, kModule };
 
-  Arrangement(const Checkpoint& checkpoint, const Target& target);
+  // `release` is `target.like`. With one, no value of the checkpoint is read here.
+  Arrangement(const Checkpoint& checkpoint, const Target& target,
+              const Checkpoint* release = nullptr);
   Arrangement(const Arrangement&) = delete;
   Arrangement& operator=(const Arrangement&) = delete;
   ~Arrangement() = default;
@@ -28,12 +33,16 @@ class Arrangement {
   [[nodiscard]] DType main_dtype() const { return launch_.dtype; }
   // False where a carried model's own config says enough.
   [[nodiscard]] bool states_dtype() const { return states_dtype_; }
+  // Null unless it is like one.
+  [[nodiscard]] const Release* release() const { return release_.get(); }
   // For Megatron's forms.
   [[nodiscard]] const MegatronLaunch& launch() const { return launch_; }
   [[nodiscard]] const std::vector<std::string>& notes() const { return notes_; }
 
  private:
   void carry(const Checkpoint& checkpoint, const Target& target, std::optional<DType> dtype);
+  // In like.cpp.
+  void follow(const Checkpoint& checkpoint, const Target& target, const Checkpoint* release);
   void check_choices(const Target& target) const;
   void choose_layout(const Model& model, const Target& target, const CodecChoice& codecs);
   void note_losses(const Checkpoint& checkpoint);
@@ -41,6 +50,7 @@ class Arrangement {
   Form form_;
   MegatronLaunch launch_;
   bool states_dtype_ = true;
+  std::shared_ptr<const Release> release_;
   Layout layout_;
   std::vector<OutputTensor> tensors_;
   std::vector<std::string> notes_;

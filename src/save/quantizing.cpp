@@ -151,7 +151,7 @@ Json quantization_config(const Model& model, const Layout& layout) {
 
 std::vector<std::string> quantization_notes(std::span<const QuantizationError> errors) {
   std::vector<std::string> notes;
-  for (const auto& [parameter, error, survived] : errors) {
+  for (const auto& [parameter, error, survived, kept, rescaled] : errors) {
     std::string note =
         fmt::format("{}: quantized with an error of {:.2f}%", parameter, 100 * error);
     if (survived && *survived > 2 - kLeastSurvival) {

@@ -90,20 +90,23 @@ SaveReport describe_output(const Checkpoint& checkpoint, const Arrangement& arra
 
 SaveReport save_checkpoint(const Checkpoint& checkpoint, const fs::path& path, const Target& target,
                            const SaveOptions& options, const RunOptions& run,
-                           const Checkpoint* base, SaveStep step) {
+                           const Checkpoint* base, SaveStep step, const Checkpoint* release) {
   checkpoint.source->require_flawless();
   Runner runner(run);
-  const bool resumable = has_recipe(checkpoint) && (base == nullptr || has_recipe(*base));
+  const bool resumable = has_recipe(checkpoint) && (base == nullptr || has_recipe(*base)) &&
+                         (release == nullptr || has_recipe(*release));
   check_options(options, resumable, step);
   if (target.layout == "peft") fail("peft is a layout for adapters, and this is a whole model");
-  const Arrangement arrangement(checkpoint, target);
+  const Arrangement arrangement(checkpoint, target, release);
   if (arrangement.form() == Arrangement::Form::kEngine ||
       arrangement.form() == Arrangement::Form::kModule) {
     fail("{} is a layout for tensors in memory; to serve from disk, save as hf", target.layout);
   }
   const Source* start = choose_base(checkpoint, arrangement, base);
   std::vector<fs::path> inputs = checkpoint.inputs;
-  if (base != nullptr) inputs.insert(inputs.end(), base->inputs.begin(), base->inputs.end());
+  for (const Checkpoint* other : {base, release}) {
+    if (other != nullptr) inputs.insert(inputs.end(), other->inputs.begin(), other->inputs.end());
+  }
   runner.poll();
   const bool megatron = arrangement.form() == Arrangement::Form::kMegatron;
   const FolderPlan plan =
@@ -125,7 +128,7 @@ SaveReport save_checkpoint(const Checkpoint& checkpoint, const fs::path& path, c
     plan_tasks(plan.weights, {0, std::ssize(plan.weights)},
                BandLimits(runner.memory(), report.bytes));
   } else if (resumable) {
-    write_resumably(job, write_recipe(checkpoint, base, target, options, plan), step);
+    write_resumably(job, write_recipe(checkpoint, base, release, target, options, plan), step);
   } else {
     write_once(job);
   }

@@ -9,10 +9,12 @@ namespace reloom {
 // written with kHelp, as often as it takes, and calls kFinish.
 enum class SaveStep : std::uint8_t { kAll, kBegin, kHelp, kFinish };
 
-// Plans every byte, checks the destination, and only then writes. `base` is `options.base`.
+// Plans every byte, checks the destination, and only then writes. `base` is `options.base`, and
+// `release` is `target.like`.
 SaveReport save_checkpoint(const Checkpoint& checkpoint, const fs::path& path, const Target& target,
                            const SaveOptions& options, const RunOptions& run,
-                           const Checkpoint* base = nullptr, SaveStep step = SaveStep::kAll);
+                           const Checkpoint* base = nullptr, SaveStep step = SaveStep::kAll,
+                           const Checkpoint* release = nullptr);
 
 // `overwritten` is the destination, if its checkpoint is to be replaced.
 SaveReport describe_output(const Checkpoint& checkpoint, const Arrangement& arrangement,

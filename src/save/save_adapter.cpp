@@ -18,6 +18,9 @@ namespace {
 void refuse_options_for_models(const Target& target, const SaveOptions& options) {
   const bool quantizes = !target.quant.empty() && target.quant != "keep" && target.quant != "none";
   for (const auto& [is_given, option] : {std::pair{quantizes, "--quant"},
+                                         {!target.quant_only.empty(), "--quant-only"},
+                                         {!target.quant_except.empty(), "--quant-except"},
+                                         {target.like != nullptr, "--like"},
                                          {!target.layer_keys.empty(), "--layer-keys"},
                                          {options.base != nullptr, "--base"},
                                          {options.resume, "--resume"},

@@ -17,10 +17,11 @@ std::shared_ptr<const Source> flawless_source(const Checkpoint& checkpoint) {
 
 }  // namespace
 
-TensorReader::TensorReader(const Checkpoint& checkpoint, const Target& target)
+TensorReader::TensorReader(const Checkpoint& checkpoint, const Target& target,
+                           const Checkpoint* release)
     : source_(flawless_source(checkpoint)),
       long_shapes_(checkpoint.long_shapes),
-      arrangement_(checkpoint, target),
+      arrangement_(checkpoint, target, release),
       reader_(*source_) {}
 
 TensorInfo TensorReader::info(size_t index) const {

@@ -15,7 +15,8 @@ namespace reloom {
 // Reads the tensors of a target into memory, in any order. Calls from several threads take turns.
 class TensorReader {
  public:
-  TensorReader(const Checkpoint& checkpoint, const Target& target);
+  TensorReader(const Checkpoint& checkpoint, const Target& target,
+               const Checkpoint* release = nullptr);
 
   [[nodiscard]] const std::vector<OutputTensor>& tensors() const { return arrangement_.tensors(); }
   [[nodiscard]] size_t size() const { return arrangement_.tensors().size(); }
