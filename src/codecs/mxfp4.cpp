@@ -1,14 +1,12 @@
-// E2M1 codes, each times a power of two that 32 of them share. See docs/quantization.md.
-
 #include "codecs/mxfp4.h"
 
 #include <algorithm>
 #include <cmath>
 #include <tuple>
+#include <utility>
 
 #include "base/buffer.h"
-#include "codecs/codec.h"
-#include "kernels/mxfp4.h"
+#include "kernels/fp4.h"
 
 namespace reloom {
 namespace {
@@ -50,17 +48,19 @@ bool is_mxfp4_of(std::span<const float> rounded, std::span<const float> exact) {
 
 class Mxfp4 final : public Codec {
  public:
-  explicit Mxfp4(char separator)
+  Mxfp4(const Mxfp4Form& form, Naming naming)
       : Codec({.name = "mxfp4",
                .precision = "mxfp4",
-               .label = "MXFP4 experts",
-               .planes = {{{DType::kU8}, {1, kMxfp4Block}}, {{DType::kU8}, {1, kMxfp4Block}}},
+               .label = form.blocked ? "MXFP4 experts" : "MXFP4 weights",
+               .planes = {{form.codes, {1, kMxfp4Block}}, {form.scales, {1, kMxfp4Block}}},
                .ragged = false,
                .sums_loss = true,
-               .needs_rows = true,
-               .fused = Encoding::kMxfp4},
-              {"gpt-oss", {separator + std::string("blocks"), separator + std::string("scales")}}) {
-  }
+               .needs_rows = form.blocked,
+               .fused = form.blocked ? std::optional(Encoding::kMxfp4) : std::nullopt},
+              std::move(naming)),
+        form_(form) {}
+
+  [[nodiscard]] const Mxfp4Form& form() const { return form_; }
 
   void decode(const Window& window, const Lines<std::byte>& out) const override {
     const Cells& codes = window.planes[kFusedCodes];
@@ -73,18 +73,24 @@ class Mxfp4 final : public Codec {
                                 DType::kF32, out);
   }
 
-  bool encode(const SourceLines& in, const Scaling& /*scaling*/, const Window& window,
+  bool encode(const SourceLines& in, const Scaling& scaling, const Window& window,
               Loss* loss) const override {
     const Cells& codes = window.planes[kFusedCodes];
     const Cells& scales = window.planes[kFusedScales];
-    Loss unused;
-    return encode_mxfp4(in, {{codes.first}, codes.stride}, {{scales.first}, scales.stride},
-                        loss != nullptr ? *loss : unused);
+    Fp4Choice choice = form_.search ? Fp4Choice::kSearched : Fp4Choice::kNearest;
+    if (scaling.given == Scaling::Given::kAll) choice = Fp4Choice::kGiven;
+    return encode_fp4(in, {}, choice,
+                      {{{codes.first}, codes.stride}, {{scales.first}, scales.stride}}, loss);
   }
 
   [[nodiscard]] Dims plane_shape(size_t plane, const Dims& values) const override {
     Dims shape = Codec::plane_shape(plane, values);
-    if (plane == kFusedCodes) shape.push_back(kMxfp4BlockBytes);
+    if (plane != kFusedCodes) return shape;
+    if (form_.blocked) {
+      shape.push_back(kMxfp4BlockBytes);
+    } else {
+      shape.back() *= kMxfp4BlockBytes;
+    }
     return shape;
   }
 
@@ -106,13 +112,30 @@ class Mxfp4 final : public Codec {
     return {static_cast<std::uint8_t>(middle - 1), static_cast<std::uint8_t>(middle),
             static_cast<std::uint8_t>(middle + 1)};
   }
+
+ private:
+  Mxfp4Form form_;
 };
+
+CodecPtr gpt_oss_codec(const std::string& separator) {
+  return mxfp4_codec({.search = false, .blocked = true},
+                     {"gpt-oss", {separator + "blocks", separator + "scales"}});
+}
 
 }  // namespace
 
-CodecPtr mxfp4_codec() { return std::make_shared<Mxfp4>('_'); }
+CodecPtr mxfp4_codec(const Mxfp4Form& form, Naming naming) {
+  return std::make_shared<Mxfp4>(form, std::move(naming));
+}
 
-CodecPtr dotted_mxfp4_codec() { return std::make_shared<Mxfp4>('.'); }
+const Mxfp4Form* mxfp4_form(const Codec& codec) {
+  const auto* own = dynamic_cast<const Mxfp4*>(&codec);
+  return own != nullptr ? &own->form() : nullptr;
+}
+
+CodecPtr mxfp4_codec() { return gpt_oss_codec("_"); }
+
+CodecPtr dotted_mxfp4_codec() { return gpt_oss_codec("."); }
 
 void encode_mxfp4_experts(std::span<const std::byte> values, DType dtype, const Dims& shape,
                           std::span<std::byte> codes, std::span<std::byte> scales, Runner& runner) {
@@ -141,10 +164,10 @@ void encode_mxfp4_experts(std::span<const std::byte> values, DType dtype, const 
         {plain_encoding(dtype), {{from}, outputs * size_of(dtype)}, {}, band.size, outputs}, exact,
         {{turned}, stride});
     const int64_t first = expert * outputs * inputs + band.begin;
-    Loss loss;
-    if (!encode_mxfp4({plain_encoding(exact), {{turned}, stride}, {}, outputs, band.size},
-                      {{codes.data() + first / 2}, inputs / 2},
-                      {{scales.data() + first / kMxfp4Block}, inputs / kMxfp4Block}, loss)) {
+    const Fp4Planes out{{{codes.data() + first / 2}, inputs / 2},
+                        {{scales.data() + first / kMxfp4Block}, inputs / kMxfp4Block}};
+    if (!encode_fp4({plain_encoding(exact), {{turned}, stride}, {}, outputs, band.size}, {},
+                    Fp4Choice::kNearest, out, nullptr)) {
       fail_unencodable(fmt::format("expert {}", expert));
     }
   });
