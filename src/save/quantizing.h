@@ -39,7 +39,4 @@ class CodecChoice {
 // What a config must say of the layout's codecs. Null if it has none.
 Json quantization_config(const Model& model, const Layout& layout);
 
-// One line for each kind of parameter.
-std::vector<std::string> quantization_notes(std::span<const QuantizationError> errors);
-
 }  // namespace reloom

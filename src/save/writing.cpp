@@ -4,7 +4,7 @@
 #include "plan/executor.h"
 #include "plan/output_file.h"
 #include "publish/workspace.h"
-#include "save/quantizing.h"
+#include "save/loss_notes.h"
 #include "source/replicas.h"
 
 namespace reloom {
