@@ -52,6 +52,8 @@ struct CodecTraits {
   bool needs_rows = false;
   // The kernels take its planes as they are, so that no blob decodes it.
   std::optional<Encoding> fused{};
+  // Its config says that rounding errors were pushed onto other columns, as GPTQ does.
+  bool compensated = false;
 };
 
 // Where an encoder's scales come from.
@@ -108,6 +110,14 @@ class Codec : public CodecTraits {
   [[nodiscard]] virtual Dims plane_shape(size_t plane, const Dims& values) const;
   // Whether a stored plane may have this shape. By default, only the one that is written.
   [[nodiscard]] virtual bool accepts(size_t plane, const Dims& shape, const Dims& values) const;
+  // A tensor's shape from its planes alone. By default its codes are taken to be whole blocks, so a
+  // codec whose packed rows may be padded must read what a plane states.
+  [[nodiscard]] virtual Dims values_shape(std::span<const HeldPlane> held) const;
+  // For a codec whose settings differ from tensor to tensor and are stored in a plane: the one that
+  // decodes this tensor, with the same planes but perhaps other blocks. By default null, for
+  // itself.
+  [[nodiscard]] virtual CodecPtr bound_to(const Dims& values,
+                                          std::span<const HeldPlane> held) const;
 
   // For `verify`, which otherwise reports the values as changed.
   [[nodiscard]] virtual Evidence weigh(const Corners& corners) const;
@@ -122,6 +132,10 @@ class Codec : public CodecTraits {
   // False if the config that declared it gave this tensor to another.
   [[nodiscard]] bool applies_to(std::string_view tensor) const;
   [[nodiscard]] std::string plane_name(size_t plane, std::string_view tensor) const;
+  // The tensor whose codes would have this name, if any.
+  [[nodiscard]] std::optional<std::string> tensor_with_codes(std::string_view key) const;
+  // What it is decoded to by default, in a model whose other weights are `usual`.
+  [[nodiscard]] DType decoded_dtype(DType usual) const;
   // Throws unless a tensor of that shape can hold it.
   void check_shape(std::string_view tensor, const Dims& values) const;
   // For a plane in the shape that is written.

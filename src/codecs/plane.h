@@ -2,6 +2,8 @@
 
 #include <array>
 #include <cstddef>
+#include <functional>
+#include <string>
 #include <vector>
 
 #include "tensor/dtype.h"
@@ -31,6 +33,16 @@ struct Plane {
   bool transposed = false;  // Column-major, which is read and copied but not encoded.
   // Each row of the block has an equal share of a cell's bits to itself, the first the lowest.
   bool packs_rows = false;
+  // Its blocks, of one row, run on through the whole tensor in row-major order. It is only read.
+  bool flat = false;
+};
+
+// A plane as a container holds it.
+struct HeldPlane {
+  std::string name;
+  DType dtype = DType::kU8;
+  Dims shape;
+  std::function<std::string()> bytes;  // Reads them all. It throws for more than a few KiB.
 };
 
 // Where a plane's cells lie in its bytes.
@@ -66,6 +78,8 @@ struct Cells {
   DType dtype = DType::kU8;
   int64_t block_rows = 1;
   int64_t skipped_rows = 0;  // Of the first cells' rows, those above the window.
+  // Of a flat plane: the matrix's first value, counted from the first value of the cell at `first`.
+  int64_t flat_origin = 0;
 };
 
 // A rectangle of one matrix, with its cells in each plane.

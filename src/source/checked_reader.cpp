@@ -11,6 +11,10 @@ void CheckedReader::read(const SourceChunk& chunk, int64_t offset, std::span<std
   if (const std::optional<Checksum>& checksum = chunk.payload().checksum) {
     return read_record({chunk.record(), &chunk.blob(), *checksum, &chunk}, offset, out);
   }
+  if (const auto* derived = dynamic_cast<const DerivedBlob*>(&chunk.blob())) {
+    derived->check_range(offset, std::ssize(out));
+    return derived->read_through(this, offset, out);
+  }
   const auto* striped = dynamic_cast<const StripedBlob*>(&chunk.blob());
   if (striped == nullptr) return chunk.blob().read(offset, out);
   striped->split(offset, out, [&](const Stripe& stripe, int64_t from, std::span<std::byte> part) {
@@ -103,6 +107,12 @@ void CheckedReader::settle(const Runner* runner) {
     read_record(record, begin, {buffer.reserve(size), static_cast<size_t>(size)});
   }
   for (const Blob* blob : source_.computed_blobs()) blob->settle(runner);
+}
+
+void read_chunk(CheckedReader* reader, const SourceChunk& chunk, int64_t offset,
+                std::span<std::byte> out) {
+  if (reader == nullptr) return chunk.blob().read(offset, out);
+  reader->read(chunk, offset, out);
 }
 
 }  // namespace reloom

@@ -62,4 +62,24 @@ class CheckedReader {
   int64_t unsettled_ = 0;
 };
 
+// With no reader, no CRC is checked.
+void read_chunk(CheckedReader* reader, const SourceChunk& chunk, int64_t offset,
+                std::span<std::byte> out);
+
+// Bytes that are made from other chunks of the same source. Reading it directly checks no CRC; a
+// CheckedReader does.
+class DerivedBlob : public Blob {
+ public:
+  using Blob::Blob;
+
+  // Of a range that lies inside it.
+  virtual void read_through(CheckedReader* reader, int64_t offset,
+                            std::span<std::byte> out) const = 0;
+
+ private:
+  void read_checked(int64_t offset, std::span<std::byte> out) const final {
+    read_through(nullptr, offset, out);
+  }
+};
+
 }  // namespace reloom

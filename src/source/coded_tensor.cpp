@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "codecs/registry.h"
+#include "source/joined_blob.h"
 
 namespace reloom {
 namespace {
@@ -27,6 +28,13 @@ std::pair<int, int> fit_of(const Codec& codec, const Container& container,
   return {found, found - static_cast<int>(codec.planes.size())};
 }
 
+// Codes may pose as floats under the tensor's own name, and then only their other planes tell.
+bool has_codes(const Codec& codec, const Container& container, std::string_view tensor) {
+  if (codec.needs_rows || !has_plane(codec, 0, container, tensor)) return false;
+  return !is_weight_dtype(container.find(codec.plane_name(0, tensor))->second.dtype) ||
+         fit_of(codec, container, tensor).first > 1;
+}
+
 std::string file_of(const ContainerTensor& tensor) {
   return tensor.chunks.empty() ? "" : " in " + tensor.chunks.front().blob->name();
 }
@@ -34,12 +42,34 @@ std::string file_of(const ContainerTensor& tensor) {
 void refuse_undeclared(const Container& container, const std::string& tensor) {
   const auto plain = container.find(tensor);
   if (plain != container.end() && is_weight_dtype(plain->second.dtype)) return;
+  const Codec* best = nullptr;
   for (const CodecPtr& codec : codecs()) {
-    if (codec->needs_rows || !has_plane(*codec, 0, container, tensor)) continue;
-    const auto& [name, codes] = *container.find(codec->plane_name(0, tensor));
-    fail("tensor {}{} is {}, as in {}, but the config has no quantization_config that declares it",
-         name, file_of(codes), name_of(codes.dtype), codec->name);
+    if (!has_codes(*codec, container, tensor)) continue;
+    if (best == nullptr ||
+        fit_of(*codec, container, tensor).first > fit_of(*best, container, tensor).first) {
+      best = codec.get();
+    }
   }
+  if (best == nullptr) return;
+  const auto& [name, codes] = *container.find(best->plane_name(0, tensor));
+  fail("tensor {}{} is {}, as in {}, but the config has no quantization_config that declares it",
+       name, file_of(codes), name_of(codes.dtype), best->name);
+}
+
+std::string small_plane_bytes(const Container::value_type& entry) {
+  constexpr int64_t kLargest = 16 * kKiB;
+  const auto& [name, tensor] = entry;
+  const int64_t size = checked_mul(volume(tensor.shape), size_of(tensor.dtype));
+  if (size > kLargest) {
+    fail("tensor {} has {} bytes, where at most {} are expected", name, size, kLargest);
+  }
+  for (const Chunk& chunk : tensor.chunks) {
+    if (chunk.box.shape != tensor.shape) continue;
+    const Payload payload = locate_payload(chunk, tensor.dtype);
+    if (is_row_major(tensor.shape, payload.strides))
+      return chunk.blob->read_string(payload.offset, size);
+  }
+  fail("tensor {} holds settings, and may not be sharded or strided", name);
 }
 
 std::string describe(const Block& block) {
@@ -56,10 +86,7 @@ CodecPtr find_codec(std::span<const CodecPtr> declared, const Container& contain
   CodecPtr best;
   CodecPtr rival;
   for (const CodecPtr& codec : declared) {
-    if (codec->needs_rows || !has_plane(*codec, 0, container, tensor) ||
-        !codec->applies_to(tensor)) {
-      continue;
-    }
+    if (!has_codes(*codec, container, tensor) || !codec->applies_to(tensor)) continue;
     if (!best || fit_of(*codec, container, tensor) > fit_of(*best, container, tensor)) {
       best = codec;
       rival = nullptr;
@@ -87,32 +114,50 @@ void attach_codecs(std::span<const CodecPtr> declared, const Container& containe
   }
 }
 
-Grid check_plane(const StoredTensor& tensor, size_t plane, const Container::value_type& entry) {
-  const Codec& codec = *tensor.codec;
+std::vector<HeldPlane> held_planes(const Codec& codec, const Container& container,
+                                   std::string_view tensor) {
+  std::vector<HeldPlane> held;
+  for (const Plane& wanted : codec.planes) {
+    const std::string name = codec.plane_name(held.size(), tensor);
+    const auto entry = container.find(name);
+    if (entry == container.end()) {
+      fail("tensor {} is in {}, but there is no {}. Check that the checkpoint is complete", tensor,
+           codec.name, name);
+    }
+    const ContainerTensor& stored = entry->second;
+    if (std::ranges::count(wanted.dtypes, stored.dtype) == 0) {
+      std::vector<std::string> names;
+      names.reserve(wanted.dtypes.size());
+      for (const DType dtype : wanted.dtypes) names.emplace_back(name_of(dtype));
+      fail("tensor {}{} is {}, but {} holds it as {}", name, file_of(stored), name_of(stored.dtype),
+           codec.name, join(names, " or "));
+    }
+    held.push_back(
+        {name, stored.dtype, stored.shape, [entry] { return small_plane_bytes(*entry); }});
+  }
+  return held;
+}
+
+Dims values_shape(const Codec& codec, const Container& container, std::string_view tensor) {
+  return codec.values_shape(held_planes(codec, container, tensor));
+}
+
+Grid check_plane(const Codec& codec, const Dims& values, size_t plane,
+                 const Container::value_type& entry) {
   const Plane& wanted = codec.planes[plane];
-  const auto& [name, stored] = entry;
-  if (std::ranges::count(wanted.dtypes, stored.dtype) == 0) {
-    std::vector<std::string> names;
-    names.reserve(wanted.dtypes.size());
-    for (const DType dtype : wanted.dtypes) names.emplace_back(name_of(dtype));
-    fail("tensor {}{} is {}, but {} holds it as {}", name, file_of(stored), name_of(stored.dtype),
-         codec.name, join(names, " or "));
-  }
-  if (!codec.accepts(plane, stored.shape, tensor.shape)) {
+  const std::string& name = entry.first;
+  const ContainerTensor& stored = entry.second;
+  if (!codec.accepts(plane, stored.shape, values)) {
+    const Block block = codec.block();
     fail(
-        "tensor {}{} has shape {}, but the config implies {}, for {} in {}. Check that the config "
-        "is this model's",
-        name, file_of(stored), to_string(stored.shape),
-        to_string(codec.plane_shape(plane, tensor.shape)), codec.name, describe(codec.block()));
-  }
-  const std::vector<Chunk>& chunks = stored.chunks;
-  if (chunks.size() != 1 || chunks[0].box.shape != stored.shape || !chunks[0].strides.empty() ||
-      chunks[0].framing != Chunk::Framing::kNone || chunks[0].checksum) {
-    fail("tensor {} is sharded or strided, which is not supported for {}", name, codec.name);
+        "tensor {}{} has shape {}, but the config implies {}, for {}{}. Check that the config is "
+        "this model's",
+        name, file_of(stored), to_string(stored.shape), to_string(codec.plane_shape(plane, values)),
+        codec.name, block == kWholeMatrix ? "" : " in " + describe(block));
   }
   return in_context("tensor " + name, [&] {
-    const ContainerTensor& bytes = entry.second;
-    return Grid(wanted.block, tensor.shape, checked_mul(volume(bytes.shape), size_of(bytes.dtype)));
+    return Grid(wanted.block, wanted.flat ? Dims{1, volume(values)} : values,
+                checked_mul(volume(stored.shape), size_of(stored.dtype)));
   });
 }
 
@@ -125,7 +170,7 @@ bool lies_on_blocks(const Piece& piece, const Dims& shape, const Plane& plane) {
     if (along.step != 1) return stored != last && side == 1;
     return range.begin % side == 0 && (range.size % side == 0 || range.end() == shape[stored]);
   };
-  return !plane.transposed && is_whole(kRow, last - 1, plane.block.rows) &&
+  return !plane.transposed && !plane.flat && is_whole(kRow, last - 1, plane.block.rows) &&
          is_whole(kColumn, last, plane.block.columns);
 }
 

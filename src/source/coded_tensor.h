@@ -16,14 +16,18 @@ class SourceChunk;
 // A source's quantized tensor.
 struct CodedTensor {
   struct BoundPlane {
-    const SourceChunk* chunk = nullptr;
+    const SourceChunk* chunk = nullptr;  // All of it, row-major.
     Grid grid;
   };
 
-  [[nodiscard]] const Codec& codec() const { return *stored->codec; }
+  [[nodiscard]] const Codec& codec() const { return bound ? *bound : *stored->codec; }
 
   const StoredTensor* stored = nullptr;
   std::vector<BoundPlane> planes;
+  CodecPtr bound{};            // What Codec::bound_to() gave.
+  DType dtype = DType::kBF16;  // What it is decoded to by default.
+  // Whether a scale that makes values NaN or infinite is let pass, for `verify` to find.
+  bool tolerant = false;
 };
 
 // Which of the codecs that a config declares holds the tensor of this name, if any. The names and
@@ -40,8 +44,17 @@ bool holds_tensor(std::span<const CodecPtr> declared, const Container& container
 // quantized in a way that the config does not declare.
 void attach_codecs(std::span<const CodecPtr> declared, const Container& container, Layout& layout);
 
-// Throws unless a plane is stored as the tensor's codec can read it, and gives its grid.
-Grid check_plane(const StoredTensor& tensor, size_t plane, const Container::value_type& entry);
+// The planes of a tensor, which refer to the container. It is an error if one is missing, or has a
+// dtype that the codec does not read.
+std::vector<HeldPlane> held_planes(const Codec& codec, const Container& container,
+                                   std::string_view tensor);
+
+// The shape in values of a tensor that no config describes.
+Dims values_shape(const Codec& codec, const Container& container, std::string_view tensor);
+
+// Throws unless a plane has a shape that the codec can read, and gives its grid.
+Grid check_plane(const Codec& codec, const Dims& values, size_t plane,
+                 const Container::value_type& entry);
 
 // Whether a piece of a tensor is whole blocks of a plane, or of them all, so that its cells can
 // move without the others.

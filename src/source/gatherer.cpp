@@ -18,6 +18,37 @@ constexpr int64_t kLongestTransposedLine = 12 * kKiB;
 // Reading through a gap this small costs less than another system call.
 constexpr int64_t kLargestGap = 4 * kKiB;
 
+// Decoded to f32 at once, so that the kernel which narrows them finds them in the nearest cache.
+constexpr int64_t kDecodedValues = 4 * kKiB;
+
+// What some of a move's lines and values span in a matrix of its coded tensor.
+struct Footprint {
+  int64_t matrix = 0;
+  Range rows;
+  Range columns;
+  int64_t row_step = 1;
+};
+
+Footprint footprint_of(const Move& move, Range lines, Range values) {
+  const Block size = matrix_size(move.coded->stored->shape);
+  const int64_t step = move.lines == 1 ? 1 : move.from_line / size.columns;
+  const int64_t line = move.way[0].first / size.columns + lines.begin * step;
+  return {line / size.rows,
+          {line % size.rows, (lines.size - 1) * step + 1},
+          {move.way[0].first % size.columns + values.begin * move.from_step,
+           (values.size - 1) * move.from_step + 1},
+          step};
+}
+
+// Whether its lines are parts of rows of one matrix.
+bool is_rectangle(const Move& move) {
+  const Block size = matrix_size(move.coded->stored->shape);
+  const Footprint all = footprint_of(move, {0, move.lines}, {0, move.length});
+  return move.from_step > 0 && all.row_step > 0 &&
+         (move.lines == 1 || move.from_line % size.columns == 0) && all.rows.end() <= size.rows &&
+         all.columns.end() <= size.columns;
+}
+
 int64_t source_bytes(const Move& move, int64_t elements) {
   return move.decodes() ? ceil_div(elements, 2) : elements * size_of(move.from_dtype);
 }
@@ -194,8 +225,7 @@ void Gatherer::run_moves(std::vector<Move>& moves) {
 }
 
 void Gatherer::read(const SourceChunk& chunk, int64_t offset, std::span<std::byte> out) {
-  if (reader_ == nullptr) return chunk.blob().read(offset, out);
-  reader_->read(chunk, offset, out);
+  read_chunk(reader_, chunk, offset, out);
 }
 
 void Gatherer::gather(const Fragment& fragment, const Request& request) {
@@ -206,6 +236,7 @@ void Gatherer::gather(const Fragment& fragment, const Request& request) {
 
 void Gatherer::run(const Move& move) {
   check_dtypes(move);
+  if (move.coded != nullptr && is_rectangle(move)) return run_decoded(move);
   const Move::Way& way = move.way[0];
   const int64_t ways = move.ways == Ways::kOne ? 1 : 2;
   const int64_t size = size_of(move.to_dtype);
@@ -239,14 +270,47 @@ void Gatherer::run(const Move& move) {
 
   for (int64_t line = 0; line < move.lines; line += most_lines) {
     for (int64_t value = 0; value < move.length; value += most_values) {
-      run_slab(move, {{line, std::min(most_lines, move.lines - line)},
-                      {value, std::min(most_values, move.length - value)}});
+      const Slab slab{{line, std::min(most_lines, move.lines - line)},
+                      {value, std::min(most_values, move.length - value)}};
+      store(move, slab, load(move, slab));
     }
   }
 }
 
-void Gatherer::run_slab(const Move& move, const Slab& slab) {
-  const SourceLines in = load(move, slab);
+void Gatherer::run_decoded(const Move& move) {
+  const bool transposes = !keeps_lines(move);
+  const Footprint all = footprint_of(move, {0, move.lines}, {0, move.length});
+  const Block most =
+      Decoder::window_size(*move.coded, {all.rows.size, all.columns.size}, transposes);
+  const int64_t most_lines = ceil_div(most.rows, all.row_step);
+  const int64_t most_values = ceil_div(most.columns, move.from_step);
+  for (int64_t line = 0; line < move.lines; line += most_lines) {
+    for (int64_t value = 0; value < move.length; value += most_values) {
+      const Slab slab{{line, std::min(most_lines, move.lines - line)},
+                      {value, std::min(most_values, move.length - value)}};
+      const Footprint part = footprint_of(move, slab.lines, slab.values);
+      decoder_.hold(*move.coded, part.matrix, part.rows, part.columns);
+      const int64_t step =
+          transposes ? kTransposedLines : ceil_div(kDecodedValues, part.columns.size);
+      for (int64_t first = line; first < slab.lines.end(); first += step) {
+        decode_slab(move, {{first, std::min(step, slab.lines.end() - first)}, slab.values});
+      }
+    }
+  }
+}
+
+void Gatherer::decode_slab(const Move& move, const Slab& slab) {
+  const Footprint part = footprint_of(move, slab.lines, slab.values);
+  const bool as_it_is = move.to_dtype == DType::kF32 && fits_kernels(move) && keeps_lines(move);
+  if (as_it_is && decoder_.columns() == part.columns) {
+    const int64_t size = size_of(DType::kF32);
+    std::byte* to = move.way[0].to + (slab.lines.begin * move.to_line + slab.values.begin) * size;
+    return decoder_.decode(part.rows, part.row_step, {{to}, move.to_line * size});
+  }
+  store(move, slab, decoder_.decode(part.rows, part.row_step, part.columns, values_[0]));
+}
+
+void Gatherer::store(const Move& move, const Slab& slab, const SourceLines& in) {
   const int64_t size = size_of(move.to_dtype);
   const int64_t offset =
       (slab.lines.begin * move.to_line + slab.values.begin * move.to_step) * size;

@@ -6,6 +6,7 @@
 #include "base/buffer.h"
 #include "kernels/kernels.h"
 #include "source/checked_reader.h"
+#include "source/decoder.h"
 #include "source/move.h"
 
 namespace reloom {
@@ -17,7 +18,7 @@ class Gatherer {
   // The most that it holds.
   static constexpr int64_t kScratch = 3 * kMiB;
 
-  explicit Gatherer(CheckedReader& reader) : reader_(&reader) {}
+  explicit Gatherer(CheckedReader& reader) : reader_(&reader), decoder_(&reader) {}
   // Only for run_moves(), on chunks that are in memory.
   Gatherer() = default;
 
@@ -32,12 +33,17 @@ class Gatherer {
 
   void run_moves(std::vector<Move>& moves);
 
+  // `offset` is in the chunk's blob.
+  void read(const SourceChunk& chunk, int64_t offset, std::span<std::byte> out);
+
  private:
   struct Slab;
 
-  void read(const SourceChunk& chunk, int64_t offset, std::span<std::byte> out);
   void run(const Move& move);
-  void run_slab(const Move& move, const Slab& slab);
+  void run_decoded(const Move& move);
+  // The slab lies in the window that the decoder holds.
+  void decode_slab(const Move& move, const Slab& slab);
+  void store(const Move& move, const Slab& slab, const SourceLines& in);
   SourceLines load(const Move& move, const Slab& slab);
   Lines<const std::byte> load_lines(const SourceChunk& chunk, int64_t offset, int64_t lines,
                                     int64_t line_bytes, int64_t stride, Buffer& buffer);
@@ -48,6 +54,7 @@ class Gatherer {
   std::array<Buffer, 2> values_;
   std::array<Buffer, 2> scales_;
   Buffer converted_;
+  Decoder decoder_{nullptr};
 };
 
 // What a thread needs to gather into memory of its own.

@@ -49,6 +49,7 @@ auto geometry(const Move& move) {
 bool try_pair(Move& first, const Move& second) {
   if (first.ways != Move::Ways::kOne || geometry(first) != geometry(second)) return false;
   if (first.shift != 0 || second.shift != 0) return false;
+  if (first.coded != nullptr || second.coded != nullptr) return false;
   if (recodes_indices(first.from_dtype, first.to_dtype)) return false;
   Move pair = first;
   pair.way[1] = second.way[0];
@@ -133,6 +134,7 @@ void add_move(const Fragment& fragment, const Request& request, std::vector<Move
   moves.push_back(
       make_move(*stride, fragment.values, fragment.scales(), request.to, request.dtype));
   moves.back().shift = request.shift - fragment.shift;
+  if (!moves.back().decodes()) moves.back().coded = fragment.coded;
 }
 
 void pair_moves(std::vector<Move>& moves) {

@@ -66,7 +66,8 @@ struct Move {
   int64_t to_step = 1;
   DType from_dtype = DType::kBF16;
   DType to_dtype = DType::kBF16;
-  float shift = 0;  // Added in f32.
+  float shift = 0;                     // Added in f32.
+  const CodedTensor* coded = nullptr;  // If the chunk is its decoded values.
 
   [[nodiscard]] bool decodes() const { return way[0].scales != nullptr; }
   // Whether the two ways alternate in one chunk, `distance` elements apart.

@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "source/decoded_blob.h"
 #include "source/indices.h"
+#include "source/joined_blob.h"
 #include "tensor/tiling.h"
 
 namespace reloom {
@@ -51,6 +52,24 @@ std::string holder_of(const Layout& layout, size_t parameter, const Region& elem
   return "";
 }
 
+// Of a quantized model: the one that holds the most of the values that are not quantized.
+DType usual_dtype(const Layout& layout, const Container& container) {
+  if (std::ranges::none_of(layout,
+                           [](const StoredTensor& each) { return each.codec != nullptr; })) {
+    return DType::kBF16;
+  }
+  std::map<DType, double> counts = {{DType::kBF16, 0}};
+  for (const StoredTensor& tensor : layout) {
+    const auto found = tensor.codec ? container.end() : container.find(tensor.name);
+    if (found == container.end()) continue;
+    const Format own = found->second.computed_from.value_or(Format{found->second.dtype});
+    if (own.codec || !is_weight_dtype(own.dtype)) continue;
+    counts[own.dtype] += static_cast<double>(volume(tensor.shape));
+  }
+  return std::ranges::max_element(counts, {}, [](const auto& count) { return count.second; })
+      ->first;
+}
+
 }  // namespace
 
 const Payload& SourceChunk::payload() const {
@@ -70,7 +89,7 @@ Encoding Fragment::encoding() const {
 
 Format Fragment::origin() const {
   if (const std::optional<Format>& from = stored().computed_from()) return *from;
-  if (coded != nullptr) return {DType::kBF16, coded->stored->codec};
+  if (coded != nullptr) return {coded->dtype, coded->stored->codec};
   return {shift != 0 ? DType::kF32 : values->dtype()};
 }
 
@@ -91,6 +110,7 @@ Source::Source(std::shared_ptr<const Model> model, Layout layout, Container cont
   for (const Parameter& parameter : model_->parameters()) {
     fragments_.emplace_back(static_cast<size_t>(parameter.size[kExpert]));
   }
+  const DType usual = usual_dtype(layout_, container_);
   for (const StoredTensor& tensor : layout_) {
     // Only a tolerant source has got here with any missing.
     const auto keys = tolerant_ ? tensor.keys() : std::vector<std::string>();
@@ -99,7 +119,7 @@ Source::Source(std::shared_ptr<const Model> model, Layout layout, Container cont
     if (lacking != keys.end()) {
       note_flaw(tensor, &Flaws::missing, "there is no tensor " + *lacking);
     } else if (tensor.codec) {
-      bind_coded(tensor);
+      bind_coded(tensor, usual);
     } else {
       bind_plain(tensor);
     }
@@ -197,50 +217,62 @@ void Source::bind_plain(const StoredTensor& tensor) {
   }
   const StoredTensor& as_stored = fits ? tensor : tolerate_turned(tensor, entry, tensor.shape);
   for (const Chunk& chunk : entry.second.chunks) {
-    SourceChunk& added = chunks_.emplace_back(entry, chunk, chunks_.size());
-    if (chunk.checksum) {
-      added.share_record(
-          records_.try_emplace({chunk.blob.get(), chunk.checksum->offset}, added.index())
-              .first->second);
-    }
     if (entry.second.computed_from) computed_blobs_.push_back(chunk.blob.get());
-    add_fragments(as_stored, chunk.box, &added, nullptr);
+    add_fragments(as_stored, chunk.box, &add_chunk(entry, chunk), nullptr);
   }
 }
 
-void Source::bind_coded(const StoredTensor& tensor) {
+const SourceChunk& Source::add_chunk(const Container::value_type& entry, const Chunk& chunk) {
+  SourceChunk& added = chunks_.emplace_back(entry, chunk, chunks_.size());
+  if (chunk.checksum) {
+    added.share_record(
+        records_.try_emplace({chunk.blob.get(), chunk.checksum->offset}, added.index())
+            .first->second);
+  }
+  return added;
+}
+
+const SourceChunk& Source::add_derived(const std::string& name, DType dtype, const Dims& shape,
+                                       const BlobPtr& blob) {
+  const auto& entry = derived_.emplace_back(
+      name, ContainerTensor{dtype, shape, {{Box::whole(shape), blob, 0, blob->size()}}});
+  return add_chunk(entry, entry.second.chunks.front());
+}
+
+const SourceChunk& Source::add_plane(const Container::value_type& entry) {
+  const auto& [name, tensor] = entry;
+  if (is_one_run(tensor)) return add_chunk(entry, tensor.chunks.front());
+  std::vector<const SourceChunk*> parts;
+  parts.reserve(tensor.chunks.size());
+  for (const Chunk& chunk : tensor.chunks) parts.push_back(&add_chunk(entry, chunk));
+  return add_derived(name, tensor.dtype, tensor.shape, joined_blob(entry, std::move(parts)));
+}
+
+void Source::bind_coded(const StoredTensor& tensor, DType usual) {
   const Codec& codec = *tensor.codec;
   tensor.check_codec();
-  const auto entry_of = [&](size_t plane) -> const Container::value_type& {
-    return *container_.find(codec.plane_name(plane, tensor.name));
-  };
-  const auto& codes = entry_of(0);
+  const std::vector<HeldPlane> held = held_planes(codec, container_, tensor.name);
+  const auto& codes = *container_.find(held.front().name);
   const auto fits = [&](const Dims& values) {
     return codec.accepts(0, codes.second.shape, values);
   };
-  CodedTensor& coded = coded_.emplace_back(CodedTensor{&tensor, {}});
+  CodedTensor& coded =
+      coded_.emplace_back(CodedTensor{&tensor, {}, nullptr, codec.decoded_dtype(usual), tolerant_});
   if (!codec.needs_rows && !fits(tensor.shape) && fits(turned(tensor).shape)) {
     coded.stored = &tolerate_turned(tensor, codes, codec.plane_shape(0, tensor.shape));
     coded.stored->check_codec();
   }
   const Dims& shape = coded.stored->shape;
-  std::vector<DecodedBlob::StoredPlane> planes;
-  for (size_t plane = 0; plane < codec.planes.size(); ++plane) {
-    const auto& entry = plane == 0 ? codes : entry_of(plane);
-    const Grid grid = check_plane(*coded.stored, plane, entry);
-    const Chunk& chunk = entry.second.chunks.front();
-    coded.planes.push_back({&chunks_.emplace_back(entry, chunk, chunks_.size()), grid});
-    planes.push_back({chunk.blob, chunk.offset, entry.second.dtype, grid});
+  coded.bound = codec.bound_to(shape, held);
+  for (const HeldPlane& plane : held) {
+    const auto& entry = *container_.find(plane.name);
+    const Grid grid = check_plane(coded.codec(), shape, coded.planes.size(), entry);
+    coded.planes.push_back({&add_plane(entry), grid});
   }
-  const SourceChunk* values = coded.planes.front().chunk;
-  if (!codec.fused) {
-    const auto blob = std::make_shared<DecodedBlob>(tensor.codec, shape, std::move(planes));
-    const auto& decoded = decoded_.emplace_back(
-        codes.first,
-        ContainerTensor{DType::kF32, shape, {{Box::whole(shape), blob, 0, blob->size()}}});
-    values = &chunks_.emplace_back(decoded, decoded.second.chunks.front(), chunks_.size());
-  }
-  add_fragments(*coded.stored, Box::whole(shape), values, &coded);
+  const SourceChunk& values = codec.fused ? *coded.planes.front().chunk
+                                          : add_derived(codes.first, DType::kF32, shape,
+                                                        std::make_shared<DecodedBlob>(coded));
+  add_fragments(*coded.stored, Box::whole(shape), &values, &coded);
 }
 
 void Source::add_fragments(const StoredTensor& tensor, const Box& box, const SourceChunk* values,
@@ -304,6 +336,8 @@ Storage Source::summarise(size_t parameter) const {
       storage.encoding = common_encoding(storage.encoding, fragment.encoding());
       storage.origin = common_format(storage.origin, fragment.origin());
       storage.transposed |= fragment.piece.transposed();
+      storage.column_major |=
+          fragment.coded != nullptr && fragment.coded->codec().planes.front().transposed;
       storage.interleaved |= fragment.piece.along[kRow].step > 1;
     }
   }

@@ -73,6 +73,8 @@ struct Storage {
   Format origin{};
   bool transposed = false;
   bool interleaved = false;
+  // Its rows are decoded from planes that are transposed, so many must be read at once.
+  bool column_major = false;
 };
 
 // What a tolerant source lets pass in a parameter. Each is a description, or empty.
@@ -100,6 +102,7 @@ class Source {
   [[nodiscard]] const std::deque<SourceChunk>& chunks() const { return chunks_; }
   [[nodiscard]] const Storage& storage(size_t parameter) const { return storage_[parameter]; }
   [[nodiscard]] const Flaws& flaws(size_t parameter) const { return flaws_[parameter]; }
+  [[nodiscard]] bool is_tolerant() const { return tolerant_; }
   // Throws what a source that is not tolerant would have.
   void require_flawless() const;
   // They tile the expert's matrix.
@@ -120,7 +123,13 @@ class Source {
   const Container::value_type& in_own_shape(const StoredTensor& tensor,
                                             const Container::value_type& entry);
   void bind_plain(const StoredTensor& tensor);
-  void bind_coded(const StoredTensor& tensor);
+  void bind_coded(const StoredTensor& tensor, DType usual);
+  const SourceChunk& add_chunk(const Container::value_type& entry, const Chunk& chunk);
+  // For a blob that is made of other chunks.
+  const SourceChunk& add_derived(const std::string& name, DType dtype, const Dims& shape,
+                                 const BlobPtr& blob);
+  // One row-major chunk, however the plane is stored.
+  const SourceChunk& add_plane(const Container::value_type& entry);
   // For a tensor that is stored with its rows and columns exchanged. Gives it as it is stored.
   const StoredTensor& tolerate_turned(const StoredTensor& tensor,
                                       const Container::value_type& entry, const Dims& expected);
@@ -133,7 +142,7 @@ class Source {
   Layout layout_;
   Container container_;
   std::deque<StoredTensor> turned_;
-  std::deque<Container::value_type> decoded_;
+  std::deque<Container::value_type> derived_;
   std::deque<Container::value_type> folded_;
   std::deque<CodedTensor> coded_;
   std::deque<SourceChunk> chunks_;
