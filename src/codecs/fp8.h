@@ -17,7 +17,7 @@ struct Fp8Form {
   bool power_of_two = false;
   // The first is written. F8_E8M0 and U8 hold exponents, with 127 added.
   std::vector<DType> scales = {DType::kF32, DType::kBF16, DType::kF16};
-  // For the scale of least error. Otherwise it follows from the largest magnitude.
+  // For the scale of least error, in blocks of one row. Otherwise it follows from the peak.
   bool search = false;
   // How many of a matrix's two axes its scales are written with: 1 makes [1] of [1, 1], and 0 a
   // scalar. Only a last axis that the block takes whole can go. Each of these shapes is read.

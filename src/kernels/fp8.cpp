@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
 #include <type_traits>
 #include <vector>
@@ -23,19 +24,26 @@ namespace {
 
 #if RELOOM_SCALAR_TARGET
 
-bool to_fp8(const SourceLines& in, const Fp8Rule& rule, const Lines<std::byte>& codes,
-            std::byte* scales, Loss* loss) {
-  return scalar::encode_fp8(in, rule, codes, scales, loss);
+bool block_peaks(const SourceLines& in, std::int64_t width, float* peaks) {
+  return scalar::find_block_peaks(in, width, peaks);
 }
 
-void from_fp8(const Fp8Run& run, std::byte* out) { scalar::decode_fp8(run, out); }
+void to_fp8(const SourceLines& in, const Fp8Scales& scales, const Lines<std::byte>& codes,
+            Loss* loss) {
+  scalar::encode_fp8(in, scales, codes, loss);
+}
+
+float error_of_fp8(const SourceLines& line, float scale) { return scalar::fp8_error(line, scale); }
+
+void from_fp8(std::span<const std::byte> codes, const Fp8Scales& scales, std::byte* out) {
+  scalar::decode_fp8(codes, scales, out);
+}
 
 #else
 
-// Each block's scale, or none if a value is unencodable. Like the encoding, it goes along whole
-// lines, which the prefetcher follows.
+// Like the encoding, it goes along whole lines, which the prefetcher follows.
 template <int kSize>
-std::vector<float> fp8_scales(const SourceLines& in, const Fp8Rule& rule) {
+bool peaks_of(const SourceLines& in, int64_t width, float* peaks) {
   using Bits = std::conditional_t<kSize == 4, int32_t, std::int16_t>;
   constexpr hn::ScalableTag<Bits> kBits;
   constexpr int64_t kStep = hn::MaxLanes(kBits);
@@ -43,15 +51,15 @@ std::vector<float> fp8_scales(const SourceLines& in, const Fp8Rule& rule) {
   const auto load = [&](const std::byte* from)
                         HWY_ATTR { return hn::BitCast(kBits, load_words(from)) & magnitude; };
   const int64_t length = in.length;
-  const int64_t width = rule.width;
-  std::vector<float> scales(static_cast<size_t>((length + width - 1) / width));
-  std::vector<Bits> tops(scales.size() * kStep);
+  // A vector for each block, from one line to the next.
+  std::vector<Bits> tops(in.count > 1 ? (length + width - 1) / width * kStep : 0);
+  int32_t overall = 0;
   for (int64_t line = 0; line < in.count; ++line) {
     const std::byte* from = in.values.line(line);
-    Bits* lanes = tops.data();
-    for (int64_t at = 0; at < length; lanes += kStep) {
+    const bool last = line + 1 == in.count;
+    for (int64_t at = 0, block = 0; at < length; ++block) {
       const int64_t end = std::min(at + width, length);
-      auto top = hn::LoadU(kBits, lanes);
+      auto top = line > 0 ? hn::LoadU(kBits, &tops[block * kStep]) : hn::Zero(kBits);
       for (; at + kStep <= end; at += kStep) top = hn::Max(top, load(from + at * kSize));
       if (HWY_UNLIKELY(at < end)) {
         std::array<std::byte, kStep * kSize> padded{};
@@ -59,19 +67,27 @@ std::vector<float> fp8_scales(const SourceLines& in, const Fp8Rule& rule) {
         top = hn::Max(top, load(padded.data()));
         at = end;
       }
-      hn::StoreU(top, kBits, lanes);
+      if (!last) {
+        hn::StoreU(top, kBits, &tops[block * kStep]);
+        continue;
+      }
+      Words words = hn::BitCast(kWords, top);
+      if constexpr (kSize == 2) {
+        words = hn::Max(hn::ShiftLeft<16>(words), hn::AndNot(all(0xFFFF), words));
+      }
+      const int32_t largest = hn::GetLane(hn::MaxOfLanes(kWords, words));
+      overall = std::max(overall, largest);
+      peaks[block] = std::bit_cast<float>(largest);
     }
   }
-  for (size_t block = 0; block < scales.size(); ++block) {
-    const Bits* lanes = &tops[block * kStep];
-    const int32_t largest = *std::max_element(lanes, lanes + kStep) << (32 - 8 * kSize);
-    if (largest >= scalar::kUnencodable) return {};
-    scales[block] = scalar::fp8_scale(largest, rule.power_of_two);
-  }
-  return scales;
+  return overall < scalar::kUnencodable;
 }
 
-// Twice as many values as there are lanes. No scale lets a quotient round past the largest code.
+bool block_peaks(const SourceLines& in, int64_t width, float* peaks) {
+  return (in.encoding == Encoding::kF32 ? peaks_of<4> : peaks_of<2>)(in, width, peaks);
+}
+
+// Twice as many values as there are lanes.
 template <int kSize, bool kMeasures>
 HWY_INLINE void fp8_pairs(const std::byte* from, Floats scale, std::byte* to, Squares& squares) {
   constexpr hn::Repartition<std::int16_t, decltype(kWords)> kHalves;
@@ -86,7 +102,7 @@ HWY_INLINE void fp8_pairs(const std::byte* from, Floats scale, std::byte* to, Sq
   HWY_UNROLL(2)
   for (int odd = 0; odd < 2; ++odd) {
     const Floats magnitude = as_floats(pair[odd] & all(kF32Magnitude));
-    const Floats quotient = magnitude / scale;
+    const Floats quotient = hn::Min(magnitude / scale, hn::Set(kFloats, scalar::kLargestFp8));
     const Words exponent = hn::Max(hn::BitCast(kWords, quotient) & all(kF32Infinity), all(kLowest));
     const Floats shifter = as_floats(exponent + all(kShift + kUnbias));
     if constexpr (kMeasures) squares.add(magnitude, quotient + shifter - shifter, scale);
@@ -102,21 +118,18 @@ HWY_INLINE void fp8_pairs(const std::byte* from, Floats scale, std::byte* to, Sq
 }
 
 template <int kSize, bool kMeasures>
-bool fp8_lines(const SourceLines& in, const Fp8Rule& rule, const Lines<std::byte>& codes,
-               std::byte* scales, Loss* loss) {
+void fp8_lines(const SourceLines& in, const Fp8Scales& scales, const Lines<std::byte>& codes,
+               Loss* loss) {
   constexpr int64_t kStep = 2 * kLanes;
-  const std::vector<float> factors = fp8_scales<kSize>(in, rule);
-  if (factors.empty()) return false;
-  std::memcpy(scales, factors.data(), factors.size() * sizeof(float));
   // The next row of blocks is fetched from memory while this one is computed.
   const int64_t ahead = in.count * in.values.stride;
   const int64_t length = in.length;
-  const int64_t width = rule.width;
+  const int64_t width = scales.width;
   for (int64_t line = 0; line < in.count; ++line) {
     const std::byte* from = in.values.line(line);
     std::byte* to = codes.line(line);
     Squares squares{hn::Zero(kFloats), hn::Zero(kFloats)};
-    const float* factor = factors.data();
+    const float* factor = scales.values;
     for (int64_t at = 0; at < length; ++factor) {
       const int64_t end = std::min(at + width, length);
       const Floats scale = hn::Set(kFloats, *factor);
@@ -135,16 +148,60 @@ bool fp8_lines(const SourceLines& in, const Fp8Rule& rule, const Lines<std::byte
     }
     if constexpr (kMeasures) squares.add_to(*loss);
   }
-  return true;
 }
 
-bool to_fp8(const SourceLines& in, const Fp8Rule& rule, const Lines<std::byte>& codes,
-            std::byte* scales, Loss* loss) {
+void to_fp8(const SourceLines& in, const Fp8Scales& scales, const Lines<std::byte>& codes,
+            Loss* loss) {
   const bool wide = in.encoding == Encoding::kF32;
   if (loss == nullptr) {
-    return (wide ? fp8_lines<4, false> : fp8_lines<2, false>)(in, rule, codes, scales, loss);
+    return (wide ? fp8_lines<4, false> : fp8_lines<2, false>)(in, scales, codes, loss);
   }
-  return (wide ? fp8_lines<4, true> : fp8_lines<2, true>)(in, rule, codes, scales, loss);
+  (wide ? fp8_lines<4, true> : fp8_lines<2, true>)(in, scales, codes, loss);
+}
+
+constexpr int64_t kErrorVectors = kFp8ErrorSums / 2 / kLanes;
+using ErrorSums = std::array<std::array<Floats, kErrorVectors>, 2>;
+
+template <int kSize>
+HWY_INLINE void add_errors(const std::byte* from, Floats inverse, ErrorSums& sums) {
+  HWY_UNROLL(4)
+  for (int v = 0; v < kErrorVectors; ++v) {
+    const std::array<Words, 2> pair = load_pairs<kSize>(from + v * 2 * kLanes * kSize);
+    HWY_UNROLL(2)
+    for (int odd = 0; odd < 2; ++odd) {
+      const Floats quotient = as_floats(pair[odd] & all(kF32Magnitude)) * inverse;
+      const Floats error = quotient - round_to<3, -6>(quotient).magnitude;
+      // Not fused, since some targets cannot fuse.
+      sums[odd][v] = sums[odd][v] + error * error;
+    }
+  }
+}
+
+template <int kSize>
+float error_in_line(const SourceLines& line, float scale) {
+  const Floats inverse = hn::Set(kFloats, 1 / scale);
+  const std::byte* from = line.values.line(0);
+  ErrorSums sums;
+  for (auto& half : sums) half.fill(hn::Zero(kFloats));
+  int64_t at = 0;
+  for (; at + kFp8ErrorSums <= line.length; at += kFp8ErrorSums) {
+    add_errors<kSize>(from + at * kSize, inverse, sums);
+  }
+  if (at < line.length) {
+    std::array<std::byte, kFp8ErrorSums * kSize> padded{};
+    std::memcpy(padded.data(), from + at * kSize, static_cast<size_t>((line.length - at) * kSize));
+    add_errors<kSize>(padded.data(), inverse, sums);
+  }
+  std::array<scalar::HalfSums, 2> lanes;
+  for (int odd = 0; odd < 2; ++odd) {
+    for (int v = 0; v < kErrorVectors; ++v)
+      hn::StoreU(sums[odd][v], kFloats, &lanes[odd][v * kLanes]);
+  }
+  return scalar::add_sums(lanes);
+}
+
+float error_of_fp8(const SourceLines& line, float scale) {
+  return (line.encoding == Encoding::kF32 ? error_in_line<4> : error_in_line<2>)(line, scale);
 }
 
 HWY_INLINE Floats widen_fp8(const std::byte* from) {
@@ -160,19 +217,18 @@ HWY_INLINE Floats widen_fp8(const std::byte* from) {
   return as_floats(magnitude | hn::ShiftLeft<24>(bits & all(128)));
 }
 
-void from_fp8(const Fp8Run& run, std::byte* out) {
-  const float* scale = run.scales;
-  const std::byte* codes = run.codes.data();
-  const int64_t count = std::ssize(run.codes);
-  for (int64_t at = 0, end = run.width; at < count; end += run.width, ++scale) {
-    end = std::min(end, count);
+void from_fp8(std::span<const std::byte> codes, const Fp8Scales& scales, std::byte* out) {
+  const float* scale = scales.values;
+  const int64_t width = scales.width;
+  const int64_t count = std::ssize(codes);
+  for (int64_t at = 0; at < count; ++scale) {
+    const int64_t end = std::min(at + width, count);
     const Floats factor = hn::Set(kFloats, *scale);
     for (; at + kLanes <= end; at += kLanes) {
-      hn::StoreU(hn::BitCast(kBytes, widen_fp8(codes + at) * factor), kBytes,
+      hn::StoreU(hn::BitCast(kBytes, widen_fp8(&codes[at]) * factor), kBytes,
                  reinterpret_cast<uint8_t*>(out + at * 4));
     }
-    if (at < end)
-      scalar::decode_fp8({run.codes.subspan(at, end - at), scale, run.width}, out + at * 4);
+    if (at < end) scalar::decode_fp8(codes.subspan(at, end - at), {scale, width}, out + at * 4);
     at = end;
   }
 }
@@ -186,16 +242,30 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace reloom {
 
+HWY_EXPORT(block_peaks);
 HWY_EXPORT(to_fp8);
+HWY_EXPORT(error_of_fp8);
 HWY_EXPORT(from_fp8);
 
-bool encode_fp8(const SourceLines& in, const Fp8Rule& rule, const Lines<std::byte>& codes,
-                std::byte* scales, Loss* loss) {
+bool find_block_peaks(const SourceLines& in, std::int64_t width, float* peaks) {
   require_encodable(in, 1);
-  return HWY_DYNAMIC_DISPATCH(to_fp8)(in, rule, codes, scales, loss);
+  return HWY_DYNAMIC_DISPATCH(block_peaks)(in, width, peaks);
 }
 
-void decode_fp8(const Fp8Run& run, std::byte* out) { HWY_DYNAMIC_DISPATCH(from_fp8)(run, out); }
+void encode_fp8(const SourceLines& in, const Fp8Scales& scales, const Lines<std::byte>& codes,
+                Loss* loss) {
+  require_encodable(in, 1);
+  HWY_DYNAMIC_DISPATCH(to_fp8)(in, scales, codes, loss);
+}
+
+float fp8_error(const SourceLines& line, float scale) {
+  require_encodable(line, 1);
+  return HWY_DYNAMIC_DISPATCH(error_of_fp8)(line, scale);
+}
+
+void decode_fp8(std::span<const std::byte> codes, const Fp8Scales& scales, std::byte* out) {
+  HWY_DYNAMIC_DISPATCH(from_fp8)(codes, scales, out);
+}
 
 }  // namespace reloom
 #endif

@@ -4,7 +4,6 @@
 #include <cstring>
 #include <limits>
 
-#include "kernels/float_bits.h"
 #include "kernels/fp8.h"
 #include "kernels/quantize_scalar.h"
 
@@ -13,46 +12,50 @@ namespace reloom::scalar {
 using std::int32_t;
 using std::int64_t;
 
-float fp8_scale(int32_t largest, bool power_of_two) {
-  if (largest == 0) return 1;
-  if (power_of_two) {
-    // Up to 464 rounds to 448, so a significand above 464 / 256 carries into the exponent.
-    const int32_t exponent = ((largest + 0x17FFFF) >> kF32Fraction) - 8;
-    return std::bit_cast<float>(std::max(exponent, 1) << kF32Fraction);
-  }
-  return std::max(std::bit_cast<float>(largest) / kLargestFp8, std::numeric_limits<float>::min());
-}
-
-bool encode_fp8(const SourceLines& in, const Fp8Rule& rule, const Lines<std::byte>& codes,
-                std::byte* scales, Loss* loss) {
-  for (int64_t begin = 0; begin < in.length; begin += rule.width) {
-    const int64_t width = std::min(rule.width, in.length - begin);
+bool find_block_peaks(const SourceLines& in, int64_t width, float* peaks) {
+  for (int64_t begin = 0; begin < in.length; begin += width) {
+    const int64_t size = std::min(width, in.length - begin);
     int32_t largest = 0;
     for (int64_t line = 0; line < in.count; ++line) {
-      largest = std::max(largest, largest_of(values_of(in, line, begin, width)));
+      largest = std::max(largest, largest_of(values_of(in, line, begin, size)));
     }
     if (largest >= kUnencodable) return false;
-    const float scale = fp8_scale(largest, rule.power_of_two);
-    std::memcpy(scales + begin / rule.width * sizeof scale, &scale, sizeof scale);
-    for (int64_t line = 0; line < in.count; ++line) {
-      std::byte* out = codes.line(line) + begin;
-      for (const float value : values_of(in, line, begin, width)) {
-        const int code = nearest_code(fp8_magnitudes(), std::abs(value) / scale);
-        if (loss != nullptr) add_loss(value, fp8_magnitudes()[code] * scale, *loss);
-        *out++ = static_cast<std::byte>(code | (std::signbit(value) ? 128 : 0));
-      }
-    }
+    *peaks++ = std::bit_cast<float>(largest);
   }
   return true;
 }
 
-void decode_fp8(const Fp8Run& run, std::byte* out) {
-  for (int64_t index = 0; const std::byte byte : run.codes) {
+void encode_fp8(const SourceLines& in, const Fp8Scales& scales, const Lines<std::byte>& codes,
+                Loss* loss) {
+  for (int64_t line = 0; line < in.count; ++line) {
+    for (int64_t index = 0; const float value : values_of(in, line, 0, in.length)) {
+      const float scale = scales.values[index / scales.width];
+      const int code = nearest_code(fp8_magnitudes(), std::abs(value) / scale);
+      if (loss != nullptr) add_loss(value, fp8_magnitudes()[code] * scale, *loss);
+      codes.line(line)[index++] = static_cast<std::byte>(code | (std::signbit(value) ? 128 : 0));
+    }
+  }
+}
+
+float fp8_error(const SourceLines& line, float scale) {
+  std::array<HalfSums, 2> sums{};
+  for (size_t index = 0; const float value : values_of(line, 0, 0, line.length)) {
+    const float quotient = std::abs(value) * (1 / scale);
+    const float error =
+        quotient - static_cast<float>(fp8_magnitudes()[nearest_code(fp8_magnitudes(), quotient)]);
+    sums[index % 2][index % kFp8ErrorSums / 2] += error * error;
+    ++index;
+  }
+  return add_sums(sums);
+}
+
+void decode_fp8(std::span<const std::byte> codes, const Fp8Scales& scales, std::byte* out) {
+  for (int64_t index = 0; const std::byte byte : codes) {
     const int code = std::to_integer<int>(byte) % 128;
     const float magnitude = code == kFp8Nan ? std::numeric_limits<float>::quiet_NaN()
                                             : static_cast<float>(fp8_magnitudes()[code]);
     const float value = (std::to_integer<int>(byte) < 128 ? magnitude : -magnitude) *
-                        run.scales[index++ / run.width];
+                        scales.values[index++ / scales.width];
     std::memcpy(out, &value, sizeof(value));
     out += sizeof(value);
   }

@@ -1,7 +1,9 @@
 #include "kernels/fp8.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
+#include <limits>
 #include <numeric>
 #include <vector>
 
@@ -13,29 +15,39 @@ namespace {
 
 class Fp8Kernels : public EveryTarget {};
 
-TEST_P(Fp8Kernels, Fp8EqualsItsTwinOnRaggedBlocks) {
+TEST_P(Fp8Kernels, EqualTheirTwinsOnRaggedBlocks) {
   const std::vector<float> values = mingled(3000);
   for (const Encoding encoding : {Encoding::kBF16, Encoding::kF32}) {
     for (int64_t at = 0, length = 1; at + 5 * length < std::ssize(values);
          length = length % 150 + 1) {
       Bytes storage;
       const auto first = values.begin() + at;
-      const SourceLines in = lines_of({first, first + 5 * length}, encoding, length, storage);
+      const int64_t lines = length % 2 == 0 ? 5 : 1;
+      const SourceLines in = lines_of({first, first + lines * length}, encoding, length, storage);
+      const int64_t width = std::array<int64_t, 5>{1, 7, 32, 50, int64_t{1} << 48}[length / 2 % 5];
+      std::array scales{std::vector<float>(length), std::vector<float>(length)};
+      ASSERT_TRUE(find_block_peaks(in, width, scales[0].data()));
+      ASSERT_TRUE(scalar::find_block_peaks(in, width, scales[1].data()));
+      ASSERT_EQ(scales[0], scales[1]) << at;
+
+      // Some clip.
+      for (float& scale : scales[0]) scale = std::max(scale / (400 + length), 0x1p-127F);
       std::array<Bytes, 2> out{Bytes(5 * (length + 1)), Bytes(5 * (length + 1))};
-      std::array<Bytes, 2> scales{Bytes(4 * length + 1), Bytes(4 * length + 1)};
-      const Fp8Rule rule{std::array{1, 7, 32, 50, 128}[at / 5 % 5], length % 2 == 0};
       Loss loss;
-      ASSERT_TRUE(encode_fp8(in, rule, {{out[0].data()}, length + 1}, &scales[0][1],
-                             length % 3 == 0 ? &loss : nullptr));
-      ASSERT_TRUE(
-          scalar::encode_fp8(in, rule, {{out[1].data()}, length + 1}, &scales[1][1], &loss));
-      ASSERT_EQ(std::pair(out[0], scales[0]), std::pair(out[1], scales[1])) << at;
-      at += 5 * length;
+      encode_fp8(in, {scales[0].data(), width}, {{out[0].data()}, length + 1},
+                 length % 3 == 0 ? &loss : nullptr);
+      scalar::encode_fp8(in, {scales[0].data(), width}, {{out[1].data()}, length + 1}, &loss);
+      ASSERT_EQ(out[0], out[1]) << at;
+
+      const float scale = std::max(std::ranges::max(scales[1]) / 448, 0x1p-126F);
+      ASSERT_EQ(fp8_error(in.some_lines(0, 1), scale),
+                scalar::fp8_error(in.some_lines(0, 1), scale));
+      at += lines * length;
     }
   }
 }
 
-TEST_P(Fp8Kernels, Fp8EqualsItsTwinOnEveryFractionUnderEveryScale) {
+TEST_P(Fp8Kernels, EncodeEveryFractionUnderEveryScale) {
   for (const int exponent : {1, 9, 15, 120, 253}) {
     for (int fraction = 0; fraction < 128; fraction += exponent == 120 ? 1 : 17) {
       // The largest value, and all those of the 20 binades below it, with alternating signs.
@@ -48,39 +60,46 @@ TEST_P(Fp8Kernels, Fp8EqualsItsTwinOnEveryFractionUnderEveryScale) {
       Bytes storage;
       const SourceLines in = lines_of(values, Encoding::kBF16, 128, storage);
       std::array<Bytes, 2> out{Bytes(values.size()), Bytes(values.size())};
-      Bytes scale(4);
-      const Fp8Rule rule{128, fraction % 8 == 7};
-      ASSERT_TRUE(encode_fp8(in, rule, {{out[0].data()}, 128}, scale.data(), nullptr));
-      ASSERT_TRUE(scalar::encode_fp8(in, rule, {{out[1].data()}, 128}, scale.data(), nullptr));
+      // Powers of two make ties, and the least of all scales makes infinite quotients.
+      float scale = fraction % 8 == 7 ? std::ldexp(1.0F, exponent - 135) : -values[0] / 448;
+      if (fraction == 17) scale = std::numeric_limits<float>::denorm_min();
+      encode_fp8(in, {&scale, 128}, {{out[0].data()}, 128}, nullptr);
+      scalar::encode_fp8(in, {&scale, 128}, {{out[1].data()}, 128}, nullptr);
       ASSERT_EQ(out[0], out[1]) << exponent << " " << fraction;
     }
   }
 }
 
-TEST_P(Fp8Kernels, RefusesWhatWouldNotDecode) {
+TEST_P(Fp8Kernels, SumTheErrorInUnitsOfTheScale) {
+  Bytes storage;
+  // Quotients of 17 and 100 become 16 and 96.
+  std::vector<float> values(37, -34);
+  values[36] = 200;
+  EXPECT_EQ(fp8_error(lines_of(values, Encoding::kBF16, 37, storage), 2), 36 + 16);
+}
+
+TEST_P(Fp8Kernels, RefuseWhatWouldNotDecode) {
   for (const float bad : {NAN, -INFINITY, std::bit_cast<float>(scalar::kUnencodable)}) {
-    for (size_t place = 0; place < 64; ++place) {
-      std::vector<float> values(64, 1);
+    for (size_t place = 0; place < 128; ++place) {
+      std::vector<float> values(128, 1);
       values[place] = bad;
       Bytes storage;
-      Bytes out(66);
-      const SourceLines in = lines_of(values, Encoding::kBF16, 64, storage);
-      Loss loss;
-      Bytes scales(8);
-      EXPECT_FALSE(encode_fp8(in, {40}, {{out.data()}}, scales.data(), &loss));
+      std::array<float, 2> peaks{};
+      EXPECT_FALSE(
+          find_block_peaks(lines_of(values, Encoding::kBF16, 64, storage), 40, peaks.data()));
     }
   }
 }
 
-TEST_P(Fp8Kernels, DecodesEveryFp8CodeInBlocksOfAnyWidth) {
+TEST_P(Fp8Kernels, DecodeEveryCodeInBlocksOfAnyWidth) {
   Bytes codes(300);
   for (size_t i = 0; i < codes.size(); ++i) codes[i] = static_cast<std::byte>(i);
   std::vector<float> scales(301);
   std::iota(scales.begin(), scales.end(), 0.3F);
-  for (const int64_t width : {1, 7, 40, 128}) {
+  for (const int64_t width : {1, 7, 32, 40, 128, 1 << 30}) {
     std::array<Bytes, 2> out{Bytes(1202), Bytes(1202)};
-    decode_fp8({codes, scales.data(), width}, &out[0][1]);
-    scalar::decode_fp8({codes, scales.data(), width}, &out[1][1]);
+    decode_fp8(codes, {scales.data(), width}, &out[0][1]);
+    scalar::decode_fp8(codes, {scales.data(), width}, &out[1][1]);
     ASSERT_EQ(out[0], out[1]) << width;
   }
 }
