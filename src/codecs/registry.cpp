@@ -13,6 +13,7 @@ namespace reloom {
 // Each is defined in a file of its own, in dialects/.
 DialectPtr gpt_oss_dialect();
 DialectPtr fp8_dialect();
+DialectPtr modelopt_dialect();
 
 namespace {
 
@@ -31,6 +32,7 @@ Registry& registry() {
     Registry made;
     made.add(gpt_oss_dialect());
     made.add(fp8_dialect());
+    made.add(modelopt_dialect());
     return made;
   });
 }

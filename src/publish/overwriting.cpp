@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "checkpoint/companions.h"
 #include "checkpoint/folder.h"
+#include "codecs/dialects/modelopt_settings.h"
 #include "publish/access.h"
 
 namespace reloom {
@@ -59,7 +60,7 @@ class Earlier {
     if (name == home_ + std::string(kConfigFile)) return true;
     if (safetensors_) {
       return name == kSingleWeightsFile || name == kIndexFile || name == kConfigFile ||
-             shard_count_of(name);
+             name == kModelOptFile || shard_count_of(name);
     }
     if (iteration_.empty()) {
       const std::string shard = fmt::format("{}/shard-00001-", kAutomodelFolder);
