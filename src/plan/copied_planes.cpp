@@ -1,6 +1,7 @@
 #include "plan/copied_planes.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace reloom {
 namespace {
@@ -12,7 +13,10 @@ const CodedTensor* first_holder(const Source& source, const StoredTensor& stored
   for (const Fragment& fragment : source.fragments(piece.parameter, piece.region[kExpert].begin)) {
     if (!fragment.piece.within(piece.region)) continue;
     const CodedTensor* coded = fragment.coded;
-    return coded != nullptr && coded->codec().decodes_like(*stored.codec) ? coded : nullptr;
+    if (coded == nullptr) return nullptr;
+    const bool alike =
+        coded->codec().decodes_like(*stored.codec) || coded->stored->codec == stored.codec;
+    return alike ? coded : nullptr;
   }
   return nullptr;
 }
@@ -52,12 +56,34 @@ bool has_whole_blocks(const Source& source, const Piece& piece,
   return true;
 }
 
+// Their cells may be in any order and of any size.
+std::vector<OutputTensor> opaque_planes(const CodedTensor& coded, const StoredTensor& stored) {
+  const Block size = matrix_size(stored.shape);
+  const int64_t matrices = volume(stored.shape) / (size.rows * size.columns);
+  std::vector<OutputTensor> planes;
+  for (const CodedTensor::BoundPlane& held : coded.planes) {
+    const SourceChunk& chunk = *held.chunk;
+    if (!stored.dictated.empty()) {
+      const DictatedForm& form = stored.dictated[planes.size()];
+      if (form.dtype != chunk.dtype() || form.shape != chunk.box().shape) return {};
+    }
+    const int64_t bytes = volume(chunk.box().shape) * size_of(chunk.dtype());
+    const Grid grid({size.rows / std::gcd(size.rows, bytes / matrices), Block::kAll}, stored.shape,
+                    bytes % matrices == 0 ? bytes : 0);
+    planes.push_back({&stored, chunk.dtype(), false, planes.size(), grid, false, &chunk});
+  }
+  return planes;
+}
+
 }  // namespace
 
 std::vector<OutputTensor> copied_planes(const Source& source, const StoredTensor& stored) {
   const CodedTensor* first = first_holder(source, stored);
   if (first == nullptr) return {};
   const bool twins = first->stored->shape == stored.shape && first->stored->pieces == stored.pieces;
+  if (twins && stored.codec->writing != Codec::Writing::kByEncoding) {
+    return opaque_planes(*first, stored);
+  }
   std::vector<OutputTensor> planes;
   for (const auto& [chunk, grid] : first->planes) {
     const std::vector<DType>& dtypes = stored.codec->planes[planes.size()].dtypes;

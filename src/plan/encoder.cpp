@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <tuple>
 
 namespace reloom {
@@ -34,13 +35,7 @@ Block tile_size(Block block, const Block& band, bool transposes) {
 }
 
 // Where a piece lies along the rows or the columns of its tile.
-struct Span {
-  int64_t first;
-  int64_t count;
-  int64_t step;
-};
-
-Span span_of(const Piece& piece, size_t stored_axis) {
+Progression lines_of(const Piece& piece, size_t stored_axis) {
   for (const Axis axis : kAxes) {
     if (piece.along[axis].axis != static_cast<int>(stored_axis)) continue;
     return {piece.origin[stored_axis], piece.region[axis].size, piece.along[axis].step};
@@ -50,9 +45,9 @@ Span span_of(const Piece& piece, size_t stored_axis) {
 
 // Whether the piece is whole rows of a tile, and shares no block with another.
 bool encodes_alone(const Piece& piece, const Dims& tile, int64_t block_rows) {
-  const auto [first, count, step] = span_of(piece, tile.size() - 2);
+  const auto [first, count, step] = lines_of(piece, tile.size() - 2);
   const bool ends_well = count % block_rows == 0 || first + count == matrix_size(tile).rows;
-  return span_of(piece, tile.size() - 1).count == tile.back() &&
+  return lines_of(piece, tile.size() - 1).count == tile.back() &&
          (block_rows == 1 || (step == 1 && first % block_rows == 0 && ends_well));
 }
 
@@ -68,17 +63,39 @@ std::byte* bytes_of(std::vector<float>& values) {
   return reinterpret_cast<std::byte*>(values.data());
 }
 
+// The narrowest that holds all their values.
+DType dtype_of(const Source& source, std::span<const Piece> pieces) {
+  std::optional<Encoding> common;
+  for (const Piece& piece : pieces) {
+    if (piece.parameter == Piece::kPadding) continue;
+    const Encoding own = source.storage(piece.parameter).encoding;
+    common = common_encoding(common.value_or(own), own);
+  }
+  return exact_dtype(common.value_or(Encoding::kBF16));
+}
+
 }  // namespace
 
 // Whole blocks of one matrix, and where their cells go.
 struct Encoder::Tile {
   const StoredTensor& stored;
   Box box;
-  Window window;
-  float peak;
+  std::optional<float> peak;
+  Window window{};
+  std::optional<Window> released{};
 };
 
-Encoder::Encoder(CheckedReader& reader, CheckedReader* base, const Peaks& peaks)
+int64_t Encoder::memory_for(const OutputTensor& tensor) {
+  const Codec& codec = *tensor.stored->codec;
+  const Block matrix = matrix_size(tensor.stored->shape);
+  const int64_t block =
+      std::min(codec.block().rows, matrix.rows) * std::min(codec.block().columns, matrix.columns);
+  // A tile of the model and one of the base.
+  return 2 * (std::max(kTileValues, block) * size_of(DType::kF32) + Gatherer::kScratch) +
+         (tensor.released != nullptr ? Keeper::memory_for(codec, matrix) : 0);
+}
+
+Encoder::Encoder(CheckedReader& reader, CheckedReader* base, Peaks& peaks)
     : source_(reader.source()),
       peaks_(peaks),
       has_base_(base != nullptr),
@@ -87,27 +104,28 @@ Encoder::Encoder(CheckedReader& reader, CheckedReader* base, const Peaks& peaks)
 
 void Encoder::encode(const OutputTensor& tensor, const Box& band,
                      std::span<std::byte* const> planes, Losses* losses) {
+  struct Output {
+    OutputTensor plane;
+    std::byte* start;
+    std::byte* released;
+  };
   const StoredTensor& stored = *tensor.stored;
-  std::vector<std::pair<OutputTensor, std::byte*>> outputs;
-  for (size_t plane = 0; plane < planes.size(); ++plane) {
-    const OutputTensor output = OutputTensor::plane_of(stored, plane);
-    outputs.emplace_back(output, output.starts_cells(band)
-                                     ? planes[plane]
-                                     : unwanted_[plane].reserve(output.bytes(band.shape)));
+  std::vector<Output> outputs;
+  for (size_t index = 0; index < planes.size(); ++index) {
+    const OutputTensor plane = OutputTensor::plane_of(stored, index);
+    std::byte* start = plane.starts_cells(band) ? planes[index]
+                                                : unwanted_[index].reserve(plane.bytes(band.shape));
+    outputs.push_back({plane, start, read_released(tensor, plane, band, start)});
   }
   const size_t row_axis = band.shape.size() - 2;
   const Block size = matrix_size(band.shape);
   const Block step = tile_size(stored.codec->block(), size, tensor.transposes);
-  const Dims strides = row_major_strides(band.shape);
-  for (int64_t matrix = 0; matrix * size.rows * size.columns < volume(band.shape); ++matrix) {
-    Tile tile{stored, Box::whole(stored.shape), {matrix_size(stored.shape), {}, {}}, 0};
-    for (size_t axis = 0; axis < row_axis; ++axis) {
-      const int64_t before = matrix * size.rows * size.columns / strides[axis];
-      tile.box.origin[axis] = band.origin[axis] + before % band.shape[axis];
-      tile.box.shape[axis] = 1;
-    }
-    tile.peak = peaks_.of(source_.model(), stored, tile.box);
+  const int64_t first = matrix_at(stored.shape, band.origin);
+  const int64_t end = first + volume(band.shape) / (size.rows * size.columns);
+  for (int64_t matrix = first; matrix < end; ++matrix) {
+    Tile tile{stored, matrix_box(stored.shape, matrix), peaks_.of(tensor, matrix, worker_)};
     auto& [whole, rows, columns, cells] = tile.window;
+    whole = matrix_size(stored.shape);
     for (int64_t row = 0; row < size.rows; row += step.rows) {
       rows = {band.origin[row_axis] + row, std::min(step.rows, size.rows - row)};
       tile.box.origin[row_axis] = rows.begin;
@@ -116,9 +134,12 @@ void Encoder::encode(const OutputTensor& tensor, const Box& band,
         columns = {column, std::min(step.columns, size.columns - column)};
         tile.box.origin.back() = columns.begin;
         tile.box.shape.back() = columns.size;
-        for (const auto& [output, start] : outputs) {
-          cells[output.plane] = {start + (output.offset_of(tile.box) - output.offset_of(band)),
-                                 output.grid.line_bytes(), output.dtype, output.grid.block.rows};
+        if (tensor.released != nullptr) tile.released = tile.window;
+        for (const auto& [plane, start, released] : outputs) {
+          const int64_t offset = plane.offset_of(tile.box) - plane.offset_of(band);
+          Cells& own = cells[plane.plane];
+          own = {start + offset, plane.grid.line_bytes(), plane.dtype, plane.grid.block.rows};
+          if (tile.released) (tile.released->planes[plane.plane] = own).first = released + offset;
         }
         encode_tile(tile, losses);
       }
@@ -126,11 +147,25 @@ void Encoder::encode(const OutputTensor& tensor, const Box& band,
   }
 }
 
+std::byte* Encoder::read_released(const OutputTensor& first, const OutputTensor& plane,
+                                  const Box& band, std::byte* own) {
+  if (first.released == nullptr) return nullptr;
+  const auto& [chunk, grid] = first.released->planes.at(plane.plane);
+  if (chunk->dtype() != plane.dtype || grid.cell_bytes != plane.grid.cell_bytes ||
+      grid.block != plane.grid.block || first.released->stored->shape != first.stored->shape) {
+    fail("tensor {} cannot be written in the form of the release's {}", plane.name(),
+         chunk->tensor_name());
+  }
+  const int64_t size = plane.bytes(band.shape);
+  // Every tile needs a matrix's own cells again, after the first may have changed them.
+  std::byte* cells = grid.block == kWholeMatrix ? released_[plane.plane].reserve(size) : own;
+  chunk->blob().read(chunk->payload().offset + plane.offset_of(band),
+                     {cells, static_cast<size_t>(size)});
+  return cells;
+}
+
 SourceLines Encoder::load(const Tile& tile, std::span<const Piece> pieces) {
-  const bool narrow = !has_base_ && std::ranges::all_of(pieces, [&](const Piece& piece) {
-    return piece.parameter == Piece::kPadding ||
-           exact_dtype(source_.storage(piece.parameter).encoding) == DType::kBF16;
-  });
+  const bool narrow = !has_base_ && dtype_of(source_, pieces) == DType::kBF16;
   const DType dtype = narrow ? DType::kBF16 : DType::kF32;
   const Piece& first = pieces.front();
   if (!has_base_ && pieces.size() == 1 && first.parameter != Piece::kPadding &&
@@ -147,43 +182,79 @@ SourceLines Encoder::load(const Tile& tile, std::span<const Piece> pieces) {
 }
 
 void Encoder::encode_tile(const Tile& tile, Losses* losses) {
-  const Codec& codec = *tile.stored.codec;
   const std::vector<Piece> pieces = tile.stored.pieces_in(tile.box);
+  const size_t rank = tile.box.shape.size();
+  portions_.clear();
+  for (const Piece& piece : pieces) {
+    portions_.push_back({lines_of(piece, rank - 2), lines_of(piece, rank - 1)});
+  }
   const SourceLines values = load(tile, pieces);
+  const bool summed = tile.released ? encode_like_release(tile, pieces, values)
+                                    : encode_afresh(tile, pieces, values, losses != nullptr);
+  if (losses == nullptr) return;
   const std::byte* base =
       has_base_ ? gather_box(tile.stored, tile.box, DType::kF32, base_) : nullptr;
+  for (size_t index = 0; index < pieces.size(); ++index) {
+    if (pieces[index].parameter == Piece::kPadding) continue;
+    Outcome& outcome = portions_[index].outcome;
+    // The kernels sum squares in f32, which overflows from 2e19 on.
+    const bool lacks_loss = !summed || !std::isfinite(outcome.loss.values + outcome.loss.errors);
+    if (lacks_loss) outcome.loss = {};
+    if (base != nullptr) outcome.survival = {};
+    if (lacks_loss || base != nullptr) measure(tile, values, base, portions_[index], lacks_loss);
+    losses->by_kind[reported_as(source_.model(), pieces[index].parameter)].add(outcome);
+  }
+}
+
+bool Encoder::encode_afresh(const Tile& tile, std::span<const Piece> pieces,
+                            const SourceLines& values, bool with_loss) {
+  const Codec& codec = *tile.stored.codec;
+  const Scaling scaling{tile.peak.value_or(0)};
   // Each piece by itself, if they can be, so that the codec sums each one's loss in passing.
   const bool apart = std::ranges::all_of(pieces, [&](const Piece& piece) {
     return piece.parameter != Piece::kPadding &&
            encodes_alone(piece, tile.box.shape, codec.block().rows);
   });
-  if (!apart && !codec.encode(values, {tile.peak}, tile.window, nullptr)) {
-    fail_unencodable("tensor " + tile.stored.name);
+  if (!apart) {
+    if (!codec.encode(values, scaling, tile.window, nullptr)) fail_in(tile, pieces);
+    return false;
   }
-  const bool summed = apart && codec.sums_loss && losses != nullptr;
-  for (const Piece& piece : pieces) {
-    if (piece.parameter == Piece::kPadding) continue;
-    const auto [first, count, step] = span_of(piece, tile.box.shape.size() - 2);
-    Losses::Sums sums;
-    if (apart &&
-        !codec.encode(values.some_lines(first, count, step), {tile.peak},
-                      tile.window.some_rows(first, count, step), summed ? &sums.loss : nullptr)) {
-      fail_unencodable(
-          describe_matrix(source_.model(), piece.parameter, piece.region[kExpert].begin));
+  const bool summed = codec.sums_loss && with_loss;
+  for (size_t index = 0; index < pieces.size(); ++index) {
+    const auto [first, count, step] = portions_[index].rows;
+    if (!codec.encode(values.some_lines(first, count, step), scaling,
+                      tile.window.some_rows(first, count, step),
+                      summed ? &portions_[index].outcome.loss : nullptr)) {
+      fail_in(tile, pieces.subspan(index, 1));
     }
-    if (losses == nullptr) continue;
-    // The kernels sum squares in f32, which overflows from 2e19 on.
-    const bool lacks_loss = !summed || !std::isfinite(sums.loss.values + sums.loss.errors);
-    if (lacks_loss) sums.loss = {};
-    if (lacks_loss || base != nullptr) measure(tile, piece, values, base, sums, lacks_loss);
-    losses->add(std::string(source_.model()[piece.parameter].local_name()), sums);
   }
+  return summed;
 }
 
-void Encoder::measure(const Tile& tile, const Piece& piece, const SourceLines& values,
-                      const std::byte* base, Losses::Sums& sums, bool loss) {
-  const Span rows = span_of(piece, tile.box.shape.size() - 2);
-  const Span columns = span_of(piece, tile.box.shape.size() - 1);
+bool Encoder::encode_like_release(const Tile& tile, std::span<const Piece> pieces,
+                                  const SourceLines& values) {
+  const Keeper::Job job{*tile.stored.codec, values,      dtype_of(source_, pieces),
+                        *tile.released,     tile.window, tile.peak};
+  if (!keeper_.encode(job, portions_)) fail_in(tile, pieces);
+  for (size_t index = 0; index < pieces.size() && tile.peak; ++index) {
+    const Region& region = pieces[index].region;
+    if (region[kRow].begin == 0 && region[kColumn].begin == 0)
+      portions_[index].outcome.rescaled = 1;
+  }
+  return true;
+}
+
+void Encoder::fail_in(const Tile& tile, std::span<const Piece> pieces) const {
+  const Piece& first = pieces.front();
+  fail_unencodable(
+      pieces.size() > 1 || first.parameter == Piece::kPadding
+          ? "tensor " + tile.stored.name
+          : describe_matrix(source_.model(), first.parameter, first.region[kExpert].begin));
+}
+
+void Encoder::measure(const Tile& tile, const SourceLines& values, const std::byte* base,
+                      Portion& portion, bool loss) {
+  auto& [rows, columns, sums] = portion;
   // Neighbouring values at once, and others one by one.
   const int64_t run = columns.step == 1 ? columns.count : 1;
   decoded_.resize(static_cast<size_t>(values.length));

@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "codecs/keeping.h"
 #include "plan/losses.h"
 #include "plan/output_tensor.h"
 #include "plan/peaks.h"
@@ -14,11 +15,11 @@ namespace reloom {
 // Quantizes a source's values, a tile at a time. One for each thread.
 class Encoder {
  public:
-  // The most that it holds.
-  static constexpr int64_t kScratch = 8 * kMiB + 2 * Gatherer::kScratch;
+  // The most that it holds for this first plane.
+  static int64_t memory_for(const OutputTensor& tensor);
 
   // `base` holds the same parameters before training, or is null.
-  Encoder(CheckedReader& reader, CheckedReader* base, const Peaks& peaks);
+  Encoder(CheckedReader& reader, CheckedReader* base, Peaks& peaks);
 
   // Fills a band's cells in each plane, row-major. `tensor` is the first plane. A plane whose cells
   // the band does not start is left alone. `losses` may be null.
@@ -28,18 +29,30 @@ class Encoder {
  private:
   struct Tile;
 
+  // Reads the release's cells of a band to where the band's will be, or else beside that.
+  std::byte* read_released(const OutputTensor& first, const OutputTensor& plane, const Box& band,
+                           std::byte* own);
   void encode_tile(const Tile& tile, Losses* losses);
+  // These two fill portions_. They are false where that lacks the loss.
+  bool encode_afresh(const Tile& tile, std::span<const Piece> pieces, const SourceLines& values,
+                     bool with_loss);
+  bool encode_like_release(const Tile& tile, std::span<const Piece> pieces,
+                           const SourceLines& values);
+  [[noreturn]] void fail_in(const Tile& tile, std::span<const Piece> pieces) const;
   SourceLines load(const Tile& tile, std::span<const Piece> pieces);
-  // By decoding a piece's part of the tile.
-  void measure(const Tile& tile, const Piece& piece, const SourceLines& values,
-               const std::byte* base, Losses::Sums& sums, bool loss);
+  // By decoding a portion of the tile.
+  void measure(const Tile& tile, const SourceLines& values, const std::byte* base, Portion& portion,
+               bool loss);
 
   const Source& source_;
-  const Peaks& peaks_;
+  Peaks& peaks_;
   bool has_base_;
   Worker worker_;
   Worker base_;
   std::array<Buffer, Window::kMostPlanes> unwanted_;
+  std::array<Buffer, Window::kMostPlanes> released_;
+  Keeper keeper_;
+  std::vector<Portion> portions_;  // One for each piece of a tile.
   std::vector<float> decoded_;
   std::vector<float> exact_;
 };

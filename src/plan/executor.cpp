@@ -57,6 +57,16 @@ bool is_striped(const Source& source) {
   });
 }
 
+std::vector<const OutputTensor*> tensors_in(std::span<const PlannedFile> files) {
+  std::vector<const OutputTensor*> tensors;
+  for (const PlannedFile& file : files) {
+    for (const Segment& segment : file.segments) {
+      if (segment.tensor->encodes) tensors.push_back(segment.tensor);
+    }
+  }
+  return tensors;
+}
+
 // Runs tasks in rounds. Between two, nothing is being read or written, so the sources' CRCs can be
 // settled and the files flushed, and only then is the round journalled.
 class Executor {
@@ -66,7 +76,8 @@ class Executor {
         runner_(runner),
         journalled_(writing.journal != nullptr),
         striped_(is_striped(reader.source())),
-        cores_(runner.threads()) {
+        cores_(runner.threads()),
+        peaks_(reader.source(), tensors_in(writing.files)) {
     if (writing.base != nullptr) base_ = std::make_unique<CheckedReader>(*writing.base);
     for (std::span<const Task> rest = writing.tasks; !rest.empty(); runner.poll()) {
       const size_t file = rest.front().file;
@@ -82,7 +93,6 @@ class Executor {
   }
 
   Written run() {
-    measure_peaks();
     size_t most = journalled_ ? kRoundGrowth * builders_.size() : pending_.size();
     while (!pending_.empty()) {
       most = std::min(most, pending_.size());
@@ -136,19 +146,6 @@ class Executor {
         runner_.expect(size);
       }
     }
-  }
-
-  void measure_peaks() {
-    std::vector<const OutputTensor*> tensors;
-    for (const auto& [file, number] : pending_) {
-      for (const Band& band : file->tasks()[number].bands) {
-        const OutputTensor* tensor = band.segment->tensor;
-        if (tensor->encodes && (tensors.empty() || tensors.back() != tensor)) {
-          tensors.push_back(tensor);
-        }
-      }
-    }
-    peaks_.measure(reader_, tensors, runner_);
   }
 
   void run_round(size_t count) {
@@ -224,8 +221,7 @@ void read_tensor(CheckedReader& reader, const OutputTensor& tensor, std::byte* o
 void encode_tensor(CheckedReader& reader, const OutputTensor& first_plane,
                    std::span<std::byte* const> planes, Peaks& peaks, Runner& runner,
                    KeptTeam* kept) {
-  peaks.measure(reader, std::array{&first_plane}, runner);
-  const auto shared = share_out(first_plane, Encoder::kScratch, runner);
+  const auto shared = share_out(first_plane, Encoder::memory_for(first_plane), runner);
   const std::vector<Box>& bands = shared.first;
   std::vector<Encoder> encoders;
   while (std::ssize(encoders) < shared.second) encoders.emplace_back(reader, nullptr, peaks);

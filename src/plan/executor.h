@@ -35,7 +35,7 @@ Written write_planned_files(CheckedReader& reader, const Writing& writing, Runne
 void read_tensor(CheckedReader& reader, const OutputTensor& tensor, std::byte* out, Runner& runner,
                  KeptTeam* kept = nullptr);
 
-// Fills all the planes of one that is. `peaks` keeps what this source's other tensors need too.
+// Fills all the planes of one that is. `peaks` is of the list that `first_plane` is in.
 void encode_tensor(CheckedReader& reader, const OutputTensor& first_plane,
                    std::span<std::byte* const> planes, Peaks& peaks, Runner& runner,
                    KeptTeam* kept = nullptr);

@@ -1,5 +1,7 @@
 #include "plan/journal.h"
 
+#include <array>
+#include <cmath>
 #include <fstream>
 
 #include "base/checked.h"
@@ -11,6 +13,7 @@ namespace {
 
 constexpr std::string_view kTasks = ".tasks";
 constexpr std::string_view kDone = ".done";
+constexpr char kCounts = '\0';
 constexpr size_t kWord = 8;
 constexpr int64_t kLargestJournal = 8 * kGiB;
 
@@ -23,23 +26,37 @@ void put(std::string& out, std::string_view bytes) {
 
 std::string_view take_bytes(ByteReader& in) { return in.take(in.number(kWord)); }
 
+// Each line is a name and four sums. Counts against a release take a second line, under a name
+// that no tensor has.
 void put(std::string& out, const Losses& losses) {
-  put(out, losses.by_kind.size());
-  for (const auto& [kind, sums] : losses.by_kind) {
-    put(out, kind);
-    for (const double sum :
-         {sums.loss.values, sums.loss.errors, sums.survival.update, sums.survival.left}) {
-      put(out, std::bit_cast<std::uint64_t>(sum));
-    }
+  std::vector<std::pair<std::string, std::array<double, 4>>> lines;
+  for (const auto& [kind, outcome] : losses.by_kind) {
+    const auto& [loss, survival, blocks, kept, rescaled] = outcome;
+    lines.push_back({kind, {loss.values, loss.errors, survival.update, survival.left}});
+    if (blocks == 0 && rescaled == 0) continue;
+    lines.push_back({kCounts + kind,
+                     {static_cast<double>(blocks), static_cast<double>(kept),
+                      static_cast<double>(rescaled), 0}});
+  }
+  put(out, lines.size());
+  for (const auto& [name, sums] : lines) {
+    put(out, name);
+    for (const double sum : sums) put(out, std::bit_cast<std::uint64_t>(sum));
   }
 }
 
 Losses take_losses(ByteReader& in) {
-  const auto sum = [&] { return std::bit_cast<double>(in.number(kWord)); };
   Losses losses;
   for (auto count = in.number(kWord); count > 0; --count) {
-    const std::string kind(take_bytes(in));
-    losses.add(kind, {{sum(), sum()}, {sum(), sum()}});
+    const std::string name(take_bytes(in));
+    std::array<double, 4> sums{};
+    for (double& sum : sums) sum = std::bit_cast<double>(in.number(kWord));
+    if (name.starts_with(kCounts)) {
+      losses.by_kind[name.substr(1)].add(
+          {{}, {}, std::llround(sums[0]), std::llround(sums[1]), std::llround(sums[2])});
+    } else {
+      losses.by_kind[name].add({{sums[0], sums[1]}, {sums[2], sums[3]}});
+    }
   }
   return losses;
 }

@@ -4,24 +4,22 @@
 #include <string>
 #include <vector>
 
-#include "kernels/quantize.h"
+#include "codecs/keeping.h"
 
 namespace reloom {
 
+class Model;
 struct QuantizationError;
 
 // What quantizing has cost.
 struct Losses {
-  struct Sums {
-    Loss loss;
-    Survival survival;
-  };
+  std::map<std::string, Outcome> by_kind;  // Such as "experts.down".
 
-  std::map<std::string, Sums> by_kind;  // Such as "experts.down".
-
-  void add(const std::string& kind, const Sums& more);
   void add(const Losses& more);
   [[nodiscard]] std::vector<QuantizationError> report() const;
 };
+
+// What the report calls a parameter: its name, less its layer and, in a carried model, any numbers.
+std::string reported_as(const Model& model, size_t parameter);
 
 }  // namespace reloom

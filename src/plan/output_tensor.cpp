@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <iterator>
+#include <set>
 
 #include "plan/copied_planes.h"
+#include "plan/fusing.h"
 #include "source/indices.h"
 
 namespace reloom {
@@ -36,9 +38,29 @@ void request_cells(const OutputTensor& tensor, const Box& box, std::byte* out,
   }
 }
 
-std::vector<OutputTensor> planes_of(const Source& source, const StoredTensor& stored) {
-  stored.check_codec();
-  std::vector<OutputTensor> planes = copied_planes(source, stored);
+// Those that could be copied, but share their scale with a tensor that gets a new one.
+std::set<const StoredTensor*> drawn_into_encoding(const Source& source, const Layout& layout) {
+  std::vector<const StoredTensor*> sharing;
+  for (const StoredTensor& tensor : layout) {
+    if (!tensor.codec) continue;
+    tensor.check_codec();
+    if (tensor.codec->peak_of == Codec::Peak::kFusedMatrices) sharing.push_back(&tensor);
+  }
+  const auto encodes = [&](size_t index) { return copied_planes(source, *sharing[index]).empty(); };
+  std::set<const StoredTensor*> drawn;
+  for (const std::vector<size_t>& group : fused_groups(sharing)) {
+    if (std::ranges::none_of(group, encodes)) continue;
+    for (const size_t index : group) {
+      if (!encodes(index)) drawn.insert(sharing[index]);
+    }
+  }
+  return drawn;
+}
+
+std::vector<OutputTensor> planes_of(const Source& source, const StoredTensor& stored,
+                                    bool may_copy) {
+  std::vector<OutputTensor> planes;
+  if (may_copy) planes = copied_planes(source, stored);
   if (!planes.empty()) return planes;
   const Codec& codec = *stored.codec;
   if (codec.writing != Codec::Writing::kByEncoding) {
@@ -60,6 +82,7 @@ const DictatedForm* dictated_for(const OutputTensor& tensor) {
 
 // The rows that a band of a plane is a multiple of.
 int64_t row_unit(const OutputTensor& tensor) {
+  if (tensor.is_opaque()) return tensor.grid.block.rows;
   const int64_t rows = tensor.stored->codec->block().rows;
   return tensor.encodes ? rows : std::max(rows, tensor.grid.block.rows);
 }
@@ -82,10 +105,11 @@ std::string OutputTensor::name() const {
 Dims OutputTensor::shape() const {
   if (const DictatedForm* form = dictated_for(*this)) return form->shape;
   if (plane == kValues) return stored->declared.value_or(stored->shape);
-  return stored->codec->plane_shape(plane, stored->shape);
+  return is_opaque() ? verbatim->box().shape : stored->codec->plane_shape(plane, stored->shape);
 }
 
 int64_t OutputTensor::bytes(const Dims& values) const {
+  if (is_opaque() && values == stored->shape) return volume(verbatim->box().shape) * size_of(dtype);
   return plane == kValues ? volume(values) * size_of(dtype) : grid.bytes(values);
 }
 
@@ -130,7 +154,7 @@ OutputTensor plain_output_tensor(const Source& source, const StoredTensor& store
     if (piece.parameter == Piece::kPadding) continue;
     const Storage& storage = source.storage(piece.parameter);
     origin = origin ? common_format(*origin, storage.origin) : storage.origin;
-    transposes |= piece.transposed() != storage.transposed;
+    transposes |= piece.transposed() != storage.transposed || storage.column_major;
   }
   const DType own = stored.shift != 0 ? DType::kF32 : origin.value_or(Format{}).dtype;
   return {&stored, dtype.value_or(own), transposes};
@@ -152,10 +176,12 @@ bool resists_casting(const Source& source, const StoredTensor& stored) {
 std::vector<OutputTensor> output_tensors(const Source& source, const Layout& layout,
                                          std::optional<DType> dtype) {
   check_layout(source.model(), layout);
+  const std::set<const StoredTensor*> drawn = drawn_into_encoding(source, layout);
   std::vector<OutputTensor> tensors;
   for (const StoredTensor& stored : layout) {
     if (stored.codec) {
-      std::ranges::copy(planes_of(source, stored), std::back_inserter(tensors));
+      std::ranges::copy(planes_of(source, stored, !drawn.contains(&stored)),
+                        std::back_inserter(tensors));
       continue;
     }
     if (holds_indices(source.model(), stored)) {
@@ -202,7 +228,8 @@ int64_t BandLimits::for_box(const OutputTensor& tensor, const Box& box) const {
 }
 
 std::vector<Box> cut_into_bands(const OutputTensor& tensor, const Box& box, int64_t limit) {
-  if (tensor.bytes(box.shape) <= limit) return {box};
+  const bool indivisible = tensor.is_opaque() && tensor.grid.cell_bytes == 0;
+  if (tensor.bytes(box.shape) <= limit || indivisible) return {box};
   const bool is_plane = tensor.plane != kValues;
   const size_t innermost = box.shape.size() - (is_plane ? 2 : 1);
   // The outermost axis on which one index is within the limit.

@@ -42,6 +42,10 @@ struct OutputTensor {
   [[nodiscard]] int64_t offset_of(const Box& band) const;
   // Whether a band starts its own cells of a plane. A matrix's first has those that all share.
   [[nodiscard]] bool starts_cells(const Box& band) const;
+  // A copy of a plane that cannot be encoded. Its grid only parts its bytes evenly among its rows.
+  [[nodiscard]] bool is_opaque() const {
+    return verbatim != nullptr && stored->codec->writing != Codec::Writing::kByEncoding;
+  }
   // Then the tasks of the first plane write it.
   [[nodiscard]] bool is_by_product() const { return encodes && plane > 0; }
 

@@ -1,29 +1,49 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
+#include <vector>
 
-#include "base/runner.h"
+#include "base/fork.h"
 #include "plan/output_tensor.h"
-#include "source/checked_reader.h"
+#include "source/gatherer.h"
 
 namespace reloom {
 
-// The largest magnitudes of matrices, for codecs that scale a matrix as a whole. Every task of a
-// matrix needs the same one, so they are found in a pass of their own.
+// The largest magnitudes of matrices, for codecs that scale a matrix as a whole. Each is found when
+// a task first needs it, so that encoding then finds the values in the page cache, however large
+// the model. Any thread may ask, and those that need the same matrix share the reading.
 class Peaks {
  public:
-  // Reads what encoding these tensors needs and is not yet known, which for most codecs is nothing.
-  void measure(CheckedReader& reader, std::span<const OutputTensor* const> tensors, Runner& runner);
+  // Of all an output's tensors, also those that another part writes.
+  Peaks(const Source& source, std::span<const OutputTensor* const> tensors);
 
-  // For one matrix of a tensor that was measured; 0 if its codec needs none.
-  [[nodiscard]] float of(const Model& model, const StoredTensor& stored, const Box& matrix) const;
+  // What a new scale for this matrix of a first plane must hold. Nothing if its codec has no such
+  // scale, or if the release's holds all the matrices that share it.
+  std::optional<float> of(const OutputTensor& tensor, int64_t matrix, Worker& worker);
 
  private:
-  std::map<std::pair<size_t, int64_t>, float> largest_;  // By parameter and expert.
+  struct Progress {
+    float largest = 0;
+    bool complete = false;
+    size_t next = 0;                 // The first slab that nobody has begun.
+    std::vector<size_t> unfinished;  // Those before it that are being read, or failed.
+  };
+
+  float largest_in(const OutputTensor& tensor, int64_t matrix, Worker& worker);
+
+  const Source& source_;
+  std::vector<std::vector<const OutputTensor*>> groups_;
+  std::map<const OutputTensor*, size_t> group_of_;
+  ForkSafeMutex mutex_;
+  std::map<std::pair<const OutputTensor*, int64_t>, Progress> progress_;
 };
+
+// The whole of one of a tensor's matrices.
+Box matrix_box(const Dims& shape, int64_t matrix);
 
 // For a sentence: "layers.0.experts.up, expert 3,".
 std::string describe_matrix(const Model& model, size_t parameter, int64_t expert);

@@ -19,8 +19,9 @@ class TaskList {
   void add_file(size_t file, std::span<const Segment> segments) {
     while (!segments.empty()) {
       if (segments[0].tensor->is_by_product()) {
+        after_gap_ = after_gap_ || !makes_all_of(segments[0]);
+        if (!after_gap_) add_band(segments[0], segments[0].box);
         segments = segments.subspan(1);
-        after_gap_ = true;
         continue;
       }
       // Transposed parts of a matrix read the same source lines, so they go in one task.
@@ -43,6 +44,14 @@ class TaskList {
   std::vector<Task> take() { return std::move(tasks_); }
 
  private:
+  // Then the latest task goes on past this plane, and does not end with every small matrix.
+  [[nodiscard]] bool makes_all_of(const Segment& plane) const {
+    if (tasks_.empty()) return false;
+    const Band& last = tasks_.back().bands.back();
+    return last.segment->tensor->stored == plane.tensor->stored && last.is_first() &&
+           last.is_last();
+  }
+
   void add_in_bands(size_t file, const Segment& segment) {
     const OutputTensor& tensor = *segment.tensor;
     for (const Box& box :

@@ -73,7 +73,7 @@ struct Task {
 };
 
 // For the chosen files, in order. Together they cover each segment once, but for encoded planes
-// after a tensor's first, whose tasks write those.
+// after a tensor's first. Its tasks write those, and have bands for the ones that lie within them.
 std::vector<Task> plan_tasks(std::span<const PlannedFile> files, Range chosen,
                              const BandLimits& limits);
 

@@ -1,5 +1,8 @@
 #include "plan/task_builder.h"
 
+#include <algorithm>
+#include <iterator>
+
 #include "base/crc32.h"
 
 namespace reloom {
@@ -14,8 +17,6 @@ int64_t buffer_size(std::span<const Task> tasks) {
   return std::max(largest + FileWriter::alignment(), kPageAlignedSize);
 }
 
-bool encodes(const Band& band) { return band.segment->tensor->encodes; }
-
 // Where in the file a band's cells of a plane go. The size is 0 if another band starts them.
 Range place_of(const Band& band, size_t plane) {
   const OutputTensor output = OutputTensor::plane_of(*band.segment->tensor->stored, plane);
@@ -23,8 +24,40 @@ Range place_of(const Band& band, size_t plane) {
           output.starts_cells(band.box) ? output.bytes(band.box.shape) : 0};
 }
 
-size_t count_planes(const Band& band) {
-  return encodes(band) ? band.segment->tensor->stored->codec->planes.size() : 0;
+size_t count_planes(const Band& band) { return band.segment->plane_offsets.size(); }
+
+bool lies_in(const Task& task, int64_t offset) {
+  return offset >= task.begin() && offset < task.end();
+}
+
+// The ranges of the file outside a task that its bands' planes go to, in order. Neighbours are one,
+// since a small write costs as much as a large one.
+std::vector<Range> places_elsewhere(const Task& task) {
+  std::vector<Range> places;
+  for (const Band& band : task.bands) {
+    for (size_t plane = 1; plane < count_planes(band); ++plane) {
+      const Range place = place_of(band, plane);
+      if (place.size > 0 && !lies_in(task, place.begin)) places.push_back(place);
+    }
+  }
+  std::ranges::sort(places, {}, &Range::begin);
+  std::vector<Range> joined;
+  for (const Range& place : places) {
+    if (!joined.empty() && joined.back().end() == place.begin) {
+      joined.back().size += place.size;
+    } else {
+      joined.push_back(place);
+    }
+  }
+  return joined;
+}
+
+// With room to put those that can hold a page at their own offset from one.
+int64_t room_for(std::span<const Range> places) {
+  const int64_t page = FileWriter::alignment();
+  int64_t room = 0;
+  for (const Range& place : places) room += place.size + (place.size >= page ? 2 * page : 0);
+  return room;
 }
 
 }  // namespace
@@ -33,46 +66,53 @@ void request_band(const OutputTensor& tensor, const Box& band, std::byte* out, W
   if (tensor.verbatim == nullptr && !tensor.loose) {
     return tensor.request(band, out, worker.requests);
   }
-  const Blob& blob = tensor.loose ? *tensor.loose->bytes.blob : tensor.verbatim->blob();
-  const int64_t start =
-      tensor.loose ? tensor.loose->bytes.offset : tensor.verbatim->payload().offset;
-  blob.read(start + tensor.offset_of(band), {out, static_cast<size_t>(tensor.bytes(band.shape))});
+  const int64_t offset = tensor.offset_of(band);
+  const std::span bytes(out, static_cast<size_t>(tensor.bytes(band.shape)));
+  if (tensor.loose)
+    return tensor.loose->bytes.blob->read(tensor.loose->bytes.offset + offset, bytes);
+  worker.gatherer.read(*tensor.verbatim, tensor.verbatim->payload().offset + offset, bytes);
 }
 
 int64_t TaskBuilder::memory_for(std::span<const Task> tasks) {
-  const bool any = std::ranges::any_of(
-      tasks, [](const Task& task) { return std::ranges::any_of(task.bands, encodes); });
-  return buffer_size(tasks) + Gatherer::kScratch + (any ? Encoder::kScratch : 0);
+  int64_t encoder = 0;
+  int64_t by_products = 0;
+  for (const Task& task : tasks) {
+    for (const Band& band : task.bands) {
+      if (count_planes(band) == 0) continue;
+      encoder = std::max(encoder, Encoder::memory_for(*band.segment->tensor));
+    }
+    by_products = std::max(by_products, room_for(places_elsewhere(task)));
+  }
+  return buffer_size(tasks) + Gatherer::kScratch + encoder + by_products;
 }
 
-TaskBuilder::TaskBuilder(CheckedReader& reader, CheckedReader* base, const Peaks& peaks,
+TaskBuilder::TaskBuilder(CheckedReader& reader, CheckedReader* base, Peaks& peaks,
                          std::span<const Task> tasks)
     : worker_{Gatherer(reader)}, encoder_(reader, base, peaks), largest_(buffer_size(tasks)) {}
 
-// The planes after the first lie elsewhere in the file, and each band's part is a run of its own.
 void TaskBuilder::encode(const Task& task, std::byte* data, Losses& losses) {
-  if (std::ranges::none_of(task.bands, encodes)) return;
+  const std::vector<Range> places = places_elsewhere(task);
   const int64_t page = FileWriter::alignment();
-  int64_t room = 0;
-  for (const Band& band : task.bands) {
-    for (size_t plane = 1; plane < count_planes(band); ++plane) {
-      const int64_t size = place_of(band, plane).size;
-      room += size + (size >= page ? 2 * page : 0);
-    }
-  }
-  std::byte* spare = by_products_.reserve(std::max(room, kPageAlignedSize));
+  std::byte* spare =
+      places.empty() ? nullptr : by_products_.reserve(std::max(room_for(places), kPageAlignedSize));
   int64_t used = 0;
+  for (const auto& [offset, size] : places) {
+    if (size >= page) used = round_up(used, page) + offset % page;
+    runs_.push_back({offset, spare + used, size});
+    used += size;
+  }
+  const auto memory_at = [&](const Range& place) -> std::byte* {
+    if (place.size == 0) return nullptr;
+    if (lies_in(task, place.begin)) return data + (place.begin - task.begin());
+    const Run& run = *std::prev(std::ranges::upper_bound(runs_, place.begin, {}, &Run::offset));
+    return run.data + (place.begin - run.offset);
+  };
   for (const Band& band : task.bands) {
-    if (!encodes(band)) continue;
-    std::vector<std::byte*> planes = {data + (band.offset - task.begin())};
+    std::vector<std::byte*> planes;
     while (planes.size() < count_planes(band)) {
-      const auto [offset, size] = place_of(band, planes.size());
-      if (size >= page) used = round_up(used, page) + offset % page;
-      planes.push_back(spare + used);
-      if (size > 0) runs_.push_back({offset, spare + used, size});
-      used += size;
+      planes.push_back(memory_at(place_of(band, planes.size())));
     }
-    encoder_.encode(*band.segment->tensor, band.box, planes, &losses);
+    if (!planes.empty()) encoder_.encode(*band.segment->tensor, band.box, planes, &losses);
   }
 }
 
@@ -86,7 +126,8 @@ void TaskBuilder::build(const Task& task, TaskRecord& record) {
   encode(task, data, record.losses);
   worker_.requests.clear();
   for (const Band& band : task.bands) {
-    if (!encodes(band)) request_band(*band.segment->tensor, band.box, at(band.offset), worker_);
+    const OutputTensor& tensor = *band.segment->tensor;
+    if (!tensor.encodes) request_band(tensor, band.box, at(band.offset), worker_);
   }
   worker_.gatherer.gather(worker_.requests);
 

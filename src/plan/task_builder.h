@@ -18,7 +18,7 @@ class TaskBuilder {
   static int64_t memory_for(std::span<const Task> tasks);
 
   // `base` and `peaks` are as for an Encoder.
-  TaskBuilder(CheckedReader& reader, CheckedReader* base, const Peaks& peaks,
+  TaskBuilder(CheckedReader& reader, CheckedReader* base, Peaks& peaks,
               std::span<const Task> tasks);
 
   void build(const Task& task, TaskRecord& record);
@@ -28,7 +28,7 @@ class TaskBuilder {
  private:
   struct Run {
     int64_t offset;  // In the file.
-    const std::byte* data;
+    std::byte* data;
     int64_t size;
   };
 

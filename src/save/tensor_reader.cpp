@@ -53,7 +53,12 @@ void TensorReader::encode(size_t first_plane, Runner& runner, KeptTeam* team) {
     const size_t index = first_plane + planes.size();
     planes.push_back((made[index] = allocated(index)).data.get());
   }
-  encode_tensor(reader_, output, planes, peaks_, runner, team);
+  if (!peaks_) {
+    std::vector<const OutputTensor*> all;
+    for (const OutputTensor& tensor : tensors()) all.push_back(&tensor);
+    peaks_.emplace(*source_, all);
+  }
+  encode_tensor(reader_, output, planes, *peaks_, runner, team);
   encoded_ = std::move(made);
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 
 #include "base/fork.h"
 #include "base/runner.h"
@@ -33,7 +34,7 @@ class TensorReader {
   CheckedReader reader_;
   Turns<> turns_;
   bool replicas_checked_ = false;
-  Peaks peaks_;
+  std::optional<Peaks> peaks_;
   // The planes that were encoded last and not yet asked for, by their index.
   std::map<size_t, Tensor> encoded_;
 };

@@ -127,7 +127,7 @@ TEST_F(Executing, ReadsATensorOnManyThreads) {
     for (const int threads : {1, 4}) {
       Runner runner({.threads = threads});
       std::byte* out = results.emplace_back(2 * size).data();
-      Peaks peaks;
+      Peaks peaks(reader.source(), {});
       if (tensor.encodes) {
         encode_tensor(reader, tensor, std::array{out, out + size}, peaks, runner);
       } else {
