@@ -5,6 +5,8 @@
 
 namespace reloom {
 
+bool Dialect::suits_bare_name(std::string_view /*encoding*/) const { return true; }
+
 CodecPtr Dialect::encoder(const Scheme& scheme, const Json& /*settings*/) const {
   check_scheme_options(scheme, {});
   for (const CodecPtr& codec : usual()) {
@@ -12,6 +14,8 @@ CodecPtr Dialect::encoder(const Scheme& scheme, const Json& /*settings*/) const 
   }
   fail("internal error: {} has no {}", name, scheme.name);
 }
+
+CodecPtr Dialect::beside_experts(const CodecPtr& codec) const { return codec; }
 
 Json Dialect::write(const CodecUsage& /*usage*/) const { return nullptr; }
 

@@ -35,6 +35,8 @@ class Dialect {
 
   // Each of its encodings, in the form that the bare name asks for.
   [[nodiscard]] virtual std::vector<CodecPtr> usual() const = 0;
+  // False if `--quant` must name the dialect to get that encoding in it.
+  [[nodiscard]] virtual bool suits_bare_name(std::string_view encoding) const;
   // The codecs that the settings declare. None if they are another dialect's, or declare anything
   // that Reloom cannot decode. Only malformed ones of its own are an error.
   [[nodiscard]] virtual std::vector<CodecPtr> read(const Json& settings) const = 0;
@@ -42,6 +44,9 @@ class Dialect {
   // For a scheme with the name of one of usual(), and a source with these settings, which may be
   // null. An option that it cannot follow is an error, and by default it follows none.
   [[nodiscard]] virtual CodecPtr encoder(const Scheme& scheme, const Json& settings) const;
+  // What other projections are written in, where routed experts are in this one. By default,
+  // itself.
+  [[nodiscard]] virtual CodecPtr beside_experts(const CodecPtr& codec) const;
   // Null if it cannot declare all that is used. The result is checked by reading it.
   [[nodiscard]] virtual Json write(const CodecUsage& usage) const;
 

@@ -129,13 +129,19 @@ class Fp8 final : public Codec {
   }
 
   [[nodiscard]] Dims plane_shape(size_t plane, const Dims& values) const override {
-    return plane == kCodes ? values : scales_shape(values, form_.scale_axes);
+    if (plane == kCodes) return values;
+    // transformers keeps both axes for stacked experts.
+    return scales_shape(values, std::max(form_.scale_axes, values.size() > 2 ? 2 : 0));
   }
 
   [[nodiscard]] bool accepts(size_t plane, const Dims& shape, const Dims& values) const override {
     if (plane == kCodes) return shape == values;
-    return std::ranges::any_of(std::array{0, 1, 2},
-                               [&](int axes) { return shape == scales_shape(values, axes); });
+    const auto has = [&](int axes) { return shape == scales_shape(values, axes); };
+    if (form_.scale_axes == 4 &&
+        (has(4) || (shape.empty() && volume(scales_shape(values, 2)) == 1))) {
+      return true;
+    }
+    return has(2) || has(1) || has(0);
   }
 
   [[nodiscard]] Evidence weigh(const Corners& corners) const override {
@@ -153,11 +159,12 @@ class Fp8 final : public Codec {
 
   [[nodiscard]] Dims scales_shape(const Dims& values, int axes) const {
     const Dims grid = Codec::plane_shape(kScales, values);
-    const int least = form_.block == kWholeMatrix ? 0 : form_.block.columns == Block::kAll ? 1 : 2;
-    Dims shape;
-    for (size_t axis = 0; axis + 2 < grid.size() + std::max(axes, least); ++axis) {
-      shape.push_back(grid[axis]);
-    }
+    Dims shape(std::span(grid.begin(), grid.size() - 2));
+    const Block cells = matrix_size(grid);
+    if (axes > 0 || form_.block != kWholeMatrix) shape.push_back(cells.rows);
+    if (axes == 4) shape.push_back(1);
+    if (axes > 1 || form_.block.columns != Block::kAll) shape.push_back(cells.columns);
+    if (axes == 4) shape.push_back(1);
     return shape;
   }
 

@@ -21,6 +21,7 @@ struct Fp8Form {
   bool search = false;
   // How many of a matrix's two axes its scales are written with: 1 makes [1] of [1, 1], and 0 a
   // scalar. Only a last axis that the block takes whole can go. Each of these shapes is read.
+  // 4 is for ModelOpt, which follows each axis with one of size 1, and has a scalar for one block.
   int scale_axes = 2;
 };
 

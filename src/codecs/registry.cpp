@@ -13,6 +13,8 @@ namespace reloom {
 // Each is defined in a file of its own, in dialects/.
 DialectPtr gpt_oss_dialect();
 DialectPtr fp8_dialect();
+DialectPtr deepseek_v4_dialect();
+DialectPtr fbgemm_dialect();
 DialectPtr modelopt_dialect();
 
 namespace {
@@ -32,6 +34,8 @@ Registry& registry() {
     Registry made;
     made.add(gpt_oss_dialect());
     made.add(fp8_dialect());
+    made.add(deepseek_v4_dialect());
+    made.add(fbgemm_dialect());
     made.add(modelopt_dialect());
     return made;
   });
@@ -79,9 +83,11 @@ CodecPtr find_encoder(const Scheme& scheme, const Json& config, bool packed) {
         codec->writing != Codec::Writing::kByEncoding) {
       continue;
     }
-    if (scheme.dialect.empty() || scheme.dialect == codec->dialect) {
+    const Dialect& dialect = dialect_of(*codec);
+    if (scheme.dialect.empty() ? dialect.suits_bare_name(scheme.name)
+                               : scheme.dialect == dialect.name) {
       const Json* settings = find_value(config, "quantization_config");
-      return dialect_of(*codec).encoder(scheme, settings != nullptr ? *settings : Json());
+      return dialect.encoder(scheme, settings != nullptr ? *settings : Json());
     }
     others.push_back(codec->dialect);
   }

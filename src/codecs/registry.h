@@ -10,7 +10,7 @@
 
 namespace reloom {
 
-// Where several have an encoding, the first is its default.
+// Where several have an encoding, the first that suits its bare name is its default.
 std::span<const DialectPtr> dialects();
 
 // For a test's own. No other thread may be using the library.

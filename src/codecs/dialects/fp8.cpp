@@ -1,77 +1,56 @@
-// transformers' `fp8`, which DeepSeek's releases began.
+// transformers' `fp8`, which DeepSeek's releases began, and its `mxfp8`.
 
-#include "codecs/fp8.h"
-
-#include <algorithm>
+#include <memory>
+#include <string>
 
 #include "base/json.h"
-#include "codecs/dialect.h"
+#include "codecs/dialects/fp8_settings.h"
 
 namespace reloom {
 namespace {
 
-constexpr int64_t kLargestSide = 1024;
-
-bool declares_blocks(const Json& settings) {
-  if (optional_value<std::string>(settings, "quant_method") != "fp8") return false;
-  const auto format = optional_value<std::string>(settings, "fmt").value_or("e4m3");
-  return (format == "e4m3" || format == "float8_e4m3fn") &&
-         optional_value<std::string>(settings, "activation_scheme").value_or("dynamic") ==
-             "dynamic" &&
-         find_value(settings, "weight_block_size") != nullptr;
-}
-
-Block read_block(const Json& settings) {
-  const Json* size = find_value(settings, "weight_block_size");
-  if (!size->is_array() || size->size() != 2) {
-    fail("weight_block_size is {}, not two numbers", json_brief(*size));
-  }
-  const Block block{json_as<int64_t>((*size)[0], "weight_block_size"),
-                    json_as<int64_t>((*size)[1], "weight_block_size")};
-  if (std::min(block.rows, block.columns) < 1 ||
-      std::max(block.rows, block.columns) > kLargestSide) {
-    fail("weight_block_size is {}; each side must be from 1 to {}", json_brief(*size),
-         kLargestSide);
-  }
-  return block;
-}
-
-bool has_power_of_two_scales(const Json& settings) {
-  return settings.is_object() && optional_value<std::string>(settings, "scale_fmt") == "ue8m0";
-}
-
 class Fp8Dialect final : public Dialect {
  public:
-  Fp8Dialect() : Dialect("fp8", "fp8 in e4m3, with dynamic activations and a weight_block_size") {}
+  Fp8Dialect() : Dialect(std::string(fp8_settings::kTransformers), "fp8 and mxfp8 in e4m3") {}
 
-  [[nodiscard]] std::vector<CodecPtr> usual() const override { return {in_form({})}; }
-
-  [[nodiscard]] std::vector<CodecPtr> read(const Json& settings) const override {
-    if (!declares_blocks(settings)) return {};
-    return {in_form({read_block(settings), has_power_of_two_scales(settings)})};
+  [[nodiscard]] std::vector<CodecPtr> usual() const override {
+    return {encoder({"fp8-block"}, nullptr), encoder({"fp8-tensor"}, nullptr),
+            encoder({"mxfp8"}, nullptr)};
   }
 
-  // Values that did not change keep their place on a grid of powers of two.
+  // vLLM looks for the others' scales under another name than transformers.
+  [[nodiscard]] bool suits_bare_name(std::string_view encoding) const override {
+    return encoding == "fp8-block";
+  }
+
+  [[nodiscard]] std::vector<CodecPtr> read(const Json& settings) const override {
+    return fp8_settings::read(settings);
+  }
+
   [[nodiscard]] CodecPtr encoder(const Scheme& scheme, const Json& settings) const override {
-    check_scheme_options(scheme, {});
-    return in_form({.power_of_two = has_power_of_two_scales(settings)});
+    return fp8_codec(form_for(scheme, settings), fp8_settings::inverse_naming());
   }
 
   [[nodiscard]] Json write(const CodecUsage& usage) const override {
-    const Fp8Form* form = fp8_form(*usage.groups.front().codec);
-    if (form == nullptr) return nullptr;
-    Json settings = {{"quant_method", "fp8"},
-                     {"fmt", "e4m3"},
-                     {"activation_scheme", "dynamic"},
-                     {"weight_block_size", {form->block.rows, form->block.columns}},
-                     {"modules_to_not_convert", usage.plain_modules}};
-    if (form->power_of_two) settings["scale_fmt"] = "ue8m0";
-    return settings;
+    return fp8_settings::write(usage);
+  }
+
+  [[nodiscard]] bool is_calibration(std::string_view tensor) const override {
+    return fp8_settings::is_calibration(tensor);
   }
 
  private:
-  [[nodiscard]] CodecPtr in_form(const Fp8Form& form) const {
-    return fp8_codec(form, {name, {"", "_scale_inv"}});
+  static Fp8Form form_for(const Scheme& scheme, const Json& settings) {
+    if (scheme.name == "fp8-block") {
+      // Values that did not change keep their place on a grid of powers of two.
+      return fp8_settings::form_with(fp8_settings::block_of(scheme),
+                                     scheme.e8m0 || fp8_settings::has_power_of_two_scales(settings),
+                                     scheme.e8m0 ? DType::kF8E8M0 : DType::kF32);
+    }
+    const bool micro = scheme.name == "mxfp8";
+    check_scheme_options(scheme, {.e8m0 = micro});
+    return micro ? fp8_settings::form_with(Fp8Form::kMicroBlock, true, DType::kU8)
+                 : fp8_settings::form_with(kWholeMatrix, false, DType::kF32);
   }
 };
 
