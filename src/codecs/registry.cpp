@@ -16,6 +16,9 @@ DialectPtr fp8_dialect();
 DialectPtr deepseek_v4_dialect();
 DialectPtr fbgemm_dialect();
 DialectPtr modelopt_dialect();
+DialectPtr gptq_dialect();
+DialectPtr awq_dialect();
+DialectPtr bitsandbytes_dialect();
 
 namespace {
 
@@ -37,6 +40,9 @@ Registry& registry() {
     made.add(deepseek_v4_dialect());
     made.add(fbgemm_dialect());
     made.add(modelopt_dialect());
+    made.add(gptq_dialect());
+    made.add(awq_dialect());
+    made.add(bitsandbytes_dialect());
     return made;
   });
 }

@@ -49,11 +49,27 @@ void take_option(Scheme& scheme, std::string_view option) {
   }
 }
 
+void refuse_read_only(std::string_view name) {
+  if (name == "gptq" || name == "awq") {
+    fail(
+        "{} is read but not written: it needs calibration data, which Reloom does not have. "
+        "--quant int4 needs none",
+        name);
+  }
+  if (name == "nf4" || name == "fp4") {
+    fail(
+        "bitsandbytes' {} is read but not written: bitsandbytes quantizes a plain model as it "
+        "loads it. For an engine, use --quant int4 or nvfp4",
+        name);
+  }
+}
+
 }  // namespace
 
 Scheme parse_scheme(std::string_view text) {
   size_t end = text.find(':');
   Scheme scheme{std::string(text.substr(0, end))};
+  refuse_read_only(scheme.name);
   while (end != std::string_view::npos) {
     text.remove_prefix(end + 1);
     end = text.find(',');

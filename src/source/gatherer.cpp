@@ -154,6 +154,17 @@ void check_dtypes(const Move& move) {
        name_of(move.from_dtype), name_of(move.to_dtype));
 }
 
+void refuse_nan_scales(const Move& move, const SourceLines& in) {
+  constexpr int kNanScale = 0xFF;
+  for (int64_t line = 0; line < in.count; ++line) {
+    const auto blocks = static_cast<size_t>(in.length / kMxfp4Block);
+    if (std::memchr(in.scales.line(line), kNanScale, blocks) == nullptr) continue;
+    const size_t way = move.ways == Ways::kAlternateLines ? static_cast<size_t>(line & 1) : 0;
+    fail("tensor {} holds the scale byte 255, which decodes to NaN",
+         move.way[way].scales->tensor_name());
+  }
+}
+
 void fill_zeros(const Request& request) {
   const int64_t size = size_of(request.dtype);
   const auto& [experts, rows, columns] = request.region;
@@ -370,6 +381,9 @@ SourceLines Gatherer::load(const Move& move, const Slab& slab) {
       keep(in.scales, load_lines(*way.scales, first / block, lines, in.length / block,
                                  stride / block, scales_[index]));
     }
+  }
+  if (move.decodes() && reader_ != nullptr && !reader_->source().is_tolerant()) {
+    refuse_nan_scales(move, in);
   }
   return in;
 }
