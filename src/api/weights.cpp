@@ -1,6 +1,5 @@
 #include "api/state.h"
 #include "base/json.h"
-#include "codecs/registry.h"
 #include "models/presets.h"
 #include "open/open.h"
 #include "open/sample.h"
@@ -72,9 +71,7 @@ SaveReport sample(const fs::path& destination, const SampleOptions& sample,
                   const SaveOptions& options, const RunOptions& run) {
   return public_call([&] {
     const Checkpoint checkpoint = sample_checkpoint(sample);
-    const auto declared = declared_codecs(*checkpoint.config);
-    const Target target{.layout = "hf", .quant = declared.empty() ? "" : declared.front()->name};
-    return save_checkpoint(checkpoint, destination, target, options, run);
+    return save_checkpoint(checkpoint, destination, {.layout = "hf"}, options, run);
   });
 }
 

@@ -6,17 +6,13 @@
 #include <tuple>
 
 #include "codecs/registry.h"
+#include "models/tensor_names.h"
 
 namespace reloom {
 namespace {
 
 // What each of the source's modules is called in the output. Nothing, if that leaves it out.
 using ModuleNames = std::map<std::string_view, std::optional<std::string_view>>;
-
-std::string_view parent_of(std::string_view name) {
-  const size_t dot = name.rfind('.');
-  return name.substr(0, dot == std::string_view::npos ? 0 : dot);
-}
 
 std::string count_scales(const Checkpoint& checkpoint) {
   const size_t count = checkpoint.calibration.size();

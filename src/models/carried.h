@@ -45,6 +45,10 @@ inline bool may_hold_codes(DType dtype) {
   return !is_weight_dtype(dtype) && dtype != DType::kBool && size_of(dtype) < 8;
 }
 
+inline bool is_narrow_float(DType dtype) {
+  return size_of(dtype) == 1 && name_of(dtype).starts_with('f');
+}
+
 // States the dtype, also in each nested config that states one.
 void write_dtype(std::string_view dtype, Json& config);
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "base/json_fwd.h"
@@ -14,9 +15,14 @@ namespace reloom {
 // That of the rows for packed experts. Null if the family has none.
 CodecPtr packed_codec(const Family& family);
 
-// The one that `--quant` names, for a source with this config. It is an error if the model's
-// loaders take another.
+// The one that `--quant` names, for a source with this config.
 CodecPtr codec_for(const Model& model, const Scheme& scheme, const Json& config);
+
+// A warning if transformers does not load the family's experts in that codec. Otherwise empty.
+std::string note_on_quantized_experts(const Family& family, const Codec& codec);
+
+// With the `quantization_config` of its language model, if it has none of its own, as loaders do.
+Json with_quantization_on_top(const Json& config);
 
 // What a config declares. It is an error if no codec reads it, or one needs rows that the family
 // lacks.

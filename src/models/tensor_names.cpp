@@ -17,6 +17,19 @@ constexpr auto kHeads = std::to_array<std::string_view>(
     {"lm_head", "lm_head.decoder", "predictions.decoder", "embed_out", "output_projection",
      "proj_out", "generator_lm_head", "lm_loss", "pred_layer.proj", "head"});
 
+// Other types, such as StarCoder, give the same names to linear layers.
+constexpr auto kConv1dTypes = std::to_array<std::string_view>(
+    {"gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp_decoder"});
+constexpr auto kConv1dNames =
+    std::to_array<std::string_view>({"c_attn", "q_attn", "c_proj", "c_fc"});
+
+bool has_conv1d_type(const Json& config) {
+  const Json* type = find_value(config, "model_type");
+  if (type == nullptr || !type->is_string()) return false;
+  return std::ranges::count(kConv1dTypes, type->get<std::string>()) != 0 ||
+         std::any_of(config.begin(), config.end(), has_conv1d_type);
+}
+
 bool is_weight_of(std::string_view name, std::span<const std::string_view> modules) {
   constexpr std::string_view kWeight = ".weight";
   if (!name.ends_with(kWeight) || split_at_layer(name)) return false;
@@ -38,6 +51,25 @@ std::vector<std::string> name_parts(std::string_view name) {
   }
   return parts;
 }
+
+std::string_view parent_of(std::string_view name) {
+  const size_t dot = name.rfind('.');
+  return name.substr(0, dot == std::string_view::npos ? 0 : dot);
+}
+
+std::string_view experts_module(std::string_view name) {
+  constexpr std::string_view kExperts = ".experts.";
+  const size_t at = name.find(kExperts);
+  return name.substr(0, at == std::string_view::npos ? 0 : at + kExperts.size() - 1);
+}
+
+bool is_conv1d(const Json& config, std::string_view name) {
+  const std::string_view module = parent_of(name);
+  return std::ranges::count(kConv1dNames, module.substr(module.rfind('.') + 1)) != 0 &&
+         has_conv1d_type(config);
+}
+
+std::span<const std::string_view> head_modules() { return kHeads; }
 
 bool is_embedding_name(std::string_view name) { return is_weight_of(name, kEmbeddings); }
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -15,9 +16,20 @@ constexpr std::string_view kHeadName = "lm_head.weight";
 
 std::vector<std::string> name_parts(std::string_view name);
 
+// All but the last part: a tensor's module, or the module that holds one.
+std::string_view parent_of(std::string_view name);
+
+// "model.layers.3.mlp.experts" for any tensor of that layer's routed experts, and else nothing.
+std::string_view experts_module(std::string_view name);
+
+// Whether it is the weight of transformers' Conv1D, a linear layer that is [in, out].
+bool is_conv1d(const Json& config, std::string_view name);
+
 // Both are of the tensor that has a row for each token, with its ".weight".
 bool is_embedding_name(std::string_view name);
 bool is_head_name(std::string_view name);
+// What heads' modules are called.
+std::span<const std::string_view> head_modules();
 
 // "model.layers.3.mlp.gate.weight" is in layer 3 of "model.layers.".
 struct LayerName {

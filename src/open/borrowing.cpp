@@ -11,10 +11,12 @@
 namespace reloom {
 namespace {
 
+constexpr std::string_view kBorrowed = " (restored)";
+
 void borrow_tensor(StoredTensor tensor, const Checkpoint& base, bool decode, Layout& layout,
                    Container& container) {
   const std::vector<std::string> keys = tensor.keys();
-  tensor.name += " (restored)";  // A deeper model has a layer of its own by that name.
+  tensor.name += kBorrowed;  // A deeper model has a layer of its own by that name.
   for (size_t plane = 0; const std::string& key : tensor.keys()) {
     const auto found = base.source->container().find(keys[plane]);
     if (found == base.source->container().end()) fail("it lacks {}", keys[plane]);
@@ -32,7 +34,8 @@ bool is_quantized_like(const Checkpoint& checkpoint, const Checkpoint& base) {
     return each.config->value("quantization_config", Json());
   };
   const auto has_codec = [](const StoredTensor& tensor) { return tensor.codec != nullptr; };
-  return settings_of(checkpoint) == settings_of(base) &&
+  // The scales of its activations would stay behind.
+  return settings_of(checkpoint) == settings_of(base) && base.calibration.empty() &&
          std::ranges::any_of(checkpoint.source->layout(), has_codec);
 }
 
@@ -72,6 +75,8 @@ Layout lent_by(const Checkpoint& base, const Model& model,
   }
   return lent;
 }
+
+bool is_borrowed(const StoredTensor& tensor) { return tensor.name.ends_with(kBorrowed); }
 
 void complete_from(const Checkpoint& base, Layout lent, std::shared_ptr<const Model> model,
                    Checkpoint& checkpoint) {

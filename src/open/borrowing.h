@@ -20,4 +20,7 @@ Layout lent_by(const Checkpoint& base, const Model& model,
 void complete_from(const Checkpoint& base, Layout lent, std::shared_ptr<const Model> model,
                    Checkpoint& checkpoint);
 
+// Whether complete_from() added it.
+bool is_borrowed(const StoredTensor& tensor);
+
 }  // namespace reloom

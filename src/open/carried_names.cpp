@@ -10,6 +10,8 @@
 #include "layouts/hf.h"
 #include "models/carried.h"
 #include "models/tensor_names.h"
+#include "open/carried_codecs.h"
+#include "open/carrying.h"
 #include "open/heads.h"
 #include "open/state_names.h"
 
@@ -96,21 +98,6 @@ bool fit_to_base(Container& container, const NameSet& base, bool tied) {
     if (length == 0) return false;
   }
   return false;
-}
-
-// What releases hold and transformers does not load, such as multi-token prediction or masks.
-bool may_be_absent(std::string_view name, const Json& config) {
-  constexpr std::string_view kLayer = "layers.";
-  const std::string_view rest = name.substr(std::min(name.find(kLayer), name.size()));
-  const auto layer = numbered(rest.substr(0, rest.find('.', kLayer.size())), kLayer);
-  const Json* layers = find_value(text_config(config), "num_hidden_layers");
-  return name.find("mtp") != std::string_view::npos ||
-         (layer && layers != nullptr && layers->is_number() && *layers <= *layer) ||
-         name.ends_with("inv_freq") || name.ends_with("scale_inv") ||
-         name.ends_with(".weight_scale") || name.ends_with(".input_scale") ||
-         name.ends_with("position_ids") || name.ends_with(".masked_bias") ||
-         name.ends_with(".attn.bias") || name.ends_with(".attention.bias") ||
-         (name == kHeadName && ties_head(config));
 }
 
 // What stays of a name when a tower or a block is renamed.
@@ -206,6 +193,20 @@ void judge_other_names(const Container& container, const NameSet& base, const fs
 
 }  // namespace
 
+bool may_be_absent(std::string_view name, const Json& config) {
+  constexpr std::string_view kLayer = "layers.";
+  const std::string_view rest = name.substr(std::min(name.find(kLayer), name.size()));
+  const auto layer = numbered(rest.substr(0, rest.find('.', kLayer.size())), kLayer);
+  const Json* layers = find_value(text_config(config), "num_hidden_layers");
+  return name.find("mtp") != std::string_view::npos ||
+         (layer && layers != nullptr && layers->is_number() && *layers <= *layer) ||
+         name.ends_with("inv_freq") || name.ends_with("scale_inv") ||
+         name.ends_with(".weight_scale") || name.ends_with(".input_scale") ||
+         name.ends_with("position_ids") || name.ends_with(".masked_bias") ||
+         name.ends_with(".attn.bias") || name.ends_with(".attention.bias") ||
+         (name == kHeadName && ties_head(config));
+}
+
 void clean_carried_names(Container& container, const Json& config, Checkpoint& checkpoint) {
   remove_wrappers(container, checkpoint);
   refuse_unfinished_weights(container, config);
@@ -230,6 +231,9 @@ void check_trainers_names(Container& container, const Json& config, const Suppli
   if (container.empty()) return;
   std::vector<std::string> names;
   if (supplied.base) names = supplied.tensor_names();
+  // A save that is not quantized has one tensor for all the planes of a base that is.
+  if (!holds_codes(container)) std::ranges::transform(names, names.begin(), unquantized_name);
+  std::erase(names, "");
   const NameSet base(names.begin(), names.end());
   const bool fits = fit_to_base(container, base, ties_head(config));
   if (const std::string prefix = outer_prefix(container, base, config); !prefix.empty()) {

@@ -5,6 +5,9 @@
 // What can be told of a carried model's names without its family.
 namespace reloom {
 
+// What releases hold and transformers does not load, such as multi-token prediction or masks.
+bool may_be_absent(std::string_view name, const Json& config);
+
 // Undoes what wrappers and trainers can be seen to have done to them.
 void clean_carried_names(Container& container, const Json& config, Checkpoint& checkpoint);
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/text.h"
+#include "checkpoint/calibration.h"
 #include "checkpoint/file_kinds.h"
 #include "checkpoint/folder.h"
 #include "layouts/carried.h"
@@ -13,6 +14,7 @@
 #include "models/modules/score_head.h"
 #include "models/quantization.h"
 #include "models/tensor_names.h"
+#include "open/carried_codecs.h"
 #include "open/carried_names.h"
 
 namespace reloom {
@@ -33,13 +35,6 @@ std::optional<std::string> original_of_head(const Json& config, const Container&
   return candidates.size() == 1 ? std::optional(candidates.front()) : std::nullopt;
 }
 
-// A trainer that decodes a quantized model to train it keeps the config that it started from.
-void drop_stale_quantization(const Container& container, Json& config, Checkpoint& checkpoint) {
-  if (holds_codes(container) || !declares_quantization(config)) return;
-  erase_quantization(config);
-  checkpoint.notes.emplace_back("no tensor is quantized, so quantization_config is left out");
-}
-
 // fully_shard makes a subclass, whose name transformers 4 saves and no engine knows.
 void name_unsharded_class(Json& config, Checkpoint& checkpoint) {
   constexpr std::string_view kSharded = "FSDP";
@@ -52,6 +47,26 @@ void name_unsharded_class(Json& config, Checkpoint& checkpoint) {
   }
 }
 
+// ModelOpt's fused experts, which are transposed, and the scales that AWQ gives activations.
+bool has_undecoded_planes(const Container& container) {
+  return std::ranges::any_of(container, [](const auto& entry) {
+    return entry.first.ends_with("_proj_weight_scale") || entry.first.ends_with(".pre_quant_scale");
+  });
+}
+
+// One for each plain tensor, and one for the planes of each quantized one.
+std::vector<CarriedTensor> list_tensors(const Container& container, const CarriedCodecs& coded,
+                                        Checkpoint& checkpoint) {
+  std::vector<CarriedTensor> tensors;
+  for (const auto& [name, tensor] : coded.tensors) tensors.push_back({name, tensor.shape});
+  for (const auto& [name, tensor] : container) {
+    if (coded.planes.contains(name)) continue;
+    tensors.push_back({name, tensor.shape});
+    if (!tensor.long_shape.empty()) checkpoint.long_shapes.by_name[name] = tensor.long_shape;
+  }
+  return tensors;
+}
+
 }  // namespace
 
 bool holds_codes(const Container& container) {
@@ -60,6 +75,12 @@ bool holds_codes(const Container& container) {
     return (may_hold_codes(tensor.dtype) && !name.ends_with("._extra_state")) ||
            name.find("weight_scale") != std::string::npos;
   });
+}
+
+void drop_stale_quantization(const Container& container, Json& config, Checkpoint& checkpoint) {
+  if (holds_codes(container) || !declares_quantization(config)) return;
+  erase_quantization(config);
+  checkpoint.notes.emplace_back("no tensor is quantized, so quantization_config is left out");
 }
 
 std::string reason_to_carry(const StatedSettings& config, const Supplied& supplied) {
@@ -79,7 +100,8 @@ std::string reason_to_carry(const StatedSettings& config, const Supplied& suppli
 std::string reason_not_to_decode(const fs::path& folder, const Container& container,
                                  const StatedSettings& stored, const Json& config) {
   return in_context(stored.origin, [&]() -> std::string {
-    const Json* settings = find_value(stored.values, "quantization_config");
+    const Json stated = with_quantization_on_top(stored.values);
+    const Json* settings = find_value(stated, "quantization_config");
     if (settings == nullptr || settings->empty()) {
       // ModelOpt and early GPTQ tools leave config.json as it was. Their file alone may be stale.
       const bool elsewhere =
@@ -89,7 +111,8 @@ std::string reason_not_to_decode(const fs::path& folder, const Container& contai
     }
     const Family* family = find_family(required_value<std::string>(config, "model_type"));
     const bool departs =
-        family->has_other_planes != nullptr && family->has_other_planes(container, *settings);
+        has_undecoded_planes(container) ||
+        (family->has_other_planes != nullptr && family->has_other_planes(container, *settings));
     if (can_decode(stored.values, *family) && !departs) return "";
     return fmt::format("since Reloom cannot decode its quantization, '{}'",
                        optional_value<std::string>(*settings, "quant_method").value_or("unnamed"));
@@ -104,19 +127,28 @@ void bind_carried(Checkpoint& checkpoint, Json config, Container container, Save
       check_trainers_names(container, config, supplied, checkpoint);
   });
   name_unsharded_class(config, checkpoint);
-  std::optional<std::string> original;
-  if (saved_by == SavedBy::kTrainer) {
-    drop_stale_quantization(container, config, checkpoint);
-    original = original_of_head(config, container);
+  if (saved_by == SavedBy::kTrainer) drop_stale_quantization(container, config, checkpoint);
+  const std::optional<std::string> original =
+      saved_by == SavedBy::kTrainer ? original_of_head(config, container) : std::nullopt;
+  const CarriedCodecs coded =
+      in_context(checkpoint.path.string(), [&] { return find_carried_codecs(config, container); });
+  take_calibration(coded.declared, container, checkpoint);
+  if (!coded.obstacle.empty()) {
+    checkpoint.notes.push_back(
+        printable(fmt::format("its quantized tensors move as bytes, since {}", coded.obstacle)));
   }
-  std::vector<CarriedTensor> tensors;
-  for (const auto& [name, tensor] : container) {
-    if (!original || name != kHeadName) tensors.push_back({name, tensor.shape});
-    if (!tensor.long_shape.empty()) checkpoint.long_shapes.by_name[name] = tensor.long_shape;
-  }
+  std::vector<CarriedTensor> tensors = list_tensors(container, coded, checkpoint);
+  std::erase_if(tensors, [&](const auto& each) { return original && each.name == kHeadName; });
+  // Once values are decoded, how they were stored is no setting of the model.
+  Json compared = config;
+  if (!coded.tensors.empty()) erase_quantization(compared);
   const auto model = in_context(checkpoint.path.string(),
-                                [&] { return carried_model(config, std::move(tensors)); });
+                                [&] { return carried_model(compared, std::move(tensors)); });
   Layout layout = carried_layout(*model);
+  for (StoredTensor& tensor : layout) {
+    const auto found = coded.tensors.find(tensor.name);
+    if (found != coded.tensors.end()) tensor.codec = found->second.codec;
+  }
   if (original) {
     layout.push_back(carried_tensor(*model, model->index(*original), std::string(kHeadName)));
     layout.back().replica = true;

@@ -18,6 +18,9 @@ std::string reason_not_to_decode(const fs::path& folder, const Container& contai
 // Whether any tensor looks quantized, by its dtype or its name.
 bool holds_codes(const Container& container);
 
+// A trainer that decodes a quantized model to train it keeps the config that it started from.
+void drop_stale_quantization(const Container& container, Json& config, Checkpoint& checkpoint);
+
 // How a container came about.
 enum class SavedBy : std::uint8_t {
   kExport,   // As a loader expects it.

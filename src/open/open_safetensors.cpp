@@ -1,6 +1,8 @@
 #include "base/text.h"
+#include "checkpoint/calibration.h"
 #include "checkpoint/companions.h"
 #include "checkpoint/folder.h"
+#include "checkpoint/modelopt_file.h"
 #include "containers/safetensors.h"
 #include "layouts/expert_orientation.h"
 #include "layouts/hf.h"
@@ -14,6 +16,7 @@
 #include "models/modules/decoder.h"
 #include "models/quantization.h"
 #include "open/carrying.h"
+#include "open/gptq_folders.h"
 #include "open/heads.h"
 #include "open/missing_files.h"
 #include "open/opening.h"
@@ -28,6 +31,7 @@ std::vector<fs::path> weight_files(const fs::path& folder) {
   for (const std::string& name : list_folder(folder)) {
     if (name.starts_with("model") && name.ends_with(".safetensors")) files.push_back(folder / name);
   }
+  if (const auto own = files.empty() ? gptq_weights_file(folder) : std::nullopt) files = {*own};
   return files;
 }
 
@@ -70,19 +74,6 @@ std::optional<StatedSettings> check_hooked(const StatedSettings& own, const fs::
   const Model model = in_context(other->origin, [&] { return Model(read_config(other->values)); });
   in_context(own.origin, [&] { check_hooked_config(own.values, model, other->origin); });
   return carried;
-}
-
-// Of either sign. The elements are little-endian floats.
-bool holds_only_zeros(const ContainerTensor& tensor) {
-  const auto size = static_cast<size_t>(size_of(tensor.dtype));
-  return std::ranges::all_of(tensor.chunks, [&](const Chunk& chunk) {
-    const std::string bytes = chunk.blob->read_string(chunk.offset, chunk.length);
-    for (size_t index = 0; index < bytes.size(); ++index) {
-      const unsigned mask = index % size == size - 1 ? 0x7F : 0xFF;
-      if ((static_cast<unsigned char>(bytes[index]) & mask) != 0) return false;
-    }
-    return true;
-  });
 }
 
 // A value in a bias that the model lacks would be lost.
@@ -199,8 +190,10 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
   if (!config) {
     fail("{} has no {}; give the model's with --config", folder.string(), kConfigFile);
   }
-  const StatedSettings& describing = own ? *own : *config;
+  StatedSettings& describing = own ? *own : *config;
   Container container = read_weights(folder);
+  if (holds_codes(container)) adopt_modelopt_file(folder, describing.values);
+  in_context(folder.string(), [&] { take_gptq_settings(folder, container, describing.values); });
   if (is_present(folder / kIndexFile) && !has_current_index(folder)) {
     checkpoint.notes.push_back(
         fmt::format("read {}, since none of the shards that {} lists is there", kSingleWeightsFile,
@@ -209,6 +202,8 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
   if (!named && !renamed) add_head_file(folder, container, checkpoint);
   std::string reason = reason_to_carry(*config, supplied);
   if (reason.empty()) reason = reason_to_carry_head(container);
+  // A supplied config may be that of the quantized model that training started from.
+  if (!own) drop_stale_quantization(container, config->values, checkpoint);
   if (reason.empty()) reason = reason_not_to_decode(folder, container, describing, config->values);
   if (!reason.empty()) {
     if (renamed) {
@@ -236,8 +231,9 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
   }
   Json settings = config->values;
   if (!std::ranges::all_of(declared, &Codec::needs_rows)) {
-    settings["quantization_config"] = describing.values["quantization_config"];
+    take_quantization(describing.values, settings);
   }
+  take_calibration(declared, container, checkpoint);
   set_aside_non_weights(container, checkpoint);
   const auto has = [&](std::string_view name) { return holds_tensor(declared, container, name); };
   const auto model = in_context(config->origin, [&] {
@@ -246,6 +242,7 @@ Checkpoint open_safetensors_folder(const fs::path& folder, const Supplied& suppl
   Layout layout = detect_layout(*model, has, checkpoint.layout);
   orient_stored_experts(*model, shapes_in(container), layout);
   attach_codecs(declared, container, layout);
+  set_aside_zero_biases(layout, container, checkpoint);
 
   note_progress(checkpoint);
   const bool carries = checkpoint.layout != "hf";

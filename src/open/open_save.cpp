@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "checkpoint/calibration.h"
 #include "checkpoint/companions.h"
 #include "checkpoint/folder.h"
 #include "containers/safetensors.h"
@@ -9,6 +10,7 @@
 #include "layouts/mtp.h"
 #include "layouts/towers.h"
 #include "models/config.h"
+#include "models/quantization.h"
 #include "open/carrying.h"
 #include "open/dcp_weights.h"
 #include "open/deepspeed_copies.h"
@@ -39,7 +41,7 @@ void check_extents(const Layout& layout, Container& container, const Checkpoint&
   for (const StoredTensor& tensor : layout) {
     const auto found = container.find(tensor.name);
     const Dims shape = tensor.declared.value_or(tensor.shape);
-    if (found == container.end() || found->second.shape == shape ||
+    if (tensor.codec || found == container.end() || found->second.shape == shape ||
         !Box::whole(found->second.shape).lies_in(shape)) {
       continue;
     }
@@ -57,12 +59,20 @@ void bind_family(StatedSettings config, Container container, bool sharded, const
   fit_head(config.values, container, checkpoint, supplied.tolerant);
   const Settings stated = read();
   set_aside_non_weights(container, checkpoint);
-  const auto has = [&](std::string_view name) { return container.contains(name); };
+  // The config may be that of the quantized model that training started from.
+  std::vector<CodecPtr> declared;
+  if (holds_codes(container)) {
+    declared =
+        in_context(config.origin, [&] { return read_codecs(config.values, *stated.family); });
+  }
+  take_calibration(declared, container, checkpoint);
+  const auto has = [&](std::string_view name) { return holds_tensor(declared, container, name); };
   const auto model = in_context(config.origin, [&] {
     return std::make_shared<const Model>(with_stored_mtp(with_held_towers(stated, has), has));
   });
   Layout layout = stored_hf_layout(*model, has).layout;
   orient_stored_experts(*model, shapes_in(container), layout);
+  if (!declared.empty()) attach_codecs(declared, container, layout);
   if (sharded) check_extents(layout, container, checkpoint);
   bind_checkpoint(checkpoint, model, config.values, layout, std::move(container),
                   supplied.tolerant);

@@ -1,12 +1,12 @@
 #include "open/sample.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstring>
 
 #include "base/text.h"
 #include "checkpoint/companions.h"
-#include "codecs/registry.h"
 #include "layouts/expert_orientation.h"
 #include "layouts/hf.h"
 #include "layouts/mtp.h"
@@ -156,6 +156,31 @@ Container random_container(const Model& model, const Layout& layout, std::uint64
   return container;
 }
 
+// Has the projections come from the codecs that the config gives them, so that keeping encodes
+// them.
+void mark_quantized(const Model& model, std::span<const CodecPtr> declared, const Layout& layout,
+                    Container& container) {
+  std::vector<CodecPtr> by_parameter(model.parameters().size());
+  // Configs name modules, so they meet experts one by one.
+  for (const StoredTensor& tensor : hf_layout(model, {ExpertForm::kApart})) {
+    const auto is_projection = [&](const Piece& each) {
+      return model[each.parameter].is_projection();
+    };
+    const auto codec = std::ranges::find_if(
+        declared, [&](const CodecPtr& each) { return each->applies_to(tensor.name); });
+    if (codec == declared.end() || !std::ranges::all_of(tensor.pieces, is_projection)) continue;
+    if ((*codec)->writing != Codec::Writing::kByEncoding) {
+      fail("Reloom reads {} but cannot write it; take quantization_config out", (*codec)->name);
+    }
+    for (const Piece& piece : tensor.pieces) by_parameter[piece.parameter] = *codec;
+  }
+  for (const StoredTensor& tensor : layout) {
+    if (const CodecPtr& codec = by_parameter[tensor.pieces.front().parameter]) {
+      container[tensor.name].computed_from = Format{DType::kBF16, codec};
+    }
+  }
+}
+
 void cut_to_layers(int layers, Json& config) {
   if (layers < 1) fail("a sample needs at least one layer, not {}", layers);
   const Family* family =
@@ -199,15 +224,17 @@ Checkpoint sample_checkpoint(const SampleOptions& options) {
   });
 
   HfOptions form{form_for_transformers(*model)};
-  const auto declared = in_context(options.model, [&] { return declared_codecs(values); });
-  if (!declared.empty() && codec_for(*model, {declared.front()->name}, values)->needs_rows) {
-    form.experts = ExpertForm::kPacked;
-  }
+  const auto declared =
+      in_context(options.model, [&] { return read_codecs(values, *model->settings().family); });
+  if (std::ranges::any_of(declared, &Codec::needs_rows)) form.experts = ExpertForm::kPacked;
   const Layout layout = hf_layout(*model, form);
+  Container container = random_container(*model, layout, options.seed);
+  if (!declared.empty() && form.experts != ExpertForm::kPacked) {
+    in_context(options.model, [&] { mark_quantized(*model, declared, layout, container); });
+  }
   checkpoint.layout = "hf";
   checkpoint.config = std::make_shared<Json>(write_config(model->settings(), values));
-  checkpoint.source =
-      std::make_shared<Source>(model, layout, random_container(*model, layout, options.seed));
+  checkpoint.source = std::make_shared<Source>(model, layout, std::move(container));
   return checkpoint;
 }
 

@@ -5,7 +5,6 @@
 #include <set>
 #include <tuple>
 
-#include "adapters/merged_source.h"
 #include "base/choice.h"
 #include "base/json.h"
 #include "layouts/carried.h"
@@ -118,12 +117,7 @@ Arrangement::Arrangement(const Checkpoint& checkpoint, const Target& target,
   note_losses(checkpoint);
   // Only Megatron's files: the tensors of live ranks cannot be read yet.
   if (!dtype && checkpoint.layer_keys) narrow_unshifted(source, tensors_);
-  if (holds_blocks && target.quant.empty() && target.dtype == "keep" &&
-      changes_quantized_weights(checkpoint)) {
-    notes_.emplace_back(
-        "the output is not quantized, since that would lose most of the adapter's update; --quant "
-        "keep encodes it again");
-  }
+  std::ranges::copy(codecs.notes(), std::back_inserter(notes_));
   if (auto note = mtp_note(source.model(), layout_, *checkpoint.config)) notes_.push_back(*note);
 }
 
@@ -135,20 +129,22 @@ void Arrangement::carry(const Checkpoint& checkpoint, const Target& target,
   }
   check_choices(target);
   Casting casting = cast_carried(checkpoint, dtype);
-  if (target.quant == "none" && casting.quantized) {
-    fail("Reloom cannot decode the quantized tensors of a carried model; leave out --quant none");
+  if (casting.quantized && !target.quant.empty() && target.quant != "keep") {
+    fail("Reloom cannot decode the quantized tensors of this carried model; leave out --quant {}",
+         target.quant);
   }
-  if (!target.quant.empty() && target.quant != "keep" && target.quant != "none") {
-    std::ignore = model.family(fmt::format("--quant {}", target.quant));
-  }
+  const CodecChoice codecs(checkpoint, target, casting.main, true);
   launch_.dtype = casting.main;
   states_dtype_ = dtype || checkpoint.layout != "hf" || misstates_dtype(checkpoint, casting.main);
   layout_ = carried_layout(model);
+  codecs.apply(layout_);
   tensors_ = output_tensors(*checkpoint.source, layout_, std::nullopt);
-  for (size_t index = 0; index < tensors_.size(); ++index) {
-    tensors_[index].dtype = casting.dtypes[index];
+  for (OutputTensor& tensor : tensors_) {
+    if (tensor.plane != kValues) continue;
+    tensor.dtype = casting.dtypes[tensor.stored->pieces.front().parameter];
   }
   note_losses(checkpoint);
+  std::ranges::copy(codecs.notes(), std::back_inserter(notes_));
   std::ranges::move(casting.notes, std::back_inserter(notes_));
 }
 

@@ -19,8 +19,6 @@ std::string_view module_of(std::string_view name) {
   return name.substr(0, end == std::string_view::npos ? 0 : end);
 }
 
-bool is_narrow_float(DType dtype) { return size_of(dtype) == 1 && name_of(dtype).starts_with('f'); }
-
 // Some tools leave config.json as it was.
 bool is_quantized(const Checkpoint& checkpoint, std::span<const DType> dtypes) {
   const auto tells = [](const auto& file) { return describes_encoding(file.first); };
@@ -81,11 +79,17 @@ Casting cast_carried(const Checkpoint& checkpoint, std::optional<DType> dtype) {
   for (size_t index = 0; index < model.parameters().size(); ++index) {
     dtypes.push_back(checkpoint.source->storage(index).origin.dtype);
   }
-  casting.quantized = is_quantized(checkpoint, dtypes);
+  const auto is_decoded = [&](size_t index) {
+    return checkpoint.source->storage(index).origin.codec != nullptr;
+  };
+  const Layout& opened = (checkpoint.unmerged ? checkpoint.unmerged : checkpoint.source)->layout();
+  const bool decodes = std::ranges::any_of(
+      opened, [](const StoredTensor& tensor) { return tensor.codec != nullptr; });
+  casting.quantized = !decodes && is_quantized(checkpoint, dtypes);
   const std::vector<bool> plain = find_plain(model, dtypes, casting.quantized);
   std::map<DType, Share> shares;
   for (size_t index = 0; index < dtypes.size(); ++index) {
-    if (!plain[index] && dtypes[index] != DType::kF64) continue;
+    if (is_decoded(index) || (!plain[index] && dtypes[index] != DType::kF64)) continue;
     shares[dtypes[index]].values += model[index].values();
     ++shares[dtypes[index]].tensors;
   }
@@ -108,7 +112,7 @@ Casting cast_carried(const Checkpoint& checkpoint, std::optional<DType> dtype) {
     if (dtypes[index] == *dtype) continue;
     if (!plain[index]) {
       as_bytes.push_back(name);
-    } else if (dtypes[index] == DType::kF32 &&
+    } else if (dtypes[index] == DType::kF32 && !is_decoded(index) &&
                (narrow || model[index].keep_f32 || wide.include(name))) {
       in_f32.push_back(name);
     } else {

@@ -12,7 +12,7 @@ namespace reloom {
 struct Casting {
   std::vector<DType> dtypes;  // One for each parameter.
   DType main = DType::kBF16;  // Of most of the values that are neither quantized nor integers.
-  bool quantized = false;
+  bool quantized = false;     // In a way that Reloom cannot decode.
   std::vector<std::string> notes;
 };
 

@@ -1,41 +1,42 @@
 #include "save/planning.h"
 
+#include <utility>
+
 #include "base/json.h"
+#include "checkpoint/file_kinds.h"
 #include "checkpoint/folder.h"
+#include "checkpoint/modelopt_file.h"
+#include "codecs/dialects/modelopt_settings.h"
 #include "layouts/mtp.h"
 #include "layouts/towers.h"
 #include "models/carried.h"
-#include "models/family.h"
-#include "save/quantizing.h"
+#include "save/declaring.h"
 
 namespace reloom {
 
 Json output_config(const Checkpoint& checkpoint, const Arrangement& arrangement) {
   Json config = *checkpoint.config;
-  if (checkpoint.model().is_carried()) {
-    if (arrangement.states_dtype()) write_dtype(info(arrangement.main_dtype()).torch, config);
-    return config;
+  if (arrangement.states_dtype()) write_dtype(info(arrangement.main_dtype()).torch, config);
+  if (!checkpoint.model().is_carried()) {
+    require_towers(checkpoint.model());
+    write_mtp_count(checkpoint.model(), arrangement.layout(), config);
   }
-  require_towers(checkpoint.model());
-  write_dtype(info(arrangement.main_dtype()).torch, config);
-  write_mtp_count(checkpoint.model(), arrangement.layout(), config);
-  config.erase("quantization_config");
-  // Kimi-K2.5 declares its own there.
-  if (const Settings& settings = checkpoint.model().settings(); is_multimodal(settings)) {
-    config[settings.family->config_root].erase("quantization_config");
-  }
-  if (Json settings = quantization_config(checkpoint.model(), arrangement.layout());
-      !settings.is_null()) {
-    config["quantization_config"] = std::move(settings);
-  }
+  declare_quantization(checkpoint, arrangement.layout(), config);
   return config;
 }
 
 void add_hf_files(const Checkpoint& checkpoint, const Arrangement& arrangement,
                   const std::string& prefix, FolderPlan& plan) {
-  plan.small_files[prefix + std::string(kConfigFile)] =
-      json_text(output_config(checkpoint, arrangement));
-  for (const auto& [name, blob] : checkpoint.companions) plan.copies[prefix + name] = blob;
+  const Json config = output_config(checkpoint, arrangement);
+  plan.small_files[prefix + std::string(kConfigFile)] = json_text(config);
+  const bool as_stored = keeps_quantization(checkpoint, arrangement.layout());
+  for (const auto& [name, blob] : checkpoint.companions) {
+    if (as_stored || !describes_encoding(name)) plan.copies[prefix + name] = blob;
+  }
+  const std::string beside = prefix + std::string(kModelOptFile);
+  if (auto text = modelopt_file_text(config); text && !plan.copies.contains(beside)) {
+    plan.small_files[beside] = std::move(*text);
+  }
 }
 
 }  // namespace reloom

@@ -32,7 +32,7 @@ Family gemma4_text() {
       .experts = {{ExpertForm::kSaved,
                    {{"experts.gate_up_proj", "experts.gate experts.up"},
                     {"experts.down_proj", "experts.down"}}},
-                  {ExpertForm::kSaved,
+                  {ExpertForm::kApart,
                    {{"experts.{}.gate_proj.* moe.experts.{}.gate_proj.*", "experts.gate"},
                     {"experts.{}.up_proj.* moe.experts.{}.up_proj.*", "experts.up"},
                     {"experts.{}.down_proj.* moe.experts.{}.down_proj.*", "experts.down"}}}},

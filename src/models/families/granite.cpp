@@ -24,7 +24,13 @@ Family granitemoe() {
                   {ExpertForm::kInMemory,
                    {{"block_sparse_moe.router.*", "router"},
                     {"block_sparse_moe.experts.gate_up_proj", "experts.gate experts.up"},
-                    {"block_sparse_moe.experts.down_proj", "experts.down"}}}},
+                    {"block_sparse_moe.experts.down_proj", "experts.down"}}},
+                  // Quantized, as llm-compressor writes them and vLLM loads them.
+                  {ExpertForm::kApart,
+                   {{"block_sparse_moe.router.layer.* block_sparse_moe.router.*", "router"},
+                    {"block_sparse_moe.experts.{}.gate_proj.*", "experts.gate"},
+                    {"block_sparse_moe.experts.{}.up_proj.*", "experts.up"},
+                    {"block_sparse_moe.experts.{}.down_proj.*", "experts.down"}}}},
       .megatron = {.lacking = "Megatron has nothing for its residual_multiplier, and "
                               "Megatron-Bridge no Granite; --to automodel can hold it"},
       .presets = {{"granite-3.1-1b-a400m", "{}", R"({

@@ -16,7 +16,7 @@
 #include "open/sample.h"
 #include "own_codecs.h"
 #include "plan/executor.h"
-#include "save/quantizing.h"
+#include "save/declaring.h"
 #include "save/save.h"
 #include "save/tensor_reader.h"
 #include "support/tensors.h"
