@@ -5,11 +5,11 @@
 #include <string>
 #include <vector>
 
+#include "base/expression.h"
+
 namespace reloom {
 
-// Each is a regular expression, read as Python reads it or refused. A test that would backtrack for
-// too long throws Error.
-using NameTest = std::function<bool(const std::string& name)>;
+// Each is a regular expression, as Python reads it.
 NameTest match_whole(const std::string& pattern);
 NameTest match_end(const std::string& pattern);  // A name's last parts.
 

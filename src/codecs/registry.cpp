@@ -13,6 +13,7 @@ namespace reloom {
 // Each is defined in a file of its own, in dialects/.
 DialectPtr gpt_oss_dialect();
 DialectPtr fp8_dialect();
+DialectPtr compressed_tensors_dialect();
 DialectPtr deepseek_v4_dialect();
 DialectPtr fbgemm_dialect();
 DialectPtr modelopt_dialect();
@@ -37,6 +38,7 @@ Registry& registry() {
     Registry made;
     made.add(gpt_oss_dialect());
     made.add(fp8_dialect());
+    made.add(compressed_tensors_dialect());
     made.add(deepseek_v4_dialect());
     made.add(fbgemm_dialect());
     made.add(modelopt_dialect());
