@@ -1,5 +1,6 @@
 #include "adapters/survival.h"
 #include "api/state.h"
+#include "save/like.h"
 #include "save/tensor_reader.h"
 
 namespace reloom {
@@ -18,7 +19,10 @@ TensorStream::TensorStream(std::shared_ptr<State> state) : state_(std::move(stat
 
 TensorStream Weights::tensors(const Target& target, const RunOptions& run) const {
   return public_call([&] {
-    auto stream = std::make_shared<TensorStream::State>(state_->checkpoint, target);
+    const Checkpoint* release = WeightsAccess::release(target);
+    auto stream = std::make_shared<TensorStream::State>(
+        release != nullptr ? completed_from(*release, state_->checkpoint) : state_->checkpoint,
+        target);
     if (!names_rounding(target)) {
       Runner runner(run);
       check_survival(state_->checkpoint, target, stream->reader.tensors(), runner);

@@ -7,6 +7,7 @@
 
 #include "base/choice.h"
 #include "base/json.h"
+#include "checkpoint/calibration.h"
 #include "layouts/carried.h"
 #include "layouts/expert_orientation.h"
 #include "layouts/hf.h"
@@ -18,6 +19,8 @@
 #include "models/automodel_models.h"
 #include "models/modules/score_head.h"
 #include "save/casting.h"
+#include "save/declaring.h"
+#include "save/like.h"
 #include "save/unshifting.h"
 
 namespace reloom {
@@ -119,6 +122,7 @@ Arrangement::Arrangement(const Checkpoint& checkpoint, const Target& target,
   if (!dtype && checkpoint.layer_keys) narrow_unshifted(source, tensors_);
   std::ranges::copy(codecs.notes(), std::back_inserter(notes_));
   if (auto note = mtp_note(source.model(), layout_, *checkpoint.config)) notes_.push_back(*note);
+  add_calibration(checkpoint);
 }
 
 void Arrangement::carry(const Checkpoint& checkpoint, const Target& target,
@@ -146,6 +150,21 @@ void Arrangement::carry(const Checkpoint& checkpoint, const Target& target,
   note_losses(checkpoint);
   std::ranges::copy(codecs.notes(), std::back_inserter(notes_));
   std::ranges::move(casting.notes, std::back_inserter(notes_));
+  add_calibration(checkpoint);
+}
+
+void Arrangement::follow(const Checkpoint& checkpoint, const Target& target,
+                         const Checkpoint* release) {
+  if (release == nullptr) fail("only converting writes a model like a release");
+  check_like_target(target);
+  check_choices(target);
+  const auto likeness = std::make_shared<Likeness>(checkpoint, *release);
+  likeness_ = likeness;
+  launch_.dtype = reloom::main_dtype(*release->source);
+  layout_ = likeness->take_layout();
+  tensors_ = likeness->tensors(*checkpoint.source, layout_);
+  note_losses(checkpoint);
+  std::ranges::copy(likeness->notes(), std::back_inserter(notes_));
 }
 
 void Arrangement::check_choices(const Target& target) const {
@@ -202,6 +221,15 @@ void Arrangement::choose_layout(const Model& model, const Target& target,
         "source that has them and no adapter that changes them");
   }
   layout_ = openai_layout(model);
+}
+
+void Arrangement::add_calibration(const Checkpoint& checkpoint) {
+  if (checkpoint.calibration.empty()) return;
+  // They go only with the quantization_config that promises them.
+  const Container scales =
+      keeps_quantization(checkpoint, layout_) ? kept_calibration(checkpoint, layout_) : Container();
+  if (scales.empty()) notes_.push_back(lost_calibration_note(checkpoint));
+  std::ranges::move(loose_tensors(scales), std::back_inserter(tensors_));
 }
 
 void Arrangement::note_losses(const Checkpoint& checkpoint) {

@@ -5,6 +5,7 @@
 #include "publish/destination.h"
 #include "publish/overwriting.h"
 #include "publish/recipe.h"
+#include "save/like.h"
 #include "save/writing.h"
 
 namespace reloom {
@@ -33,7 +34,9 @@ void try_destination(const SaveJob& job) {
 // What the update that is being quantized is measured from, if anything.
 const Source* choose_base(const Checkpoint& checkpoint, const Arrangement& arrangement,
                           const Checkpoint* base) {
-  if (base == nullptr) return checkpoint.unmerged.get();
+  // Like a release, that is the release's own blocks.
+  if (base == nullptr)
+    return arrangement.likeness() != nullptr ? nullptr : checkpoint.unmerged.get();
   if (std::ranges::none_of(arrangement.tensors(), &OutputTensor::encodes)) {
     fail("--base measures what quantizing loses, but nothing is being quantized; give --quant");
   }
@@ -88,15 +91,16 @@ SaveReport describe_output(const Checkpoint& checkpoint, const Arrangement& arra
   return report;
 }
 
-SaveReport save_checkpoint(const Checkpoint& checkpoint, const fs::path& path, const Target& target,
+SaveReport save_checkpoint(const Checkpoint& opened, const fs::path& path, const Target& target,
                            const SaveOptions& options, const RunOptions& run,
                            const Checkpoint* base, SaveStep step, const Checkpoint* release) {
-  checkpoint.source->require_flawless();
+  opened.source->require_flawless();
   Runner runner(run);
-  const bool resumable = has_recipe(checkpoint) && (base == nullptr || has_recipe(*base)) &&
+  const bool resumable = has_recipe(opened) && (base == nullptr || has_recipe(*base)) &&
                          (release == nullptr || has_recipe(*release));
   check_options(options, resumable, step);
   if (target.layout == "peft") fail("peft is a layout for adapters, and this is a whole model");
+  const Checkpoint checkpoint = release != nullptr ? completed_from(*release, opened) : opened;
   const Arrangement arrangement(checkpoint, target, release);
   if (arrangement.form() == Arrangement::Form::kEngine ||
       arrangement.form() == Arrangement::Form::kModule) {
@@ -114,6 +118,9 @@ SaveReport save_checkpoint(const Checkpoint& checkpoint, const fs::path& path, c
                : plan_safetensors_folder(checkpoint, arrangement, options.max_shard_size);
   SaveReport report = describe_output(checkpoint, arrangement, plan, options.overwrite ? path : "");
   report.path = path;
+  if (release != nullptr) {
+    report.notes.insert(report.notes.begin(), checkpoint.notes.begin(), checkpoint.notes.end());
+  }
   // A coordinator has checked this for its helpers.
   if (step != SaveStep::kHelp) {
     if (auto note = check_survival(checkpoint, target, arrangement.tensors(), runner)) {

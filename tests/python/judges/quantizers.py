@@ -1,4 +1,4 @@
-"""The rules of docs/quantization.md in torch. Nothing here shares a trick with the kernels."""
+"""The rules of docs/encodings.md in torch. Nothing here shares a trick with the kernels."""
 
 import torch
 
