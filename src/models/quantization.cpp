@@ -32,7 +32,12 @@ CodecPtr packed_codec(const Family& family) {
   return place == rows->places.end() ? nullptr : place->codec();
 }
 
-CodecPtr codec_for(const Model& model, const Scheme& scheme, const Json& config) {
+bool states_expert_dtype(const Model& model) { return model.model_type() == "deepseek_v4"; }
+
+CodecPtr codec_for(const Model& model, Scheme scheme, const Json& config) {
+  if (states_expert_dtype(model) && scheme.name == "mxfp4" && scheme.dialect.empty()) {
+    scheme.dialect = "deepseek-v4";
+  }
   const Json stated = with_quantization_on_top(config);
   const CodecPtr packed = model.is_carried() ? nullptr : packed_codec(*model.settings().family);
   const bool packs = packed && packed->name == scheme.name &&

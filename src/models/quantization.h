@@ -15,8 +15,12 @@ namespace reloom {
 // That of the rows for packed experts. Null if the family has none.
 CodecPtr packed_codec(const Family& family);
 
+// Whether engines tell the encoding of its experts from the key `expert_dtype`, and load MXFP4 ones
+// in DeepSeek-V4's form alone.
+bool states_expert_dtype(const Model& model);
+
 // The one that `--quant` names, for a source with this config.
-CodecPtr codec_for(const Model& model, const Scheme& scheme, const Json& config);
+CodecPtr codec_for(const Model& model, Scheme scheme, const Json& config);
 
 // A warning if transformers does not load the family's experts in that codec. Otherwise empty.
 std::string note_on_quantized_experts(const Family& family, const Codec& codec);

@@ -30,6 +30,28 @@ bool has_conv1d_type(const Json& config) {
          std::any_of(config.begin(), config.end(), has_conv1d_type);
 }
 
+// A "*" stands for any text.
+bool matches_whole(std::string_view pattern, std::string_view text) {
+  size_t star = std::string_view::npos;
+  size_t resume = 0;
+  size_t at = 0;
+  for (size_t next = 0; next < text.size();) {
+    if (at < pattern.size() && pattern[at] == '*') {
+      star = at++;
+      resume = next;
+    } else if (at < pattern.size() && pattern[at] == text[next]) {
+      ++at;
+      ++next;
+    } else if (star != std::string_view::npos) {
+      at = star + 1;
+      next = ++resume;
+    } else {
+      return false;
+    }
+  }
+  return pattern.find_first_not_of('*', at) == std::string_view::npos;
+}
+
 bool is_weight_of(std::string_view name, std::span<const std::string_view> modules) {
   constexpr std::string_view kWeight = ".weight";
   if (!name.ends_with(kWeight) || split_at_layer(name)) return false;
@@ -55,6 +77,10 @@ std::vector<std::string> name_parts(std::string_view name) {
 std::string_view parent_of(std::string_view name) {
   const size_t dot = name.rfind('.');
   return name.substr(0, dot == std::string_view::npos ? 0 : dot);
+}
+
+bool matches_parts(std::string_view pattern, std::string_view name) {
+  return matches_whole(fmt::format("*.{}.*", pattern), fmt::format(".{}.", name));
 }
 
 std::string_view experts_module(std::string_view name) {

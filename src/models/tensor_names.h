@@ -19,6 +19,10 @@ std::vector<std::string> name_parts(std::string_view name);
 // All but the last part: a tensor's module, or the module that holds one.
 std::string_view parent_of(std::string_view name);
 
+// Whether a pattern, in which "*" stands for any text, is some run of the name's parts. So a module
+// stands for all that it holds.
+bool matches_parts(std::string_view pattern, std::string_view name);
+
 // "model.layers.3.mlp.experts" for any tensor of that layer's routed experts, and else nothing.
 std::string_view experts_module(std::string_view name);
 

@@ -14,6 +14,7 @@
 #include "models/modules/moe.h"
 #include "models/presets.h"
 #include "models/quantization.h"
+#include "models/tensor_names.h"
 #include "open/opening.h"
 
 namespace reloom {
@@ -156,10 +157,24 @@ Container random_container(const Model& model, const Layout& layout, std::uint64
   return container;
 }
 
+// The modules that a config leaves unquantized, in any dialect's spelling.
+std::vector<std::string> exceptions_in(const Json& config) {
+  const Json settings = with_quantization_on_top(config)["quantization_config"];
+  std::vector<std::string> modules;
+  for (const char* key :
+       {"modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules"}) {
+    for (const Json& each : settings.value(key, Json())) {
+      modules.push_back(json_as<std::string>(each, key));
+    }
+  }
+  return modules;
+}
+
 // Has the projections come from the codecs that the config gives them, so that keeping encodes
 // them.
-void mark_quantized(const Model& model, std::span<const CodecPtr> declared, const Layout& layout,
-                    Container& container) {
+void mark_quantized(const Model& model, const Json& config, std::span<const CodecPtr> declared,
+                    const Layout& layout, Container& container) {
+  const std::vector<std::string> exceptions = exceptions_in(config);
   std::vector<CodecPtr> by_parameter(model.parameters().size());
   // Configs name modules, so they meet experts one by one.
   for (const StoredTensor& tensor : hf_layout(model, {ExpertForm::kApart})) {
@@ -169,6 +184,8 @@ void mark_quantized(const Model& model, std::span<const CodecPtr> declared, cons
     const auto codec = std::ranges::find_if(
         declared, [&](const CodecPtr& each) { return each->applies_to(tensor.name); });
     if (codec == declared.end() || !std::ranges::all_of(tensor.pieces, is_projection)) continue;
+    const auto names_it = [&](const std::string& each) { return matches_parts(each, tensor.name); };
+    if (std::ranges::any_of(exceptions, names_it)) continue;
     if ((*codec)->writing != Codec::Writing::kByEncoding) {
       fail("Reloom reads {} but cannot write it; take quantization_config out", (*codec)->name);
     }
@@ -230,7 +247,7 @@ Checkpoint sample_checkpoint(const SampleOptions& options) {
   const Layout layout = hf_layout(*model, form);
   Container container = random_container(*model, layout, options.seed);
   if (!declared.empty() && form.experts != ExpertForm::kPacked) {
-    in_context(options.model, [&] { mark_quantized(*model, declared, layout, container); });
+    in_context(options.model, [&] { mark_quantized(*model, values, declared, layout, container); });
   }
   checkpoint.layout = "hf";
   checkpoint.config = std::make_shared<Json>(write_config(model->settings(), values));

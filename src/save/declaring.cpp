@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -10,11 +11,14 @@
 #include "codecs/registry.h"
 #include "layouts/hf.h"
 #include "models/carried.h"
+#include "models/quantization.h"
 #include "models/tensor_names.h"
 #include "open/borrowing.h"
 
 namespace reloom {
 namespace {
+
+constexpr std::string_view kExpertDtype = "expert_dtype";
 
 bool has_codec(const StoredTensor& tensor) { return tensor.codec != nullptr; }
 
@@ -123,10 +127,24 @@ bool keeps_quantization(const Checkpoint& checkpoint, const Layout& layout) {
 }
 
 void declare_quantization(const Checkpoint& checkpoint, const Layout& layout, Json& config) {
-  if (keeps_quantization(checkpoint, layout) && !is_restated(checkpoint, layout)) return;
-  erase_quantization(config);
-  if (Json settings = quantization_config(checkpoint.model(), layout); !settings.is_null()) {
-    config["quantization_config"] = std::move(settings);
+  const Model& model = checkpoint.model();
+  if (!keeps_quantization(checkpoint, layout) || is_restated(checkpoint, layout)) {
+    erase_quantization(config);
+    if (states_expert_dtype(model)) config.erase(kExpertDtype);
+    if (Json settings = quantization_config(model, layout); !settings.is_null()) {
+      config["quantization_config"] = std::move(settings);
+    }
+  }
+  state_expert_dtype(model, layout, config);
+}
+
+void state_expert_dtype(const Model& model, const Layout& layout, Json& config) {
+  if (!states_expert_dtype(model)) return;
+  for (const StoredTensor& tensor : layout) {
+    const CodecPtr& codec = tensor.codec;
+    if (!codec || (codec->dialect != "fp8" && codec->dialect != "deepseek-v4")) continue;
+    config[kExpertDtype] = codec->name == "mxfp4" ? "fp4" : "fp8";
+    if (codec->name == "mxfp4") return;
   }
 }
 

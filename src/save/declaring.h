@@ -17,4 +17,8 @@ bool keeps_quantization(const Checkpoint& checkpoint, const Layout& layout);
 // Leaves the source's in `config` if that is so, and otherwise writes one from the tensors.
 void declare_quantization(const Checkpoint& checkpoint, const Layout& layout, Json& config);
 
+// Part of that, for DeepSeek-V4: vLLM takes a missing `expert_dtype` for fp4, and transformers for
+// fp8.
+void state_expert_dtype(const Model& model, const Layout& layout, Json& config);
+
 }  // namespace reloom

@@ -17,29 +17,7 @@ namespace {
 
 constexpr std::string_view kWeight = ".weight";
 
-// A "*" stands for any text.
-bool matches_whole(std::string_view pattern, std::string_view text) {
-  size_t star = std::string_view::npos;
-  size_t resume = 0;
-  size_t at = 0;
-  for (size_t next = 0; next < text.size();) {
-    if (at < pattern.size() && pattern[at] == '*') {
-      star = at++;
-      resume = next;
-    } else if (at < pattern.size() && pattern[at] == text[next]) {
-      ++at;
-      ++next;
-    } else if (star != std::string_view::npos) {
-      at = star + 1;
-      next = ++resume;
-    } else {
-      return false;
-    }
-  }
-  return pattern.find_first_not_of('*', at) == std::string_view::npos;
-}
-
-// A pattern matches any run of a name's parts, so a module stands for all that it holds.
+// Those of one option, which may be separated by commas.
 class Patterns {
  public:
   Patterns(std::string_view option, const std::vector<std::string>& texts) : option_(option) {
@@ -56,10 +34,9 @@ class Patterns {
   [[nodiscard]] bool empty() const { return texts_.empty(); }
   // The first that matches, or null. With `counts`, all that match have had an effect.
   const std::string* find(std::string_view tensor, bool counts = true) {
-    const std::string dotted = fmt::format(".{}.", tensor);
     const std::string* first = nullptr;
     for (size_t index = texts_.size(); index-- > 0;) {
-      if (!matches_whole("*." + texts_[index] + ".*", dotted)) continue;
+      if (!matches_parts(texts_[index], tensor)) continue;
       first = &texts_[index];
       if (counts) used_[index] = true;
     }

@@ -108,6 +108,7 @@ void CodecChoice::choose_named(const Target& target, DType dtype) {
   Scheme scheme = parse_scheme(target.quant);
   scheme.dtype = dtype;
   named_ = codec_for(model, scheme, *checkpoint_.config);
+  beside_experts_ = dialect_of(*named_).beside_experts(named_);
   packs_experts_ = named_->needs_rows;
   if (packs_experts_) {
     if (!has_patterns(target)) return;
@@ -155,7 +156,7 @@ std::optional<ExpertForm> CodecChoice::expert_form() const {
 
 CodecPtr CodecChoice::codec_of(const StoredTensor& tensor) const {
   if (tensor.codec || (named_ ? packs_experts_ : !keeps_)) return nullptr;
-  CodecPtr codec = named_;
+  CodecPtr codec = experts_module(tensor.name).empty() ? beside_experts_ : named_;
   for (const Piece& piece : tensor.pieces) {
     if (piece.parameter == Piece::kPadding) return nullptr;
     if (named_) {

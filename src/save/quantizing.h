@@ -35,6 +35,7 @@ class CodecChoice {
   const Checkpoint& checkpoint_;
   const Source& source_;
   CodecPtr named_;
+  CodecPtr beside_experts_;   // What the name means for other projections.
   std::vector<bool> chosen_;  // For `named_`, by parameter.
   std::vector<std::string> notes_;
   bool keeps_ = false;

@@ -109,16 +109,6 @@ Json layer_words(const PerLayer& pattern, std::string_view words) {
 
 // DeepSeek's own code calls a weight's scales "scale", and packs FP4 experts into i8, under a
 // config that declares the usual FP8.
-bool has_deepseeks_planes(const Container& container, const Json& /*quantization*/) {
-  constexpr std::string_view kWeight = ".weight";
-  return std::ranges::any_of(container, [&](const auto& entry) {
-    const auto& [name, tensor] = entry;
-    if (tensor.dtype == DType::kI8 && name.find(".experts.") != std::string::npos) return true;
-    return may_hold_codes(tensor.dtype) && name.ends_with(kWeight) &&
-           container.contains(name.substr(0, name.size() - kWeight.size()) + ".scale");
-  });
-}
-
 Family deepseek_v3() {
   return {
       .model_type = "deepseek_v3",
@@ -130,7 +120,6 @@ Family deepseek_v3() {
         "n_shared_experts": 1, "num_experts_per_tok": 8, "norm_topk_prob": true,
         "routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4, "rope_interleave": true})",
       .config = {latent_keys(key(kInterleavedRotary)), expert_keys(true)},
-      .has_other_planes = has_deepseeks_planes,
       .hf = usual_names(),
       .experts = usual_experts(),
       .megatron = {.code = "megatron.bridge.models.deepseek.deepseek_provider. "

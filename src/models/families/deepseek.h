@@ -10,9 +10,6 @@ namespace reloom::family {
 
 Family deepseek_v3();
 
-// For Family::has_other_planes.
-bool has_deepseeks_planes(const Container& container, const Json& quantization);
-
 // Sizes for presets: the releases' of 61 layers, and the tiny ones'.
 extern const std::string_view kReleasedLatent;
 extern const std::string_view kTinyLatent;

@@ -40,7 +40,6 @@ Family deepseek_v4() {
                  fixed(kHyperConnected, true), key(kStreams), key(kSinkhornRounds),
                  key(kStreamEps)},
       .beyond = beyond_deepseek_v4,
-      .has_other_planes = has_deepseeks_planes,
       .hf = deepseek_v4_names(),
       .experts = deepseek_v4_experts(),
       // transformers adds the second root when it saves a model that it did not load from a

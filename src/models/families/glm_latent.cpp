@@ -141,7 +141,6 @@ Family deepseek_v32() {
   Family deepseek = glm_moe_dsa();
   deepseek.model_type = "deepseek_v32";
   deepseek.class_name = "DeepseekV32ForCausalLM";
-  deepseek.has_other_planes = has_deepseeks_planes;
   deepseek.defaults = R"({
     "max_position_embeddings": 163840, "rms_norm_eps": 1e-6, "first_k_dense_replace": 3,
     "n_shared_experts": 1, "num_experts_per_tok": 8, "norm_topk_prob": true,
