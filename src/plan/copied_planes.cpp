@@ -13,10 +13,7 @@ const CodedTensor* first_holder(const Source& source, const StoredTensor& stored
   for (const Fragment& fragment : source.fragments(piece.parameter, piece.region[kExpert].begin)) {
     if (!fragment.piece.within(piece.region)) continue;
     const CodedTensor* coded = fragment.coded;
-    if (coded == nullptr) return nullptr;
-    const bool alike =
-        coded->codec().decodes_like(*stored.codec) || coded->stored->codec == stored.codec;
-    return alike ? coded : nullptr;
+    return coded != nullptr && coded->stored->codec->decodes_like(*stored.codec) ? coded : nullptr;
   }
   return nullptr;
 }

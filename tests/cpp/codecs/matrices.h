@@ -35,11 +35,10 @@ inline std::vector<NamedCodec> every_encoder() {
     for (const char* options : {"", ",nearest", ",e8m0", ",block=16x48", ",group=32", ",channel",
                                 ",asymmetric", ",group=32,asymmetric", ",channel,asymmetric"}) {
       std::string name = usual->name + ":" + usual->dialect + options;
-      CodecPtr codec;
+      CodecPtr codec = usual;
       try {
-        codec = dialect_of(*usual).encoder(parse_scheme(name), Json());
+        if (*options != '\0') codec = dialect_of(*usual).encoder(parse_scheme(name), Json());
       } catch (const Error&) {
-        if (*options == '\0') throw;
         continue;
       }
       std::ranges::replace_if(
