@@ -1,5 +1,6 @@
 // Measures the kernels against memcpy on one thread, in GB of output per second of CPU time, and
-// prints the medians as JSON. Usage: kernels_bench [AVX2]
+// prints the medians as JSON. An encoder's rate counts its input, in bf16.
+// Usage: kernels_bench [AVX2] [WORD]. With a word, only the rows that have it in their names run.
 
 #include <fmt/core.h>
 #include <hwy/aligned_allocator.h>
@@ -7,17 +8,22 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
+#include <cstdint>
 #include <cstring>
 #include <ctime>
 #include <exception>
 #include <functional>
+#include <memory>
 #include <random>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "base/error.h"
 #include "base/text.h"
+#include "codecs/registry.h"
 #include "kernels/kernels.h"
 
 namespace reloom {
@@ -51,15 +57,91 @@ auto random_bytes(int64_t size, int low, int high) {
 double cpu_seconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC; }
 
 struct Row {
-  std::string_view name;
+  std::string name;
   std::function<bool(int64_t expert, std::byte* out)> run;
   std::array<double, kRepeats> rates{};
 };
 
-void measure() {
+// A matrix of one codec, which every expert shares.
+class Coded {
+ public:
+  explicit Coded(CodecPtr codec) : codec_(std::move(codec)) {
+    for (size_t plane = 0; plane < codec_->planes.size(); ++plane) {
+      const DType dtype = codec_->planes[plane].dtypes.front();
+      const Grid grid = codec_->grid(plane, {kMatrix.rows, kMatrix.columns}, dtype);
+      std::vector<std::byte>& cells = planes_.emplace_back(grid.rows * grid.line_bytes());
+      whole_.planes[plane] = {cells.data(), grid.line_bytes(), dtype, grid.block.rows};
+    }
+  }
+
+  // With its loss, as when a model is saved.
+  bool encode(const std::byte* values) const {
+    Loss loss;
+    return codec_->encode(
+        {Encoding::kBF16, {{values}, kMatrix.columns * 2}, {}, kMatrix.rows, kMatrix.columns},
+        {kPeak}, whole_, codec_->sums_loss ? &loss : nullptr);
+  }
+
+  // To bf16, through a band of f32 that stays in the cache.
+  bool decode(std::byte* out) {
+    const Lines<std::byte> band{{band_.data()}, kMatrix.columns * 4};
+    bool fits = true;
+    for (int64_t row = 0; row < kMatrix.rows; row += kBand) {
+      codec_->decode(whole_.some_rows(row, kBand), band);
+      fits &=
+          convert_lines({Encoding::kF32, {{band_.data()}, band.stride}, {}, kBand, kMatrix.columns},
+                        DType::kBF16, {{out + row * kMatrix.columns * 2}, kMatrix.columns * 2});
+    }
+    return fits;
+  }
+
+  // As many values as an expert has, in whole blocks of every encoding.
+  static constexpr Block kMatrix = {4320, 3840};
+  static_assert(kMatrix.rows * kMatrix.columns == kValues);
+  static constexpr float kPeak = 0.125;
+
+ private:
+  static constexpr int64_t kBand = 16;
+
+  CodecPtr codec_;
+  std::vector<std::vector<std::byte>> planes_;
+  Window whole_{kMatrix, {0, kMatrix.rows}, {0, kMatrix.columns}};
+  std::vector<std::byte> band_ = std::vector<std::byte>(kBand * kMatrix.columns * 4);
+};
+
+// Searches for a scale take their time from the values, so these look like weights.
+void fill_with_weights(std::byte* out) {
+  std::mt19937 random(1);
+  std::normal_distribution<float> draw(0, Coded::kPeak / 6);
+  std::vector<std::uint16_t> pattern(1 << 19);
+  for (std::uint16_t& bits : pattern) bits = std::bit_cast<std::uint32_t>(draw(random)) >> 16;
+  for (int64_t done = 0; done < kExperts * kValues; done += std::ssize(pattern)) {
+    std::memcpy(out + 2 * done, pattern.data(),
+                2 * std::min(std::ssize(pattern), kExperts * kValues - done));
+  }
+}
+
+// For each encoding, in its first dialect. One that is only read decodes planes of zeros.
+void add_codec_rows(const std::byte* weights, std::vector<Row>& rows) {
+  for (const CodecPtr& codec : codecs()) {
+    const std::string name = codec->needs_rows ? codec->dialect : codec->name;
+    if (std::ranges::count(rows, "decode_" + name, &Row::name) > 0) continue;
+    const auto coded = std::make_shared<Coded>(codec);
+    if (codec->writing == Codec::Writing::kByEncoding) {
+      rows.push_back({"encode_" + name, [=](int64_t expert, std::byte* /*out*/) {
+                        return coded->encode(weights + expert * kBytes);
+                      }});
+    }
+    rows.push_back(
+        {"decode_" + name, [=](int64_t /*expert*/, std::byte* out) { return coded->decode(out); }});
+  }
+}
+
+void measure(std::string_view word) {
   const auto codes = random_bytes(kExperts * kValues / 2, 0, 255);
   const auto scales = random_bytes(kExperts * kValues / kMxfp4Block, 116, 124);
-  const auto plain = random_bytes(kExperts * kBytes, 0x30, 0x3F);
+  const auto plain = random_bytes(kExperts * kBytes, 0, 0);
+  fill_with_weights(plain.get());
   const auto output = random_bytes(kExperts * kBytes, 0, 0);
 
   const auto packed = [&](int64_t expert) {
@@ -106,6 +188,9 @@ void measure() {
        }},
   };
 
+  add_codec_rows(plain.get(), rows);
+  std::erase_if(rows, [&](const Row& row) { return row.name.find(word) == std::string::npos; });
+
   // Rows take turns, so that a busy spell of the machine weighs on all of them.
   for (size_t repeat = 0; repeat < kRepeats; ++repeat) {
     for (Row& row : rows) {
@@ -135,11 +220,11 @@ void restrict_to_avx2() {
 
 int main(int argc, char** argv) {
   try {
-    if (argc > 2 || (argc == 2 && std::string_view(argv[1]) != "AVX2")) {
-      reloom::fail("usage: kernels_bench [AVX2]");
-    }
-    if (argc == 2) reloom::restrict_to_avx2();
-    reloom::measure();
+    const bool restricted = argc > 1 && std::string_view(argv[1]) == "AVX2";
+    const int word = restricted ? 2 : 1;
+    if (argc > word + 1) reloom::fail("usage: kernels_bench [AVX2] [WORD]");
+    if (restricted) reloom::restrict_to_avx2();
+    reloom::measure(argc > word ? argv[word] : "");
     return 0;
   } catch (const std::exception& error) {
     std::fputs(error.what(), stderr);
