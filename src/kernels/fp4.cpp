@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <span>
 
 #include "kernels/float_bits.h"
 #include "kernels/targets.h"
@@ -13,7 +14,7 @@
 // Must follow foreach_target.h.
 #include <hwy/highway.h>
 
-#include "kernels/quantize-inl.h"
+#include "kernels/fp4-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace reloom::HWY_NAMESPACE {
@@ -26,11 +27,6 @@ bool to_fp4(const SourceLines& in, const Fp4Scales& scales, Fp4Choice choice, co
   return scalar::encode_fp4(in, scales, choice, out, loss);
 }
 
-void from_nvfp4(const std::byte* codes, std::span<const std::byte> bytes, const Fp4Scales& scales,
-                std::byte* out) {
-  scalar::decode_nvfp4(codes, bytes, scales, out);
-}
-
 #else
 
 // The encoder gives each lane a block of its own, so that no step reaches across lanes.
@@ -39,9 +35,6 @@ using Blocks = std::array<Words, kBlock>;
 
 constexpr hn::Repartition<std::int16_t, decltype(kWords)> kShorts;
 using Shorts = hn::Vec<decltype(kShorts)>;
-
-HWY_INLINE Floats each(float value) { return hn::Set(kFloats, value); }
-HWY_INLINE Words bits_of(Floats values) { return hn::BitCast(kWords, values); }
 
 // Adding it to a smaller magnitude leaves the nearest integer in the low bits.
 constexpr float kIntegral = 0x1p23F;
@@ -107,32 +100,6 @@ HWY_INLINE Words load_blocks(const std::byte* from, bool wide, Blocks<kBlock>& v
   return hn::Max(hn::ShiftLeft<16>(pair), hn::AndNot(all(0xFFFF), pair));
 }
 
-// For E4M3 bytes without a sign that are not NaN.
-HWY_INLINE Floats nvfp4_factors(Words bytes, const Fp4Scales& scales) {
-  const Words normal = hn::ShiftLeft<20>(bytes) + all((127 - 7) << kF32Fraction);
-  const Words subnormal = bits_of(hn::ConvertTo(kFloats, bytes) * each(0x1p-9F));
-  const Floats scale = as_floats(hn::IfThenElse(bytes < all(8), subnormal, normal));
-  return scales.kind == Fp4Scales::Kind::kDivided ? scale / each(scales.global)
-                                                  : scale * each(scales.global);
-}
-
-// Of bytes within the range that is chosen from.
-template <size_t kBlock>
-HWY_INLINE Floats chosen_factors(Words bytes, const Fp4Scales& scales) {
-  if constexpr (kBlock == kNvfp4Block) return nvfp4_factors(bytes, scales);
-  return as_floats(hn::Max(hn::ShiftLeft<kF32Fraction>(bytes), all(kF32LeadingOne / 2)));
-}
-
-// Of any bytes.
-template <size_t kBlock>
-HWY_INLINE Floats factors_of(Words bytes, const Fp4Scales& scales) {
-  if constexpr (kBlock == kMxfp4Block) return chosen_factors<kBlock>(bytes, scales);
-  const Words code = bytes & all(127);
-  const Words magnitude = hn::IfThenElse(code == all(127), all(kBF16QuietNan << kBF16Dropped),
-                                         bits_of(nvfp4_factors(code, scales)));
-  return as_floats(magnitude ^ hn::ShiftLeft<24>(bytes & all(128)));
-}
-
 template <size_t kBlock>
 HWY_INLINE Words within_range(Words bytes) {
   return kBlock == kNvfp4Block ? hn::Min(hn::Max(bytes, all(1)), all(126)) : hn::Max(bytes, all(0));
@@ -180,59 +147,100 @@ HWY_INLINE Floats norm_of_errors(const std::array<Shorts, kPairs>& fractions, Fl
   return hn::Sqrt(hn::ConvertTo(kFloats, hn::RearrangeToOddPlusEven(sum, rest)));
 }
 
-template <size_t kBlock, size_t kSteps>
-HWY_INLINE Words search(const Blocks<kBlock>& values, Floats largest, Words nearest,
-                        const std::array<int32_t, kSteps>& steps, const Fp4Scales& scales) {
-  const Floats factor =
-      each(scalar::kFp4Fractions) / hn::Max(largest, each(scalar::kFp4LeastSearched));
-  const auto fraction = [&](size_t at) HWY_ATTR {
-    return bits_of(hn::Abs(as_floats(values[at])) * factor + each(kIntegral));
-  };
-  std::array<Shorts, kBlock / 2> fractions;
-  HWY_UNROLL(8)
-  for (size_t pair = 0; pair < kBlock / 2; ++pair) {
-    fractions[pair] = low_halves(fraction(2 * pair), fraction(2 * pair + 1));
+template <size_t kBlock>
+constexpr auto steps_of() {
+  if constexpr (kBlock == kNvfp4Block) {
+    return scalar::kNvfp4Steps;
+  } else {
+    return scalar::kMxfp4Steps;
   }
-  // Each stage for all scales at once, so that the divisions overlap.
-  std::array<Words, kSteps + 1> bytes;
-  std::array<Floats, kSteps + 1> tops;
-  std::array<Floats, kSteps + 1> norms;
-  for (size_t i = 0; i <= kSteps; ++i) {
-    bytes[i] = i == 0 ? nearest : within_range<kBlock>(nearest + all(steps[i - 1]));
-    tops[i] = largest / hn::Abs(chosen_factors<kBlock>(bytes[i], scales)) * each(scalar::kFp4Unit);
+}
+
+// A block for each lane, with what is known of it so far.
+template <size_t kBlock>
+struct Group {
+  static constexpr auto kSteps = steps_of<kBlock>();
+  static constexpr size_t kTried = 1 + kSteps.size();
+
+  HWY_INLINE void propose(const Fp4Scales& scales) {
+    tried[0] = bytes;
+    for (size_t i = 1; i < kTried; ++i) tried[i] = within_range<kBlock>(bytes + all(kSteps[i - 1]));
+    for (size_t i = 0; i < kTried; ++i) {
+      tops[i] =
+          largest / hn::Abs(chosen_factors<kBlock>(tried[i], scales)) * each(scalar::kFp4Unit);
+    }
+    factor = each(scalar::kFp4Fractions) / hn::Max(largest, each(scalar::kFp4LeastSearched));
   }
-  for (size_t i = 0; i <= kSteps; ++i) norms[i] = norm_of_errors(fractions, tops[i]);
-  Words best = nearest;
-  Floats least = hn::IfThenZeroElse(largest < each(scalar::kFp4LeastSearched),
-                                    (norms[0] - each(scalar::kFp4Doubt)) / tops[0]);
-  for (size_t i = 1; i <= kSteps; ++i) {
-    const Floats error = (norms[i] + each(scalar::kFp4Doubt)) / tops[i];
-    const auto wins = hn::And(tops[i] < each(scalar::kFp4MostQuotient), error < least);
-    best = hn::IfThenElse(hn::RebindMask(kWords, wins), bytes[i], best);
-    least = hn::IfThenElse(wins, error, least);
+
+  HWY_INLINE void measure() {
+    const auto fraction = [&](size_t at) HWY_ATTR {
+      return bits_of(hn::Abs(as_floats(values[at])) * factor + each(kIntegral));
+    };
+    std::array<Shorts, kBlock / 2> fractions;
+    HWY_UNROLL(8)
+    for (size_t pair = 0; pair < kBlock / 2; ++pair) {
+      fractions[pair] = low_halves(fraction(2 * pair), fraction(2 * pair + 1));
+    }
+    for (size_t i = 0; i < kTried; ++i) norms[i] = norm_of_errors(fractions, tops[i]);
   }
-  return best;
+
+  HWY_INLINE void choose() {
+    Words best = bytes;
+    Floats least = hn::IfThenZeroElse(largest < each(scalar::kFp4LeastSearched),
+                                      (norms[0] - each(scalar::kFp4Doubt)) / tops[0]);
+    HWY_UNROLL(8)
+    for (size_t i = 1; i < kTried; ++i) {
+      const Floats error = (norms[i] + each(scalar::kFp4Doubt)) / tops[i];
+      const auto wins = hn::And(tops[i] < each(scalar::kFp4MostQuotient), error < least);
+      best = hn::IfThenElse(hn::RebindMask(kWords, wins), tried[i], best);
+      least = hn::IfThenElse(wins, error, least);
+    }
+    bytes = best;
+  }
+
+  Blocks<kBlock> values;
+  Floats largest;
+  Words bytes;
+  Floats factor;  // First of the fractions, and in the end of the codes.
+  std::array<Words, kTried> tried;
+  std::array<Floats, kTried> tops;
+  std::array<Floats, kTried> norms;
+};
+
+// Codes lie on three straight lines, of which the lowest counts. Each sum is rounded once, to even.
+HWY_INLINE Words nearest_codes(Floats quotient) {
+  const Floats fine = hn::MulAdd(quotient, each(2), each(kIntegral));
+  const Floats middle = quotient + each(kIntegral + 2);
+  const Floats coarse = hn::MulAdd(quotient, each(0.5), each(kIntegral + 4));
+  const Words least = hn::Min(hn::Min(bits_of(fine), bits_of(middle)), bits_of(coarse));
+  return hn::Min(least - bits_of(each(kIntegral)), all(7));
 }
 
 template <size_t kBlock>
 HWY_INLINE void write_codes(const Blocks<kBlock>& values, Floats factor, std::byte* to,
                             Squares& squares) {
+  alignas(16) static constexpr std::array<uint8_t, 16> kHalves = {0, 1, 2, 3, 4, 6, 8, 12};
+  const auto table = hn::LoadDup128(kBytes, kHalves.data());
+  const Floats half = hn::Abs(factor) * each(0.5);
   // Under a scale of zero, every code is zero.
   const Floats divisor =
       hn::IfThenElse(factor == hn::Zero(kFloats), as_floats(all(kF32Infinity)), factor);
   std::array<Words, kBlock / 8> words;
   for (size_t word = 0; word < kBlock / 8; ++word) {
     Words codes = all(0);
+    Words signs = all(0);
     HWY_UNROLL(8)
     for (size_t place = 1; place <= 8; ++place) {
       const Floats value = as_floats(values[8 * word + 8 - place]);
       const Floats quotient = value / divisor;
-      const Rounded rounded = round_to<1, 0>(hn::Min(hn::Abs(quotient), each(kLargestFp4)));
-      squares.add(hn::Abs(value), rounded.magnitude, hn::Abs(factor));
-      codes =
-          hn::ShiftLeft<4>(codes) | rounded.code | (hn::ShiftRight<28>(bits_of(quotient)) & all(8));
+      const Words code = nearest_codes(hn::Abs(quotient));
+      const Words halves =
+          hn::BitCast(kWords, hn::TableLookupBytes(table, hn::BitCast(kBytes, code)));
+      squares.add(hn::Abs(value), hn::ConvertTo(kFloats, halves), half);
+      codes = hn::ShiftLeft<4>(codes) + code;
+      signs = hn::ShiftLeft<4>(signs) - hn::BroadcastSignBit(bits_of(quotient));
     }
-    words[word] = codes;
+    words[word] = codes | hn::ShiftLeft<3>(signs);
   }
   std::array<int32_t, kLanes * kBlock / 8> ordered;
   if constexpr (kBlock == kNvfp4Block) {
@@ -240,80 +248,101 @@ HWY_INLINE void write_codes(const Blocks<kBlock>& values, Floats factor, std::by
   } else {
     hn::StoreInterleaved4(words[0], words[1], words[2], words[3], kWords, ordered.data());
   }
-  std::memcpy(to, ordered.data(), sizeof ordered);
-}
-
-HWY_INLINE Words load_bytes(const std::byte* from) {
-  return hn::PromoteTo(kWords, hn::LoadU(kCodes, reinterpret_cast<const uint8_t*>(from)));
-}
-
-// A block for each lane.
-template <size_t kBlock>
-HWY_NOINLINE bool encode_blocks(const std::byte* from, bool wide, const Fp4Scales& scales,
-                                Fp4Choice choice, std::byte* codes, std::byte* scale_bytes,
-                                Squares& sums) {
-  Blocks<kBlock> values;
-  const Words top = load_blocks(from, wide, values);
-  if (!hn::AllTrue(kWords, top < all(scalar::kUnencodable))) return false;
-  Words bytes =
-      choice == Fp4Choice::kGiven ? load_bytes(scale_bytes) : nearest_bytes<kBlock>(top, scales);
-  if (choice == Fp4Choice::kSearched) {
-    if constexpr (kBlock == kNvfp4Block) {
-      bytes = search(values, as_floats(top), bytes, scalar::kNvfp4Steps, scales);
-    } else {
-      bytes = search(values, as_floats(top), bytes, scalar::kMxfp4Steps, scales);
-    }
+  for (size_t word = 0; word < kBlock / 8; ++word) {
+    hn::StoreU(hn::BitCast(kBytes, hn::LoadU(kWords, &ordered[word * kLanes])), kBytes,
+               reinterpret_cast<uint8_t*>(to + word * kLanes * 4));
   }
-  if (choice != Fp4Choice::kGiven) store_codes(bytes, scale_bytes);
-  const Floats factor = factors_of<kBlock>(bytes, scales);
-  if (!hn::AllTrue(kWords, bits_of(hn::Abs(factor)) < all(kF32Infinity))) return false;
+}
+
+// Consecutive blocks of a line.
+struct Stretch {
+  const std::byte* values;
+  std::byte* codes;
+  std::byte* bytes;
+  size_t blocks;
+};
+
+struct Rule {
+  Fp4Scales scales;
+  Fp4Choice choice;
+  bool wide;
+};
+
+// Of whole groups. A stage is done for all before the next, since within one group each waits long
+// for the divisions of the last.
+template <size_t kBlock>
+HWY_NOINLINE bool encode_groups(const Stretch& at, Rule rule, Squares& sums) {
+  std::array<Group<kBlock>, kMostGroups> room;
+  const std::span groups(room.data(), at.blocks / kLanes);
+  const size_t group_bytes = kLanes * kBlock * (rule.wide ? 4 : 2);
+  Words most = all(0);
+  for (size_t i = 0; i < groups.size(); ++i) {
+    const Words top = load_blocks(at.values + i * group_bytes, rule.wide, groups[i].values);
+    most = hn::Max(most, top);
+    groups[i].largest = as_floats(top);
+  }
+  if (!hn::AllTrue(kWords, most < all(scalar::kUnencodable))) return false;
+  for (size_t i = 0; i < groups.size(); ++i) {
+    groups[i].bytes = rule.choice == Fp4Choice::kGiven
+                          ? load_bytes(at.bytes + i * kLanes)
+                          : nearest_bytes<kBlock>(bits_of(groups[i].largest), rule.scales);
+  }
+  if (rule.choice == Fp4Choice::kSearched) {
+    for (Group<kBlock>& group : groups) group.propose(rule.scales);
+    for (Group<kBlock>& group : groups) group.measure();
+    for (Group<kBlock>& group : groups) group.choose();
+  }
+  for (size_t i = 0; i < groups.size(); ++i) {
+    if (rule.choice != Fp4Choice::kGiven) store_codes(groups[i].bytes, at.bytes + i * kLanes);
+    groups[i].factor = factors_of<kBlock>(groups[i].bytes, rule.scales);
+    most = hn::Max(most, bits_of(hn::Abs(groups[i].factor)));
+  }
+  if (!hn::AllTrue(kWords, most < all(kF32Infinity))) return false;
   Squares squares = sums;
-  write_codes(values, factor, codes, squares);
+  for (size_t i = 0; i < groups.size(); ++i) {
+    // The next stretch is fetched from memory while this one is computed.
+    for (size_t byte = 0; byte < group_bytes; byte += 64) {
+      __builtin_prefetch(at.values + (groups.size() + i) * group_bytes + byte);
+    }
+    write_codes(groups[i].values, groups[i].factor, at.codes + i * kLanes * kBlock / 2, squares);
+  }
   sums = squares;
   return true;
 }
 
 // Fewer blocks than lanes, beside blocks of zeros.
 template <size_t kBlock>
-bool encode_few(const std::byte* from, bool wide, const Fp4Scales& scales, Fp4Choice choice,
-                std::byte* codes, std::span<std::byte> bytes, Squares& squares) {
-  std::array<std::byte, kLanes * kBlock * 4> padded{};
-  std::array<std::byte, kLanes * kBlock / 2> all_codes;
-  std::array<std::byte, kLanes> all_bytes{};
-  const bool given = choice == Fp4Choice::kGiven;
-  std::memcpy(padded.data(), from, bytes.size() * kBlock * (wide ? 4 : 2));
-  if (given) std::ranges::copy(bytes, all_bytes.begin());
-  if (!encode_blocks<kBlock>(padded.data(), wide, scales, choice, all_codes.data(),
-                             all_bytes.data(), squares)) {
+bool encode_few(const Stretch& at, const Rule& rule, Squares& squares) {
+  std::array<std::byte, kLanes * kBlock * 4> values{};
+  std::array<std::byte, kLanes * kBlock / 2> codes;
+  std::array<std::byte, kLanes> bytes{};
+  const bool given = rule.choice == Fp4Choice::kGiven;
+  std::memcpy(values.data(), at.values, at.blocks * kBlock * (rule.wide ? 4 : 2));
+  if (given) std::memcpy(bytes.data(), at.bytes, at.blocks);
+  if (!encode_groups<kBlock>({values.data(), codes.data(), bytes.data(), kLanes}, rule, squares)) {
     return false;
   }
-  std::memcpy(codes, all_codes.data(), bytes.size() * kBlock / 2);
-  if (!given) std::memcpy(bytes.data(), all_bytes.data(), bytes.size());
+  std::memcpy(at.codes, codes.data(), at.blocks * kBlock / 2);
+  if (!given) std::memcpy(at.bytes, bytes.data(), at.blocks);
   return true;
 }
 
 template <size_t kBlock>
-bool encode_lines(const SourceLines& in, const Fp4Scales& scales, Fp4Choice choice,
-                  const Fp4Planes& out, Loss* loss) {
-  const bool wide = in.encoding == Encoding::kF32;
-  const size_t block_bytes = kBlock * (wide ? 4 : 2);
+bool encode_lines(const SourceLines& in, const Rule& rule, const Fp4Planes& out, Loss* loss) {
+  const size_t block_bytes = kBlock * (rule.wide ? 4 : 2);
   const size_t blocks = static_cast<size_t>(in.length) / kBlock;
-  const size_t whole = blocks - blocks % kLanes;
   for (int64_t line = 0; line < in.count; ++line) {
-    const std::byte* from = in.values.line(line);
-    std::byte* codes = out.codes.line(line);
-    std::byte* bytes = out.scales.line(line);
     Squares squares{hn::Zero(kFloats), hn::Zero(kFloats)};
-    for (size_t at = 0; at < whole; at += kLanes) {
-      if (!encode_blocks<kBlock>(from + at * block_bytes, wide, scales, choice,
-                                 codes + at * kBlock / 2, bytes + at, squares)) {
+    for (size_t first = 0; first < blocks;) {
+      const size_t whole = std::min<size_t>((blocks - first) / kLanes, kMostGroups) * kLanes;
+      const Stretch at{in.values.line(line) + first * block_bytes,
+                       out.codes.line(line) + first * kBlock / 2, out.scales.line(line) + first,
+                       whole > 0 ? whole : blocks - first};
+      if (!(whole > 0 ? encode_groups<kBlock>(at, rule, squares)
+                      : encode_few<kBlock>(at, rule, squares))) {
         return false;
       }
-    }
-    if (whole < blocks &&
-        !encode_few<kBlock>(from + whole * block_bytes, wide, scales, choice,
-                            codes + whole * kBlock / 2, {bytes + whole, blocks - whole}, squares)) {
-      return false;
+      first += at.blocks;
     }
     if (loss != nullptr) squares.add_to(*loss);
   }
@@ -322,49 +351,9 @@ bool encode_lines(const SourceLines& in, const Fp4Scales& scales, Fp4Choice choi
 
 bool to_fp4(const SourceLines& in, const Fp4Scales& scales, Fp4Choice choice, const Fp4Planes& out,
             Loss* loss) {
-  if (scales.block() == kNvfp4Block)
-    return encode_lines<kNvfp4Block>(in, scales, choice, out, loss);
-  return encode_lines<kMxfp4Block>(in, scales, choice, out, loss);
-}
-
-// Eight codes.
-HWY_INLINE void decode_word(const std::byte* codes, float factor, std::byte* out) {
-  constexpr hn::CappedTag<std::uint32_t, 8> kBits;
-  constexpr hn::Rebind<float, decltype(kBits)> kValues;
-  constexpr hn::Repartition<uint8_t, decltype(kBits)> kOut;
-  alignas(32) static constexpr std::array<std::uint32_t, 8> kToTop = {28, 24, 20, 16, 12, 8, 4, 0};
-  std::uint32_t word = 0;
-  std::memcpy(&word, codes, sizeof word);
-  HWY_UNROLL(2)
-  for (size_t first = 0; first < 8; first += hn::MaxLanes(kBits)) {
-    const auto code = hn::Set(kBits, word) << hn::Load(kBits, &kToTop[first]);
-    // Read as normal numbers, the two subnormal codes are 0.5 and 0.75, and only for those is
-    // 2x - 1 the smaller.
-    const auto normal = hn::BitCast(kValues, (hn::ShiftRight<6>(code) & hn::Set(kBits, 7 << 22)) +
-                                                 hn::Set(kBits, 126 << kF32Fraction));
-    const auto magnitude =
-        hn::Min(normal, hn::MulAdd(normal, hn::Set(kValues, 2), hn::Set(kValues, -1)));
-    const auto value =
-        hn::CopySignToAbs(magnitude, hn::BitCast(kValues, code)) * hn::Set(kValues, factor);
-    hn::StoreU(hn::BitCast(kOut, value), kOut, reinterpret_cast<uint8_t*>(out + first * 4));
-  }
-}
-
-void from_nvfp4(const std::byte* codes, std::span<const std::byte> bytes, const Fp4Scales& scales,
-                std::byte* out) {
-  for (; !bytes.empty(); bytes = bytes.subspan(std::min<size_t>(kLanes, bytes.size()))) {
-    const size_t count = std::min<size_t>(kLanes, bytes.size());
-    std::array<std::byte, kLanes> few{};
-    if (count < kLanes) std::ranges::copy(bytes, few.begin());
-    const Words own = load_bytes(count < kLanes ? few.data() : bytes.data());
-    std::array<float, kLanes> factors;
-    hn::StoreU(factors_of<kNvfp4Block>(own, scales), kFloats, factors.data());
-    for (size_t block = 0; block < count; ++block, codes += 8, out += 64) {
-      const float factor = factors[block];
-      decode_word(codes, factor, out);
-      decode_word(codes + 4, factor, out + 32);
-    }
-  }
+  const Rule rule{scales, choice, in.encoding == Encoding::kF32};
+  return scales.block() == kNvfp4Block ? encode_lines<kNvfp4Block>(in, rule, out, loss)
+                                       : encode_lines<kMxfp4Block>(in, rule, out, loss);
 }
 
 #endif
@@ -377,17 +366,11 @@ HWY_AFTER_NAMESPACE();
 namespace reloom {
 
 HWY_EXPORT(to_fp4);
-HWY_EXPORT(from_nvfp4);
 
 bool encode_fp4(const SourceLines& in, const Fp4Scales& scales, Fp4Choice choice,
                 const Fp4Planes& out, Loss* loss) {
   require_encodable(in, scales.block());
   return HWY_DYNAMIC_DISPATCH(to_fp4)(in, scales, choice, out, loss);
-}
-
-void decode_nvfp4(const std::byte* codes, std::span<const std::byte> bytes, const Fp4Scales& scales,
-                  std::byte* out) {
-  HWY_DYNAMIC_DISPATCH(from_nvfp4)(codes, bytes, scales, out);
 }
 
 }  // namespace reloom

@@ -58,8 +58,8 @@ void decode_nvfp4(const std::byte* codes, std::span<const std::byte> bytes, cons
 // The rest is what the SIMD kernels share with these.
 
 // The scale bytes that are tried, counted from the nearest. Those from 4 up bring the largest
-// magnitude to 4 and not to 6. All other steps together would lower the error by 0.3%.
-constexpr std::array<std::int32_t, 5> kNvfp4Steps = {-1, 1, 4, 5, 6};
+// magnitude to 4 and not to 6. All other steps together would lower the error by 0.7%.
+constexpr std::array<std::int32_t, 4> kNvfp4Steps = {-1, 1, 4, 5};
 // A larger power of two has no value that the block could use and the nearest lacks.
 constexpr std::array<std::int32_t, 1> kMxfp4Steps = {-1};
 
