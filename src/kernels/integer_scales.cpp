@@ -1,8 +1,9 @@
-// The search for a group's scale. Each lane makes one trial and sums its errors in the values'
-// order, with no fused multiply-add, so that every target picks the same.
+// The search for a group's scale. Each trial has two lanes, for the even and the odd values. They
+// sum its errors in order and with no fused multiply-add, so that every target picks the same.
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "kernels/float_bits.h"
 #include "kernels/integers.h"
@@ -32,7 +33,9 @@ using std::int32_t;
 using std::int64_t;
 
 constexpr int kTrials = ScaleSearch::kTrials;
-constexpr hn::CappedTag<float, kTrials> kTrial;
+constexpr int kTrialLanes = 2 * kTrials;
+using Doubled = std::array<float, kTrialLanes>;
+constexpr hn::CappedTag<float, kTrialLanes> kTrial;
 constexpr hn::RebindToSigned<decltype(kTrial)> kTrialBits;
 constexpr int kAtOnce = hn::MaxLanes(kTrial);
 using Floats = hn::Vec<decltype(kTrial)>;
@@ -40,15 +43,33 @@ using Floats = hn::Vec<decltype(kTrial)>;
 constexpr int64_t kBatch = 16;
 
 HWY_INLINE Floats each(float value) { return hn::Set(kTrial, value); }
-HWY_INLINE Floats lanes_of(const ScaleSearch::Trials& trials, int first) {
+HWY_INLINE Floats lanes_of(const Doubled& trials, int first) {
   return hn::LoadU(kTrial, trials.data() + first);
 }
 
+HWY_INLINE Floats each_pair(const float* values) {
+  std::uint64_t pair = 0;
+  std::memcpy(&pair, values, sizeof pair);
+  return hn::BitCast(kTrial, hn::Set(hn::Repartition<std::uint64_t, decltype(kTrial)>(), pair));
+}
+
+Doubled doubled(const ScaleSearch::Trials& trials) {
+  Doubled lanes;
+  for (int lane = 0; lane < kTrialLanes; ++lane) lanes[lane] = trials[lane / 2];
+  return lanes;
+}
+
+struct DoubledSearch {
+  Doubled above;
+  Doubled below;
+  Doubled handicap;
+};
+
 struct Group {
-  ScaleSearch::Trials scales;
-  ScaleSearch::Trials zeros;
-  ScaleSearch::Trials inverses;
-  ScaleSearch::Trials weights;  // What turns each one's squared steps into the first's.
+  Doubled scales;
+  Doubled zeros;
+  Doubled inverses;
+  Doubled weights;  // What turns each one's squared steps into the first's.
   float low;
   float high;
 };
@@ -104,14 +125,14 @@ class Rounding {
 };
 
 // False if the dtype cannot hold the first scale.
-HWY_INLINE bool set_trials(const ScaleSearch& search, const Rounding& round, Floats lowest,
-                           Floats highest, Group& group) {
+HWY_INLINE bool set_trials(const ScaleSearch& search, const DoubledSearch& trials,
+                           const Rounding& round, Floats lowest, Floats highest, Group& group) {
   const Floats low = each(group.low);
   const Floats high = each(group.high);
   float first = 0;
-  for (int lane = 0; lane < kTrials; lane += kAtOnce) {
-    const Floats above = lanes_of(search.above, lane);
-    const Floats below = lanes_of(search.below, lane);
+  for (int lane = 0; lane < kTrialLanes; lane += kAtOnce) {
+    const Floats above = lanes_of(trials.above, lane);
+    const Floats below = lanes_of(trials.below, lane);
     Floats scale =
         search.asymmetric ? round(high - low) / above : hn::Max(high / above, hn::Neg(low) / below);
     scale = hn::Max(round(scale), each(search.least));
@@ -125,7 +146,7 @@ HWY_INLINE bool set_trials(const ScaleSearch& search, const Rounding& round, Flo
     hn::StoreU(scale, kTrial, &group.scales[lane]);
     hn::StoreU(zero, kTrial, &group.zeros[lane]);
     hn::StoreU(each(1) / scale, kTrial, &group.inverses[lane]);
-    hn::StoreU(ratio * ratio * lanes_of(search.handicap, lane), kTrial, &group.weights[lane]);
+    hn::StoreU(ratio * ratio * lanes_of(trials.handicap, lane), kTrial, &group.weights[lane]);
   }
   return first <= search.most;
 }
@@ -133,35 +154,38 @@ HWY_INLINE bool set_trials(const ScaleSearch& search, const Rounding& round, Flo
 HWY_INLINE int best_trial(const float* values, int64_t count, Floats lowest, Floats highest,
                           const Group& group) {
   auto best = hn::Set(kTrialBits, kF32Magnitude);
-  for (int lane = 0; lane < kTrials; lane += kAtOnce) {
+  for (int lane = 0; lane < kTrialLanes; lane += kAtOnce) {
     const Floats inverse = lanes_of(group.inverses, lane);
     const Floats least = lowest - lanes_of(group.zeros, lane);
     const Floats most = highest - lanes_of(group.zeros, lane);
-    const auto squared_error = [&](int64_t at) HWY_ATTR {
-      const Floats steps = each(values[at]) * inverse;
+    const auto squared_errors = [&](const float* pair) HWY_ATTR {
+      const Floats steps = each_pair(pair) * inverse;
       const Floats error = steps - hn::Min(hn::Max(hn::Round(steps), least), most);
       return error * error;
     };
     static_assert(scalar::kErrorSums == 4);
-    Floats a = hn::Zero(kTrial);
-    Floats b = a;
-    Floats c = a;
-    Floats d = a;
+    Floats first = hn::Zero(kTrial);
+    Floats second = first;
+    const auto add_four = [&](const float* four) HWY_ATTR {
+      first += squared_errors(four);
+      second += squared_errors(four + 2);
+    };
     int64_t at = 0;
-    for (; at + 4 <= count; at += 4) {
-      a += squared_error(at);
-      b += squared_error(at + 1);
-      c += squared_error(at + 2);
-      d += squared_error(at + 3);
+    for (; at + 8 <= count; at += 8) {
+      add_four(values + at);
+      add_four(values + at + 4);
     }
     if (HWY_UNLIKELY(at < count)) {
-      a += squared_error(at);
-      if (at + 1 < count) b += squared_error(at + 1);
-      if (at + 2 < count) c += squared_error(at + 2);
+      std::array<float, 8> padded{};  // Zero has a code.
+      for (int64_t left = at; left < count; ++left) padded[left - at] = values[left];
+      add_four(padded.data());
+      add_four(padded.data() + 4);
     }
+    const Floats sums = first + second;
+    const Floats error = (sums + hn::Reverse2(kTrial, sums)) * lanes_of(group.weights, lane);
     // Its lowest bits say whose error it is.
-    const auto error = hn::BitCast(kTrialBits, ((a + b) + (c + d)) * lanes_of(group.weights, lane));
-    best = hn::Min(best, (error & hn::Set(kTrialBits, -kTrials)) | hn::Iota(kTrialBits, lane));
+    const auto trial = hn::ShiftRight<1>(hn::Iota(kTrialBits, lane));
+    best = hn::Min(best, (hn::BitCast(kTrialBits, error) & hn::Set(kTrialBits, -kTrials)) | trial);
   }
   return hn::GetLane(hn::MinOfLanes(kTrialBits, best)) % kTrials;
 }
@@ -169,6 +193,8 @@ HWY_INLINE int best_trial(const float* values, int64_t count, Floats lowest, Flo
 bool choose_scales(std::span<const float> values, const IntegerRule& rule,
                    const ScaleSearch& search, const GroupScales& out) {
   const Rounding round(search);
+  const DoubledSearch trials{doubled(search.above), doubled(search.below),
+                             doubled(search.handicap)};
   const Floats lowest = each(rule.lowest());
   const Floats highest = each(rule.highest());
   const int64_t size = rule.group;
@@ -181,14 +207,14 @@ bool choose_scales(std::span<const float> values, const IntegerRule& rule,
       if (!find_extremes(from + at * size, size, batch[at])) return false;
     }
     for (int64_t at = 0; at < count; ++at) {
-      if (!set_trials(search, round, lowest, highest, batch[at])) return false;
+      if (!set_trials(search, trials, round, lowest, highest, batch[at])) return false;
     }
     for (int64_t at = 0; at < count; ++at) {
       const Group& group = batch[at];
       const int best =
           search.search ? best_trial(from + at * size, size, lowest, highest, group) : 0;
-      out.scales[first + at] = group.scales[best];
-      out.zeros[first + at] = group.zeros[best];
+      out.scales[first + at] = group.scales[2 * best];
+      out.zeros[first + at] = group.zeros[2 * best];
     }
   }
   return true;

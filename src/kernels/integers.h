@@ -33,7 +33,7 @@ struct GroupScales {
 // The scales that are tried for a group whose values reach from `low` <= 0 to `high` >= 0. The
 // first is llm-compressor's, to the bit.
 struct ScaleSearch {
-  static constexpr int kTrials = 8;
+  static constexpr int kTrials = 4;
   using Trials = std::array<float, kTrials>;
 
   ScaleSearch(const IntegerRule& rule, DType stored, bool has_zeros, bool searches);
@@ -85,7 +85,7 @@ void decode_integers(std::span<const std::byte> codes, const IntegerRule& rule,
 void pack_nibbles(const std::byte* codes, std::span<std::byte> packed);
 void unpack_nibbles(std::span<const std::byte> packed, std::byte* codes);
 
-// A trial's squared errors go to this many sums in turn, which are then added in pairs.
+// A trial's squared errors go to this many sums in turn, and the even ones are added first.
 constexpr int kErrorSums = 4;
 
 }  // namespace scalar

@@ -11,40 +11,33 @@
 namespace reloom {
 namespace {
 
-// How far apart the trials are, in codes. The longer a group, the more its extremes stand out, and
-// the more it pays to clip them. These are the best for Granite's weights.
-float spacing_of(const IntegerRule& rule) {
-  if (rule.bits > 4) return 1;
-  if (rule.group <= 64) return 0.3125F;
-  return rule.group <= 256 ? 0.375F : 1.125F;
+// The steps that each trial takes beyond the highest code, or beyond all codes if asymmetric. The
+// longer a group, the more its extremes stand out, and the more it pays to clip them. These are the
+// best for Granite's weights, where fifty trials would take off only 2% more.
+ScaleSearch::Trials extra_steps(const IntegerRule& rule, bool asymmetric) {
+  using Trials = ScaleSearch::Trials;
+  if (rule.bits > 4) return asymmetric ? Trials{0, -1.25, 1.25, -2.5} : Trials{0.5, 0, 0.75, -0.75};
+  if (rule.group <= 64) return asymmetric ? Trials{0, -0.5, 0.5, 1} : Trials{0.5, 0, 0.25, 0.75};
+  if (rule.group <= 256) return asymmetric ? Trials{0, 0.75, 1.5, 2} : Trials{0.5, 0, 0.75, 1.5};
+  return asymmetric ? Trials{0, 3, 5, 7} : Trials{0.5, 0, 2.5, 4.5};
 }
 
 }  // namespace
 
 ScaleSearch::ScaleSearch(const IntegerRule& rule, DType stored, bool has_zeros, bool searches)
     : asymmetric(has_zeros), search(searches) {
-  // At 8 bits clipping gains little, and a trial wins by where the values happen to fall.
-  constexpr Trials kFine = {0, 0, 0, 1, 2, 3, -1, -2};
-  constexpr Trials kCoarse = {0, 0, 0, 1, 2, 3, 4, 5};
-  constexpr Trials kFineRange = {0, -1, 1, 2, 3, 4, -2, -3};
-  constexpr Trials kCoarseRange = {0, -1, 1, 2, 3, 4, 5, 6};
-  const bool fine = rule.bits > 4;
-  const float spacing = spacing_of(rule);
+  const Trials extra = extra_steps(rule, asymmetric);
   for (int trial = 0; trial < kTrials; ++trial) {
     if (asymmetric) {
-      const float more = spacing * (fine ? kFineRange : kCoarseRange)[trial];
-      above[trial] = rule.highest() - rule.lowest() + more;
-      below[trial] = rule.lowest() - more / 2;
+      above[trial] = rule.highest() - rule.lowest() + extra[trial];
+      below[trial] = rule.lowest() - extra[trial] / 2;
     } else {
-      above[trial] = rule.highest() + spacing * (fine ? kFine : kCoarse)[trial];
-      below[trial] = above[trial] + 1;
+      // The second is the rule of quantization-aware training, whose values it finds again. The
+      // rest use the one more code that negative values have.
+      above[trial] = rule.highest() + extra[trial];
+      below[trial] = above[trial] + (trial < 2 ? 0.F : 1.F);
     }
     handicap[trial] = trial == 0 ? 1 : 1 + 0x1p-10F;
-  }
-  if (!asymmetric) {
-    above[0] = below[0] = rule.highest() + 0.5F;
-    // As quantization-aware training has it, so that its values are found again.
-    below[1] = rule.highest();
   }
   least = std::numeric_limits<float>::min();
   most = std::numeric_limits<float>::max();
@@ -83,7 +76,7 @@ float error_of(std::span<const float> values, float inverse, float lowest, float
     const float error = steps - std::clamp(std::nearbyint(steps), lowest, highest);
     sums[at % kErrorSums] += error * error;
   }
-  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  return (sums[0] + sums[2]) + (sums[1] + sums[3]);
 }
 
 }  // namespace
