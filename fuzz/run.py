@@ -49,6 +49,24 @@ LARGE_FAMILY = {
     "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
 }
 
+COMPRESSED_TENSORS = {
+    "quant_method": "compressed-tensors",
+    "quantization_status": "compressed",
+    "format": "mixed-precision",
+    "sparsity_config": {"format": "dense", "sparsity_structure": "unstructured"},
+    "config_groups": {
+        "group_0": {
+            "targets": ["re:.*experts.*"],
+            "weights": {"num_bits": 4, "group_size": 32, "symmetric": False, "actorder": "group"},
+        },
+        "group_1": {
+            "targets": ["Linear"],
+            "format": "float-quantized",
+            "weights": {"type": "float", "strategy": "block", "block_structure": "128x128"},
+        },
+    },
+}
+
 
 def safetensors_seeds() -> Iterator[bytes]:
     origins = json.dumps({name: {"saved_offsets": [2, 0]} for name in ("w", "w_scale_inv")})
@@ -104,6 +122,7 @@ def config_seeds() -> Iterator[bytes]:
     for family in ("deepseek_v3", "kimi_k2", "glm4_moe", "mixtral", "llama", "qwen2", "qwen3"):
         heads = {"num_key_value_heads": qwen["num_attention_heads"]}
         yield json.dumps(qwen | LARGE_FAMILY | heads | {"model_type": family}).encode()
+    yield json.dumps(qwen | {"quantization_config": COMPRESSED_TENSORS}).encode()
     yield json.dumps(ADAPTER).encode()
 
 

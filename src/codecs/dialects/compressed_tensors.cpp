@@ -143,13 +143,11 @@ class CompressedTensors final : public Dialect {
     if (!found) return {};
     const auto targets = std::make_shared<const Targets>(std::move(*found));
     const std::vector<Weights>& all = targets->weights();
-    // With one, the planes show which tensors it holds, under whatever names.
-    if (all.size() == 1) return {codec_for(all.front(), {})};
     std::vector<CodecPtr> declared;
     declared.reserve(all.size());
     for (size_t place = 0; place < all.size(); ++place) {
       declared.push_back(codec_for(all[place], {}, [targets, place](std::string_view tensor) {
-        return targets->weights_of(tensor.substr(0, tensor.rfind('.'))).value_or(place) == place;
+        return targets->gives(tensor, place);
       }));
     }
     return declared;

@@ -276,6 +276,13 @@ std::optional<size_t> Targets::weights_of(std::string_view module) const {
   return by_class == names_.end() ? std::nullopt : std::optional(by_class->second);
 }
 
+bool Targets::gives(std::string_view tensor, size_t place) const {
+  // These may have the dtype of unpacked codes.
+  if (tensor.ends_with("_zero_point") || tensor.ends_with("weight_scale")) return false;
+  return weights_.size() == 1 ||
+         weights_of(tensor.substr(0, tensor.rfind('.'))).value_or(place) == place;
+}
+
 Json write_group(const Weights& weights) {
   const bool narrow = weights.kind == Kind::kNvfp4 || weights.kind == Kind::kMxfp4;
   Json arguments = weights.kind == Kind::kInteger

@@ -42,10 +42,12 @@ class Targets {
 
   // Each once, however many groups have it.
   [[nodiscard]] const std::vector<Weights>& weights() const { return weights_; }
-  // A place in weights(). Empty if no target names the module, as when a loader renames it.
-  [[nodiscard]] std::optional<size_t> weights_of(std::string_view module) const;
+  // Whether the tensor may be held in weights()[place]. Where no target names its module, as when a
+  // loader renames it, that is left to its planes.
+  [[nodiscard]] bool gives(std::string_view tensor, size_t place) const;
 
  private:
+  [[nodiscard]] std::optional<size_t> weights_of(std::string_view module) const;
   void add(const Json& targets, const Weights& weights);
   [[nodiscard]] std::optional<size_t> by_name(const std::string& module) const;
 
