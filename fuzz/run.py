@@ -5,6 +5,7 @@ The seeds come from the tests' fixtures. What a run learns is kept in BUILD/fuzz
 
 import io
 import json
+import math
 import os
 import struct
 import subprocess
@@ -68,7 +69,59 @@ COMPRESSED_TENSORS = {
 }
 
 
+def safetensors_file(tensors: dict[str, tuple[str, list[int], bytes]]) -> bytes:
+    header, body = {}, b""
+    for name, (dtype, shape, data) in tensors.items():
+        offsets = [len(body), len(body) + len(data)]
+        header[f"m.{name}"] = {"dtype": dtype, "shape": shape, "data_offsets": offsets}
+        body += data
+    text = json.dumps(header).encode()
+    return struct.pack("<Q", len(text)) + text + body
+
+
+def quantized_seeds() -> Iterator[bytes]:
+    """A matrix of 32 x 32, or one with four times the columns, in the planes of each dialect."""
+
+    def zeros(dtype: str, *shape: int) -> tuple[str, list[int], bytes]:
+        size = {"I32": 4, "F32": 4, "F16": 2, "BF16": 2}.get(dtype, 1)
+        return dtype, list(shape), bytes(size * math.prod(shape))
+
+    for bits in (2, 3, 4):
+        groups = {"scales": zeros("F16", 2, 32), "qzeros": zeros("I32", 2, bits)}
+        gptq = groups | {"qweight": zeros("I32", bits, 32)}
+        yield safetensors_file(gptq)
+        yield safetensors_file(gptq | {"g_idx": zeros("I32", 32)})
+    yield safetensors_file(groups | {"qweight": zeros("I32", 32, 4)})
+
+    magnitudes = (0, 0.0625, 8, 12, 4, 6, 2, 3)
+    table = struct.pack("<16f", *(sign * each / 12 for sign in (1, -1) for each in magnitudes))
+    state = {"quant_type": "fp4", "blocksize": 64, "shape": [32, 32]}
+    nested = {"nested_blocksize": 256, "nested_dtype": "float32", "nested_offset": 0.5}
+    outer = {"weight.nested_absmax": zeros("F32", 1), "weight.nested_quant_map": zeros("F32", 256)}
+    for stated, scales, more in ((state, "F32", {}), (state | nested, "U8", outer)):
+        text = json.dumps(stated).encode()
+        planes = {"weight": zeros("U8", 512, 1), "weight.absmax": zeros(scales, 16)}
+        planes["weight.quant_map"] = ("F32", [16], table)
+        planes["weight.quant_state.bitsandbytes__fp4"] = ("U8", [len(text)], text)
+        yield safetensors_file(planes | more)
+
+    shape = {"weight_shape": ("I64", [2], struct.pack("<2q", 32, 128))}
+    one = ("F32", [1], struct.pack("<f", 1))
+    pairs, small = zeros("U8", 32, 16), {"weight_scale": zeros("F8_E4M3", 32, 2)}
+    for planes in (
+        shape | {"weight_packed": zeros("I32", 32, 16), "weight_scale": zeros("BF16", 32, 1)},
+        small | {"weight_packed": pairs, "weight_global_scale": one},
+        small | {"weight": pairs, "weight_scale_2": ("F32", [], one[2])},
+        {"weight_packed": pairs, "weight_scale": zeros("U8", 32, 1)},
+        {"weight": zeros("F8_E4M3", 32, 32), "weight_scale": zeros("BF16", 32, 1)},
+        {"weight": zeros("I8", 32, 16), "scale": zeros("F8_E8M0", 32, 1)},
+        {"weight_blocks": zeros("U8", 32, 1, 16), "weight_scales": zeros("U8", 32, 1)},
+    ):
+        yield safetensors_file(planes)
+
+
 def safetensors_seeds() -> Iterator[bytes]:
+    yield from quantized_seeds()
     origins = json.dumps({name: {"saved_offsets": [2, 0]} for name in ("w", "w_scale_inv")})
     header = {
         "__metadata__": {"format": "pt", "DCP_SHARDING_INFO": origins},
@@ -123,6 +176,13 @@ def config_seeds() -> Iterator[bytes]:
         heads = {"num_key_value_heads": qwen["num_attention_heads"]}
         yield json.dumps(qwen | LARGE_FAMILY | heads | {"model_type": family}).encode()
     yield json.dumps(qwen | {"quantization_config": COMPRESSED_TENSORS}).encode()
+    for settings in (
+        {"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*": {"bits": 8, "group_size": -1}}},
+        {"quant_method": "awq", "bits": 4, "version": "gemm"},
+        {"quant_method": "auto-round", "bits": 2, "packing_format": "auto_round"},
+        {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
+    ):
+        yield json.dumps(qwen | {"quantization_config": settings}).encode()
     yield json.dumps(ADAPTER).encode()
 
 

@@ -2,13 +2,16 @@
 #include "containers/safetensors.h"
 
 #include <array>
+#include <vector>
 
 #include "base/json.h"
 #include "codecs/registry.h"
 #include "containers/bytes.h"
 #include "harness.h"
+#include "layouts/carried.h"
+#include "models/carried.h"
 #include "source/coded_tensor.h"
-#include "source/decoded_blob.h"
+#include "source/flat.h"
 
 namespace reloom::fuzz {
 namespace {
@@ -22,23 +25,39 @@ void read_ends(const Container& tensors) {
   }
 }
 
-void decode_ends(const Container& tensors) {
-  const std::vector<CodecPtr> declared = declared_codecs(parse_json(
-      R"({"quantization_config": {"quant_method": "fp8", "weight_block_size": [2, 2]}})"));
-  for (const auto& [name, codes] : tensors) {
-    const StoredTensor tensor{name, codes.shape, {}, find_codec(declared, tensors, name)};
-    if (!tensor.codec) continue;
-    tensor.check_codec();
-    std::vector<DecodedBlob::StoredPlane> planes;
-    for (const std::string& key : tensor.keys()) {
-      const auto found = tensors.find(key);
-      if (found == tensors.end()) return;
-      const Grid grid = check_plane(tensor, planes.size(), *found);
-      const Chunk& chunk = found->second.chunks.front();
-      planes.push_back({chunk.blob, chunk.offset, found->second.dtype, grid});
+// Every dialect's usual ones, and forms that those leave out.
+const std::vector<CodecPtr>& codecs_to_try() {
+  static const std::vector<CodecPtr> all = [] {
+    std::vector<CodecPtr> made(codecs().begin(), codecs().end());
+    for (const Json& settings : parse_json(R"([
+        {"quant_method": "fp8", "weight_block_size": [2, 2]},
+        {"quant_method": "gptq", "bits": 4, "group_size": 16,
+         "dynamic": {"a": {"bits": 2}, "b": {"bits": 3}, "c": {"bits": 8, "group_size": -1}}},
+        {"quant_method": "awq", "group_size": 16},
+        {"load_in_4bit": true, "bnb_4bit_quant_type": "fp4"}])")) {
+      const auto declared = declared_codecs({{"quantization_config", settings}});
+      made.insert(made.end(), declared.begin(), declared.end());
     }
-    const DecodedBlob blob(tensor.codec, tensor.shape, planes);
-    (void)blob.read_string(0, std::min<int64_t>(blob.size(), 64));
+    return made;
+  }();
+  return all;
+}
+
+void decode_ends(const CodecPtr& codec, const Container& tensors, const std::string& name) {
+  const auto model =
+      carried_model({{"model_type", "fuzz"}}, {{name, values_shape(*codec, tensors, name)}});
+  Layout layout = carried_layout(*model);
+  layout.front().codec = codec;
+  Container planes;
+  for (const std::string& key : layout.front().keys()) planes.insert(*tensors.find(key));
+  const Source source(model, std::move(layout), std::move(planes));
+  CheckedReader reader(source);
+  Worker worker{Gatherer(reader)};
+  std::array<float, 300> values{};
+  const int64_t count = std::min((*model)[0].values(), std::ssize(values));
+  for (const int64_t first : {int64_t{0}, (*model)[0].values() - count}) {
+    gather_flat(worker, *model, 0, {first, count}, DType::kF32,
+                reinterpret_cast<std::byte*>(values.data()));
   }
 }
 
@@ -48,7 +67,12 @@ void try_file(const std::string& bytes) {
   tolerate([&] {
     const Container tensors = read_safetensors_files(paths);
     read_ends(tensors);
-    decode_ends(tensors);
+    for (const CodecPtr& codec : codecs_to_try()) {
+      for (const auto& entry : tensors) {
+        const auto name = codec->tensor_with_codes(entry.first);
+        if (name) tolerate([&] { decode_ends(codec, tensors, *name); });
+      }
+    }
   });
 }
 

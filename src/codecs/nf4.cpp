@@ -38,7 +38,7 @@ constexpr Table kFp4Table = [] {
   Table table = {0, 0.0625F, 8, 12, 4, 6, 2, 3};
   for (size_t code = 0; code < 8; ++code) {
     table[code] /= 12;
-    table[code + 8] = 0 - table[code];
+    table[code + 8] = -table[code];
   }
   return table;
 }();
