@@ -134,6 +134,49 @@ def test_matrices_larger_than_a_window(tmp_path, form):
     assert_same_bits(*(dict(each.tensors("hooked", dtype="bf16")) for each in (weights, twin)))
 
 
+@pytest.mark.parametrize(
+    ("form", "file", "settings"),
+    [
+        ("gptq", "quantize_config.json", {"bits": 4, "group_size": 32, "desc_act": False}),
+        ("awq", "quant_config.json", {"w_bit": 4, "q_group_size": 32, "version": "GEMM"}),
+    ],
+)
+def test_settings_in_a_file_of_their_own(coded, form, file, settings):
+    source, exact = coded(form)
+    edit_config(source, remove=["quantization_config"])
+    (source / file).write_text(json.dumps(settings))
+    assert_same_bits(decoded(source), exact)
+
+
+def test_autogptqs_biases_of_zeros(coded):
+    source, exact = coded("gptq")
+    folders.edit_tensors(source, {UP + "bias": torch.zeros(224).half()})
+    assert_same_bits(decoded(source), exact)
+    folders.edit_tensors(source, {UP + "bias": torch.ones(224).half()})
+    with pytest.raises(reloom.Error, match=r"up_proj\.bias"):
+        reloom.open(source)
+
+
+@pytest.mark.parametrize("form", KINDS)
+def test_planes_in_a_file_of_torchs(coded, tmp_path, form):
+    source, exact = coded(form)
+    stored = read_tensors(source)
+    for file in source.glob("model*.safetensors*"):
+        file.unlink()
+    strided = {name: t.T.contiguous().T for name, t in stored.items() if name.endswith("scales")}
+    torch.save(stored | strided, source / "pytorch_model.bin")
+    assert_same_bits(decoded(source), exact)
+    assert_same_bits(reloom.convert(source, tmp_path / "copy", "hf", fsync=False).path, stored)
+
+
+@pytest.mark.parametrize("form", [*KINDS, "auto-round-3"])
+def test_a_model_with_no_family(coded, tmp_path, form):
+    source, exact = coded(form)
+    edit_config(source, model_type="unheard_of")
+    assert_same_bits(decoded(source), exact)
+    assert_same_bits(reloom.convert(source, tmp_path / "copy", "hf", fsync=False).path, source)
+
+
 def test_modules_with_settings_of_their_own(plain, tmp_path):
     dynamic = {
         r"-:.*\.o_proj": {},
@@ -222,6 +265,14 @@ def test_damaged_planes_are_named(run, coded, tmp_path, form, key, change, words
     folders.edit_tensors(source, {key: change and change(read_tensors(source)[key])})
     command = ("convert", source, tmp_path / "out", "--to", "megatron")
     folders.assert_refused(run, tmp_path, *command, naming=words)
+
+
+def test_mxfp4s_scale_for_nan_is_named(run, fixtures, tmp_path):
+    source = folders.copy(fixtures / "hf/gpt-oss-mxfp4", tmp_path / "packed")
+    key = "model.layers.0.mlp.experts.gate_up_proj_scales"
+    folders.edit_tensors(source, {key: with_value(-1, 255)(read_tensors(source)[key])})
+    command = ("convert", source, tmp_path / "out", "--to", "megatron")
+    folders.assert_refused(run, tmp_path, *command, naming=[key, "NaN"])
 
 
 def test_verify_finds_a_scale_that_is_not_finite(coded):
