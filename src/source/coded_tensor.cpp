@@ -28,11 +28,11 @@ std::pair<int, int> fit_of(const Codec& codec, const Container& container,
   return {found, found - static_cast<int>(codec.planes.size())};
 }
 
-// Codes may pose as floats under the tensor's own name, and then only their other planes tell.
+// Flat codes have the tensor's own name, any shape and almost any dtype, so only their other planes
+// tell.
 bool has_codes(const Codec& codec, const Container& container, std::string_view tensor) {
   if (codec.needs_rows || !has_plane(codec, 0, container, tensor)) return false;
-  return !is_weight_dtype(container.find(codec.plane_name(0, tensor))->second.dtype) ||
-         fit_of(codec, container, tensor).first > 1;
+  return !codec.planes.front().flat || fit_of(codec, container, tensor).first > 1;
 }
 
 std::string file_of(const ContainerTensor& tensor) {

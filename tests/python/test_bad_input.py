@@ -134,8 +134,8 @@ def test_an_unknown_family_cannot_go_to_megatron(refused, qwen):
 
 
 def test_an_unknown_quantization_cannot_go_to_megatron(refused, qwen):
-    edit_config(qwen, quantization_config={"quant_method": "gptq", "bits": 4})
-    refused(qwen, "gptq", layouts=["megatron"])
+    edit_config(qwen, quantization_config={"quant_method": "hqq", "bits": 4})
+    refused(qwen, "hqq", layouts=["megatron"])
 
 
 def test_a_family_that_the_layout_cannot_hold(refused, qwen):

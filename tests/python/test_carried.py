@@ -265,8 +265,8 @@ def test_an_unknown_quantization_moves_as_bytes(run, refuses, tmp_path, out, met
 @pytest.mark.parametrize(
     "settings",
     [
-        {"quant_method": "awq", "bits": 4},
-        {"quant_method": "fp8", "activation_scheme": "static"},
+        {"quant_method": "awq", "bits": 4, "version": "gemv"},
+        {"quant_method": "fp8", "fmt": "e5m2"},
         {"quant_method": "mxfp4"},
         None,
     ],
@@ -280,7 +280,7 @@ def test_a_family_in_a_quantization_that_cannot_be_decoded(run, refuses, tmp_pat
     if settings:
         edit_config(source, quantization_config=settings)
     else:
-        (source / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+        (source / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
     assert "cannot decode" in run("inspect", source).stdout
     refuses(source, "--to", "megatron", naming=["carried"])
     run("convert", source, out, *SMALL)
