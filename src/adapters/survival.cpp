@@ -42,7 +42,7 @@ std::optional<double> require_survival(const Checkpoint& checkpoint, const Round
 
 bool names_rounding(const Target& target) {
   // "none" leaves the dtype open.
-  return target.dtype != "keep" || (!target.quant.empty() && target.quant != "none");
+  return target.like || target.dtype != "keep" || (!target.quant.empty() && target.quant != "none");
 }
 
 std::optional<std::string> check_survival(const Checkpoint& checkpoint, const Target& target,

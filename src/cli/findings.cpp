@@ -134,7 +134,8 @@ Json logits_json(const LogitsReport& logits) {
 bool is_fault_of_arrangement(const Finding& finding) {
   constexpr std::array kCauses = {
       cause::kTransposed,   cause::kGateUpSwapped, cause::kGateUpInterleave, cause::kQkvOrder,
-      cause::kSectionOrder, cause::kNormOffByOne,  cause::kExpertsPermuted,  cause::kNibbleOrder};
+      cause::kSectionOrder, cause::kNormOffByOne,  cause::kExpertsPermuted,  cause::kNibbleOrder,
+      cause::kPackingOrder, cause::kScaleInverted};
   return std::ranges::find(kCauses, finding.cause) != kCauses.end();
 }
 

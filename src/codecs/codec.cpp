@@ -77,8 +77,6 @@ CodecPtr Codec::bound_to(const Dims& /*values*/, std::span<const HeldPlane> /*he
   return nullptr;
 }
 
-Codec::Evidence Codec::weigh(const Corners& /*corners*/) const { return Evidence::kAgainst; }
-
 std::vector<std::uint8_t> Codec::likely_bytes(size_t /*plane*/, double /*deviation*/) const {
   return {};
 }

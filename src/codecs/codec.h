@@ -70,25 +70,9 @@ struct Scaling {
   Given given = Given::kNone;
 };
 
-// The first rows and columns of one matrix of two models, and figures for all of it.
-struct Corners {
-  static constexpr Block kSize = {16, 32};
-
-  std::array<std::vector<float>, 2> values;  // By side, row-major.
-  int64_t columns = 0;                       // Of the matrix.
-  bool per_expert = false;
-  bool differs = false;
-  double correlation = 1;
-  double lowest_correlation = 1;  // Of any part.
-  double deviation = 0;           // Of the first side, if they differ.
-};
-
 // One way to quantize a tensor, with its settings. It never changes, and any thread may use it.
 class Codec : public CodecTraits {
  public:
-  // Whether one side of some Corners is the other, quantized.
-  enum class Evidence : std::uint8_t { kAgainst, kNone, kFor };
-
   Codec(CodecTraits traits, Naming naming);
   Codec(const Codec&) = delete;
   Codec& operator=(const Codec&) = delete;
@@ -119,8 +103,6 @@ class Codec : public CodecTraits {
   [[nodiscard]] virtual CodecPtr bound_to(const Dims& values,
                                           std::span<const HeldPlane> held) const;
 
-  // For `verify`, which otherwise reports the values as changed.
-  [[nodiscard]] virtual Evidence weigh(const Corners& corners) const;
   // For `sample`, in a codec that needs rows: the bytes to draw a plane's from. Empty: any.
   [[nodiscard]] virtual std::vector<std::uint8_t> likely_bytes(size_t plane,
                                                                double deviation) const;

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <set>
 #include <utility>
 
 #include "codecs/fp8_scales.h"
@@ -14,29 +13,6 @@ namespace {
 
 constexpr size_t kCodes = 0;
 constexpr size_t kScales = 1;
-// Quantizing leaves about 0.9996.
-constexpr double kLeastCorrelation = 0.999;
-
-// E4M3 rounds by a sixteenth at most, and bf16 may have rounded the product again. Its smallest
-// codes are evenly spaced, and even in a block with an outlier far closer than the matrix's
-// deviation.
-bool is_within_rounding(const Corners& corners) {
-  return std::ranges::equal(corners.values[0], corners.values[1], [&](float a, float b) {
-    const double size = std::max(std::abs(a), std::abs(b));
-    return std::abs(a - b) <= size * (1.0 / 16 + 1.0 / 128) + corners.deviation / 256;
-  });
-}
-
-// Whether one side has no more magnitudes than one block of E4M3 can, and the other far more.
-bool shows_grid(const Corners& corners) {
-  constexpr size_t kMagnitudes = 127;
-  std::array<std::set<float>, 2> magnitudes;
-  for (size_t side = 0; side < 2; ++side) {
-    for (const float value : corners.values[side]) magnitudes[side].insert(std::abs(value));
-  }
-  const auto [few, many] = std::minmax({magnitudes[0].size(), magnitudes[1].size()});
-  return few <= kMagnitudes && 2 * few <= many;
-}
 
 CodecTraits traits_of(const Fp8Form& form) {
   const bool whole = form.block == kWholeMatrix;
@@ -142,13 +118,6 @@ class Fp8 final : public Codec {
       return true;
     }
     return has(2) || has(1) || has(0);
-  }
-
-  [[nodiscard]] Evidence weigh(const Corners& corners) const override {
-    const bool near = corners.correlation >= kLeastCorrelation &&
-                      (!corners.differs || is_within_rounding(corners));
-    if (!near) return Evidence::kAgainst;
-    return shows_grid(corners) ? Evidence::kFor : Evidence::kNone;
   }
 
  private:

@@ -11,41 +11,6 @@
 namespace reloom {
 namespace {
 
-// Quantizing leaves about 0.99.
-constexpr double kLeastCorrelation = 0.95;
-
-bool is_nearest_code(double rounded, double exact) {
-  constexpr std::array kMagnitudes = {0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0};
-  const auto closer = [&](double code) {
-    return std::abs(code - std::abs(exact)) < std::abs(rounded - exact);
-  };
-  return std::ranges::count(kMagnitudes, std::abs(rounded)) == 1 &&
-         std::ranges::none_of(kMagnitudes, closer);
-}
-
-// Under any encoder's rules for scales and ties. Both are whole blocks.
-bool is_mxfp4_of(std::span<const float> rounded, std::span<const float> exact) {
-  constexpr auto kBlock = static_cast<size_t>(kMxfp4Block);
-  for (size_t first = 0; first < exact.size(); first += kBlock) {
-    float largest = 0;
-    for (const float value : exact.subspan(first, kBlock))
-      largest = std::max(largest, std::abs(value));
-    const auto fits = [&](int exponent) {
-      for (size_t i = first; i < first + kBlock; ++i) {
-        if (!is_nearest_code(std::ldexp(double{rounded[i]}, -exponent),
-                             std::ldexp(double{exact[i]}, -exponent))) {
-          return false;
-        }
-      }
-      return true;
-    };
-    // Encoders round the scale down or up.
-    const int lower = largest == 0 ? 0 : std::ilogb(largest) - 2;
-    if (!fits(lower) && !fits(lower + 1)) return false;
-  }
-  return true;
-}
-
 class Mxfp4 final : public Codec {
  public:
   Mxfp4(const Mxfp4Form& form, Naming naming)
@@ -92,15 +57,6 @@ class Mxfp4 final : public Codec {
       shape.back() *= kMxfp4BlockBytes;
     }
     return shape;
-  }
-
-  [[nodiscard]] Evidence weigh(const Corners& corners) const override {
-    static_assert(Corners::kSize.columns % kMxfp4Block == 0);
-    const auto& [a, b] = corners.values;
-    const bool fits = corners.per_expert && corners.columns % kMxfp4Block == 0 &&
-                      corners.lowest_correlation >= kLeastCorrelation && a != b &&
-                      (is_mxfp4_of(a, b) || is_mxfp4_of(b, a));
-    return fits ? Evidence::kFor : Evidence::kAgainst;
   }
 
   // Any codes, under the three powers of two that bring them near the deviation.

@@ -28,6 +28,8 @@ void require_released_names(const Source& source, const fs::path& folder, std::s
   const Model& model = source.model();
   std::set<std::pair<std::string, bool>> released;  // With whether it is transposed.
   for (const ExpertForm form : {ExpertForm::kSaved, ExpertForm::kPacked, ExpertForm::kApart}) {
+    // A family with packed experts has them apart only as llm-compressor leaves them.
+    if (form == ExpertForm::kApart && packed_codec(model.family(kSyncing))) continue;
     for (const StoredTensor& tensor : hf_layout(model, {form})) {
       released.emplace(tensor.name, tensor.pieces.front().transposed());
     }
@@ -126,7 +128,7 @@ void Offer::take_stored_codec(const Source& source) {
     const CodecPtr& codec = source.storage(index).origin.codec;
     if (!codec) {
       has_plain_experts |= is_expert;
-    } else if (is_expert && packed && codec->decodes_like(*packed)) {
+    } else if (is_expert && packed && codec->dialect == packed->dialect) {
       codec_ = packed;
     } else {
       fail("{} cannot be synced; {}, for a server of unquantized ones", codec->label,
@@ -218,7 +220,7 @@ void Offer::require_served(Json config, const std::string& model_type, std::stri
          join(differences, ", "));
   }
   if (method == quantization()) return;
-  if (method == "mxfp4") {
+  if (const CodecPtr packed = packed_codec(ours); packed && method == packed->name) {
     fail(
         "it serves MXFP4 experts, and would drop unquantized ones while reporting success. Launch "
         "it on a bf16 copy: reloom convert MODEL COPY --to hf --dtype bf16. Or quantize what is "

@@ -78,7 +78,8 @@ Projector::Job Projector::plan(const Product& product) {
 
   // A few rows of a transposed matrix lie all over it, so it is read whole if memory allows.
   const int64_t share = team_.runner().memory() / static_cast<int64_t>(team_.size());
-  int64_t slab_bytes = storage.transposed ? share - Gatherer::kScratch : kSlabBytes;
+  const bool turned = storage.transposed || storage.column_major;
+  int64_t slab_bytes = turned ? share - Gatherer::kScratch : kSlabBytes;
   const auto fragments = source_.fragments(job.ways.front().parameter, product.expert);
   if (!fragments.empty() && in_place(*fragments.front().values)) {
     slab_bytes = std::min(slab_bytes, 4 * kSlabBytes);

@@ -132,7 +132,8 @@ std::shared_ptr<const Source> viewed_source(CheckedReader& reader, std::vector<P
         layout.emplace_back(carried_tensor(*model, index, form.name + " (reshaped)"));
     container.emplace(tensor.name, reshaped(source, pool, own, tensor.shape));
   }
-  return std::make_shared<Source>(model, std::move(layout), std::move(container));
+  return std::make_shared<Source>(model, std::move(layout), std::move(container),
+                                  source.is_tolerant());
 }
 
 std::shared_ptr<const Source> with_values_of(const Source& source, CheckedReader& view,

@@ -14,6 +14,14 @@ constexpr std::string_view kSectionOrder = "section_order";
 constexpr std::string_view kNormOffByOne = "norm_off_by_one";
 constexpr std::string_view kExpertsPermuted = "experts_permuted";
 constexpr std::string_view kNibbleOrder = "nibble_order";
+constexpr std::string_view kPackingOrder = "packing_order";
+
+// Faults of quantized tensors. Repair undoes those that lost nothing.
+constexpr std::string_view kScaleLost = "scale_lost";
+constexpr std::string_view kScaleInverted = "scale_inverted";
+constexpr std::string_view kScalesUnshared = "scales_unshared";
+constexpr std::string_view kBadScale = "bad_scale";
+constexpr std::string_view kZeroPoint = "zero_point";
 
 constexpr std::string_view kScaled = "scaled";
 constexpr std::string_view kRounded = "rounded";

@@ -10,6 +10,7 @@
 #include "verify/likeness.h"
 #include "verify/pairing.h"
 #include "verify/quantized.h"
+#include "verify/scales.h"
 
 namespace reloom {
 namespace {
@@ -34,6 +35,8 @@ class Diagnoser {
         runner_(runner),
         model_(first.source().model()),
         differences_(model_.parameters().size()),
+        quantizing_(model_.parameters().size()),
+        miscoded_(model_.parameters().size()),
         overwritten_(model_.parameters().size()) {
     diagnosis_.matches.resize(model_.parameters().size());
   }
@@ -52,6 +55,7 @@ class Diagnoser {
     for (size_t pair = 0; pair < pairs.size(); ++pair) {
       differences_[pairs[pair].first] = &differences[pair];
     }
+    look_into_encodings(pairs, differences);
     match(plan_jobs(search));
     look_for_copies(pairs);
     const auto unlike = find_unlike(
@@ -62,6 +66,7 @@ class Diagnoser {
       runner_.poll();
       explain(pairs[pair], differences[pair], unlike[pair]);
     }
+    add_scales();
     return std::move(diagnosis_);
   }
 
@@ -72,6 +77,53 @@ class Diagnoser {
 
   void add_all(std::span<const Finding> findings) {
     diagnosis_.findings.insert(diagnosis_.findings.end(), findings.begin(), findings.end());
+  }
+
+  void look_into_encodings(std::span<const ParameterPair> pairs,
+                           std::span<const Difference> differences) {
+    std::vector<Quantizing> found = find_quantizing(first_, second_, pairs, differences, runner_);
+    std::vector<size_t> suspects;
+    for (size_t pair = 0; pair < pairs.size(); ++pair) {
+      const size_t index = pairs[pair].first;
+      quantizing_[index] = std::move(found[pair]);
+      if (model_[index].is_matrix() && is_unexplained(index)) suspects.push_back(pair);
+    }
+    diagnosis_.miscodings = find_miscodings(first_, second_, pairs, suspects, runner_);
+    for (const Miscoding& miscoding : diagnosis_.miscodings) {
+      miscoded_[pairs[miscoding.pair].first].push_back(miscoding.finding);
+    }
+  }
+
+  [[nodiscard]] bool is_named(size_t parameter) const {
+    return quantizing_[parameter].explains || !miscoded_[parameter].empty();
+  }
+
+  [[nodiscard]] bool is_unexplained(size_t parameter) const {
+    const Difference& difference = *differences_[parameter];
+    return difference.count != 0 && !difference.rounded_to && !is_named(parameter);
+  }
+
+  // What each side's scales show alone. A faithful copy is not blamed for unshared ones.
+  void add_scales() {
+    std::vector<Finding>& findings = diagnosis_.findings;
+    const std::array found = {check_scales(first_, runner_), check_scales(second_, runner_)};
+    for (size_t side = 0; side < 2; ++side) {
+      std::erase_if(findings,
+                    [&](const Finding& each) { return is_explained_by(found[side], each); });
+      for (const Finding& finding : found[side]) {
+        const auto is_same = [&](const Finding& other) {
+          return other.parameter == finding.parameter && other.cause == finding.cause;
+        };
+        const bool shared = std::ranges::any_of(found[1 - side], is_same);
+        if (std::ranges::any_of(findings, is_same) ||
+            (shared && finding.cause == cause::kScalesUnshared)) {
+          continue;
+        }
+        add(finding.parameter, finding.cause,
+            fmt::format("in {}, {}", shared ? "both" : fmt::format("the {}", kSides[side]),
+                        finding.detail));
+      }
+    }
   }
 
   // A vector with a value for each of its rows: a router's correction, or a bias.
@@ -85,9 +137,7 @@ class Diagnoser {
 
   [[nodiscard]] std::vector<MatchJob> plan_jobs(Search search) const {
     const auto held = [&](size_t index) { return differences_[index] != nullptr; };
-    const auto unexplained = [&](size_t index) {
-      return differences_[index]->count != 0 && !differences_[index]->rounded_to;
-    };
+    const auto unexplained = [&](size_t index) { return is_unexplained(index); };
     const auto far = [&](size_t index) {
       // A few rows of a router can trade places and leave it close.
       return unexplained(index) &&
@@ -120,6 +170,8 @@ class Diagnoser {
     runner_.for_each(jobs.size(), count, [&](size_t index, size_t worker) {
       for (ParameterMatch& found : match_parameters(jobs[index], first_.source(), second_.source(),
                                                     firsts[worker], seconds[worker])) {
+        // It was only searched for its partner's sake.
+        if (is_named(found.parameter)) continue;
         diagnosis_.matches[found.parameter] = std::move(found);
       }
     });
@@ -152,7 +204,7 @@ class Diagnoser {
   }
 
   [[nodiscard]] bool is_explained(const ParameterPair& pair, int64_t expert) const {
-    if (is_overwritten(pair.first)) return true;
+    if (is_overwritten(pair.first) || is_named(pair.first)) return true;
     const std::optional<ParameterMatch>& found = diagnosis_.matches[pair.first];
     if (!found) return false;
     const Match& match = found->experts[static_cast<size_t>(expert)];
@@ -175,9 +227,11 @@ class Diagnoser {
                       copies.describe()));
     }
     const size_t before = diagnosis_.findings.size();
+    if (!miscoded_[pair.first].empty()) return add_all(miscoded_[pair.first]);
     explain_each_side(pair, difference);
     if (difference.count == 0) return;
     const std::optional<ParameterMatch>& found = diagnosis_.matches[pair.first];
+    const Quantizing& quantizing = quantizing_[pair.first];
     if (found) {
       explain_arrangement(parameter, *found);
       explain_scale(parameter, *found);
@@ -197,12 +251,14 @@ class Diagnoser {
       add(name, cause::kUnrelated, detail + "; training never changes such a table");
     } else if (difference.rounded_to) {
       add(name, cause::kRounded, fmt::format("to {}; {}", name_of(*difference.rounded_to), detail));
-    } else if (const auto encoding =
-                   find_quantization(first_, second_, pair, difference, runner_)) {
-      add(name, cause::kRounded, fmt::format("to {}; {}", *encoding, detail));
+    } else if (quantizing.explains) {
+      add(name, cause::kRounded, fmt::format("{}; {}", quantizing.detail, detail));
       diagnosis_.quantized = true;
+      diagnosis_.coarse |= quantizing.bits < 8 && !parameter.per_expert;
     } else {
-      add(name, cause::kChanged, detail + (found ? describe_fit(parameter, *found) : ""));
+      add(name, cause::kChanged,
+          detail + (found ? describe_fit(parameter, *found) : "") +
+              (quantizing.detail.empty() ? "" : "; " + quantizing.detail));
     }
   }
 
@@ -296,8 +352,10 @@ class Diagnoser {
   CheckedReader& second_;
   Runner& runner_;
   const Model& model_;
-  // These two are by parameter of the first.
+  // These four are by parameter of the first.
   std::vector<const Difference*> differences_;
+  std::vector<Quantizing> quantizing_;
+  std::vector<std::vector<Finding>> miscoded_;
   std::vector<std::array<bool, 2>> overwritten_;  // Whether each side's copies are a fault.
   std::array<std::vector<Copies>, 2> copies_;     // By side, then its parameter.
   Diagnosis diagnosis_;

@@ -6,6 +6,7 @@
 #include "base/runner.h"
 #include "reloom/reloom.h"
 #include "verify/matching.h"
+#include "verify/miscoding.h"
 
 namespace reloom {
 
@@ -15,8 +16,10 @@ struct Diagnosis {
   std::vector<std::optional<ParameterMatch>> matches;
   // Both hold all the same parameters, in the same shapes.
   bool alike = true;
-  // Some matrix is the other side's in MXFP4 or FP8.
+  // Some matrix is the other side's, quantized.
   bool quantized = false;
+  bool coarse = false;                // One that every token passes through, to fewer than 8 bits.
+  std::vector<Miscoding> miscodings;  // They are among the findings.
 };
 
 enum class Search : std::uint8_t {

@@ -9,6 +9,7 @@
 #include "verify/bounds.h"
 #include "verify/causes.h"
 #include "verify/opaque.h"
+#include "verify/scales.h"
 #include "verify/tiles.h"
 
 namespace reloom {
@@ -126,6 +127,9 @@ std::vector<Finding> check_health(CheckedReader& reader, Runner& runner) {
   std::vector<size_t> all(reader.source().model().parameters().size());
   std::iota(all.begin(), all.end(), 0);
   std::vector<Finding> findings = check_health(reader, all, runner);
+  const std::vector<Finding> scales = check_scales(reader, runner);
+  std::erase_if(findings, [&](const Finding& finding) { return is_explained_by(scales, finding); });
+  findings.insert(findings.end(), scales.begin(), scales.end());
   for (const size_t index : all) check_table(reader, index, findings);
   for (Finding& finding : check_opaque(reader, opaque_parameters(reader.source()), runner)) {
     findings.push_back(std::move(finding));

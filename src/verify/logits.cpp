@@ -23,6 +23,7 @@ constexpr double kCalmKl = 0.02;
 // Where the weights are shown to be each other's, quantized, the logits only tell whether the model
 // survived that.
 constexpr double kSurvivedMeanKl = 0.5;
+constexpr double kCoarseMeanKl = 2;
 constexpr double kSurvivedGate = 20;
 
 constexpr int64_t kDefaultLength = 256;
@@ -126,9 +127,10 @@ double pair_gate(Closeness closeness, const Architecture& architecture, std::spa
   if (closeness == Closeness::kSame) return kExactGate;
   double sum = 0;
   for (const Gap& gap : gaps) sum += gap.kl;
-  const bool survived = sum <= kSurvivedMeanKl * static_cast<double>(gaps.size());
-  return closeness == Closeness::kQuantized && survived ? kSurvivedGate
-                                                        : rounded_gate(architecture, gaps);
+  const double most = closeness == Closeness::kQuantized ? kSurvivedMeanKl : kCoarseMeanKl;
+  const bool survived = sum <= most * static_cast<double>(gaps.size());
+  return closeness != Closeness::kOther && survived ? kSurvivedGate
+                                                    : rounded_gate(architecture, gaps);
 }
 
 LogitsReport summarise(std::span<const Gap> gaps, double gate) {

@@ -16,7 +16,8 @@ namespace reloom {
 // What comparing two models' weights showed.
 enum class Closeness : std::uint8_t {
   kSame,
-  kQuantized,  // Every difference is a rounding, and some are to MXFP4 or FP8.
+  kQuantized,          // Every difference is a rounding, and some are to a codec.
+  kCoarselyQuantized,  // And some outside the experts are to fewer than 8 bits.
   kOther,
 };
 

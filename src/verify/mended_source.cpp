@@ -7,30 +7,35 @@
 #include "plan/copied_planes.h"
 #include "plan/task_builder.h"
 #include "source/worker_pool.h"
+#include "verify/cell_faults.h"
 
 namespace reloom {
 namespace {
 
-// Of packed values, only the codes differ within a pair.
-void swap_column_pairs(std::span<std::byte> bytes, size_t plane, int64_t size) {
-  if (plane == kFusedCodes) {
-    for (std::byte& pair : bytes) pair = pair << 4 | pair >> 4;
-  } else if (plane == kValues) {
-    for (auto pair = bytes.begin(); pair != bytes.end(); pair += 2 * size) {
-      std::swap_ranges(pair, pair + size, pair + size);
-    }
+// Of packed values, only the codes differ within a word.
+void reorder_columns(std::span<std::byte> bytes, size_t plane, DType dtype,
+                     const WordOrder& order) {
+  if (plane == kFusedCodes) return reordering(4, order.places)(bytes, dtype);
+  if (plane != kValues) return;
+  const int64_t size = size_of(dtype);
+  std::vector<std::byte> word(order.places.size() * static_cast<size_t>(size));
+  for (auto to = bytes.begin(); to != bytes.end();) {
+    std::copy_n(to, word.size(), word.begin());
+    for (const int64_t place : order.places)
+      to = std::copy_n(word.begin() + place * size, size, to);
   }
 }
 
 // The bytes of broken parameters laid out as they were taken to be: a matrix, or one of its planes.
 class GatheredBlob final : public Blob {
  public:
-  GatheredBlob(std::shared_ptr<WorkerPool> pool, const OutputTensor& taken, bool swaps_nibbles)
+  GatheredBlob(std::shared_ptr<WorkerPool> pool, const OutputTensor& taken,
+               const WordOrder* packing)
       : Blob(taken.name(), taken.bytes(taken.stored->shape)),
         pool_(std::move(pool)),
         taken_(*taken.stored),
         tensor_(taken),
-        swaps_nibbles_(swaps_nibbles) {
+        packing_(packing) {
     tensor_.stored = &taken_;
   }
 
@@ -50,7 +55,7 @@ class GatheredBlob final : public Blob {
       worker.requests.clear();
       request_band(tensor_, box, lines.data(), worker);
       worker.gatherer.gather(worker.requests);
-      if (swaps_nibbles_) swap_column_pairs(lines, tensor_.plane, size_of(tensor_.dtype));
+      if (packing_ != nullptr) reorder_columns(lines, tensor_.plane, tensor_.dtype, *packing_);
       const auto wanted = lines.subspan(static_cast<size_t>(offset % line));
       const size_t size = std::min(wanted.size(), out.size());
       std::memcpy(out.data(), wanted.data(), size);
@@ -63,7 +68,7 @@ class GatheredBlob final : public Blob {
   std::shared_ptr<WorkerPool> pool_;
   StoredTensor taken_;
   OutputTensor tensor_;
-  bool swaps_nibbles_;
+  const WordOrder* packing_;
 };
 
 class Mender {
@@ -109,8 +114,8 @@ class Mender {
   const Misreading& narrowed(const Misreading& misreading, size_t parameter) {
     const Model& model = source_.model();
     const Storage& storage = source_.storage(parameter);
-    const auto& [taken, actual, swaps_nibbles, causes, detail] = misreading;
-    if (!storage.origin.codec || storage.interleaved || swaps_nibbles ||
+    const auto& [taken, actual, packing, causes, detail] = misreading;
+    if (!storage.origin.codec || storage.interleaved || packing != nullptr ||
         taken.transposed != actual.transposed) {
       return misreading;
     }
@@ -128,11 +133,24 @@ class Mender {
     return traded_.try_emplace({other->parameter, parameter}, alone).first->second;
   }
 
+  // The quantized tensor that only needs another name, whatever order its cells are in.
+  [[nodiscard]] const CodedTensor* held_whole(const StoredTensor& taken,
+                                              const StoredTensor& actual) const {
+    const Piece& piece = taken.pieces.front();
+    const CodedTensor* coded =
+        source_.fragments(piece.parameter, piece.region[kExpert].begin).front().coded;
+    const bool holds = coded != nullptr && coded->stored->pieces == taken.pieces &&
+                       actual.pieces.size() == 1 && actual.pieces.front().along == piece.along &&
+                       actual.shape == coded->stored->shape;
+    return holds ? coded : nullptr;
+  }
+
   // Empty unless the source's cells can stand for the values in their right places.
   [[nodiscard]] std::vector<OutputTensor> moved_planes(const StoredTensor& taken,
                                                        const StoredTensor& actual,
-                                                       bool swaps_nibbles) const {
-    if (!taken.codec || taken.shape != actual.shape || (swaps_nibbles && !taken.codec->fused)) {
+                                                       const WordOrder* packing) const {
+    if (!taken.codec || taken.shape != actual.shape ||
+        (packing != nullptr && !taken.codec->fused)) {
       return {};
     }
     const bool on_blocks = std::ranges::all_of(actual.pieces, [&](const Piece& piece) {
@@ -155,20 +173,28 @@ class Mender {
     // Transposing both sides changes nothing if they have one shape, and may spare strided reads.
     const bool same_shape =
         lay_out(misreading.taken, 0, false).shape == lay_out(misreading.actual, 0, false).shape;
-    const bool flip = same_shape && !misreading.swaps_nibbles &&
+    const bool flip = same_shape && misreading.packing == nullptr &&
                       misreading.taken.transposed != source_.storage(first).transposed;
     StoredTensor taken = lay_out(misreading.taken, found_at, flip);
     StoredTensor actual = lay_out(misreading.actual, expert, flip);
     const auto add = [&](const OutputTensor& tensor, const Dims& shape) -> ContainerTensor& {
-      const auto blob = std::make_shared<GatheredBlob>(pool_, tensor, misreading.swaps_nibbles);
+      const auto blob = std::make_shared<GatheredBlob>(pool_, tensor, misreading.packing);
       return container_[tensor.name()] = {
                  tensor.dtype, shape, {{Box::whole(shape), blob, 0, blob->size()}}};
     };
     const Storage& storage = source_.storage(first);
     taken.codec = storage.origin.codec;
-    const std::vector<OutputTensor> planes = moved_planes(taken, actual, misreading.swaps_nibbles);
+    const CodedTensor* whole = misreading.packing == nullptr ? held_whole(taken, actual) : nullptr;
+    const std::vector<OutputTensor> planes = whole == nullptr
+                                                 ? moved_planes(taken, actual, misreading.packing)
+                                                 : std::vector<OutputTensor>();
     for (const OutputTensor& plane : planes) add(plane, plane.shape());
-    if (planes.empty()) {
+    if (whole != nullptr) {
+      taken.codec = whole->stored->codec;
+      for (size_t plane = 0; const std::string& key : whole->stored->keys()) {
+        container_[taken.codec->plane_name(plane++, name)] = source_.container().at(key);
+      }
+    } else if (planes.empty()) {
       Encoding encoding = storage.encoding;
       for (const Piece& piece : taken.pieces) {
         encoding = common_encoding(encoding, source_.storage(piece.parameter).encoding);

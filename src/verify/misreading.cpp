@@ -33,7 +33,7 @@ Misreading reordered(const NamedRows& taken, const NamedRows& actual,
                      std::vector<std::string_view> causes) {
   return {{taken.rows},
           {actual.rows},
-          false,
+          nullptr,
           std::move(causes),
           fmt::format("{} taken for {}", actual.name, taken.name)};
 }
@@ -49,9 +49,10 @@ void add_transposed(Misreading misreading, std::vector<Misreading>& all) {
   }
 }
 
-void add_nibbles(Misreading misreading, std::vector<Misreading>& all) {
-  misreading.causes.push_back(cause::kNibbleOrder);
-  misreading.swaps_nibbles = true;
+void add_packing(Misreading misreading, const WordOrder& order, std::vector<Misreading>& all) {
+  misreading.causes.push_back(order.cause);
+  misreading.packing = &order;
+  if (misreading.detail.empty()) misreading.detail = order.detail;
   all.push_back(std::move(misreading));
 }
 
@@ -62,8 +63,8 @@ void add_gate_up(const Model& model, size_t gate, size_t up, std::vector<Misread
   const NamedRows up_pairs{alternating(model, up, gate), "up and gate alternating"};
   const std::vector both = {cause::kGateUpInterleave, cause::kGateUpSwapped};
   std::vector<Misreading> common = {
-      {{halves.rows}, {up_halves.rows}, false, {cause::kGateUpSwapped}},
-      {{pairs.rows}, {up_pairs.rows}, false, {cause::kGateUpSwapped}},
+      {{halves.rows}, {up_halves.rows}, nullptr, {cause::kGateUpSwapped}},
+      {{pairs.rows}, {up_pairs.rows}, nullptr, {cause::kGateUpSwapped}},
       reordered(halves, pairs, {cause::kGateUpInterleave}),
       reordered(pairs, halves, {cause::kGateUpInterleave}),
       reordered(halves, up_pairs, both),
@@ -87,7 +88,7 @@ void add_gate_up(const Model& model, size_t gate, size_t up, std::vector<Misread
   }
   for (const Misreading& misreading : common) {
     add_transposed(misreading, all);
-    add_nibbles(misreading, all);
+    add_packing(misreading, word_orders().front(), all);
   }
 }
 
@@ -148,13 +149,24 @@ Place megatron_row_of(const Model& model, size_t parameter) {
 
 }  // namespace
 
+std::span<const WordOrder> word_orders() {
+  static const std::vector<WordOrder> all = {
+      {{1, 0}, cause::kNibbleOrder, "each two codes exchanged"},
+      {{3, 2, 1, 0}, cause::kPackingOrder, "each four codes in reverse"},
+      {{7, 6, 5, 4, 3, 2, 1, 0}, cause::kPackingOrder, "the codes of each word in reverse"},
+      {{6, 7, 4, 5, 2, 3, 0, 1}, cause::kPackingOrder, "the bytes of each word in reverse"},
+      {{0, 4, 1, 5, 2, 6, 3, 7}, cause::kPackingOrder, "AWQ's order of codes for the plain one"},
+      {{0, 2, 4, 6, 1, 3, 5, 7}, cause::kPackingOrder, "the plain order of codes for AWQ's"}};
+  return all;
+}
+
 bool Misreading::covers(size_t parameter) const {
   return std::ranges::find(actual.rows, parameter, &RowRun::parameter) != actual.rows.end();
 }
 
 std::vector<Element> misplace(const Model& model, const Misreading& misreading,
                               std::span<const Element> right) {
-  const auto& [taken, actual, swaps_nibbles, causes, detail] = misreading;
+  const auto& [taken, actual, packing, causes, detail] = misreading;
   const size_t parameter = right.front().parameter;
   const int64_t rows = count_rows(actual.rows);
   const int64_t columns = model[parameter].size[kColumn];
@@ -167,7 +179,10 @@ std::vector<Element> misplace(const Model& model, const Misreading& misreading,
       const int64_t flat =
           actual.transposed ? element->column * rows + row : row * columns + element->column;
       int64_t column = taken.transposed ? flat / rows : flat % columns;
-      if (swaps_nibbles && columns % 2 == 0) column ^= 1;
+      if (packing != nullptr && columns % std::ssize(packing->places) == 0) {
+        const int64_t place = column % std::ssize(packing->places);
+        column += packing->places[static_cast<size_t>(place)] - place;
+      }
       moved[static_cast<size_t>(element - right.begin())] =
           element_at(taken.rows, taken.transposed ? flat % rows : flat / columns, column);
     }
@@ -187,7 +202,7 @@ std::vector<Misreading> known_misreadings(const Model& model, const std::vector<
   for (const size_t parameter : parts) {
     const Rows alone = concatenated(model, {parameter});
     add_transposed({{alone}, {alone}}, all);
-    add_nibbles({{alone}, {alone}}, all);
+    for (const WordOrder& order : word_orders()) add_packing({{alone}, {alone}}, order, all);
   }
   if (parts.size() == 1) {
     add_rotary(model, parts[0], all);
@@ -213,7 +228,7 @@ std::vector<Misreading> known_misreadings(const Model& model, const std::vector<
 }
 
 Misreading permuted_rows(const Model& model, size_t parameter, const std::vector<int64_t>& places) {
-  Misreading misreading{{concatenated(model, {parameter})}, {}, false, {cause::kExpertsPermuted}};
+  Misreading misreading{{concatenated(model, {parameter})}, {}, nullptr, {cause::kExpertsPermuted}};
   for (int64_t row = 0; const int64_t place : places) {
     misreading.actual.rows.push_back({parameter, {row++, 1}, place});
   }

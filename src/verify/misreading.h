@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <span>
 #include <string>
 #include <string_view>
@@ -18,11 +19,21 @@ struct Order {
   bool transposed = false;
 };
 
+// A wrong order of the codes in a packed word. What belongs at place i lies at `places[i]`.
+struct WordOrder {
+  std::vector<std::uint8_t> places;
+  std::string_view cause;
+  std::string_view detail;
+};
+
+// The exchange of each two comes first.
+std::span<const WordOrder> word_orders();
+
 // Lay the broken parameters out as `taken`, and that memory holds the right ones as `actual`.
 struct Misreading {
   Order taken;
   Order actual;
-  bool swaps_nibbles = false;  // Columns 2j and 2j + 1 have traded places too.
+  const WordOrder* packing = nullptr;  // Neighbouring columns are out of order too.
   std::vector<std::string_view> causes{};
   std::string detail{};
 

@@ -1,5 +1,7 @@
 #include "verify/repair.h"
 
+#include <variant>
+
 #include "base/text.h"
 #include "checkpoint/folder.h"
 #include "layouts/megatron/layout.h"
@@ -91,7 +93,8 @@ void refuse_any(std::span<const Finding> findings, std::initializer_list<std::st
 
 void refuse_unless_certain(const Model& model, const Diagnosis& diagnosis,
                            std::vector<std::string> doubts) {
-  refuse_any(diagnosis.findings, {cause::kMissing, cause::kNonFinite, cause::kAllZero});
+  refuse_any(diagnosis.findings, {cause::kMissing, cause::kBadScale, cause::kScaleLost,
+                                  cause::kScaleInverted, cause::kNonFinite, cause::kAllZero});
   // Beside unrelated values, the base is more likely to be the wrong one, which is said below.
   if (std::ranges::count(diagnosis.findings, cause::kUnrelated, &Finding::cause) == 0) {
     refuse_any(diagnosis.findings, {cause::kOutOfRange});
@@ -155,7 +158,8 @@ RepairReport report_of(SaveReport saved, const Diagnosis& diagnosis,
   std::vector<std::string> kept;
   for (const Finding& finding : diagnosis.findings) {
     if (finding.cause == cause::kScaled || finding.cause == cause::kConfig ||
-        finding.cause == cause::kSetAside || finding.cause == cause::kExpertsAlike) {
+        finding.cause == cause::kSetAside || finding.cause == cause::kExpertsAlike ||
+        finding.cause == cause::kScalesUnshared) {
       kept.push_back(describe(finding));
     } else if (finding.cause != cause::kChanged && finding.cause != cause::kRounded) {
       report.repaired.push_back(finding);
@@ -174,15 +178,35 @@ RepairReport report_of(SaveReport saved, const Diagnosis& diagnosis,
   return report;
 }
 
+// Whether some values could only be stored as they were by rounding them again. That costs square
+// blocks of FP8 little or nothing.
+bool has_broken_blocks(const Source& mended, const Source& broken) {
+  for (size_t index = 0; index < mended.model().parameters().size(); ++index) {
+    const CodecPtr& codec = mended.storage(index).origin.codec;
+    if (!codec || codec->name == "fp8-block") continue;
+    for (int64_t expert = 0; expert < mended.model()[index].size[kExpert]; ++expert) {
+      if (mended.fragments(index, expert).front().coded == nullptr &&
+          broken.fragments(index, expert).front().coded != nullptr) {
+        return true;
+      }
+    }
+  }
+  return false;
+}
+
 using Save = std::function<SaveReport(std::shared_ptr<const Source>)>;
 
-RepairReport repair_family(const Checkpoint& broken, const Checkpoint& base, const Save& save,
-                           Runner& runner) {
+// Faults in cells hide any others, so a diagnosis that has some ends a try.
+using Attempt = std::variant<RepairReport, std::vector<Miscoding>>;
+
+Attempt repair_family(const Checkpoint& broken, const Checkpoint& base, const Save& save,
+                      Runner& runner) {
   CheckedReader broken_reader(*broken.source);
   CheckedReader base_reader(*base.source);
   check_replicas(broken_reader, runner);
   // It reads every value, so all CRCs have passed before any is written.
   const Diagnosis diagnosis = diagnose(broken_reader, base_reader, Search::kThorough, runner);
+  if (!diagnosis.miscodings.empty()) return diagnosis.miscodings;
   refuse_unless_certain(broken.model(), diagnosis,
                         doubts_about_partners(broken.model(), diagnosis));
   const std::shared_ptr<const Source> mended = mended_source(broken_reader, diagnosis.matches);
@@ -190,11 +214,12 @@ RepairReport repair_family(const Checkpoint& broken, const Checkpoint& base, con
   return report_of(save(mended), diagnosis, unrecognised_vectors(broken.model(), diagnosis));
 }
 
-RepairReport repair_carried(const Checkpoint& broken, const Checkpoint& base, const Save& save,
-                            Runner& runner) {
+Attempt repair_carried(const Checkpoint& broken, const Checkpoint& base, const Save& save,
+                       Runner& runner) {
   CarriedComparison comparison(broken, base, Search::kThorough, runner);
   const Model& viewed = comparison.view(0).source().model();
   Diagnosis diagnosis = comparison.diagnosis();
+  if (!diagnosis.miscodings.empty()) return diagnosis.miscodings;
   std::vector<size_t> moved;
   for (const std::optional<ParameterMatch>& found : diagnosis.matches) {
     if (!found) continue;
@@ -215,6 +240,24 @@ RepairReport repair_carried(const Checkpoint& broken, const Checkpoint& base, co
                    unrecognised);
 }
 
+[[noreturn]] void refuse_miscodings(std::span<const Miscoding> miscodings, std::string_view why) {
+  std::vector<std::string> faults;
+  for (const Miscoding& miscoding : miscodings) faults.push_back(describe(miscoding.finding));
+  fail("nothing was written, since {}: {}", why, list_some(faults));
+}
+
+std::map<std::string, Undo> undos_of(std::span<const Miscoding> miscodings) {
+  std::map<std::string, Undo> undos;
+  for (const Miscoding& miscoding : miscodings) {
+    if (miscoding.side != 0) refuse_miscodings({&miscoding, 1}, "the fault is the base's");
+    if (miscoding.undos.empty()) {
+      refuse_miscodings({&miscoding, 1}, "only the base could give what was lost");
+    }
+    undos.insert(miscoding.undos.begin(), miscoding.undos.end());
+  }
+  return undos;
+}
+
 }  // namespace
 
 RepairReport repair_checkpoint(const Checkpoint& broken, const Checkpoint& base,
@@ -232,10 +275,31 @@ RepairReport repair_checkpoint(const Checkpoint& broken, const Checkpoint& base,
   Runner runner(run);
   const Save save = [&](std::shared_ptr<const Source> source) {
     mended.source = std::move(source);
-    return save_checkpoint(mended, destination, target, options, run);
+    const bool decodes = target.quant.empty() && target.dtype == "keep" && !target.like &&
+                         has_broken_blocks(*mended.source, *broken.source);
+    if (decodes) target.quant = "none";
+    SaveReport report = save_checkpoint(mended, destination, target, options, run);
+    if (decodes) {
+      report.notes.emplace_back(
+          "the output is not quantized, since the repair moves values out of their blocks; "
+          "--quant keep rounds them a second time");
+    }
+    return report;
   };
-  return carried ? repair_carried(broken, base, save, runner)
-                 : repair_family(broken, base, save, runner);
+  const auto attempt = carried ? repair_carried : repair_family;
+  Attempt first = attempt(broken, base, save, runner);
+  const auto* miscodings = std::get_if<std::vector<Miscoding>>(&first);
+  if (miscodings == nullptr) return std::get<RepairReport>(std::move(first));
+
+  Checkpoint recoded = broken;
+  recoded.source = with_cells_undone(*broken.source, undos_of(*miscodings));
+  Attempt second = attempt(recoded, base, save, runner);
+  if (const auto* left = std::get_if<std::vector<Miscoding>>(&second)) {
+    refuse_miscodings(*left, "undoing one fault in a tensor's cells leaves another");
+  }
+  RepairReport report = std::get<RepairReport>(std::move(second));
+  for (const Miscoding& miscoding : *miscodings) report.repaired.push_back(miscoding.finding);
+  return report;
 }
 
 }  // namespace reloom

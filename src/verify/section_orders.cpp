@@ -62,7 +62,7 @@ std::vector<Misreading> section_misreadings(const Model& model, const Parts& par
                        int64_t actual_groups) {
     all.push_back({{grouped(model, taken, taken_groups)},
                    {grouped(model, actual, actual_groups)},
-                   false,
+                   nullptr,
                    {cause},
                    fmt::format("{} taken for {}", describe(actual, actual_groups),
                                describe(taken, taken_groups))});

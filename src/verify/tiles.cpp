@@ -31,6 +31,7 @@ Tile arrange(const std::array<const Source*, 2>& sources, std::span<const Parame
             .region = sources[0]->model()[pairs[pair].first].whole(),
             .packed = true};
   std::array<bool, 2> transposed{};
+  std::optional<size_t> column_major;
   for (size_t side = 0; side < 2; ++side) {
     for (size_t way = 0; way < tile.ways; ++way) {
       const ParameterPair& both = pairs[tile.pair[way]];
@@ -39,10 +40,12 @@ Tile arrange(const std::array<const Source*, 2>& sources, std::span<const Parame
       if (exact_dtype(storage.encoding) != DType::kBF16) tile.dtype = DType::kF32;
       tile.packed &= is_packed(storage.encoding);
       transposed[side] |= storage.transposed;
+      if (storage.column_major) column_major = side;
     }
   }
   tile.transposed = transposed[0] && transposed[1];
   if (transposed[0] != transposed[1]) tile.turned = transposed[0] ? 0 : 1;
+  if (!transposed[0] && !transposed[1]) tile.turned = column_major;
   return tile;
 }
 

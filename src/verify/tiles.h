@@ -29,8 +29,8 @@ struct Tile {
   DType dtype = DType::kBF16;  // bf16 or f32.
   bool transposed = false;
   bool packed = false;  // MXFP4 on both sides.
-  // The side that alone is stored transposed. Then the tile outgrows the cache, so that this side
-  // is read in order.
+  // The side that alone is stored transposed, or whose planes are. Then the tile outgrows the
+  // cache, so that this side is read in order.
   std::optional<size_t> turned{};
 
   [[nodiscard]] int64_t bytes() const;

@@ -57,8 +57,10 @@ bool has_only(std::span<const Finding> findings, std::initializer_list<std::stri
 
 Closeness closeness_of(const Diagnosis& diagnosis) {
   if (has_only(diagnosis.findings, {cause::kConfig})) return Closeness::kSame;
-  const bool quantized = diagnosis.quantized && has_only(diagnosis.findings, {cause::kRounded});
-  return quantized ? Closeness::kQuantized : Closeness::kOther;
+  if (!diagnosis.quantized || !has_only(diagnosis.findings, {cause::kRounded})) {
+    return Closeness::kOther;
+  }
+  return diagnosis.coarse ? Closeness::kCoarselyQuantized : Closeness::kQuantized;
 }
 
 std::optional<int64_t> pad_token(const Checkpoint& checkpoint) {

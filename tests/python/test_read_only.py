@@ -279,7 +279,10 @@ def test_verify_finds_a_scale_that_is_not_finite(coded):
     source, _ = coded("awq")
     scales = with_value(0, math.nan)(read_tensors(source)[UP + "scales"])
     folders.edit_tensors(source, {UP + "scales": scales})
-    assert [finding.cause for finding in reloom.verify(source, source).findings] == ["non_finite"]
+    assert [finding.cause for finding in reloom.verify(source, source).findings] == [
+        "non_finite",
+        "bad_scale",
+    ]
 
 
 @pytest.mark.parametrize(

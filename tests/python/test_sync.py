@@ -10,6 +10,7 @@ import torch
 
 import reloom
 from judges import folders, mxfp4
+from judges.encodings import encoded, original  # noqa: F401
 from judges.engine_launcher import UNFINISHED
 from judges.hf_models import load_model, make_reference
 from judges.quantizers import in_mxfp4
@@ -435,3 +436,16 @@ def test_the_probe_outruns_the_window(start_engine, generations, tmp_path):
         client.check(reloom.open(wider), tolerance=1e-3)
     edit_config(wide, sliding_window=2**20, max_position_embeddings=2**21)
     assert client.probe().shape == (4, 64)
+
+
+@pytest.mark.parametrize("encoding", ["fp8-channel", "int4:group=32", "nvfp4", "mxfp4", "awq"])
+def test_other_encodings_go_only_decoded(start_engine, original, encoded, encoding):  # noqa: F811
+    engine = start_engine(original)
+    client, folder = client_of(engine), encoded(encoding)
+    with pytest.raises(reloom.Error, match=r"cannot be synced; pass dtype='bf16'"):
+        client.update(reloom.open(folder))
+    with pytest.raises(reloom.Error, match=r"cannot be synced; convert the folder"):
+        client.update_from_disk(folder)
+    with pytest.raises(reloom.Error, match="quant"):
+        client_of(engine, quant=encoding).update(reloom.open(original))
+    assert engine.holds(original)

@@ -18,6 +18,7 @@ from reloom.torch._experts import PackedExperts, expert_blocks, is_clamped
 from reloom.torch._packed import ExpertStore
 from reloom.torch._source import (
     choose_dtype,
+    has_decoded_weights,
     keeps_packed,
     read_tensors,
     require_update,
@@ -79,8 +80,9 @@ def _load_carried(
     if device is not None and device_map is not None:
         raise Error("give device or device_map, not both")
     settings = weights.config
-    if settings.get("quantization_config"):
-        _core.model_in(weights._core).require_family("loading quantized weights")
+    for each in (settings, settings.get("text_config") or {}):
+        if each.pop("quantization_config", None) and not has_decoded_weights(weights):
+            raise Error("Reloom cannot decode these quantized weights; load them with transformers")
     kind = class_named_by(settings)
     config = config_from(kind.config_class, settings)
     require_update(weights, dtype, packed=False)

@@ -1,5 +1,6 @@
 """What a model is built from: a checkpoint's tensors, tokenizer and generation settings."""
 
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -33,6 +34,12 @@ def require_update(weights: Weights, dtype: Any, packed: bool) -> None:
         weights._require_update_in(_core.main_dtype(weights._core), remedy, packed_experts=packed)
 
 
+def has_decoded_weights(weights: Weights) -> bool:
+    """Those that are not are described by their dtype, such as f8e4m3 or i32."""
+    encodings = weights.describe()["encodings"]
+    return not all(re.match(r"bf16|bool|[fiuc]\d", name) for name in encodings)
+
+
 def keeps_packed(weights: Weights, experts: str, device: Any) -> bool:
     if experts not in ("auto", "packed", "decoded"):
         raise Error(f"experts is {experts!r}; choose auto, packed or decoded")
@@ -44,9 +51,9 @@ def keeps_packed(weights: Weights, experts: str, device: Any) -> bool:
             raise Error('this model\'s experts have another activation; use experts="decoded"')
     if experts != "auto":
         return experts == "packed" and facts["moe_layers"] > 0
-    quantized = not set(facts["encodings"]) <= set(_DTYPES.values())
     on_cpu = device is None or (not isinstance(device, int) and torch.device(device).type == "cpu")
-    return quantized and facts["moe_layers"] > 0 and on_cpu and model.has_known_experts
+    has_experts = facts["moe_layers"] > 0 and model.has_known_experts
+    return has_experts and on_cpu and has_decoded_weights(weights)
 
 
 def read_tensors(

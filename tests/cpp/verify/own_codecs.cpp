@@ -98,10 +98,6 @@ class Int4 final : public Codec {
     if (plane != 3) return Codec::plane_shape(plane, values);
     return values.size() == 2 ? Dims{2} : Dims{values[0], 2};
   }
-
-  [[nodiscard]] Evidence weigh(const Corners& corners) const override {
-    return corners.correlation > 0.99 ? Evidence::kNone : Evidence::kAgainst;
-  }
 };
 
 class Global final : public Codec {
