@@ -50,10 +50,12 @@ float power_of_two_scale(float peak) {
 
 float searched_scale(const SourceLines& block, float peak, DType dtype) {
   float best = quotient_scale(peak, kTopCodes.front(), dtype);
-  double least = std::numeric_limits<double>::infinity();
-  for (const float top_code : kTopCodes) {
+  double least = double{fp8_error(block, best)} * best * best;
+  // Another must win even if subnormal codes do their worst to it.
+  const double unseen = kFp8SubnormalError * static_cast<double>(block.length);
+  for (const float top_code : std::span(kTopCodes).subspan(1)) {
     const float scale = quotient_scale(peak, top_code, dtype);
-    const double error = double{fp8_error(block, scale)} * scale * scale;
+    const double error = (fp8_error(block, scale) + unseen) * scale * scale;
     if (error < least) std::tie(least, best) = std::pair(error, scale);
   }
   return best;

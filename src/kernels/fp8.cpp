@@ -164,13 +164,16 @@ using ErrorSums = std::array<std::array<Floats, kErrorVectors>, 2>;
 
 template <int kSize>
 HWY_INLINE void add_errors(const std::byte* from, Floats inverse, ErrorSums& sums) {
+  constexpr int32_t kStep = kF32LeadingOne >> 3;
   HWY_UNROLL(4)
   for (int v = 0; v < kErrorVectors; ++v) {
     const std::array<Words, 2> pair = load_pairs<kSize>(from + v * 2 * kLanes * kSize);
     HWY_UNROLL(2)
     for (int odd = 0; odd < 2; ++odd) {
-      const Floats quotient = as_floats(pair[odd] & all(kF32Magnitude)) * inverse;
-      const Floats error = quotient - round_to<3, -6>(quotient).magnitude;
+      const Floats quotient = as_floats(pair[odd]) * inverse;
+      // Ties go up, which leaves the same error.
+      const Words raised = hn::BitCast(kWords, quotient) + all(kStep / 2);
+      const Floats error = quotient - as_floats(raised & all(-kStep));
       // Not fused, since some targets cannot fuse.
       sums[odd][v] = sums[odd][v] + error * error;
     }
@@ -204,20 +207,34 @@ float error_of_fp8(const SourceLines& line, float scale) {
   return (line.encoding == Encoding::kF32 ? error_in_line<4> : error_in_line<2>)(line, scale);
 }
 
+bool holds_nan(std::span<const std::byte> codes) {
+  constexpr size_t kStep = hn::MaxLanes(kBytes);
+  const auto* from = reinterpret_cast<const uint8_t*>(codes.data());
+  const auto magnitude = hn::Set(kBytes, 127);
+  auto top = hn::Zero(kBytes);
+  size_t at = 0;
+  for (; at + kStep <= codes.size(); at += kStep) {
+    top = hn::Max(top, hn::LoadU(kBytes, from + at) & magnitude);
+  }
+  return !hn::AllFalse(kBytes, top == magnitude) ||
+         std::any_of(from + at, from + codes.size(),
+                     [](uint8_t code) { return code % 128 == 127; });
+}
+
+// With a zero put after its sign, a code is the f16 of its value / 256, subnormal ones too. Only
+// NaN is not.
 HWY_INLINE Floats widen_fp8(const std::byte* from) {
-  const Words bits =
-      hn::PromoteTo(kWords, hn::LoadU(kCodes, reinterpret_cast<const uint8_t*>(from)));
-  const Words code = bits & all(127);
-  const Words normal = hn::ShiftLeft<20>(code) + all((127 - 7) << kF32Fraction);
-  const Words subnormal =
-      hn::BitCast(kWords, hn::ConvertTo(kFloats, code) * hn::Set(kFloats, 0x1p-9F));
-  const Words finite = hn::IfThenElse(code < all(8), subnormal, normal);
-  const Words magnitude =
-      hn::IfThenElse(code == all(127), all(kBF16QuietNan << kBF16Dropped), finite);
-  return as_floats(magnitude | hn::ShiftLeft<24>(bits & all(128)));
+  constexpr hn::Rebind<std::int8_t, decltype(kWords)> kSigned;
+  constexpr hn::Rebind<std::int16_t, decltype(kWords)> kHalves;
+  constexpr hn::Rebind<hwy::float16_t, decltype(kWords)> kF16;
+  const auto codes = hn::LoadU(kSigned, reinterpret_cast<const std::int8_t*>(from));
+  const auto halves =
+      hn::AndNot(hn::Set(kHalves, 0x4000), hn::ShiftLeft<7>(hn::PromoteTo(kHalves, codes)));
+  return hn::PromoteTo(kFloats, hn::BitCast(kF16, halves)) * hn::Set(kFloats, 256);
 }
 
 void from_fp8(std::span<const std::byte> codes, const Fp8Scales& scales, std::byte* out) {
+  if (HWY_UNLIKELY(holds_nan(codes))) return scalar::decode_fp8(codes, scales, out);
   const float* scale = scales.values;
   const int64_t width = scales.width;
   const int64_t count = std::ssize(codes);

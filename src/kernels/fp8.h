@@ -23,8 +23,10 @@ struct Fp8Scales {
 void encode_fp8(const SourceLines& in, const Fp8Scales& scales, const Lines<std::byte>& codes,
                 Loss* loss);
 
-// The squared error of one line under a normal scale that clips nothing, in units of the scale. It
-// is the same on every target, since value i is added to sum i % kFp8ErrorSums.
+// The squared error of one line under a normal scale that clips nothing, in units of the scale, if
+// subnormal codes had four bits like the others. They add at most kFp8SubnormalError a value. It is
+// the same on every target, since value i is added to sum i % kFp8ErrorSums.
+constexpr double kFp8SubnormalError = 0x1p-20;
 constexpr std::int64_t kFp8ErrorSums = 32;
 float fp8_error(const SourceLines& line, float scale);
 

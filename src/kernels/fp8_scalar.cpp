@@ -40,9 +40,10 @@ void encode_fp8(const SourceLines& in, const Fp8Scales& scales, const Lines<std:
 float fp8_error(const SourceLines& line, float scale) {
   std::array<HalfSums, 2> sums{};
   for (size_t index = 0; const float value : values_of(line, 0, 0, line.length)) {
-    const float quotient = std::abs(value) * (1 / scale);
-    const float error =
-        quotient - static_cast<float>(fp8_magnitudes()[nearest_code(fp8_magnitudes(), quotient)]);
+    const float quotient = value * (1 / scale);
+    int exponent = 0;
+    const float steps = std::round(16 * std::frexp(quotient, &exponent));
+    const float error = quotient - std::ldexp(steps, exponent - 4);
     sums[index % 2][index % kFp8ErrorSums / 2] += error * error;
     ++index;
   }

@@ -96,11 +96,14 @@ TEST_P(Fp8Kernels, DecodeEveryCodeInBlocksOfAnyWidth) {
   for (size_t i = 0; i < codes.size(); ++i) codes[i] = static_cast<std::byte>(i);
   std::vector<float> scales(301);
   std::iota(scales.begin(), scales.end(), 0.3F);
-  for (const int64_t width : {1, 7, 32, 40, 128, 1 << 30}) {
+  for (const int64_t width : {16, 1, 7, 32, 40, 1 << 30, 128, 20}) {
     std::array<Bytes, 2> out{Bytes(1202), Bytes(1202)};
     decode_fp8(codes, {scales.data(), width}, &out[0][1]);
     scalar::decode_fp8(codes, {scales.data(), width}, &out[1][1]);
     ASSERT_EQ(out[0], out[1]) << width;
+    // NaN takes a path of its own. The last round has one at the end alone.
+    codes[127] = codes[255] = std::byte{0};
+    if (width == 128) codes.back() = std::byte{255};
   }
 }
 
