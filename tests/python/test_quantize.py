@@ -273,7 +273,7 @@ def test_bad_fp8(run, qwen, tmp_path, tensors, settings, words):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"weight_block_size": None}, {"activation_scheme": "static"}, {"fmt": "e5m2"}]
+    "settings", [{"store_dtype": "mxfp4"}, {"moe_quant_algo": "NVFP4"}, {"fmt": "e5m2"}]
 )
 def test_other_kinds_of_fp8_are_not_decoded(qwen, tmp_path, settings):
     source = fp8_copy(qwen, tmp_path / "fp8")

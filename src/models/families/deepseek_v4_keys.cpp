@@ -83,7 +83,7 @@ void read_hash_keys(const Json& config, Settings& s) {
 }
 
 void write_hash_keys(const Settings& s, Json& config) {
-  config.erase("expert_dtype");  // The release's FP4, which only a carried model keeps.
+  config.erase("expert_dtype");  // Saving states it again, by the tensors.
   config.erase("mlp_layer_types");
   config[kFirstHashed.name] = s[kFirstHashed];
   if (s[kHashedLayers] == first_layers(s, s[kFirstHashed])) return;
