@@ -178,6 +178,9 @@ def config_seeds() -> Iterator[bytes]:
     yield json.dumps(qwen | {"quantization_config": COMPRESSED_TENSORS}).encode()
     for settings in (
         {"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*": {"bits": 8, "group_size": -1}}},
+        {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None},
+        {"quant_method": "mxfp8", "weight_block_size": [1, 32], "scale_fmt": "ue8m0"},
+        {"quant_method": "fbgemm_fp8"},
         {"quant_method": "awq", "bits": 4, "version": "gemm"},
         {"quant_method": "auto-round", "bits": 2, "packing_format": "auto_round"},
         {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
