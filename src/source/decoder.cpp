@@ -60,12 +60,14 @@ Block Decoder::window_size(const CodedTensor& coded, const Block& wanted, bool t
 
 void Decoder::hold(const CodedTensor& coded, int64_t matrix, Range rows, Range columns) {
   const Block size = matrix_size(coded.stored->shape);
-  if (coded_ == &coded && matrix_ == matrix && intersect(window_.rows, rows) == rows &&
+  const bool reads_ahead = coded.codec().planes.front().transposed;
+  if (reads_ahead && coded_ == &coded && matrix_ == matrix &&
+      intersect(window_.rows, rows) == rows &&
       window_.columns == whole_columns(coded.codec(), size, columns)) {
     return;
   }
   // More rows of transposed codes take no more reads, and are likely to be wanted next.
-  if (coded.codec().planes.front().transposed && columns.size == size.columns) {
+  if (reads_ahead && columns.size == size.columns) {
     const int64_t ahead = values_in(coded, kTurnedCodeBytes) / size.columns;
     rows.size = std::max(rows.size, std::min(ahead, size.rows - rows.begin));
   }

@@ -283,7 +283,11 @@ void Gatherer::run(const Move& move) {
     for (int64_t value = 0; value < move.length; value += most_values) {
       const Slab slab{{line, std::min(most_lines, move.lines - line)},
                       {value, std::min(most_values, move.length - value)}};
-      store(move, slab, load(move, slab));
+      const SourceLines in = load(move, slab);
+      if (move.decodes() && reader_ != nullptr && !reader_->source().is_tolerant()) {
+        refuse_nan_scales(move, in);
+      }
+      store(move, slab, in);
     }
   }
 }
@@ -381,9 +385,6 @@ SourceLines Gatherer::load(const Move& move, const Slab& slab) {
       keep(in.scales, load_lines(*way.scales, first / block, lines, in.length / block,
                                  stride / block, scales_[index]));
     }
-  }
-  if (move.decodes() && reader_ != nullptr && !reader_->source().is_tolerant()) {
-    refuse_nan_scales(move, in);
   }
   return in;
 }
