@@ -22,6 +22,18 @@ bool has_rows_for(const Family& family, const Codec& codec) {
 constexpr auto kNeverJoined =
     std::to_array<std::string_view>({"granitemoe", "qwen3_vl_moe", "gemma4", "gemma4_text"});
 
+// transformers decodes compressed-tensors' experts as it joins them, from packed codes or FP8 rows
+// and one plane of scales.
+bool is_decoded_as_joined(const Codec& codec) {
+  if (codec.dialect != "compressed-tensors") return true;
+  if (codec.name == "fp8-channel" || codec.name == "fp8-tensor") return true;
+  for (size_t plane = 0; plane < codec.planes.size(); ++plane) {
+    const std::string name = codec.plane_name(plane, "weight");
+    if (name != "weight_packed" && name != "weight_scale" && name != "weight_shape") return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 CodecPtr packed_codec(const Family& family) {
@@ -47,12 +59,27 @@ CodecPtr codec_for(const Model& model, Scheme scheme, const Json& config) {
   return codec;
 }
 
-std::string note_on_quantized_experts(const Family& family, const Codec& codec) {
-  if (std::ranges::count(kNeverJoined, family.model_type) == 0) return "";
-  return fmt::format(
-      "warning: experts in {} are written one by one, as llm-compressor does. vLLM loads them, but "
-      "transformers leaves {}'s experts random; --quant-except experts keeps them as they are",
-      codec.name, family.model_type);
+std::string note_on_experts(const Family& family, const Codec& codec, bool quantized) {
+  constexpr std::string_view kStart = "warning: vLLM loads this model, but transformers";
+  const bool joins = std::ranges::count(kNeverJoined, family.model_type) == 0;
+  if (quantized && !joins) {
+    return fmt::format(
+        "{} leaves a {}'s quantized experts random; for that, add --quant-except experts", kStart,
+        family.model_type);
+  }
+  if (quantized && !is_decoded_as_joined(codec)) {
+    return fmt::format(
+        "{} misreads or refuses experts in this form of {}; it loads them in int4 and fp8-channel",
+        kStart, codec.name);
+  }
+  const bool apart =
+      family.experts.front().places.back().names.find("{}") != std::string_view::npos;
+  if (!quantized && apart && codec.dialect == "compressed-tensors" &&
+      !codec.name.starts_with("fp8") && codec.name != "mxfp8") {
+    return fmt::format("{} leaves experts random that are not quantized beside {}", kStart,
+                       codec.name);
+  }
+  return "";
 }
 
 Json with_quantization_on_top(const Json& config) {

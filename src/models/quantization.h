@@ -22,8 +22,9 @@ bool states_expert_dtype(const Model& model);
 // The one that `--quant` names, for a source with this config.
 CodecPtr codec_for(const Model& model, Scheme scheme, const Json& config);
 
-// A warning if transformers does not load the family's experts in that codec. Otherwise empty.
-std::string note_on_quantized_experts(const Family& family, const Codec& codec);
+// A warning if transformers would not load some experts of a model in that codec, given whether
+// they are in it. Otherwise empty.
+std::string note_on_experts(const Family& family, const Codec& codec, bool quantized);
 
 // With the `quantization_config` of its language model, if it has none of its own, as loaders do.
 Json with_quantization_on_top(const Json& config);

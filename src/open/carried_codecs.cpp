@@ -96,6 +96,7 @@ bool looks_coded(const Container::value_type& entry, const Container& container)
 std::string find_tensors(const Json& config, const Container& container, CarriedCodecs& found) {
   auto& planes = found.planes;
   for (const auto& [codes, stored] : container) {
+    if (planes.contains(codes)) continue;  // NF4's scales may have scales of their own.
     for (const CodecPtr& each : found.declared) {
       const std::optional<std::string> name = each->tensor_with_codes(codes);
       const CodecPtr codec = name ? find_codec(found.declared, container, *name) : nullptr;

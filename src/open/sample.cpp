@@ -14,8 +14,8 @@
 #include "models/modules/moe.h"
 #include "models/presets.h"
 #include "models/quantization.h"
-#include "models/tensor_names.h"
 #include "open/opening.h"
+#include "open/sample_codecs.h"
 
 namespace reloom {
 namespace {
@@ -155,47 +155,6 @@ Container random_container(const Model& model, const Layout& layout, std::uint64
         stored.declared.value_or(stored.shape), curve);
   }
   return container;
-}
-
-// The modules that a config leaves unquantized, in any dialect's spelling.
-std::vector<std::string> exceptions_in(const Json& config) {
-  const Json settings = with_quantization_on_top(config)["quantization_config"];
-  std::vector<std::string> modules;
-  for (const char* key :
-       {"modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules"}) {
-    for (const Json& each : settings.value(key, Json())) {
-      modules.push_back(json_as<std::string>(each, key));
-    }
-  }
-  return modules;
-}
-
-// Has the projections come from the codecs that the config gives them, so that keeping encodes
-// them.
-void mark_quantized(const Model& model, const Json& config, std::span<const CodecPtr> declared,
-                    const Layout& layout, Container& container) {
-  const std::vector<std::string> exceptions = exceptions_in(config);
-  std::vector<CodecPtr> by_parameter(model.parameters().size());
-  // Configs name modules, so they meet experts one by one.
-  for (const StoredTensor& tensor : hf_layout(model, {ExpertForm::kApart})) {
-    const auto is_projection = [&](const Piece& each) {
-      return model[each.parameter].is_projection();
-    };
-    const auto codec = std::ranges::find_if(
-        declared, [&](const CodecPtr& each) { return each->applies_to(tensor.name); });
-    if (codec == declared.end() || !std::ranges::all_of(tensor.pieces, is_projection)) continue;
-    const auto names_it = [&](const std::string& each) { return matches_parts(each, tensor.name); };
-    if (std::ranges::any_of(exceptions, names_it)) continue;
-    if ((*codec)->writing != Codec::Writing::kByEncoding) {
-      fail("Reloom reads {} but cannot write it; take quantization_config out", (*codec)->name);
-    }
-    for (const Piece& piece : tensor.pieces) by_parameter[piece.parameter] = *codec;
-  }
-  for (const StoredTensor& tensor : layout) {
-    if (const CodecPtr& codec = by_parameter[tensor.pieces.front().parameter]) {
-      container[tensor.name].computed_from = Format{DType::kBF16, codec};
-    }
-  }
 }
 
 void cut_to_layers(int layers, Json& config) {

@@ -1,6 +1,7 @@
 #include "save/declaring.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 #include <string>
 #include <string_view>
@@ -8,6 +9,7 @@
 #include <vector>
 
 #include "base/json.h"
+#include "checkpoint/calibration.h"
 #include "codecs/registry.h"
 #include "layouts/hf.h"
 #include "models/carried.h"
@@ -64,27 +66,72 @@ void add_plain(const Model& model, const StoredTensor& tensor, ModuleList& plain
   plain.add(experts_module(tensor.name));
 }
 
-std::vector<std::string> plain_modules(const Model& model, const Layout& layout,
-                                       const Codec& used) {
-  ModuleList plain;
-  std::set<size_t> quantized;
+const StoredTensor* quantized_ending_in(const Layout& layout, std::string_view text) {
+  const auto found = std::ranges::find_if(layout, [&](const StoredTensor& tensor) {
+    return tensor.codec && parent_of(tensor.name).ends_with(text);
+  });
+  return found == layout.end() ? nullptr : &*found;
+}
+
+// transformers takes each of fp8's exceptions for an ending too, and would read codes as weights.
+void check_endings(const Layout& layout, const std::vector<std::string>& plain) {
+  for (const std::string& name : plain) {
+    const StoredTensor* other =
+        split_at_layer(name + ".") ? nullptr : quantized_ending_in(layout, name);
+    if (other == nullptr) continue;
+    fail(
+        "transformers could not tell {}, which is quantized, from {}, which is not. Quantize both, "
+        "or add the option compressed-tensors to --quant",
+        parent_of(other->name), name);
+  }
+}
+
+// A tied head is stored nowhere, so a carried model does not show its name.
+void add_unstored_heads(const Layout& layout, ModuleList& plain) {
+  const auto is_head = [](const StoredTensor& tensor) { return is_head_name(tensor.name); };
+  if (std::ranges::any_of(layout, is_head)) return;
+  for (const std::string_view name : head_modules()) {
+    if (quantized_ending_in(layout, name) == nullptr) plain.add(name);
+  }
+}
+
+CodecUsage::Group& group_of(const CodecPtr& codec, CodecUsage& usage) {
+  const auto found = std::ranges::find_if(usage.groups, [&](const CodecUsage::Group& each) {
+    return each.codec->decodes_like(*codec);
+  });
+  return found != usage.groups.end() ? *found
+                                     : usage.groups.emplace_back(CodecUsage::Group{codec, {}});
+}
+
+// transformers renames the modules that fp8's settings list, but matches those of
+// compressed-tensors as they are against its own names.
+void add_names_in_memory(const Model& model, const Layout& layout, CodecUsage& usage,
+                         ModuleList& plain) {
+  std::map<size_t, const StoredTensor*> written;
   for (const StoredTensor& tensor : layout) {
-    if (!tensor.codec) add_plain(model, tensor, plain);
-    if (!tensor.codec) continue;
-    for (const Piece& piece : tensor.pieces) quantized.insert(piece.parameter);
+    for (const Piece& piece : tensor.pieces) written.emplace(piece.parameter, &tensor);
   }
-  if (model.is_carried()) {
-    const auto is_head = [](const StoredTensor& tensor) { return is_head_name(tensor.name); };
-    if (std::ranges::none_of(layout, is_head)) {
-      for (const std::string_view name : head_modules()) plain.add(name);
-    }
-  } else if (used.dialect != "fp8") {
-    // transformers renames the modules that fp8's settings list, but takes others' as they are.
-    for (const StoredTensor& tensor : hf_layout(model, {ExpertForm::kInMemory})) {
-      if (!quantized.contains(tensor.pieces.front().parameter)) add_plain(model, tensor, plain);
+  for (const StoredTensor& held : hf_layout(model, {ExpertForm::kInMemory})) {
+    const auto twin = written.find(held.pieces.front().parameter);
+    if (twin == written.end() || twin->second->name == held.name) continue;
+    if (const CodecPtr& codec = twin->second->codec) {
+      group_of(codec, usage).modules.emplace_back(parent_of(held.name));
+    } else {
+      add_plain(model, held, plain);
     }
   }
-  return std::move(plain).take();
+}
+
+// A matrix may lie in the module that holds a whole layer, which some loaders would leave alone.
+void drop_holders(CodecUsage& usage) {
+  std::set<std::string_view> holders;
+  for (const CodecUsage::Group& group : usage.groups) {
+    for (std::string_view module : group.modules) {
+      while (!module.empty() && holders.insert(module).second) module = parent_of(module);
+    }
+  }
+  std::erase_if(usage.plain_modules,
+                [&](const std::string& name) { return holders.contains(name); });
 }
 
 }  // namespace
@@ -92,15 +139,23 @@ std::vector<std::string> plain_modules(const Model& model, const Layout& layout,
 Json quantization_config(const Model& model, const Layout& layout) {
   if (std::ranges::none_of(layout, has_codec)) return nullptr;
   CodecUsage usage;
+  ModuleList plain;
   for (const StoredTensor& tensor : layout) {
-    if (!tensor.codec) continue;
-    auto group = std::ranges::find_if(usage.groups, [&](const CodecUsage::Group& each) {
-      return each.codec->decodes_like(*tensor.codec);
-    });
-    if (group == usage.groups.end()) group = usage.groups.insert(group, {tensor.codec, {}});
-    group->modules.emplace_back(parent_of(tensor.name));
+    if (tensor.codec) {
+      group_of(tensor.codec, usage).modules.emplace_back(parent_of(tensor.name));
+    } else {
+      add_plain(model, tensor, plain);
+    }
   }
-  usage.plain_modules = plain_modules(model, layout, *usage.groups.front().codec);
+  const std::string dialect = usage.groups.front().codec->dialect;
+  if (model.is_carried()) {
+    add_unstored_heads(layout, plain);
+  } else if (dialect == "compressed-tensors") {
+    add_names_in_memory(model, layout, usage, plain);
+  }
+  usage.plain_modules = std::move(plain).take();
+  if (model.is_carried() || dialect != "fp8") drop_holders(usage);
+  if (model.is_carried() && dialect == "fp8") check_endings(layout, usage.plain_modules);
   return declare_codecs(usage);
 }
 
@@ -123,7 +178,8 @@ bool keeps_quantization(const Checkpoint& checkpoint, const Layout& layout) {
   };
   return std::ranges::all_of(layout, is_kept) && std::ranges::any_of(layout, has_codec) &&
          std::ranges::all_of(source.model().parameters(), is_known) &&
-         std::ranges::none_of(opened.layout(), is_borrowed);
+         std::ranges::none_of(opened.layout(), is_borrowed) &&
+         checkpoint.calibration.empty() == kept_calibration(checkpoint, layout).empty();
 }
 
 void declare_quantization(const Checkpoint& checkpoint, const Layout& layout, Json& config) {

@@ -119,17 +119,18 @@ void CodecChoice::choose_named(const Target& target, DType dtype) {
   chosen_ = choose_quantized(
       checkpoint_,
       model.is_carried() ? carried_layout(model) : hf_layout(model, {ExpertForm::kApart}), target);
-  if (model.is_carried() || !any_expert(model, [&](size_t index) { return chosen_[index]; }))
-    return;
+  if (model.is_carried()) return;
   const Family& family = *model.settings().family;
-  if (const CodecPtr packed = packed_codec(family)) {
-    fail(
-        "transformers and the engines load {}'s experts in no encoding but --quant {}. To quantize "
-        "only the rest in {}, add --quant-except experts",
-        family.model_type, packed->name, named_->name);
-  }
-  if (std::string note = note_on_quantized_experts(family, *named_); !note.empty()) {
-    notes_.push_back(std::move(note));
+  for (const bool quantized : {true, false}) {
+    if (!any_expert(model, [&](size_t index) { return chosen_[index] == quantized; })) continue;
+    if (const CodecPtr packed = packed_codec(family); packed && quantized) {
+      fail(
+          "transformers and the engines load {}'s experts in no encoding but --quant {}. To "
+          "quantize only the rest in {}, add --quant-except experts",
+          family.model_type, packed->name, named_->name);
+    }
+    std::string note = note_on_experts(family, *named_, quantized);
+    if (!note.empty()) notes_.push_back(std::move(note));
   }
 }
 

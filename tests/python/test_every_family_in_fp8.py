@@ -21,7 +21,7 @@ SPARED = re.compile(
     r"|\.gate\.|router|shared_expert_gate|eh_proj|mtp\.fc|shared_head|hc_|compressor|per_layer"
 )
 
-# transformers loads their experts only as one tensor a layer, and then takes no scales.
+# transformers loads their experts only as one tensor a layer, and quantized ones are apart.
 ONLY_FUSED = {"granitemoe", "gemma4", "gemma4_text", "qwen3_vl_moe"}
 
 
@@ -68,10 +68,6 @@ def test_a_release_is_decoded_and_copied(built, tmp_path):
 
 def test_what_releases_quantize_is_quantized(built, tmp_path):
     out = tmp_path / "out"
-    if built.case.model_type in ONLY_FUSED and reloom.open(built.folder).describe()["moe_layers"]:
-        with pytest.raises(reloom.Error, match="experts in one tensor"):
-            reloom.convert(built.folder, out, "hf", quant="fp8-block")
-        return
     reloom.convert(built.folder, out, "hf", quant="fp8-block", fsync=False)
     tensors, config = read_tensors(out), read_config(out)
     plain = decoded(tensors, (128, 128))
@@ -79,6 +75,12 @@ def test_what_releases_quantize_is_quantized(built, tmp_path):
     assert {name for name in plain if name + SCALES in tensors} == wanted
 
     del config["quantization_config"]
+    if built.case.model_type in ONLY_FUSED and reloom.open(out).describe()["moe_layers"]:
+        decoded_folder = write_folder(tmp_path / "apart", plain, config)
+        reloom.convert(decoded_folder, tmp_path / "joined", "hf", fsync=False)
+        found, original = (load(each).state_dict() for each in (tmp_path / "joined", built.saved))
+        torch.testing.assert_close(found, original, rtol=1 / 16, atol=1e-4)
+        return
     plain = {name: tensor for name, tensor in plain.items() if not is_mtp(name, config)}
     expected = load(write_folder(tmp_path / "plain", plain, config)).state_dict()
     for name, found in load(out).state_dict().items():

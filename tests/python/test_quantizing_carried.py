@@ -252,6 +252,12 @@ def test_conv1d_and_a_tied_head_are_not_quantized(tmp_path, out):
     refuses(source, out, "tied", quant="fp8-block", quant_only=["lm_head"])
 
 
+def test_an_exception_that_ends_a_quantized_name(tmp_path, out):
+    source = write(tmp_path / "in", {f"{n}.weight": torch.eye(32) for n in ["proj", "h.0.up_proj"]})
+    refuses(source, out, "could not tell h.0.up_proj", quant="fp8-block", quant_only=["up_proj"])
+    convert(source, out, quant="fp8-block:compressed-tensors", quant_only=["up_proj"])
+
+
 def test_patterns_narrow_a_family(llama, out):
     refuses(llama, out, "'lm_head' matches no projection", quant="int4", quant_only=["lm_head"])
     refuses(llama, out, "engines join", quant="fp8-block", quant_except=["up_proj"])
@@ -273,7 +279,7 @@ def test_a_width_that_does_not_fit_the_block(plain, out):
 def test_granites_experts_are_written_one_by_one(run, tmp_path, out):
     source = tmp_path / "in"
     run("sample", source, "--model", "tiny-granite-moe", "--no-fsync")
-    assert any("transformers leaves" in n for n in convert(source, out, quant="fp8-block").notes)
+    assert any("experts random" in n for n in convert(source, out, quant="fp8-block").notes)
     block = "model.layers.1.block_sparse_moe."
     before, after = read_tensors(source), read_tensors(out)
     gate, up = before[block + "input_linear.weight"][2].chunk(2)

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "models/carried.h"
 #include "models/config.h"
 #include "models/families/deepseek.h"
 
@@ -107,8 +106,6 @@ Json layer_words(const PerLayer& pattern, std::string_view words) {
   return list;
 }
 
-// DeepSeek's own code calls a weight's scales "scale", and packs FP4 experts into i8, under a
-// config that declares the usual FP8.
 Family deepseek_v3() {
   return {
       .model_type = "deepseek_v3",
