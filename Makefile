@@ -34,8 +34,8 @@ CXX_FILES = $(shell find include src tests bench fuzz cmake -name '*.h' -o -name
 .NOTPARALLEL:
 .PHONY: command demo package wheel gpu-kit test test-cpp test-python test-install test-peers \
         test-peer-families test-peer-real test-peer-slow test-peer-types test-gpu-kit \
-        test-sanitized fuzz bench lint format stub docs clean build-packages test-packages configured \
-        sanitized
+        test-sanitized fuzz bench bench-quality lint format stub docs clean build-packages \
+        test-packages configured sanitized
 
 command: build-packages
 	$(call configure,build)
@@ -99,11 +99,17 @@ fuzz: sanitized
 bench: package
 	cmake --build build --target kernels_bench
 	@scripts/python-env.sh bridge
+	@scripts/python-env.sh compressor
 	@scripts/python-env.sh deepspeed
 	@scripts/python-env.sh verl
 	RELOOM_DEEPSPEED_PYTHON="$(call env_bin,deepspeed)/python" RELOOM_VERL_PYTHON="$(call env_bin,verl)/python" \
+	RELOOM_COMPRESSOR_PYTHON="$(call env_bin,compressor)/python" \
 	RELOOM_KERNELS_BENCH="$(CURDIR)/build/kernels_bench" RELOOM_BRIDGE_PYTHON="$(call env_bin,bridge)/python" \
 	    $(call python,test) bench/run.py $(BENCH_ARGS)
+
+bench-quality: package
+	@scripts/python-env.sh compressor
+	$(call python,compressor) bench/quality.py build
 
 lint: test-packages
 	@scripts/install-packages.sh clang-format clang-tidy

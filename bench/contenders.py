@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from compressor import PRESETS
 from inputs import Inputs
 from measure import Contender
 
@@ -64,6 +65,28 @@ def verl_merger(inputs: Inputs, source: Path) -> Contender:
     return dataclasses.replace(
         plain, command=[os.environ["RELOOM_VERL_PYTHON"], *plain.command[1:]]
     )
+
+
+def compressor(inputs: Inputs, encoding: str) -> Contender:
+    script = Path(__file__).with_name("compressor.py")
+    return Contender(
+        [os.environ["RELOOM_COMPRESSOR_PYTHON"], script, encoding, inputs.qwen, inputs.output],
+        warm=inputs.qwen,
+        figures=lambda printed: {"seconds": float(printed.split()[-1])},
+    )
+
+
+def like(inputs: Inputs, source: Path, release: Path) -> Contender:
+    command = ["convert", str(source), str(inputs.output), "--to", "hf", "--like", str(release)]
+    return Contender([inputs.reloom, *command], warm=source, also_warm=release)
+
+
+def of_encoding(name: str) -> dict[str, Callable[[Inputs], Contender]]:
+    return {
+        f"qwen-to-{name}": lambda i: convert(i, i.qwen, "hf", quant=name),
+        f"compressor-{name}": lambda i: compressor(i, name),
+        f"qwen-from-{name}": lambda i: convert(i, i.qwen_in(name), "hf"),
+    }
 
 
 def verify(inputs: Inputs, first: Path, second: Path, status: int = 0) -> Contender:
@@ -195,7 +218,10 @@ CONTENDERS: dict[str, Callable[[Inputs], Contender]] = {
     "carried-hf": lambda i: convert(i, i.qwen_carried, "hf"),
     "verify-qwen": lambda i: verify(i, i.qwen, i.qwen),
     "verify-carried": lambda i: verify(i, i.qwen_carried, i.qwen_carried),
-    "to-fp8": lambda i: convert(i, i.qwen, "hf", quant="fp8-block"),
+    **{key: make for name in PRESETS for key, make in of_encoding(name).items()},
+    "cp-sync-qwen": lambda i: copy(i, i.qwen, flush=True),
+    "like-changed": lambda i: like(i, i.qwen_reseeded, i.qwen_in("int4")),
+    "like-unchanged": lambda i: like(i, i.qwen_decoded, i.qwen_in("int4")),
     "encode-mxfp4": lambda i: encode("reloom", "mxfp4", i.bf16),
     "encode-mxfp4-torch": lambda i: encode("torch", "mxfp4", i.bf16),
     "encode-fp8": lambda i: encode("reloom", "fp8-block", i.qwen),

@@ -189,6 +189,20 @@ class Inputs:
         return self._sample("qwen", QWEN3_30B)
 
     @functools.cached_property
+    def qwen_reseeded(self) -> Path:
+        return self._sample("qwen-reseeded", QWEN3_30B, "--seed", 1)
+
+    def qwen_in(self, encoding: str) -> Path:
+        folder = self.home / f"qwen-{encoding}"
+        if not folder.exists():
+            self._make("convert", self.qwen, folder, "--to", "hf", "--quant", encoding)
+        return folder
+
+    @functools.cached_property
+    def qwen_decoded(self) -> Path:
+        return self._converted("qwen-decoded", self.qwen_in("int4"), "hf")
+
+    @functools.cached_property
     def period(self) -> Path:
         return self._sample("period", QWEN3_5_PERIOD | {"num_experts": self._period_experts})
 

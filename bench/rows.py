@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
+from compressor import PRESETS
 from measure import Result
 
 MIB = 2**20
@@ -90,6 +91,20 @@ _PERIOD = "One period of Qwen3.5-MoE"
 _BRIDGE = "against Megatron-Bridge and `sync`"
 _ZERO_TO_FP32 = "against `zero_to_fp32` and `sync`"
 _UNFLUSHED = "MXFP4 to bf16 HF, `--no-fsync`"
+
+
+def _of_encoding(name: str) -> dict[str, Row]:
+    to, back = f"qwen-to-{name}", f"qwen-from-{name}"
+    return {
+        f"quantize-{name}": at_most(
+            2, f"Qwen3-MoE, bf16 to `{name}`, against a plain conversion", to, "qwen-hf"
+        ),
+        f"compressor-{name}": faster_by(
+            15, f"To `{name}`, against llm-compressor and `sync`", to, f"compressor-{name}"
+        ),
+        f"decode-{name}": at_most(1.1, f"From `{name}` to bf16, {_FLUSHED}", back, "cp-sync-qwen"),
+    }
+
 
 ROWS = {
     "mxfp4-hf": at_most(1.1, f"MXFP4 to bf16 HF, {_FLUSHED}", "mxfp4-hf", "cp-sync-hf"),
@@ -210,11 +225,22 @@ ROWS = {
         "export",
         "export-all-gather",
     ),
-    "quantize-mxfp4": at_most(
-        2, "bf16 to MXFP4, against a plain conversion", "to-mxfp4", "bf16-hf"
+    "quantize-gpt-oss": at_most(
+        2, "GPT-OSS, bf16 to MXFP4, against a plain conversion", "to-mxfp4", "bf16-hf"
     ),
-    "quantize-fp8": at_most(
-        2, "Qwen3-MoE, bf16 to FP8, against a plain conversion", "to-fp8", "qwen-hf"
+    **{key: row for name in PRESETS for key, row in _of_encoding(name).items()},
+    "like-unchanged": at_most(
+        None,
+        "`--like` in `int4`, untrained, against a plain conversion",
+        "like-unchanged",
+        "qwen-hf",
+    ),
+    "like-changed": at_most(None, "The same with every value changed", "like-changed", "qwen-hf"),
+    "quantize-rss": within_memory(
+        256,
+        "Peak RSS of any of these",
+        [f"qwen-{way}-{name}" for name in PRESETS for way in ("to", "from")]
+        + ["like-unchanged", "like-changed"],
     ),
     "encode-mxfp4": faster_by(
         10,

@@ -17,7 +17,7 @@ from measure import Result, measure
 from rows import ROWS, Row
 
 GB = 10**9
-SPACE_NEEDED = 30 * GB  # All the inputs and one output, but for the period of Qwen3.5.
+SPACE_NEEDED = 45 * GB  # All the inputs and one output, but for the period of Qwen3.5.
 SPACE_PER_EXPERT = 80 * 10**6  # Of that period, in two inputs and an output.
 FEWEST_EXPERTS = 32
 BUILD = Path(__file__).resolve().parents[1] / "build"
