@@ -1,6 +1,5 @@
 #include "checkpoint/calibration.h"
 
-#include <algorithm>
 #include <optional>
 #include <set>
 #include <tuple>
@@ -19,20 +18,12 @@ std::string count_scales(const Checkpoint& checkpoint) {
   return fmt::format("{} scale{} of activations or the KV cache", count, count == 1 ? "" : "s");
 }
 
-bool has_own_codec(const Source& source, const StoredTensor& tensor) {
-  return std::ranges::all_of(tensor.pieces, [&](const Piece& piece) {
-    return piece.parameter == Piece::kPadding ||
-           source.storage(piece.parameter).origin.codec == tensor.codec;
-  });
-}
-
 auto start_of(const StoredTensor& tensor) {
   const Piece& first = tensor.pieces.front();
   return std::tuple(first.parameter, first.region[kExpert].begin, tensor.replica);
 }
 
-// Empty if quantized tensors are joined or parted, since their inputs' scales then have no place.
-std::optional<ModuleNames> name_modules(const Source& source, const Layout& layout) {
+ModuleNames name_modules(const Source& source, const Layout& layout) {
   std::map<std::tuple<size_t, int64_t, bool>, const StoredTensor*> written;
   for (const StoredTensor& tensor : layout) written.emplace(start_of(tensor), &tensor);
   const bool without_mtp = omits_mtp(source.model(), layout);
@@ -48,8 +39,11 @@ std::optional<ModuleNames> name_modules(const Source& source, const Layout& layo
     }
     const auto twin = written.find(start_of(tensor));
     if (twin == written.end() || twin->second->pieces != tensor.pieces) {
-      if (tensor.codec) return std::nullopt;
-      continue;
+      if (!tensor.codec) continue;
+      fail(
+          "tensor {} is joined or parted in this layout, so its calibrated scales have no place; "
+          "name an encoding with --quant to leave them behind, or give --quant none",
+          tensor.name);
     }
     // The KV cache's scales lie in the module that holds the projections.
     names[module] = parent_of(twin->second->name);
@@ -96,22 +90,12 @@ void take_calibration(std::span<const CodecPtr> declared, Container& container,
 }
 
 Container kept_calibration(const Checkpoint& checkpoint, const Layout& layout) {
-  const auto keeps = [&](const StoredTensor& tensor) {
-    return has_own_codec(*checkpoint.source, tensor);
-  };
-  if (checkpoint.calibration.empty() || !std::ranges::all_of(layout, keeps) ||
-      std::ranges::none_of(layout,
-                           [](const StoredTensor& each) { return each.codec != nullptr; })) {
-    return {};
-  }
   // A merged or a mended source has names of its own.
   const auto opened = checkpoint.unmerged ? checkpoint.unmerged : checkpoint.stamped.lock();
-  const std::optional<ModuleNames> modules =
-      name_modules(opened ? *opened : *checkpoint.source, layout);
-  if (!modules) return {};
+  const ModuleNames modules = name_modules(opened ? *opened : *checkpoint.source, layout);
   Container kept;
   for (const auto& [name, tensor] : checkpoint.calibration) {
-    const std::optional<std::string> now = renamed(name, *modules);
+    const std::optional<std::string> now = renamed(name, modules);
     if (now && !kept.emplace(*now, tensor).second) {
       fail("tensor {} is a second scale for {}; remove the stale one", name, *now);
     }

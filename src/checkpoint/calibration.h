@@ -12,8 +12,7 @@ namespace reloom {
 void take_calibration(std::span<const CodecPtr> declared, Container& container,
                       Checkpoint& checkpoint);
 
-// The checkpoint's, under the names of a layout that gives each tensor the very codec that the
-// source has it in. Empty for any other layout.
+// The checkpoint's, under the names of a layout that keeps its quantization.
 Container kept_calibration(const Checkpoint& checkpoint, const Layout& layout);
 
 // For an output that has none of the checkpoint's.

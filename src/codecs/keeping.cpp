@@ -91,6 +91,17 @@ void merge_row_bits(const CellChoice* choices, int64_t cells_a_block, int64_t ce
   }
 }
 
+std::vector<Range> blocks_met(const Progression& lines, int64_t side) {
+  std::vector<Range> runs;
+  // Steps no longer than a block pass over none.
+  const int64_t run = lines.step <= side ? lines.count : 1;
+  for (int64_t done = 0; done < lines.count; done += run) {
+    const int64_t first = (lines.first + done * lines.step) / side;
+    runs.push_back({first, (lines.first + (done + run - 1) * lines.step) / side - first + 1});
+  }
+  return runs;
+}
+
 float* room_for(const SourceLines& values, std::vector<float>& floats) {
   floats.resize(std::max(floats.size(), static_cast<size_t>(values.count * values.length)));
   return floats.data();
@@ -176,24 +187,16 @@ struct Keeper::Patch : Job {
     for (size_t plane = 0; plane < codec.planes.size(); ++plane) copy_released(plane, to);
   }
 
-  // A block belongs to the portion that has its first value. Without choices, it counts them all.
+  // Of the blocks that the portion meets. Without choices, it counts them all.
   [[nodiscard]] int64_t count_kept(const Portion& portion, const CellChoice* choices) const {
-    const Progression down = portion.rows.within(rows);
-    const Progression across = portion.columns.within(columns);
     int64_t count = 0;
-    const auto add = [&](int64_t row, int64_t column, int64_t length) {
-      const int64_t first = ceil_div(column, block.columns);
-      const int64_t end = ceil_div(column + length, block.columns);
-      const int64_t before = row / block.rows * blocks_across();
-      count += choices == nullptr ? end - first
-                                  : std::count(choices + before + first, choices + before + end,
-                                               CellChoice::kReleased);
-    };
-    const int64_t run = across.step == 1 ? across.count : 1;
-    for (int64_t index = 0; index < down.count; ++index) {
-      const int64_t row = down.first + index * down.step;
-      for (int64_t done = 0; done < across.count && row % block.rows == 0; done += run) {
-        add(row, across.first + done * across.step, run);
+    for (const Range& down : blocks_met(portion.rows.within(rows), block.rows)) {
+      for (const Range& across : blocks_met(portion.columns.within(columns), block.columns)) {
+        if (choices == nullptr) count += down.size * across.size;
+        for (int64_t row = down.begin; choices != nullptr && row < down.end(); ++row) {
+          const CellChoice* first = choices + row * blocks_across() + across.begin;
+          count += std::count(first, first + across.size, CellChoice::kReleased);
+        }
       }
     }
     return count;

@@ -17,7 +17,7 @@ struct Outcome {
   Loss loss;
   Survival survival;
   // The rest only against a release.
-  int64_t blocks = 0;    // Each is the values under one scale.
+  int64_t blocks = 0;    // That they lie in. Each is the values under one scale.
   int64_t kept = 0;      // Those that have the release's bytes.
   int64_t rescaled = 0;  // Matrices.
 

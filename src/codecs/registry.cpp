@@ -69,8 +69,6 @@ bool declares_all(const Json& settings, const CodecUsage& usage) {
 
 std::span<const DialectPtr> dialects() { return registry().dialects; }
 
-void add_dialect(DialectPtr dialect) { registry().add(std::move(dialect)); }
-
 std::span<const CodecPtr> codecs() { return registry().codecs; }
 
 std::vector<std::string> encoder_names() {

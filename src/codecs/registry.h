@@ -13,9 +13,6 @@ namespace reloom {
 // Where several have an encoding, the first that suits its bare name is its default.
 std::span<const DialectPtr> dialects();
 
-// For a test's own. No other thread may be using the library.
-void add_dialect(DialectPtr dialect);
-
 // Each dialect's usual ones, so several may share a name.
 std::span<const CodecPtr> codecs();
 

@@ -4,6 +4,7 @@
 #include <iterator>
 #include <set>
 
+#include "containers/bytes.h"
 #include "plan/copied_planes.h"
 #include "plan/fusing.h"
 #include "source/indices.h"
@@ -78,6 +79,26 @@ std::vector<OutputTensor> planes_of(const Source& source, const StoredTensor& st
 const DictatedForm* dictated_for(const OutputTensor& tensor) {
   const std::vector<DictatedForm>& forms = tensor.stored->dictated;
   return forms.empty() ? nullptr : &forms[tensor.plane == kValues ? 0 : tensor.plane];
+}
+
+// Its CRC, if it has one, is checked here: only a trainer's few scales do.
+Chunk bare_bytes(const ContainerTensor& tensor) {
+  const auto is_whole = [&](const Chunk& chunk) { return chunk.box.shape == tensor.shape; };
+  const auto chunk = std::ranges::find_if(tensor.chunks, is_whole);
+  if (chunk == tensor.chunks.end()) fail("it is sharded, so it cannot be copied");
+  const auto [offset, strides, checksum] = locate_payload(*chunk, tensor.dtype);
+  if (volume(tensor.shape) > 1 && strides != row_major_strides(tensor.shape)) {
+    fail("it is strided, so it cannot be copied");
+  }
+  std::uint32_t crc = 0;
+  for (int64_t done = 0; checksum && done < checksum->length; done += kMiB) {
+    const int64_t size = std::min(kMiB, checksum->length - done);
+    crc = crc32_join(crc, crc32_of(chunk->blob->read_string(checksum->offset + done, size)), size);
+  }
+  if (checksum && crc != checksum->crc) {
+    fail("its bytes in {} do not match their CRC; the file is damaged", chunk->blob->name());
+  }
+  return {chunk->box, chunk->blob, offset, volume(tensor.shape) * size_of(tensor.dtype)};
 }
 
 // The rows that a band of a plane is a multiple of.
@@ -197,21 +218,18 @@ std::vector<OutputTensor> output_tensors(const Source& source, const Layout& lay
 
 std::vector<OutputTensor> loose_tensors(const Container& container) {
   std::vector<OutputTensor> tensors;
-  for (const auto& [name, tensor] : container) {
-    const std::vector<Chunk>& chunks = tensor.chunks;
-    if (chunks.size() != 1 || chunks[0].box.shape != tensor.shape || !chunks[0].strides.empty() ||
-        chunks[0].framing != Chunk::Framing::kNone || chunks[0].checksum ||
-        !tensor.long_shape.empty()) {
-      fail("tensor {} is sharded, strided or of too many axes, so it cannot be copied", name);
-    }
+  for (const auto& entry : container) {
+    const auto& [name, tensor] = entry;
+    if (!tensor.long_shape.empty()) fail("tensor {} has too many axes to be copied", name);
     Piece padding{.region = {}, .origin = {0}, .along = {}};
     padding.region[kRow].size = volume(tensor.shape);
     padding.along[kRow].axis = 0;
-    const auto loose = std::make_shared<LooseTensor>(LooseTensor{{.name = name,
-                                                                  .shape = {volume(tensor.shape)},
-                                                                  .pieces = {padding},
-                                                                  .declared = tensor.shape},
-                                                                 chunks[0]});
+    const auto loose = std::make_shared<LooseTensor>(
+        LooseTensor{{.name = name,
+                     .shape = {volume(tensor.shape)},
+                     .pieces = {padding},
+                     .declared = tensor.shape},
+                    in_context("tensor " + name, [&] { return bare_bytes(entry.second); })});
     tensors.push_back({.stored = &loose->stored, .dtype = tensor.dtype, .loose = loose});
   }
   return tensors;

@@ -61,8 +61,8 @@ OutputTensor plain_output_tensor(const Source& source, const StoredTensor& store
 std::vector<OutputTensor> output_tensors(const Source& source, const Layout& layout,
                                          std::optional<DType> dtype);
 
-// One for each of the container's, which must be whole and bare, as in safetensors. Add them to a
-// list after whatever changes its dtypes.
+// One for each of the container's, which must be whole and row-major. Add them to a list after
+// whatever changes its dtypes.
 std::vector<OutputTensor> loose_tensors(const Container& container);
 
 // How much of the output one task holds in memory.

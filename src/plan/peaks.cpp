@@ -56,8 +56,9 @@ MatrixCells released_scale(const OutputTensor& tensor, int64_t matrix) {
   if (tensor.released == nullptr) return cells;
   for (size_t plane = 0; plane < tensor.released->planes.size(); ++plane) {
     const auto& [chunk, grid] = tensor.released->planes[plane];
-    // Those of integers hold the matrix's shape, which fused ones need not share.
-    if (grid.block != kWholeMatrix || !is_weight_dtype(chunk->dtype())) continue;
+    // The others that are integers hold the matrix's shape, which fused ones need not share.
+    const bool is_scale = is_weight_dtype(chunk->dtype()) || size_of(chunk->dtype()) == 1;
+    if (grid.block != kWholeMatrix || !is_scale) continue;
     cells[plane].resize(static_cast<size_t>(grid.cell_bytes));
     chunk->blob().read(chunk->payload().offset + grid.offset(matrix, 0, 0), cells[plane]);
   }

@@ -37,7 +37,7 @@ class Keeping : public testing::TestWithParam<NamedCodec> {
     return matrix;
   }
 
-  // The even and the odd rows' outcomes go to outcomes_. Empty if it cannot be encoded.
+  // Empty if it cannot be encoded.
   std::optional<Matrix> like(Matrix released, const Floats& values,
                              const std::vector<Rectangle>& tiles,
                              std::optional<float> outgrown = {}) {
@@ -47,9 +47,9 @@ class Keeping : public testing::TestWithParam<NamedCodec> {
     outcomes_ = {};
     for (const Rectangle& tile : tiles) {
       std::vector<Portion> portions;
-      for (const int64_t parity : {0, 1}) {
-        portions.push_back({Progression{parity, released.size.rows, 2}.within(tile.rows),
-                            {0, tile.columns.size}});
+      for (const int64_t first : {0, 1}) {
+        const Progression rows{first, first < step_ ? released.size.rows : 0, step_};
+        portions.push_back({rows.within(tile.rows), {0, tile.columns.size}});
       }
       if (!keeper_.encode({*released.codec, input.lines(tile), saved_.dtype, released.window(tile),
                            out.window(tile), outgrown},
@@ -70,6 +70,8 @@ class Keeping : public testing::TestWithParam<NamedCodec> {
   std::mt19937 random_;
   Saved saved_{};
   Keeper keeper_;
+  // With 2, the even and the odd rows are told apart. They then share no block.
+  int64_t step_ = GetParam().codec->planes[1].block.rows == 1 ? 2 : 1;
   std::array<Outcome, 2> outcomes_;
 };
 
@@ -163,15 +165,15 @@ TEST_P(Keeping, AChangedBlockTakesTheScaleThatErrsLess) {
     }
     EXPECT_EQ(outcome().kept, kept);
 
-    // The odd rows' sums. In f32 it cannot know which start is the true one.
+    // The last portion's sums. In f32 it cannot know which start is the true one.
     Outcome sums;
     for (size_t at = 0; at < values.size(); ++at) {
-      if (at / released.size.columns % 2 == 0) continue;
+      if (static_cast<int64_t>(at) / released.size.columns % step_ != step_ - 1) continue;
       const double update = values[at] - start[at];
       sums.add({{std::pow(values[at], 2), std::pow(written[at] - values[at], 2)},
                 {update * update, update * (written[at] - exact[at])}});
     }
-    const auto& [loss, survival, all, unchanged, rescaled] = outcomes_[1];
+    const auto& [loss, survival, all, unchanged, rescaled] = outcomes_[step_ - 1];
     EXPECT_NEAR(loss.values, sums.loss.values, 1e-4 * sums.loss.values);
     EXPECT_NEAR(loss.errors, sums.loss.errors, 1e-4 * sums.loss.errors);
     const double slack = (saved_.dtype == DType::kBF16 ? 1e-4 : 0.02) * sums.survival.update + 1e-7;
@@ -186,7 +188,8 @@ TEST_P(Keeping, AChangedBlockTakesTheScaleThatErrsLess) {
 
 std::vector<NamedCodec> with_matrix_scales() {
   std::vector<NamedCodec> all = every_encoder();
-  std::erase_if(all, [](const NamedCodec& each) { return each.codec->peak_of == Codec::Peak::kNone; });
+  std::erase_if(all,
+                [](const NamedCodec& each) { return each.codec->peak_of == Codec::Peak::kNone; });
   return all;
 }
 

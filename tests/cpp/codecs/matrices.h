@@ -3,15 +3,16 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cctype>
 #include <cmath>
 #include <cstring>
 #include <random>
-#include <set>
 #include <string>
 #include <tuple>
 #include <vector>
 
 #include "base/json.h"
+#include "codecs/integers.h"
 #include "codecs/registry.h"
 
 // One matrix in memory, in any codec that is registered.
@@ -21,15 +22,15 @@ using Floats = std::vector<float>;
 
 struct NamedCodec {
   std::string name;
+  std::string options;
   CodecPtr codec;
 };
 
 inline void PrintTo(const NamedCodec& each, std::ostream* out) { *out << each.name; }
 
-// Each dialect's, with every option that it takes.
+// Each dialect's, with every option that it takes, less those that differ only in their names.
 inline std::vector<NamedCodec> every_encoder() {
   std::vector<NamedCodec> all;
-  std::set<std::string> seen;
   for (const CodecPtr& usual : codecs()) {
     if (usual->writing != Codec::Writing::kByEncoding) continue;
     for (const char* options : {"", ",nearest", ",e8m0", ",block=16x48", ",group=32", ",channel",
@@ -43,9 +44,18 @@ inline std::vector<NamedCodec> every_encoder() {
       }
       std::ranges::replace_if(
           name, [](char c) { return std::isalnum(c) == 0; }, '_');
-      if (seen.insert(name).second) all.push_back({name, codec});
+      const auto is_same = [&](const NamedCodec& other) {
+        return other.codec->decodes_like(*codec) && other.options == options &&
+               std::ranges::equal(codec->planes, other.codec->planes, {}, &Plane::dtypes,
+                                  &Plane::dtypes);
+      };
+      if (std::ranges::none_of(all, is_same)) all.push_back({name, options, codec});
     }
   }
+  // Only releases have it.
+  all.push_back({"int8_tensor", "",
+                 integer_codec({.bits = 8, .block = kWholeMatrix, .packed = false},
+                               {"compressed-tensors", {"", "_scale"}})});
   return all;
 }
 
@@ -159,8 +169,8 @@ class Matrix {
     std::vector<Rectangle> all;
     for (int64_t row = 0; row < size.rows; row += height) {
       for (int64_t column = 0; column < size.columns; column += width) {
-        all.push_back({intersect(whole().rows, {row, height}),
-                       intersect(whole().columns, {column, width})});
+        all.push_back(
+            {intersect(whole().rows, {row, height}), intersect(whole().columns, {column, width})});
       }
     }
     std::ranges::shuffle(all, random);
@@ -181,7 +191,8 @@ class Matrix {
   }
 
   bool encode(const Floats& values, const Scaling& scaling, Loss* loss = nullptr) {
-    return codec->encode(Input(values, size.columns).lines(whole()), scaling, window(whole()), loss);
+    return codec->encode(Input(values, size.columns).lines(whole()), scaling, window(whole()),
+                         loss);
   }
 
   Floats decode() {
@@ -195,7 +206,8 @@ class Matrix {
   void draw_codes(std::mt19937& random) {
     for (std::byte& code : planes[0]) {
       code = static_cast<std::byte>(random());
-      const bool is_nan = dtypes_[0] == DType::kF8E4M3 && (code | std::byte{0x80}) == std::byte{0xFF};
+      const bool is_nan =
+          dtypes_[0] == DType::kF8E4M3 && (code | std::byte{0x80}) == std::byte{0xFF};
       if (is_nan) code = std::byte{0x80};
     }
   }

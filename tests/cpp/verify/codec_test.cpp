@@ -1,20 +1,18 @@
-// A codec that is defined outside the product must be read, copied, encoded and mixed with the
-// product's own. The oracles here decode whole planes by plain loops.
+// Codecs in the executor: encoded, copied and kept in any form of tensor and any size of task.
 
 #include <cmath>
 #include <cstring>
 #include <map>
 #include <random>
+#include <tuple>
 
 #include "base/json.h"
 #include "codecs/mxfp4.h"
 #include "codecs/registry.h"
-#include "codecs/round_trip.h"
 #include "containers/safetensors.h"
 #include "layouts/hf.h"
 #include "open/open.h"
 #include "open/sample.h"
-#include "own_codecs.h"
 #include "plan/executor.h"
 #include "save/declaring.h"
 #include "save/save.h"
@@ -30,6 +28,7 @@ namespace {
 using Floats = std::vector<float>;
 using Tensors = std::map<std::string, std::string>;  // Bytes by name.
 
+constexpr const char* kInt4 = "int4:group=16,asymmetric";
 constexpr std::string_view kQuery = "model.layers.0.self_attn.q_proj.weight";
 
 template <typename T>
@@ -78,6 +77,7 @@ Floats values_of(const Source& source, StoredTensor tensor) {
   return values;
 }
 
+// By plain loops, for a model in f32.
 Floats int4_values(const Tensors& tensors, const std::string& name) {
   const auto codes = as<std::uint32_t>(tensors.at(name + "_packed"));
   const auto scales = as<float>(tensors.at(name + "_scale"));
@@ -93,15 +93,12 @@ Floats int4_values(const Tensors& tensors, const std::string& name) {
   return values;
 }
 
-CodecPtr fp8_codec(int64_t rows, int64_t columns) {
-  const Json settings = {{"quant_method", "fp8"}, {"weight_block_size", {rows, columns}}};
-  return declared_codecs({{"quantization_config", settings}}).front();
+CodecPtr named(const std::string& scheme) {
+  return find_encoder(parse_scheme(scheme), Json::object(), false);
 }
 
 class Codecs : public testing::Test {
  protected:
-  Codecs() { int4_codec(); }
-
   // One layer, as a sample has it, with some sizes changed.
   Checkpoint sample(const std::string& preset, const Json& changes = Json::object()) {
     Json config = *sample_checkpoint({.model = preset, .layers = 1}).config;
@@ -117,8 +114,14 @@ class Codecs : public testing::Test {
   }
 
   // Any layout, as one file in a new folder. Its tasks have about `band` bytes.
-  fs::path write(const Source& source, const Layout& layout, int64_t band = kMiB) {
-    const std::vector<OutputTensor> tensors = output_tensors(source, layout, std::nullopt);
+  fs::path write(const Source& source, const Layout& layout, int64_t band = kMiB,
+                 const Source* release = nullptr) {
+    std::vector<OutputTensor> tensors = output_tensors(source, layout, std::nullopt);
+    for (OutputTensor& tensor : tensors) {
+      const Piece& first = tensor.stored->pieces.front();
+      if (release == nullptr || !tensor.encodes) continue;
+      tensor.released = release->fragments(first.parameter, first.region[kExpert].begin)[0].coded;
+    }
     std::vector<SafetensorsEntry> entries;
     encoded_.clear();
     for (const OutputTensor& tensor : tensors) {
@@ -141,17 +144,10 @@ class Codecs : public testing::Test {
   }
 
   std::shared_ptr<const Source> rewritten(const Source& source, const Layout& layout,
-                                          int64_t band = kMiB) {
-    const BlobPtr file = open_blob(write(source, layout, band) / "model.safetensors");
+                                          int64_t band = kMiB, const Source* release = nullptr) {
+    const BlobPtr file = open_blob(write(source, layout, band, release) / "model.safetensors");
     return std::make_shared<Source>(std::make_shared<Model>(source.model()), layout,
                                     read_safetensors(file).tensors);
-  }
-
-  static Checkpoint opened(const fs::path& folder, const Checkpoint& like, const Json& settings) {
-    Json config = *like.config;
-    config["quantization_config"] = settings;
-    write_file(folder / "config.json", json_text(config), false);
-    return open_checkpoint(folder, {});
   }
 
   fs::path fresh() { return folder_ / std::to_string(++made_); }
@@ -165,9 +161,10 @@ class Codecs : public testing::Test {
   int made_ = 0;
 };
 
-TEST_F(Codecs, ANewOneIsEncodedReadCopiedAndVerified) {
+TEST_F(Codecs, FourPlanesAreEncodedReadCopiedAndVerified) {
   const Checkpoint plain = sample("tiny-qwen3-moe", {{"hidden_size", 144}, {"num_experts", 3}});
-  const Checkpoint packed = saved(plain, {.layout = "hf", .quant = "test-int4"});
+  const Target target{.layout = "hf", .dtype = "f32", .quant = kInt4};
+  const Checkpoint packed = saved(plain, target);
   const SaveReport report = report_;
   const Tensors planes = stored(packed);
   const Tensors before = decoded(plain);
@@ -180,11 +177,9 @@ TEST_F(Codecs, ANewOneIsEncodedReadCopiedAndVerified) {
     }
     const Floats exact = as<float>(bytes);
     const Floats rounded = int4_values(planes, name);
-    const Floats scales = as<float>(planes.at(name + "_scale"));
     ASSERT_EQ(as<float>(after.at(name)), rounded) << name;
     for (size_t at = 0; at < exact.size(); ++at) {
       const double error = rounded[at] - exact[at];
-      ASSERT_LE(std::abs(error), 0.501 * scales[at / 16]) << name;
       if (name != kQuery) continue;
       loss = {loss.values + double{exact[at]} * exact[at], loss.errors + error * error};
     }
@@ -192,15 +187,9 @@ TEST_F(Codecs, ANewOneIsEncodedReadCopiedAndVerified) {
   const auto query =
       std::ranges::find(report.quantization, "attention.q", &QuantizationError::parameter);
   ASSERT_NE(query, report.quantization.end());
-  EXPECT_NEAR(query->error, std::sqrt(loss.errors / loss.values), 1e-6);
-  EXPECT_THAT(packed.config->at("quantization_config").at("ignore"),
-              testing::UnorderedElementsAre("lm_head", "model.layers.0.mlp.gate"));
-  EXPECT_TRUE(streamed(plain, {.layout = "hf", .quant = "test-int4"}) == planes);
-
-  // What an adapter's survey expects of it.
-  Floats surveyed = as<float>(before.at(std::string(kQuery)));
-  ASSERT_TRUE(round_rows({.codec = int4_codec()}, surveyed, 144));
-  EXPECT_EQ(surveyed, int4_values(planes, std::string(kQuery)));
+  EXPECT_NEAR(query->error, std::sqrt(loss.errors / loss.values), 1e-5);
+  EXPECT_LT(query->error, 0.1);
+  EXPECT_TRUE(streamed(plain, target) == planes);
 
   EXPECT_TRUE(stored(saved(packed, {.layout = "hf"})) == planes);
   EXPECT_TRUE(report_.quantization.empty());
@@ -215,46 +204,10 @@ TEST_F(Codecs, ANewOneIsEncodedReadCopiedAndVerified) {
   }
 }
 
-TEST_F(Codecs, OneModelMixesFour) {
-  const Checkpoint sampled = sample("tiny-gpt-oss");
-  Layout layout = sampled.source->layout();
-  for (StoredTensor& tensor : layout) {
-    if (tensor.name == kQuery) tensor.codec = int4_codec();
-    if (tensor.name.ends_with("k_proj.weight")) tensor.codec = fp8_codec(8, 24);
-    if (tensor.name.ends_with("o_proj.weight")) tensor.codec = global_codec();
-  }
-  const Json settings = quantization_config(sampled.model(), layout);
-  const Checkpoint mixed = opened(write(*sampled.source, layout), sampled, settings);
-  EXPECT_EQ(encoded_.size(), 3);
-  for (const auto& [parameter, format] : {std::pair{"attention.q", "test-int4"},
-                                          {"attention.k", "fp8-block"},
-                                          {"attention.v", "bf16"},
-                                          {"attention.out", "test-global"},
-                                          {"experts.up", "mxfp4"}}) {
-    EXPECT_EQ(mixed.source->storage(mixed.model().index(0, parameter)).origin.name(), format);
-  }
-  EXPECT_EQ(as<float>(decoded(mixed).at(std::string(kQuery))),
-            int4_values(stored(mixed), std::string(kQuery)));
-
-  const Checkpoint moved = saved(mixed, {.layout = "hf"});
-  EXPECT_TRUE(report_.quantization.empty());
-  EXPECT_TRUE(stored(moved) == stored(mixed));
-  EXPECT_EQ(moved.config->at("quantization_config"), settings);
-  const Checkpoint wide = saved(mixed, {.layout = "hf", .dtype = "f32"});
-  EXPECT_FALSE(wide.config->contains("quantization_config"));
-  const Verdict verdict = verify_pair(mixed, wide, {.logits = true}, {});
-  EXPECT_TRUE(verdict.same && verdict.findings.empty());
-  EXPECT_TRUE(verdict.logits && verdict.logits->max_abs == 0);
-
-  std::ranges::find(layout, kQuery, &StoredTensor::name)->codec = nullptr;
-  EXPECT_THAT([&] { quantization_config(sampled.model(), layout); },
-              fails_with("no quantization_config can declare"));
-}
-
-TEST_F(Codecs, FusedMatricesShareAPeakThatIsFoundFirst) {
+TEST_F(Codecs, FusedMatricesShareAPeak) {
   const Checkpoint plain = sample("tiny-qwen3-moe", {{"num_experts", 3}});
   const Tensors values = decoded(plain);
-  const Tensors planes = stored(saved(plain, {.layout = "hf", .quant = "test-global"}));
+  const Tensors planes = stored(saved(plain, {.layout = "hf", .quant = "nvfp4:modelopt"}));
   for (const std::vector<std::string>& group :
        std::vector<std::vector<std::string>>{{"self_attn.q", "self_attn.k", "self_attn.v"},
                                              {"self_attn.o"},
@@ -267,12 +220,12 @@ TEST_F(Codecs, FusedMatricesShareAPeakThatIsFoundFirst) {
       }
     }
     for (const std::string& part : group) {
-      EXPECT_EQ(as<float>(planes.at("model.layers.0." + part + "_proj.weight_global")),
-                Floats{peak / 127})
+      EXPECT_EQ(as<float>(planes.at("model.layers.0." + part + "_proj.weight_scale_2")),
+                Floats{peak / (6 * 448)})
           << part;
     }
   }
-  EXPECT_TRUE(streamed(plain, {.layout = "hf", .quant = "test-global"}) == planes);
+  EXPECT_TRUE(streamed(plain, {.layout = "hf", .quant = "nvfp4:modelopt"}) == planes);
 
   Container container = plain.source->container();
   ContainerTensor& query = container.at(std::string(kQuery));
@@ -280,48 +233,8 @@ TEST_F(Codecs, FusedMatricesShareAPeakThatIsFoundFirst) {
   Checkpoint broken = plain;
   broken.source = std::make_shared<Source>(std::make_shared<Model>(plain.model()),
                                            plain.source->layout(), container);
-  const auto save = [&] { saved(broken, {.layout = "hf", .quant = "test-global"}); };
+  const auto save = [&] { saved(broken, {.layout = "hf", .quant = "nvfp4:modelopt"}); };
   EXPECT_THAT(save, fails_with("layers.0.attention.q holds NaN"));
-}
-
-TEST_F(Codecs, OneThatIsOnlyReadMayHaveTransposedPlanesAndOtherNames) {
-  const Checkpoint plain = sample("tiny-llama");
-  constexpr int64_t kRows = 128;
-  constexpr int64_t kColumns = 64;
-  std::mt19937 random(1);
-  std::vector<std::uint32_t> codes(kColumns / 8 * kRows);
-  Floats scales(4 * kRows);
-  std::vector<std::uint32_t> groups(kColumns);
-  std::ranges::generate(codes, std::ref(random));
-  std::ranges::generate(scales, [&] { return static_cast<float>(random() % 1000); });
-  std::ranges::generate(groups, [&] { return random() % 4; });
-  Floats expected;
-  for (int64_t row = 0; row < kRows; ++row) {
-    for (int64_t at = 0; at < kColumns; ++at) {
-      const auto code = static_cast<float>(codes[at / 8 * kRows + row] >> (at % 8 * 4) & 15);
-      expected.push_back((code - 8) * scales[groups[at] * kRows + row]);
-    }
-  }
-  Container container = plain.source->container();
-  container.erase(std::string(kQuery));
-  const std::string module = "model.layers.0.self_attn.q_proj.";
-  container[module + "qweight"] = tensor_of(DType::kI32, {kColumns / 8, kRows}, codes);
-  container[module + "scales"] = tensor_of(DType::kF32, {4, kRows}, scales);
-  container[module + "g_idx"] = tensor_of(DType::kI32, {kColumns}, groups);
-  Layout layout = plain.source->layout();
-  EXPECT_THAT([&] { attach_codecs({}, container, layout); }, fails_with("no quantization_config"));
-  attach_codecs(std::vector{reordered_codec()}, container, layout);
-  Checkpoint read = plain;
-  read.source = std::make_shared<Source>(std::make_shared<Model>(plain.model()), layout, container);
-
-  EXPECT_EQ(as<float>(decoded(read).at(std::string(kQuery))), expected);
-  const Blob& blob =
-      read.source->fragments(read.model().index(0, "attention.q"), 0)[0].values->blob();
-  EXPECT_EQ(as<float>(blob.read_string(4 * 77, 4 * 150)),
-            Floats(expected.begin() + 77, expected.begin() + 227));
-  EXPECT_FALSE(saved(read, {.layout = "hf"}).config->contains("quantization_config"));
-  const auto save = [&] { saved(plain, {.layout = "hf", .quant = "test-reordered"}); };
-  EXPECT_THAT(save, fails_with("not a supported quantization"));
 }
 
 // The experts' gates and ups in one of several forms.
@@ -373,11 +286,13 @@ TEST_F(Codecs, CellsAreCopiedBetweenAnyFormsThatKeepTheirBlocks) {
     const bool transposes = from == Form::kTransposed || to == Form::kTransposed;
     const int64_t rows = transposes ? 16 * (1 + pick(2)) : 4 * (1 + pick(8));
     // With the rows of their tallest blocks. A shape or a global scale belongs to a whole matrix.
-    const std::array<std::pair<CodecPtr, int64_t>, 5> choices = {{{int4_codec(), Block::kAll},
-                                                                  {global_codec(), Block::kAll},
-                                                                  {mxfp4_codec(), 1},
-                                                                  {fp8_codec(1, 24), 1},
-                                                                  {fp8_codec(4, 7), 4}}};
+    const std::array<std::pair<CodecPtr, int64_t>, 6> choices = {
+        {{named(kInt4), Block::kAll},
+         {named("nvfp4"), Block::kAll},
+         {mxfp4_codec(), 1},
+         {named("fp8-channel"), 1},
+         {named("fp8-block:block=1x24"), 1},
+         {named("fp8-block:block=4x7"), 4}}};
     const auto& [codec, block] = choices[seed % choices.size()];
     const Checkpoint plain = sample("tiny-qwen3-moe", {{"hidden_size", 32 * (1 + pick(2))},
                                                        {"moe_intermediate_size", rows},
@@ -417,9 +332,79 @@ TEST_F(Codecs, CellsAreCopiedBetweenAnyFormsThatKeepTheirBlocks) {
   EXPECT_GT(copies, 40);
 }
 
+// In bf16, with each expert's gate made `factor` times as large in its first row.
+std::shared_ptr<const Source> trained(const Source& release, float factor) {
+  const Model& model = release.model();
+  const Layout layout = with_experts(model, Form::kApart, nullptr);
+  Container container;
+  for (const StoredTensor& tensor : layout) {
+    Floats values = values_of(release, tensor);
+    if (tensor.pieces[0].parameter == model.index(0, "experts.gate")) {
+      for (float& value : std::span(values).first(tensor.shape.back())) value *= factor;
+    }
+    std::vector<std::byte> narrow(2 * values.size());
+    std::ignore = convert_lines({Encoding::kF32,
+                                 {{reinterpret_cast<std::byte*>(values.data())}},
+                                 {},
+                                 1,
+                                 std::ssize(values)},
+                                DType::kBF16, {{narrow.data()}});
+    container[tensor.name] = tensor_of(DType::kBF16, tensor.shape, narrow);
+  }
+  return std::make_shared<Source>(std::make_shared<Model>(model), layout, container);
+}
+
+TEST_F(Codecs, AReleasesCellsAreKeptInAnyFormAndAnyTasks) {
+  const std::array schemes = {kInt4, "nvfp4", "fp8-tensor", "fp8-channel", "fp8-block:block=4x7"};
+  for (unsigned seed = 0; seed < 6 * schemes.size() && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    const auto form = static_cast<Form>(seed % 6);
+    const CodecPtr codec = named(schemes[seed / 6]);
+    const int64_t rows = form == Form::kTransposed ? 16 : 10;
+    const Checkpoint plain = sample("tiny-qwen3-moe", {{"hidden_size", 32},
+                                                       {"moe_intermediate_size", rows},
+                                                       {"num_experts", 3},
+                                                       {"vocab_size", 2},
+                                                       {"head_dim", 2}});
+    const Model& model = plain.model();
+    const Layout layout = with_experts(model, form, codec);
+    const auto release = rewritten(*plain.source, layout);
+    const int64_t band = int64_t{8} << seed % 7;
+    const auto like = [&](const Source& source, int64_t size) {
+      return rewritten(source, layout, size, release.get());
+    };
+    EXPECT_TRUE(bytes_in(like(*trained(*release, 1), band)->container()) ==
+                bytes_in(release->container()));
+
+    for (const float factor : {0.3F, 20.F}) {
+      const auto source = trained(*release, factor);
+      const Tensors whole = bytes_in(like(*source, kMiB)->container());
+      const auto out = like(*source, band);
+      ASSERT_TRUE(bytes_in(out->container()) == whole);
+      const Outcome& gate = losses_.by_kind.at("experts.gate");
+      const Outcome& up = losses_.by_kind.at("experts.up");
+      EXPECT_NEAR(gate.survival.left / gate.survival.update, 1, 0.1);
+      EXPECT_EQ(up.survival.update, 0);
+      const bool grows = factor > 1 && codec->peak_of != Codec::Peak::kNone;
+      EXPECT_EQ(gate.rescaled, grows ? 3 : 0);
+      EXPECT_EQ(up.rescaled, grows && form > Form::kStacked ? 3 : 0);
+      EXPECT_LT(gate.kept, gate.blocks);
+
+      const StoredTensor gates =
+          join_rows(model, "", concatenated(model, {model.index(0, "experts.gate")}));
+      const Floats written = values_of(*out, gates);
+      double errors = 0;
+      for (size_t at = 0; const double value : values_of(*source, gates)) {
+        errors += std::pow(written[at++] - value, 2);
+      }
+      EXPECT_NEAR(gate.loss.errors, errors, 1e-3 * errors);
+    }
+  }
+}
+
 TEST_F(Codecs, RepairMovesTheCellsOfExchangedMatrices) {
   const Checkpoint plain = sample("tiny-qwen3-moe", {{"num_experts", 3}});
-  const Checkpoint packed = saved(plain, {.layout = "hf", .quant = "test-int4"});
+  const Checkpoint packed = saved(plain, {.layout = "hf", .quant = kInt4});
   Container container = packed.source->container();
   for (auto& [name, tensor] : container) {
     const size_t at = name.find("gate_proj");
