@@ -126,7 +126,11 @@ std::string OutputTensor::name() const {
 Dims OutputTensor::shape() const {
   if (const DictatedForm* form = dictated_for(*this)) return form->shape;
   if (plane == kValues) return stored->declared.value_or(stored->shape);
-  return is_opaque() ? verbatim->box().shape : stored->codec->plane_shape(plane, stored->shape);
+  // Writers differ on the axes of one scale, and a copy keeps those that it has.
+  const bool as_held =
+      is_opaque() ||
+      (verbatim != nullptr && stored->codec->accepts(plane, verbatim->box().shape, stored->shape));
+  return as_held ? verbatim->box().shape : stored->codec->plane_shape(plane, stored->shape);
 }
 
 int64_t OutputTensor::bytes(const Dims& values) const {

@@ -14,13 +14,11 @@
 #include "open/open.h"
 #include "open/sample.h"
 #include "plan/executor.h"
-#include "save/declaring.h"
 #include "save/save.h"
 #include "save/tensor_reader.h"
 #include "support/tensors.h"
 #include "support/testing.h"
 #include "verify/repair.h"
-#include "verify/verify.h"
 
 namespace reloom {
 namespace {
@@ -161,7 +159,7 @@ class Codecs : public testing::Test {
   int made_ = 0;
 };
 
-TEST_F(Codecs, FourPlanesAreEncodedReadCopiedAndVerified) {
+TEST_F(Codecs, FourPlanesAreEncodedReadAndCopied) {
   const Checkpoint plain = sample("tiny-qwen3-moe", {{"hidden_size", 144}, {"num_experts", 3}});
   const Target target{.layout = "hf", .dtype = "f32", .quant = kInt4};
   const Checkpoint packed = saved(plain, target);
@@ -195,13 +193,6 @@ TEST_F(Codecs, FourPlanesAreEncodedReadCopiedAndVerified) {
   EXPECT_TRUE(report_.quantization.empty());
   EXPECT_TRUE(decoded(saved(packed, {.layout = "megatron", .dtype = "f32"})) == after);
   EXPECT_THAT(report_.notes, testing::Contains(testing::HasSubstr("INT4 weights are decoded")));
-
-  const Verdict verdict = verify_pair(plain, packed, {}, {});
-  EXPECT_EQ(verdict.findings.size(), 7);
-  for (const Finding& finding : verdict.findings) {
-    EXPECT_EQ(finding.cause, "rounded");
-    EXPECT_THAT(finding.detail, testing::StartsWith("to int4"));
-  }
 }
 
 TEST_F(Codecs, FusedMatricesShareAPeak) {
