@@ -50,6 +50,8 @@ LARGE_FAMILY = {
     "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
 }
 
+MODELOPT_LAYERS = {"a": {"quant_algo": "FP8_PB_WO", "group_size": 64}, "b": {"quant_algo": "MXFP8"}}
+
 COMPRESSED_TENSORS = {
     "quant_method": "compressed-tensors",
     "quantization_status": "compressed",
@@ -181,6 +183,8 @@ def config_seeds() -> Iterator[bytes]:
         {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None},
         {"quant_method": "mxfp8", "weight_block_size": [1, 32], "scale_fmt": "ue8m0"},
         {"quant_method": "fbgemm_fp8"},
+        {"quant_method": "modelopt", "quant_algo": "NVFP4", "config_groups": {"a": {"weights": {}}}},
+        {"quantization": {"quant_algo": "MIXED_PRECISION", "quantized_layers": MODELOPT_LAYERS}},
         {"quant_method": "awq", "bits": 4, "version": "gemm"},
         {"quant_method": "auto-round", "bits": 2, "packing_format": "auto_round"},
         {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},

@@ -3,6 +3,7 @@
 #include "models/config.h"
 
 #include "adapters/settings.h"
+#include "codecs/dialects/modelopt_settings.h"
 #include "harness.h"
 #include "layouts/hf.h"
 #include "layouts/hooked.h"
@@ -43,6 +44,10 @@ void try_model(const Json& config) {
     throw std::logic_error(error.what());
   }
   tolerate([&] { read_codecs(config, *settings.family); });
+  tolerate([&] {
+    const Json file = modelopt_file(config.value("quantization_config", Json()));
+    if (!file.is_null()) modelopt_config(file);
+  });
   lay_out(with_declared_mtp(settings, config));
 }
 
