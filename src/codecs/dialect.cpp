@@ -24,6 +24,9 @@ bool Dialect::is_calibration(std::string_view /*tensor*/) const { return false; 
 void check_scheme_options(const Scheme& scheme, const SchemeOptions& taken) {
   if (scheme.block && !taken.block) fail("{} has no choice of block or group", scheme.name);
   if (scheme.asymmetric && !taken.asymmetric) fail("{} cannot be asymmetric", scheme.name);
+  if (scheme.activations && !taken.activations) {
+    fail("{} has no choice of quantizing activations", scheme.name);
+  }
   if (scheme.e8m0 && !taken.e8m0) fail("{} has no choice of e8m0 scales", scheme.name);
 }
 

@@ -65,6 +65,7 @@ struct SchemeOptions {
   bool block = false;
   bool asymmetric = false;
   bool e8m0 = false;
+  bool activations = false;
 };
 // Throws if the scheme has any other. Every encoding takes "nearest".
 void check_scheme_options(const Scheme& scheme, const SchemeOptions& taken);

@@ -34,6 +34,8 @@ void take_option(Scheme& scheme, std::string_view option) {
     set_block(scheme, {1, Block::kAll});
   } else if (option == "asymmetric") {
     scheme.asymmetric = true;
+  } else if (option == "activations") {
+    scheme.activations = true;
   } else if (option == "e8m0") {
     scheme.e8m0 = true;
   } else if (option == "activations") {

@@ -121,6 +121,14 @@ def test_encodes(model, tmp_path, quant, weights, sizes, dtype):
         assert ours.sum() < theirs.sum()
 
 
+def test_encodes_for_int8_activations(model, tmp_path):
+    out = converted(model(ODD), tmp_path / "out", quant="int8:activations,nearest")
+    assert_same_bits(out, integers.encoded(read_tensors(model(ODD)), form(8, "channel"), False))
+    [group] = read_config(out)["quantization_config"]["config_groups"].values()
+    assert group["format"] == "int-quantized"
+    assert group["input_activations"].items() >= {"strategy": "token", "dynamic": True}.items()
+
+
 def test_zeros_and_tiny_values_stay_finite(model, tmp_path):
     source = folders.copy(model(dtype=torch.float16), tmp_path / "in")
     values = read_tensors(source)[UP]
@@ -191,6 +199,8 @@ def test_a_plane_that_the_config_lacks_is_not_passed_over(run, model, tmp_path, 
         ("int8:group=64", 1, ["down_proj.weight", "64"]),
         ("int4:block=2x32", 1, ["group=N"]),
         ("int4:e8m0", 1, ["e8m0"]),
+        ("int4:activations", 1, ["activations"]),
+        ("int8:group=32,activations", 1, ["by channel"]),
         ("int4:group=32", torch.inf, ["up", "infinity"]),
         ("int8:channel,asymmetric", torch.nan, ["up", "NaN"]),
     ],

@@ -90,7 +90,17 @@ Weights weights_for(const Scheme& scheme) {
       std::ranges::find(kUsual, scheme.name, [](const auto& usual) { return usual.first; })->second;
   const bool integer = weights.kind == Weights::Kind::kInteger;
   const bool blocks = scheme.name == "fp8-block";
-  check_scheme_options(scheme, {.block = integer || blocks, .asymmetric = integer, .e8m0 = blocks});
+  check_scheme_options(scheme, {.block = integer || blocks,
+                                .asymmetric = integer,
+                                .e8m0 = blocks,
+                                .activations = scheme.name == "int8"});
+  if (scheme.activations) {
+    if (scheme.asymmetric ||
+        scheme.block.value_or(IntegerForm::kChannel) != IntegerForm::kChannel) {
+      fail("engines quantize int8's activations only with symmetric weights by channel");
+    }
+    return {.block = IntegerForm::kChannel, .bits = 8, .packed = false};
+  }
   weights.block = scheme.block.value_or(weights.block);
   weights.asymmetric = scheme.asymmetric;
   if (integer && weights.block.rows != 1) {

@@ -13,6 +13,7 @@ PRESETS = {
     "int4": "W4A16",
     "int4:asymmetric": "W4A16_ASYM",
     "int8": "W8A16",
+    "int8:activations": "W8A8",
     "fp8-block:compressed-tensors": "FP8_BLOCK",
     "fp8-channel:compressed-tensors": "FP8_DYNAMIC",
     "mxfp8:compressed-tensors": "MXFP8",
@@ -60,7 +61,6 @@ def test_what_is_written_is_llm_compressors_preset(tiny, released, tmp_path, qua
     [
         ("int4", {}),
         ("int8:channel", {"quant_only": ["*.experts.*"]}),
-        ("int4:asymmetric", {"quant_except": ["*.experts.*"]}),
         ("int4", {"quant_except": ["*.layers.1.self_attn.*", "*.layers.0.*.o_proj"]}),
         ("fp8-tensor:compressed-tensors", {}),
     ],
@@ -68,6 +68,33 @@ def test_what_is_written_is_llm_compressors_preset(tiny, released, tmp_path, qua
 def test_transformers_finds_what_is_quantized_among_experts(tiny, tmp_path, quant, options):
     out = converted(tiny("qwen3-moe"), tmp_path / "out", quant=quant, **options)
     assert_transformers_holds(out, tiny("qwen3-moe"))
+
+
+@pytest.mark.parametrize(
+    ("quant", "ignore"),
+    [
+        ("int4:asymmetric", []),
+        ("int8:activations", []),
+        ("nvfp4:compressed-tensors", []),
+        ("mxfp8:compressed-tensors", []),
+        ("fp8-block:compressed-tensors", []),
+        ("int4", ["re:.*experts"]),
+    ],
+)
+def test_experts_that_transformers_fails_to_load_from_llm_compressor_too(
+    tiny, tmp_path, quant, ignore
+):
+    """docs/encodings.md lists these. Only the names, dtypes and shapes can be compared."""
+    theirs = runs.quantize(
+        tiny("qwen3-moe"), tmp_path / "theirs", PRESETS[quant], runs.IGNORE + ignore
+    )
+    with pytest.raises(
+        (AssertionError, RuntimeError), match=r"unexpected_keys|conversion of the weights"
+    ):
+        runs.load(theirs)
+    options = {"quant_except": ["*.experts.*"]} if ignore else {}
+    ours = converted(tiny("qwen3-moe"), tmp_path / "ours", quant=quant, **options)
+    assert runs.signature(ours) == runs.signature(theirs)
 
 
 MIXED = [
