@@ -15,11 +15,21 @@ from judges.tokenizer import save_tokenizer
 SCHEMES = [
     "fp8-block",
     "fp8-block:block=64x32,e8m0",
+    "fp8-block:compressed-tensors",
+    "fp8-block:modelopt",
     "fp8-channel",
+    "fp8-channel:modelopt",
     "fp8-tensor:fp8",
+    "fp8-tensor:compressed-tensors",
+    "int4",
+    "int4:group=32,asymmetric",
+    "int8",
+    "int8:group=128,asymmetric",
     "nvfp4",
     "nvfp4:modelopt",
+    "mxfp4",
     "mxfp8",
+    "mxfp8:modelopt",
 ]
 Q = "model.layers.1.self_attn.q_proj.weight"
 

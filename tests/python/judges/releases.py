@@ -59,7 +59,9 @@ def _scrambled(name, tensor, generator):
         return (tensor.view(torch.uint8) + draw(0, 3)).view(tensor.dtype)
     if tensor.dtype == torch.float8_e4m3fn:
         return (draw(0, 0x70) + 128 * draw(0, 2)).view(tensor.dtype)  # None reaches 448.
-    return draw(0, 256).view(tensor.dtype)
+    codes = draw(0, 256)
+    codes[::2] &= 0xBB  # These hold no large 4-bit float.
+    return codes.view(tensor.dtype)
 
 
 def scramble(folder, plain, seed=0):
