@@ -98,7 +98,7 @@ DType main_dtype(const Source& source) {
 Arrangement::Arrangement(const Checkpoint& checkpoint, const Target& target,
                          const Checkpoint* release)
     : form_(parse_layout(target.layout).first) {
-  if (target.like) {
+  if (target.like || release != nullptr) {
     follow(checkpoint, target, release);
     return;
   }

@@ -51,10 +51,10 @@ bool lie_alike(const StoredTensor& a, const StoredTensor& b) {
 
 class Likeness::Builder {
  public:
-  Builder(const Checkpoint& checkpoint, Likeness& made)
+  Builder(const Checkpoint& checkpoint, const Release& release, Likeness& made)
       : checkpoint_(checkpoint),
         model_(checkpoint.model()),
-        release_(made.release_),
+        release_(release),
         made_(made),
         vocabulary_(stated_count(*checkpoint.config, "vocab_size")),
         released_vocabulary_(stated_count(*release_.checkpoint().config, "vocab_size")) {}
@@ -73,6 +73,7 @@ class Likeness::Builder {
         }
       }
       settle_lacking({pairing.released.begin(), pairing.released.end()});
+      refuse_clashes();
     });
     copy_set_aside();
     for (const auto& [what, names] : reported_) {
@@ -134,14 +135,18 @@ class Likeness::Builder {
     }
     if (resized)
       reported_["these have another number of rows than the release's"].push_back(ours.name);
-    if (!ours.codec) check_cast(ours);
+    check_cast(ours);
     if (ours.codec && !resized) made_.cells_[index] = &release_.cells_of(theirs);
   }
 
   void check_cast(const StoredTensor& ours) const {
     const DType own = plain_output_tensor(*checkpoint_.source, ours, std::nullopt).dtype;
     const DType wanted = ours.dictated.front().dtype;
-    if (own == wanted || holds_indices(model_, ours) ||
+    if (ours.codec && !is_weight_dtype(own)) {
+      fail("the model's tensor {} is {}, in a quantization that Reloom cannot decode", ours.name,
+           name_of(own));
+    }
+    if (ours.codec || own == wanted || holds_indices(model_, ours) ||
         (is_weight_dtype(own) && is_weight_dtype(wanted))) {
       return;
     }
@@ -161,6 +166,18 @@ class Likeness::Builder {
       }
     }
     reported_["the release lacks these, which are written unquantized"].push_back(ours.name);
+  }
+
+  // As with the scales that training with simulated quantization saves beside its weights.
+  void refuse_clashes() const {
+    for (const std::string& name : added_) {
+      const auto found = release_.stored().find(name);
+      if (found == release_.stored().end() || !claimed_.contains(&found->second)) continue;
+      fail(
+          "its {} is part of a quantized weight, and the model has a tensor of its own by that "
+          "name",
+          name);
+    }
   }
 
   [[nodiscard]] bool predicts_tokens() const {
@@ -242,10 +259,12 @@ class Likeness::Builder {
 
   // What is no weight: scales that calibration found, masks, tables and the like.
   void copy_set_aside() {
+    const std::unordered_set<std::string_view> own(added_.begin(), added_.end());
     for (const auto& opened : release_.checkpoint().calibration) {
       const auto& entry = release_.entry_of(opened);
       claimed_.insert(&entry.second);
-      if (left_out_.contains(std::string(parent_of(opened.first)))) continue;
+      if (own.contains(entry.first) || left_out_.contains(std::string(parent_of(opened.first))))
+        continue;
       copy(entry);
       reported_
           ["the scales of activations and the KV cache are the release's, as calibrated before "
@@ -255,7 +274,6 @@ class Likeness::Builder {
     if (!checkpoint_.calibration.empty())
       made_.notes_.push_back(lost_calibration_note(checkpoint_));
     const bool same_rope = has_same_rope();
-    const std::unordered_set<std::string_view> own(added_.begin(), added_.end());
     for (const auto& entry : release_.stored()) {
       const std::string& name = entry.first;
       if (claimed_.contains(&entry.second) || own.contains(name)) continue;
@@ -330,13 +348,18 @@ Checkpoint completed_from(const Checkpoint& release, Checkpoint checkpoint) {
   return checkpoint;
 }
 
-Likeness::Likeness(const Checkpoint& checkpoint, const Checkpoint& release) : release_(release) {
-  Builder(checkpoint, *this).build();
+Likeness::Likeness(const Checkpoint& checkpoint, const Checkpoint& release)
+    : source_(release.source) {
+  // Its names take as much memory as the plan, and only this needs them.
+  const Release files(release);
+  config_ = files.config();
+  encoding_files_ = files.encoding_files();
+  Builder(checkpoint, files, *this).build();
 }
 
 std::vector<OutputTensor> Likeness::tensors(const Source& source, const Layout& layout) const {
   const DType usual = main_dtype(source);
-  const DType released = main_dtype(*release_.checkpoint().source);
+  const DType released = main_dtype(*source_);
   std::vector<OutputTensor> all = output_tensors(source, layout, std::nullopt);
   for (OutputTensor& tensor : all) {
     const StoredTensor& stored = *tensor.stored;

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "checkpoint/checkpoint.h"
 #include "plan/output_tensor.h"
-#include "save/release.h"
 
 // Writing a model in the form of the release that it was trained from: see docs/quantization.md.
 namespace reloom {
@@ -22,7 +24,6 @@ class Likeness {
   // Throws if the release is another model's.
   Likeness(const Checkpoint& checkpoint, const Checkpoint& release);
 
-  [[nodiscard]] const Release& release() const { return release_; }
   [[nodiscard]] const std::vector<std::string>& notes() const { return notes_; }
   // Once only. It has no place for the tensors that are copied from the release.
   [[nodiscard]] Layout take_layout() { return std::move(layout_); }
@@ -36,7 +37,11 @@ class Likeness {
  private:
   class Builder;
 
-  Release release_;
+  // The release's.
+  std::shared_ptr<const Source> source_;
+  std::shared_ptr<const Json> config_;
+  Companions encoding_files_;
+
   Layout layout_;
   std::vector<const CodedTensor*> cells_;  // For each tensor of the layout, or null.
   Container copies_;

@@ -84,12 +84,12 @@ void take_mtp_count(const Json& released, Json& config) {
 
 Json Likeness::config(const Checkpoint& checkpoint, const Layout& layout) const {
   Json config = *checkpoint.config;
-  const Json& released = release_.config();
+  const Json& released = *config_;
   if (!checkpoint.model().is_carried()) {
     require_towers(checkpoint.model());
     write_mtp_count(checkpoint.model(), layout, config);
   }
-  write_dtype(info(main_dtype(*release_.checkpoint().source)).torch, config);
+  write_dtype(info(main_dtype(*source_)).torch, config);
   take_quantization(released, config);
   visit_parts(released, config, [&](const Json& theirs, Json& part) {
     take_dtype(theirs, part);
@@ -105,7 +105,7 @@ Json Likeness::config(const Checkpoint& checkpoint, const Layout& layout) const 
 Companions Likeness::companions(const Checkpoint& checkpoint) const {
   Companions files = checkpoint.companions;
   std::erase_if(files, [](const auto& file) { return describes_encoding(file.first); });
-  for (const auto& [name, blob] : release_.encoding_files()) {
+  for (const auto& [name, blob] : encoding_files_) {
     files[name] = blob;
     if (new_modules_.empty()) continue;
     Json settings = read_settings(files, name);

@@ -14,7 +14,7 @@ namespace reloom {
 // has what its files hold.
 class Release {
  public:
-  // Throws unless a model can be written like it.
+  // Throws unless a model can be written like it. The checkpoint must outlive this.
   explicit Release(const Checkpoint& checkpoint);
   Release(const Release&) = delete;
   Release& operator=(const Release&) = delete;
@@ -25,7 +25,7 @@ class Release {
   [[nodiscard]] const Layout& layout() const { return checkpoint_.source->layout(); }
   [[nodiscard]] std::string name() const { return checkpoint_.path.string(); }
   // As config.json has it.
-  [[nodiscard]] const Json& config() const { return *config_; }
+  [[nodiscard]] const std::shared_ptr<const Json>& config() const { return config_; }
   // All the tensors in its files, under their names there.
   [[nodiscard]] const Container& stored() const { return stored_; }
   // Those beside the config that describe its quantization.
@@ -43,7 +43,7 @@ class Release {
  private:
   void check_encodings() const;
 
-  Checkpoint checkpoint_;
+  const Checkpoint& checkpoint_;
   std::shared_ptr<const Json> config_;
   Container stored_;
   Companions encoding_files_;

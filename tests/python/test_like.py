@@ -132,6 +132,15 @@ def test_from_ranks_with_fused_experts_and_no_config(release, start, run, tmp_pa
     assert read_config(tmp_path / "out")["dtype"] == "bfloat16"
 
 
+@pytest.mark.parametrize("name", ["qwen3moe_tp2_pp2_ep2", "gptoss_tp2_pp2_ep2"])
+def test_from_megatrons_own_save(fixtures, like, tmp_path, name):
+    save = fixtures / "megatron" / name
+    halves = {key: tensor.half() for key, tensor in read_tensors(save / "expected").items()}
+    zeros = {key: torch.zeros_like(tensor) for key, tensor in halves.items()}
+    release = releases.write(tmp_path / "release", zeros, read_config(save / "expected"))
+    assert_same_bits(like(save, release).path, halves)
+
+
 def test_from_zero(fixtures, like, tmp_path):
     shutil.unpack_archive(fixtures / "deepspeed.tar.xz", tmp_path, filter="data")
     masters = read_tensors(tmp_path / "zero3/expected")
@@ -187,6 +196,13 @@ def test_an_adapter_on_the_release_itself(release, start, like, tmp_path):
     assert_same_bits(*({n: t for n, t in x.items() if "q_proj" not in n} for x in (found, stored)))
     [entry] = [entry for entry in report.quantization if entry.parameter == "attention.q"]
     assert entry.survived == pytest.approx(1, abs=0.02)
+
+
+def test_an_adapter_that_the_releases_dtype_loses(release, start, like, tmp_path):
+    adapter = tmp_path / "adapter"
+    lora.train(hf_models.load_model(start), adapter, target_modules=["lm_head"], lora_alpha=1e-4)
+    notes = like(release, release, lora=adapter).notes
+    assert [note for note in notes if note.startswith("warning") and "adapter's update" in note]
 
 
 def test_from_another_encoding(release, start, like, tmp_path):

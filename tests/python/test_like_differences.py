@@ -89,14 +89,23 @@ def test_a_head_that_was_untied(release, start, like, tmp_path, carry):
 
 
 @either
-def test_a_score_head_is_written_and_exempt(release, start, like, tmp_path, carry):
+@pytest.mark.parametrize(
+    ("scheme", "exceptions"),
+    [("fp8-block", "modules_to_not_convert"), ("int4", "ignore"), ("nvfp4:modelopt", "ignore")],
+)
+def test_a_score_head_is_written_and_exempt(start, like, tmp_path, carry, scheme, exceptions):
+    release = releases.quantized(start, tmp_path / "release", scheme)
+    start = releases.decoded(release, tmp_path / "start")
     score = {"score.weight": torch.randn(1, 128).bfloat16()}
     settings = {"architectures": ["Qwen3MoeForSequenceClassification"], "num_labels": 1}
     report = like(changed(start, tmp_path / "rm", score | {HEAD: None}, **settings), release, carry)
     expected = read_tensors(release) | score
     del expected[HEAD]
     assert_same_bits(report.path, expected)
-    assert "score" in read_config(report.path)["quantization_config"]["modules_to_not_convert"]
+    assert "score" in read_config(report.path)["quantization_config"][exceptions]
+    if scheme.endswith("modelopt"):
+        beside = json.loads((report.path / "hf_quant_config.json").read_text())
+        assert "score" in beside["quantization"]["exclude_modules"]
     assert says(report, "left out", HEAD)
 
 
@@ -209,9 +218,16 @@ def test_a_tensor_that_the_model_lacks(release, start, refuses, tmp_path):
     refuses(source, release, "--carry", naming=["model.norm.weight", "lacks"])
 
 
-def test_a_release_that_cannot_be_decoded(release, start, refuses, tmp_path):
+def test_scales_of_the_models_own(release, start, refuses, tmp_path):
+    name = "model.layers.0.mlp.up_proj.weight_scale_inv"
+    source = changed(start, tmp_path / "source", {name: read_tensors(release)[name]})
+    refuses(source, release, "--carry", naming=[name, "of its own"])
+
+
+def test_a_quantization_that_cannot_be_decoded(release, start, refuses, tmp_path):
     other = changed(release, tmp_path / "other", quantization_config={"quant_method": "unheard"})
     refuses(start, other, naming=["cannot decode", "--quant"])
+    refuses(other, release, naming=["f8", "cannot decode"])
 
 
 @pytest.mark.parametrize(
