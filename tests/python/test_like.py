@@ -240,3 +240,19 @@ def test_parts_resuming_and_dry_runs(run, command, release, start, tmp_path):
     kill()
     releases.write(release, read_tensors(release))
     assert "has changed, in" in run(*args, "--resume", code=2).stderr
+
+
+def test_patterns_reach_the_plan_and_its_recipe(run, start, tmp_path):
+    out = tmp_path / "out"
+    args = ["convert", start, out, "--to", "hf", "--quant", "int8", "--max-shard-size", "300kB"]
+    args += ["--quant-only", "o_proj", "--quant-only", "experts", "--no-fsync"]
+    run(*args, "--quant-except", "layers.0", "--part", "0/2")
+    refusal = run(*args, "--part", "1/2", code=2).stderr
+    assert "--quant-except was 'layers.0' and is now ''" in refusal
+    run(*args, "--quant-except", "layers.0", "--part", "1/2")
+    packed = {name for name in read_tensors(out) if name.endswith("_packed")}
+    assert len(packed) == 7 and all(name.startswith("model.layers.1.") for name in packed)
+    patterns = {"quant_only": ("o_proj", "experts"), "quant_except": "layers.0"}
+    assert_same_bits(dict(reloom.open(start).tensors(quant="int8", **patterns)), out)
+    with pytest.raises(reloom.Error, match="quant_only is empty"):
+        reloom.open(start).tensors(quant="int8", quant_only=[])
