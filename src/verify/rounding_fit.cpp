@@ -44,6 +44,7 @@ class Compensation {
       : way_(way),
         any_order_(way.codec != nullptr && way.codec->compensated),
         strayed_(static_cast<size_t>(length)),
+        trends_(static_cast<size_t>(length)),
         calm_(length) {}
 
   // For a line with values out of their bounds. False once it cannot be compensation.
@@ -52,11 +53,15 @@ class Compensation {
     double errors = 0;
     double squares = 0;
     for (size_t at = 0; at < exact.size(); ++at) {
-      errors += std::pow(exact[at] - levels.values[at], 2);
-      squares += std::pow(exact[at], 2);
-      if (exact[at] >= levels.low[at] && exact[at] <= levels.high[at]) continue;
-      ++strays_;
       const size_t column = way_.places.empty() ? at : static_cast<size_t>(way_.places[at]);
+      const double value = exact[at];
+      const double error = levels.values[at] - value;
+      errors += error * error;
+      squares += value * value;
+      trends_[column].products += error * value;
+      trends_[column].squares += value * value;
+      if (value >= levels.low[at] && value <= levels.high[at]) continue;
+      ++strays_;
       calm_ -= strayed_[column] ? 0 : 1;
       strayed_[column] = true;
     }
@@ -75,11 +80,28 @@ class Compensation {
     const double rate = static_cast<double>(strays_) / (static_cast<double>(lines) * length);
     const double luck = std::pow(1 - std::min(rate, 1.0), lines) * (strayed_.front() ? length : 1);
     const bool everywhere = 10 * lines_ >= 9 * lines && 4 * calm_ <= std::ssize(strayed_);
-    return everywhere && luck < (any_order_ ? 0.05 : 1e-4) &&
+    return everywhere && !has_column_factors() && luck < (any_order_ ? 0.05 : 1e-4) &&
            worst_ <= std::min(kMostError, kMostUnevenness * errors_ / squares_);
   }
 
  private:
+  struct Trend {
+    double products = 0;
+    double squares = 0;
+  };
+
+  // Scaled columns stray too, but for those whose factor is near 1. Their errors follow the values.
+  [[nodiscard]] bool has_column_factors() const {
+    double apart = 0;
+    double products = 0;
+    for (const Trend& trend : trends_) {
+      if (trend.squares > 0) apart += trend.products * trend.products / trend.squares;
+      products += trend.products;
+    }
+    const double by_chance = 3 / static_cast<double>(lines_);
+    return apart - products * products / squares_ > (0.03 + by_chance) * errors_;
+  }
+
   // Zeros in the place of values that are several steps from zero.
   static bool has_lost_run(const Runs& levels, std::span<const float> exact) {
     constexpr auto kRun = static_cast<size_t>(kLevelRun);
@@ -97,7 +119,8 @@ class Compensation {
   const Quantized& way_;
   bool any_order_;
   std::vector<bool> strayed_;  // By column.
-  int64_t calm_;               // The columns that have not.
+  std::vector<Trend> trends_;
+  int64_t calm_;  // The columns that have not strayed.
   int64_t strays_ = 0;
   // These are of the lines with strays.
   int64_t lines_ = 0;

@@ -124,6 +124,14 @@ def test_compensated_errors_are_told_from_training(original, tmp_path, noise, ca
     assert all(("errors compensated" in each.detail) == (noise == 0) for each in findings)
 
 
+def test_scaled_columns_are_not_taken_for_compensation(original, tmp_path):
+    model = Stored.read(original)
+    factors = (torch.randn(127, generator=torch.Generator().manual_seed(0)) / 5).exp()
+    model.tensors[f"{O_PROJ}weight"][:, 1:] *= factors
+    folder = encode(model.write(tmp_path / "scaled"), tmp_path / "gptq", "gptq")
+    assert faults_in(folder, original) == {(OUT, "changed")}
+
+
 @pytest.mark.parametrize("forgotten", [None, "mlp.gate.weight", "mlp.experts.1.down_proj.weight"])
 def test_folded_channel_scales_must_cancel(original, tmp_path, forgotten):
     model, generator = Stored.read(original), torch.Generator().manual_seed(0)
