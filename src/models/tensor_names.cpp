@@ -1,5 +1,7 @@
 #include "models/tensor_names.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 #include <span>
