@@ -50,8 +50,7 @@ class Gptq final : public Codec {
  public:
   explicit Gptq(const GptqForm& form) : Codec(traits_of(form), naming_of(form)), form_(form) {
     for (const GptqForm::Sizes& sizes : form.overrides) {
-      others_.push_back(
-          std::make_shared<Gptq>(GptqForm{form.packing, sizes, form.indexed, {}, form.settings}));
+      others_.push_back(with(form.packing, sizes));
     }
   }
 
@@ -72,6 +71,11 @@ class Gptq final : public Codec {
                     .indices = form_.indexed ? window.planes[kGroups].first : nullptr,
                     .width = width,
                     .lead = whole_rows ? window.columns.begin : 0};
+    // Kernels that know the columns to be in order ignore the indices, so some files have zeros.
+    if (form_.indexed && part.count > width &&
+        std::memcmp(part.indices, part.indices + 4, static_cast<size_t>(width * 4)) == 0) {
+      fail("its g_idx puts more than {} columns in one group", width);
+    }
     const Cells& scales = window.planes[kScales];
     for (int64_t row = 0; row < window.rows.size; ++row) {
       const int bit = bit_of_row(window.rows.begin + row);
@@ -120,10 +124,6 @@ class Gptq final : public Codec {
 
   [[nodiscard]] CodecPtr bound_to(const Dims& values,
                                   std::span<const HeldPlane> held) const override {
-    if (held.front().name.ends_with("embed_tokens.qweight")) {
-      fail("tensor {} is a quantized embedding, which Reloom cannot decode; --carry copies it",
-           held.front().name);
-    }
     const Gptq* found = suits(values, held) ? this : nullptr;
     CodecPtr bound;
     for (const auto& other : others_) {
@@ -136,7 +136,9 @@ class Gptq final : public Codec {
              held.front().name);
       }
     }
-    return bound;
+    if (found == nullptr || !form_.symmetric) return bound;
+    const Packing packing = found->packing_shown_by(held[kZeros], matrix_size(values).rows);
+    return packing == form_.packing ? bound : with(packing, found->form_.sizes);
   }
 
  private:
@@ -144,6 +146,30 @@ class Gptq final : public Codec {
   static constexpr size_t kScales = 1;
   static constexpr size_t kZeros = 2;
   static constexpr size_t kGroups = 3;
+
+  [[nodiscard]] std::shared_ptr<const Gptq> with(Packing packing, GptqForm::Sizes sizes) const {
+    return std::make_shared<Gptq>(
+        GptqForm{packing, sizes, form_.indexed, form_.symmetric, {}, form_.settings});
+  }
+
+  // vLLM never reads a symmetric model's zero points, so releases that name the wrong version go
+  // unnoticed. If the first group's differ, the config is wrong about symmetry instead.
+  [[nodiscard]] Packing packing_shown_by(const HeldPlane& zeros, int64_t rows) const {
+    const int bits = form_.sizes.bits;
+    const std::string bytes = zeros.bytes();
+    const auto field = [&](int64_t row) {
+      return scalar::field_at(reinterpret_cast<const std::byte*>(bytes.data()), row * bits, bits);
+    };
+    const std::uint32_t stored = field(0);
+    for (int64_t row = 1; row < std::min<int64_t>(rows, std::ssize(bytes) * 8 / bits); ++row) {
+      if (field(row) != stored) return form_.packing;
+    }
+    const std::uint32_t middle = 1U << (bits - 1);
+    if (stored == middle) return Packing::kGptqSecond;
+    if (stored == middle - 1) return Packing::kGptq;
+    fail("tensor {} holds {} for each zero point, but the config says sym, which makes them {}",
+         zeros.name, stored, middle);
+  }
 
   [[nodiscard]] std::vector<const Gptq*> choices() const {
     std::vector<const Gptq*> all = {this};

@@ -25,7 +25,8 @@ struct GptqForm {
 
   Packing packing = Packing::kGptq;
   Sizes sizes;
-  bool indexed = false;  // A plane gives each column's group.
+  bool indexed = false;    // A plane gives each column's group.
+  bool symmetric = false;  // The config says that every zero point is the middle code.
   // What the config gives some modules instead. The shapes of a tensor's planes suit only its own.
   std::vector<Sizes> overrides{};
   std::shared_ptr<const Json> settings{};  // Those that declared it, which a copy keeps.

@@ -25,8 +25,6 @@ class Mxfp4 final : public Codec {
               std::move(naming)),
         form_(form) {}
 
-  [[nodiscard]] const Mxfp4Form& form() const { return form_; }
-
   void decode(const Window& window, const Lines<std::byte>& out) const override {
     const Cells& codes = window.planes[kFusedCodes];
     const Cells& scales = window.planes[kFusedScales];
@@ -82,11 +80,6 @@ CodecPtr gpt_oss_codec(const std::string& separator) {
 
 CodecPtr mxfp4_codec(const Mxfp4Form& form, Naming naming) {
   return std::make_shared<Mxfp4>(form, std::move(naming));
-}
-
-const Mxfp4Form* mxfp4_form(const Codec& codec) {
-  const auto* own = dynamic_cast<const Mxfp4*>(&codec);
-  return own != nullptr ? &own->form() : nullptr;
 }
 
 CodecPtr mxfp4_codec() { return gpt_oss_codec("_"); }

@@ -22,9 +22,6 @@ struct Mxfp4Form {
 
 CodecPtr mxfp4_codec(const Mxfp4Form& form, Naming naming);
 
-// Null for another codec.
-const Mxfp4Form* mxfp4_form(const Codec& codec);
-
 // GPT-OSS's form. Its planes are "_blocks" and "_scales".
 CodecPtr mxfp4_codec();
 // The same with ".blocks" and ".scales", as OpenAI's code names them.

@@ -7,6 +7,7 @@
 #include "base/json.h"
 #include "base/made_once.h"
 #include "base/text.h"
+#include "codecs/dialects/settings.h"
 
 namespace reloom {
 
@@ -50,6 +51,7 @@ Registry& registry() {
 }
 
 std::vector<CodecPtr> read_settings(const Json& settings) {
+  if (rotates(settings)) return {};
   for (const DialectPtr& dialect : dialects()) {
     if (std::vector<CodecPtr> declared = dialect->read(settings); !declared.empty())
       return declared;

@@ -13,6 +13,7 @@
 #include "models/family.h"
 #include "models/quantization.h"
 #include "models/tensor_names.h"
+#include "open/gptq_folders.h"
 #include "source/coded_tensor.h"
 #include "tensor/fold.h"
 
@@ -66,6 +67,9 @@ std::string find_shape(const std::string& name, const Json& config, const Contai
                        CarriedCodecs::Tensor& tensor) {
   const Codec& codec = *tensor.codec;
   if (is_conv1d(config, name)) return fmt::format("{} is a Conv1D's, which is [in, out]", name);
+  if (is_packed_embedding(codec.plane_name(0, name))) {
+    return fmt::format("{} is an embedding, which {} packs in another way", name, codec.name);
+  }
   const std::string misfit = fmt::format("the planes of {} are not those of {}", name, codec.name);
   const auto stored = [&](size_t plane) -> const ContainerTensor& {
     return container.find(codec.plane_name(plane, name))->second;

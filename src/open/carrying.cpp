@@ -16,6 +16,7 @@
 #include "models/tensor_names.h"
 #include "open/carried_codecs.h"
 #include "open/carried_names.h"
+#include "open/gptq_folders.h"
 
 namespace reloom {
 namespace {
@@ -47,10 +48,12 @@ void name_unsharded_class(Json& config, Checkpoint& checkpoint) {
   }
 }
 
-// ModelOpt's fused experts, which are transposed, and the scales that AWQ gives activations.
+// ModelOpt's fused experts, which are transposed, the scales that AWQ gives activations, and GPTQ's
+// embeddings.
 bool has_undecoded_planes(const Container& container) {
   return std::ranges::any_of(container, [](const auto& entry) {
-    return entry.first.ends_with("_proj_weight_scale") || entry.first.ends_with(".pre_quant_scale");
+    return entry.first.ends_with("_proj_weight_scale") ||
+           entry.first.ends_with(".pre_quant_scale") || is_packed_embedding(entry.first);
   });
 }
 

@@ -44,6 +44,10 @@ void take_gptq_settings(const fs::path& folder, const Container& container, Json
   }
 }
 
+bool is_packed_embedding(std::string_view key) {
+  return key.ends_with(".qweight") && is_embedding_name(std::string(parent_of(key)) + ".weight");
+}
+
 void set_aside_zero_biases(const Layout& layout, Container& container, Checkpoint& checkpoint) {
   std::set<std::string> biases;
   for (const StoredTensor& tensor : layout) {

@@ -56,20 +56,16 @@ void refuse_undeclared(const Container& container, const std::string& tensor) {
        name, file_of(codes), name_of(codes.dtype), best->name);
 }
 
-std::string small_plane_bytes(const Container::value_type& entry) {
-  constexpr int64_t kLargest = 16 * kKiB;
+std::string first_bytes(const Container::value_type& entry) {
   const auto& [name, tensor] = entry;
-  const int64_t size = checked_mul(volume(tensor.shape), size_of(tensor.dtype));
-  if (size > kLargest) {
-    fail("tensor {} has {} bytes, where at most {} are expected", name, size, kLargest);
-  }
+  const int64_t size = std::min(checked_mul(volume(tensor.shape), size_of(tensor.dtype)), kKiB);
   for (const Chunk& chunk : tensor.chunks) {
     if (chunk.box.shape != tensor.shape) continue;
     const Payload payload = locate_payload(chunk, tensor.dtype);
     if (is_row_major(tensor.shape, payload.strides))
       return chunk.blob->read_string(payload.offset, size);
   }
-  fail("tensor {} holds settings, and may not be sharded or strided", name);
+  fail("tensor {} says how its matrix is decoded, and may not be sharded or strided", name);
 }
 
 std::string describe(const Block& block) {
@@ -132,8 +128,7 @@ std::vector<HeldPlane> held_planes(const Codec& codec, const Container& containe
       fail("tensor {}{} is {}, but {} holds it as {}", name, file_of(stored), name_of(stored.dtype),
            codec.name, join(names, " or "));
     }
-    held.push_back(
-        {name, stored.dtype, stored.shape, [entry] { return small_plane_bytes(*entry); }});
+    held.push_back({name, stored.dtype, stored.shape, [entry] { return first_bytes(*entry); }});
   }
   return held;
 }

@@ -53,6 +53,7 @@ def in_f32(source, folder):
         settings(INT4, sparsity_config={}, transform_config={}, moe_sparsity_config=None),
         settings(INT4, sparsity_config={"format": "dense", "sparsity_structure": "unstructured"}),
         settings(INT4, format="mixed-precision"),
+        settings(INT4, quantization_status=None, rotation_configs=[]),
         settings(INT4, ignore=None, version="0.9.4"),
     ],
 )
@@ -70,6 +71,8 @@ ROTATION = {"config_groups": {"R4": {"type": "hadamard", "apply": [{"location": 
         settings(INT4, transform_config=ROTATION),
         settings(INT4, sparsity_config={"format": "sparse-24-bitmask"}),
         settings(INT4, sparsity_config={"format": "dense", "sparsity_structure": "2:4"}),
+        settings(INT4, rotation_configs=[{"algorithm": "hadamard"}]),
+        settings(INT4, format="dense", quantization_status=None),
         settings(INT4, future_config={"anything": 1}),
         settings(INT4, format="marlin-24"),
         settings(INT4, format="dense", quantization_status="frozen"),

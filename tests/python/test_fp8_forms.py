@@ -159,6 +159,25 @@ def test_other_writers_names(plain, tmp_path, settings, suffix, shape, beside):
     assert_same_bits(converted(trained, tmp_path / "like", like=release), release)
 
 
+@pytest.mark.parametrize("carry", [False, True], ids=["family", "carried"])
+@pytest.mark.parametrize(
+    ("form", "more"),
+    [
+        ("block", {"weight_scale_method": "block", "weight_scale_semantics": "inverse"}),
+        ("tensor", {"weight_scale_method": "tensor", "weight_scale_semantics": "inverse"}),
+        ("block", {"rotation_config": {"block_size": 32}}),
+    ],
+    ids=["divided-blocks", "divided-tensors", "rotated"],
+)
+def test_the_same_planes_with_another_meaning_are_never_decoded(plain, tmp_path, form, more, carry):
+    tensors, config = quantized_by_transformers(plain, form)
+    config["quantization_config"] |= more
+    release = write_folder(tmp_path / "release", tensors, config)
+    assert_same_bits(converted(release, tmp_path / "kept", carry=carry), release)
+    with pytest.raises(reloom.Error, match="cannot decode"):
+        converted(release, tmp_path / "decoded", quant="none", carry=carry)
+
+
 @pytest.mark.parametrize(
     ("changes", "words"),
     [

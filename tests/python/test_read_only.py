@@ -16,6 +16,7 @@ GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": False, 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "zero_point": True}
 NF4 = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "data_type": "int"}
+SYMMETRIC = GPTQ | {"sym": True, "checkpoint_format": "gptq"}
 gptq, awq, nf4 = read_only.gptq, read_only.awq, read_only.nf4
 FORMS = {
     "gptq": (GPTQ, gptq),
@@ -25,6 +26,15 @@ FORMS = {
     "gptq-ragged": (GPTQ | {"group_size": 64}, partial(gptq, group=64)),
     "gptq-shuffled": (GPTQ | {"desc_act": True}, partial(gptq, shuffled=True)),
     "gptq-v2": (GPTQ | {"checkpoint_format": "gptq_v2"}, partial(gptq, version=2)),
+    "symmetric": (SYMMETRIC, partial(gptq, symmetric=True)),
+    # As Qwen3.5's releases are reported to be.
+    "v2-called-v1": (SYMMETRIC, partial(gptq, symmetric=True, version=2)),
+    "v2-called-v1-3": (SYMMETRIC | {"bits": 3}, partial(gptq, bits=3, symmetric=True, version=2)),
+    "v1-called-v2-8": (
+        SYMMETRIC | {"bits": 8, "checkpoint_format": "gptq_v2"},
+        partial(gptq, bits=8, symmetric=True),
+    ),
+    "asymmetric-called-symmetric": (SYMMETRIC, gptq),
     "auto-round": (
         AUTO_ROUND | {"packing_format": "auto_round:auto_gptq"},
         partial(gptq, indexed=False),
@@ -169,7 +179,7 @@ def test_planes_in_a_file_of_torchs(coded, tmp_path, form):
     assert_same_bits(reloom.convert(source, tmp_path / "copy", "hf", fsync=False).path, stored)
 
 
-@pytest.mark.parametrize("form", [*KINDS, "auto-round-3"])
+@pytest.mark.parametrize("form", [*KINDS, "auto-round-3", "v2-called-v1"])
 def test_a_model_with_no_family(coded, tmp_path, form):
     source, exact = coded(form)
     edit_config(source, model_type="unheard_of")
@@ -210,6 +220,9 @@ def test_modules_with_settings_of_their_own(plain, tmp_path):
         ("gptq", {"dynamic": {".*q_proj": {"bits": 6}}}),
         ("auto-round", {"data_type": "mx_fp"}),
         ("auto-round", {"act_bits": 8}),
+        ("auto-round", {"spinquant_config": {"online_r1_rotation": True}}),
+        ("auto-round", {"rotation_configs": [{"algorithm": "hadamard"}]}),
+        ("awq", {"pack_method": "order"}),
         ("awq", {"version": "gemv"}),
         ("awq", {"format": "gemv_fast"}),
         ("awq", {"backend": "llm-awq"}),
@@ -222,6 +235,20 @@ def test_other_arrangements_are_carried_as_bytes(coded, form, change):
     edit_config(source, quantization_config=FORMS[form][0] | change)
     assert "carried" in json.dumps(reloom.open(source).describe())
     assert_same_bits(dict(reloom.open(source).tensors()), source)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "module"), [("qwen3_moe", "embed_tokens"), ("unheard_of", "wte")]
+)
+def test_a_packed_embedding_is_carried_as_bytes(coded, tmp_path, model_type, module):
+    source, exact = coded("gptq")
+    planes, _ = gptq(exact["model.embed_tokens.weight"].T)
+    packed = {f"model.{module}.{name}": plane for name, plane in planes.items()}
+    folders.edit_tensors(source, packed | {"model.embed_tokens.weight": None})
+    edit_config(source, model_type=model_type)
+    assert_same_bits(reloom.convert(source, tmp_path / "copy", "hf", fsync=False).path, source)
+    with pytest.raises(reloom.Error, match="cannot decode"):
+        reloom.convert(source, tmp_path / "decoded", "hf", quant="none")
 
 
 def with_value(index, value):
@@ -243,6 +270,8 @@ def with_state(**changes):
         ("gptq-shuffled", UP + "g_idx", None, [UP + "g_idx"]),
         ("gptq", UP + "g_idx", with_value(40, 3), [UP, "g_idx"]),
         ("gptq", UP + "g_idx", with_value(0, -1), [UP, "g_idx"]),
+        ("gptq", UP + "g_idx", torch.zeros_like, [UP, "g_idx", "more than 32"]),
+        ("symmetric", UP + "qzeros", torch.zeros_like, [UP + "qzeros", "sym"]),
         ("gptq", UP + "scales", with_value(5, math.nan), [UP + "scales", "row 5"]),
         ("awq", UP + "scales", None, [UP + "scales"]),
         ("awq", UP + "scales", with_value(-1, math.inf), [UP + "scales", "row 223"]),

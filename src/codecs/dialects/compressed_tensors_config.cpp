@@ -1,12 +1,11 @@
 #include "codecs/dialects/compressed_tensors_config.h"
 
 #include <algorithm>
-#include <cctype>
-#include <initializer_list>
 
 #include "base/error.h"
 #include "base/json.h"
 #include "base/text.h"
+#include "codecs/dialects/settings.h"
 
 namespace reloom::compressed {
 namespace {
@@ -20,30 +19,19 @@ constexpr std::string_view kPacked = "pack-quantized";
 constexpr std::string_view kMixed = "mixed-precision";
 constexpr std::string_view kExponents = "torch.uint8";
 
-bool is_one_of(std::string_view word, std::initializer_list<std::string_view> words) {
-  return std::ranges::find(words, word) != words.end();
-}
-
-std::string lowered(const Json& object, std::string_view key, std::string_view otherwise = "") {
-  std::string word = optional_value<std::string>(object, key).value_or(std::string(otherwise));
-  for (char& letter : word)
-    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return word;
-}
-
 // Rotations at run time, bit masks and the like each have a "..._config". A sparsity that only
 // describes dense weights changes nothing, but an engine drops values to make them 2:4.
 bool changes_meaning(const std::string& key, const Json& value) {
   if (!key.ends_with("_config") || value.empty()) return false;
   if (key == "sparsity_config") {
-    return lowered(value, "format") != "dense" ||
-           !is_one_of(lowered(value, "sparsity_structure"), {"", "unstructured", "0:0"});
+    return word_of(value, "format") != "dense" ||
+           !is_one_of(word_of(value, "sparsity_structure"), {"", "unstructured", "0:0"});
   }
   const Json* transforms = key == "transform_config" ? find_value(value, "config_groups") : nullptr;
   return transforms == nullptr || !transforms->empty() || value.size() > 1;
 }
 
-bool has_known_keys(const Json& object, std::initializer_list<std::string_view> keys) {
+bool has_known_keys(const Json& object, Words keys) {
   return std::ranges::all_of(object.items(), [&](const auto& item) {
     return item.value().is_null() || is_one_of(item.key(), keys);
   });
@@ -75,8 +63,8 @@ Block read_block_structure(const Json& weights) {
 
 std::string strategy_of(const Json& weights) {
   const auto size = optional_value<int64_t>(weights, "group_size");
-  if (!size) return lowered(weights, "strategy", "tensor");
-  return lowered(weights, "strategy", *size == -1 ? "channel" : "group");
+  if (!size) return word_of(weights, "strategy", "tensor");
+  return word_of(weights, "strategy", *size == -1 ? "channel" : "group");
 }
 
 std::optional<Block> read_scale_block(const Json& weights, std::string_view strategy) {
@@ -89,7 +77,7 @@ std::optional<Block> read_scale_block(const Json& weights, std::string_view stra
 
 bool has_int8_inputs(const Json& group) {
   const Json* inputs = find_value(group, "input_activations");
-  return inputs != nullptr && lowered(*inputs, "type", "int") == "int" &&
+  return inputs != nullptr && word_of(*inputs, "type", "int") == "int" &&
          optional_value<int64_t>(*inputs, "num_bits").value_or(8) == 8;
 }
 
@@ -104,7 +92,7 @@ struct Stated {
   std::string order;
   std::string scale_dtype;
 
-  [[nodiscard]] bool has_format(std::initializer_list<std::string_view> formats) const {
+  [[nodiscard]] bool has_format(Words formats) const {
     return format.empty() || is_one_of(format, formats);
   }
   [[nodiscard]] bool is_reordered() const { return order == "group" || order == "dynamic"; }
@@ -122,7 +110,7 @@ std::optional<Weights> as_integers(const Stated& stated) {
   }
   const Json* inputs = find_value(stated.group, "input_activations");
   const bool inferred_bytes = (stated.bits == 8 && has_int8_inputs(stated.group)) ||
-                              (inputs != nullptr && lowered(*inputs, "type") == "float");
+                              (inputs != nullptr && word_of(*inputs, "type") == "float");
   return Weights{.block = stated.block,
                  .bits = static_cast<int>(stated.bits),
                  .asymmetric = !stated.symmetric,
@@ -170,17 +158,17 @@ std::optional<Weights> read_weights(const Json& group, const std::string& model_
   if (!block) return std::nullopt;
   std::string order;
   if (const Json* stated = find_value(weights, "actorder"); stated != nullptr && *stated != false) {
-    order = *stated == true ? "group" : lowered(weights, "actorder");
+    order = *stated == true ? "group" : word_of(weights, "actorder");
   }
   const Stated stated{group,
-                      lowered(group, "format", model_format == kMixed ? "" : model_format),
+                      word_of(group, "format", model_format == kMixed ? "" : model_format),
                       strategy,
                       *block,
                       optional_value<int64_t>(weights, "num_bits").value_or(8),
                       optional_value<bool>(weights, "symmetric").value_or(true),
                       order,
-                      lowered(weights, "scale_dtype")};
-  const std::string type = lowered(weights, "type", "int");
+                      word_of(weights, "scale_dtype")};
+  const std::string type = word_of(weights, "type", "int");
   if (type == "int") return as_integers(stated);
   return type == "float" ? as_floats(stated) : std::nullopt;
 }
@@ -212,16 +200,17 @@ Json dynamic_inputs(std::string_view type, const Block& block) {
 std::optional<Targets> Targets::read(const Json& settings) {
   if (optional_value<std::string>(settings, "quant_method") != kMethod) return std::nullopt;
   const Json* groups = find_value(settings, "config_groups");
-  // Early releases say "frozen" of compressed weights too, and only their format tells.
+  // Early releases say "frozen" of compressed weights too, and scripts that write for vLLM say
+  // nothing. Only their format tells.
   if (groups == nullptr ||
-      !is_one_of(lowered(settings, "quantization_status"), {"compressed", "frozen"}) ||
+      !is_one_of(word_of(settings, "quantization_status"), {"compressed", "frozen", ""}) ||
       std::ranges::any_of(settings.items(), [](const auto& item) {
         return changes_meaning(item.key(), item.value());
       })) {
     return std::nullopt;
   }
   if (!groups->is_object()) fail("config_groups is {}, not an object", json_brief(*groups));
-  const std::string format = lowered(settings, "format", "fakequant");
+  const std::string format = word_of(settings, "format", "fakequant");
   Targets targets;
   for (const auto& item : groups->items()) {
     const Json& group = item.value();

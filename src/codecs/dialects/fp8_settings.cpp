@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <string>
 #include <utility>
 
 #include "base/json.h"
+#include "codecs/dialects/settings.h"
 #include "codecs/mxfp4.h"
 
 namespace reloom::fp8_settings {
@@ -21,13 +21,6 @@ Naming mistral_naming() {
   return {std::string(kTransformers), {"weight", "qscale_weight"}, "weight"};
 }
 
-std::string word_of(const Json& settings, std::string_view key, std::string_view usual) {
-  std::string word = optional_value<std::string>(settings, key).value_or(std::string(usual));
-  for (char& letter : word)
-    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return word;
-}
-
 bool is_decodable(const Json& settings) {
   const std::string format = word_of(settings, "fmt", "e4m3");
   const std::string activations = word_of(settings, "activation_scheme", "dynamic");
@@ -36,8 +29,11 @@ bool is_decodable(const Json& settings) {
     const Json* value = find_value(settings, key);
     return value != nullptr && !value->empty() && *value != "fp8";
   };
-  return (format == "e4m3" || format == "float8_e4m3fn") &&
-         (activations == "dynamic" || activations == "static") &&
+  // GPTQModel gives its planes the same names, but divides by the scales.
+  const bool divides = find_value(settings, "weight_scale_semantics") != nullptr ||
+                       find_value(settings, "weight_scale_method") != nullptr;
+  return is_one_of(format, {"e4m3", "float8_e4m3fn"}) &&
+         is_one_of(activations, {"dynamic", "static"}) && !divides &&
          std::ranges::none_of(std::array{"store_dtype", "moe_quant_algo", "modules_to_convert"},
                               departs);
 }

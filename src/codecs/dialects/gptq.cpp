@@ -3,17 +3,14 @@
 #include "codecs/gptq.h"
 
 #include <algorithm>
-#include <cctype>
-#include <initializer_list>
 #include <optional>
 
 #include "base/json.h"
 #include "codecs/dialect.h"
+#include "codecs/dialects/settings.h"
 
 namespace reloom {
 namespace {
-
-using Words = std::initializer_list<std::string_view>;
 
 // Under the first of a setting's names that is there.
 const Json* find_any(const Json& settings, Words keys) {
@@ -23,24 +20,17 @@ const Json* find_any(const Json& settings, Words keys) {
   return nullptr;
 }
 
-// In lower case. Empty if it is no text.
-std::string word_of(const Json* value) {
-  std::string word = value != nullptr && value->is_string() ? value->get<std::string>() : "";
-  std::ranges::transform(word, word.begin(), [](unsigned char c) { return std::tolower(c); });
-  return word;
-}
-
 // Whether each of the keys that is there holds this word.
 bool says_only(const Json& settings, Words keys, std::string_view word) {
   return std::ranges::all_of(keys, [&](std::string_view key) {
     const Json* value = find_value(settings, key);
-    return value == nullptr || word_of(value) == word;
+    return value == nullptr || (value->is_string() && word_of(settings, key) == word);
   });
 }
 
 std::optional<GptqForm::Packing> auto_rounds_packing(const Json& settings) {
   // Early versions called it the backend.
-  const std::string format = word_of(find_any(settings, {"packing_format", "backend"}));
+  const std::string format = word_of(settings, "packing_format", word_of(settings, "backend"));
   if (format == "auto_round:auto_gptq" || format == "auto_round:gptq")
     return GptqForm::Packing::kGptq;
   if (format == "auto_round:auto_awq" || format == "auto_round:awq") return GptqForm::Packing::kAwq;
@@ -51,12 +41,13 @@ std::optional<GptqForm::Packing> auto_rounds_packing(const Json& settings) {
 
 // Marlin, BitBLAS, GEMV and the rest arrange the same planes in other ways.
 std::optional<GptqForm::Packing> packing_of(const Json& settings) {
-  const std::string method = word_of(find_value(settings, "quant_method"));
+  const std::string method = word_of(settings, "quant_method");
   if (method == "auto-round") return auto_rounds_packing(settings);
   if (!says_only(settings, {"method"}, method)) return std::nullopt;
   if (method == "awq") {
     const bool gemm = says_only(settings, {"version", "format", "checkpoint_format"}, "gemm") &&
-                      word_of(find_value(settings, "backend")) != "llm-awq";
+                      word_of(settings, "backend") != "llm-awq" &&
+                      says_only(settings, {"pack_method"}, "reorder");  // Quark's key.
     return gemm ? std::optional(GptqForm::Packing::kAwq) : std::nullopt;
   }
   if (method != "gptq") return std::nullopt;
@@ -68,14 +59,13 @@ std::optional<GptqForm::Packing> packing_of(const Json& settings) {
 
 // Whether the model computes with more than its decoded weights, or packs them otherwise.
 bool has_extras(const Json& settings) {
-  const auto is_set = [&](std::string_view key) {
+  const auto has = [&](std::string_view key) {
     const Json* value = find_value(settings, key);
-    return value != nullptr && !value->empty() && *value != false;
+    return value != nullptr && is_set(*value);
   };
   const Json* activation_bits = find_value(settings, "act_bits");
-  return std::ranges::any_of(Words{"is_marlin_format", "rotation", "rotation_config",
-                                   "hadamard_config", "activation", "adapter", "super_bits"},
-                             is_set) ||
+  return std::ranges::any_of(Words{"is_marlin_format", "activation", "adapter", "super_bits"},
+                             has) ||
          (activation_bits != nullptr && *activation_bits < 16) ||
          !says_only(settings, {"pack_dtype"}, "int32") ||
          !says_only(settings, {"data_type"}, "int");
@@ -131,6 +121,9 @@ std::optional<GptqForm> read_gptq_form(const Json& settings) {
   const auto sizes = read_sizes(settings, *packing, {});
   if (!sizes) return std::nullopt;
   GptqForm form{*packing, *sizes};
+  const Json* symmetric = find_value(settings, "sym");
+  form.symmetric =
+      *packing != GptqForm::Packing::kAwq && (symmetric == nullptr || *symmetric != false);
   for (const std::string_view key : {"dynamic", "extra_config"}) {
     const Json* modules = find_value(settings, key);
     if (modules != nullptr && !add_overrides(*modules, form)) return std::nullopt;

@@ -10,8 +10,9 @@ import pytest
 import torch
 import transformers
 from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
+from gptqmodel.nn_modules.qlinear.fp8 import quantize_fp8_weight
 from gptqmodel.nn_modules.qlinear.torch import TorchLinear
-from gptqmodel.quantization.config import QuantizeConfig
+from gptqmodel.quantization.config import FP8Config, QuantizeConfig
 from gptqmodel.utils import model as gptq_utils
 
 import reloom
@@ -62,6 +63,18 @@ def test_gptqmodel(plain, tmp_path, bits, group, shuffled, version):
 
     with torch.inference_mode():
         assert_read_as(plain, tmp_path / "coded", config.to_dict(), encode)
+
+
+def test_gptqmodels_fp8_divides_by_its_scales_and_is_not_decoded(plain, tmp_path):
+    def encode(_, weight):
+        codes, scale = quantize_fp8_weight(weight, weight_scale_method="tensor")
+        torch.testing.assert_close(codes.float() / scale, weight, rtol=1 / 16, atol=1e-4)
+        return {"weight": codes, "weight_scale_inv": scale}, weight
+
+    config = FP8Config(weight_scale_method="tensor").to_dict()
+    read_only.quantized_copy(plain, tmp_path / "coded", config, encode)
+    with pytest.raises(reloom.Error, match="cannot decode its quantization, 'fp8'"):
+        reloom.convert(tmp_path / "coded", tmp_path / "out", "hf", quant="none")
 
 
 @pytest.fixture

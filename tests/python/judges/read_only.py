@@ -27,7 +27,7 @@ def words(codes, bits):
     return (stream.unflatten(1, (-1, 32)) << torch.arange(32)).sum(-1).int()
 
 
-def rounded(weight, bits, group, shuffled=False):
+def rounded(weight, bits, group, shuffled=False, symmetric=False):
     """Codes, scales, zero points, each column's group, and the values. Some zero points are 0."""
     rows, columns = weight.shape
     generator = torch.Generator().manual_seed(rows + columns)
@@ -39,14 +39,16 @@ def rounded(weight, bits, group, shuffled=False):
     high = torch.stack([part.amax(1) for part in parts], 1).clamp(min=0.01)
     low[torch.rand(low.shape, generator=generator) < 0.05] = 0
     top = 2**bits - 1
-    scales = ((high - low) / top).half()
-    zeros = (-low / scales).round().clamp(0, top)
+    scales = ((2 * torch.maximum(high, -low) if symmetric else high - low) / top).half()
+    zeros = (
+        torch.full_like(low, (top + 1) / 2) if symmetric else (-low / scales).round().clamp(0, top)
+    )
     codes = ((weight.float() / scales[:, groups]).round() + zeros[:, groups]).clamp(0, top)
     return codes, scales, zeros, groups, (codes - zeros[:, groups]) * scales[:, groups].float()
 
 
-def gptq(weight, bits=4, group=32, shuffled=False, version=1, indexed=True):
-    codes, scales, zeros, groups, values = rounded(weight, bits, group, shuffled)
+def gptq(weight, bits=4, group=32, shuffled=False, version=1, indexed=True, symmetric=False):
+    codes, scales, zeros, groups, values = rounded(weight, bits, group, shuffled, symmetric)
     packed = words(zeros.T, bits)
     if version == 1 and bits == 3:
         packed = words((zeros.T - 1) % 8, bits)
