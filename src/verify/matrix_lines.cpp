@@ -12,6 +12,7 @@ constexpr int64_t kFloatBytes = sizeof(float);
 std::span<float> read_lines(const MatrixAt& matrix, Axis along, Range lines, Range within) {
   const int64_t count = lines.size * within.size;
   Request request{.parameter = matrix.parameter,
+                  .region = {},
                   .to = matrix.worker->buffer.reserve(count * kFloatBytes)};
   request.region[kExpert] = {matrix.expert, 1};
   request.region[other_axis(along)] = lines;
