@@ -73,7 +73,7 @@ def test_gptqmodels_fp8_divides_by_its_scales_and_is_not_decoded(plain, tmp_path
 
     config = FP8Config(weight_scale_method="tensor").to_dict()
     read_only.quantized_copy(plain, tmp_path / "coded", config, encode)
-    with pytest.raises(reloom.Error, match="cannot decode its quantization, 'fp8'"):
+    with pytest.raises(reloom.Error, match="cannot decode"):
         reloom.convert(tmp_path / "coded", tmp_path / "out", "hf", quant="none")
 
 

@@ -1,68 +1,39 @@
-"""Real vLLM on compressed-tensors' integers, where its CPU build has a kernel for them."""
-
-import contextlib
+"""Real vLLM on what Reloom writes in compressed-tensors."""
 
 import pytest
-import torch
-import vllm_server
+from vllm_encoded import IN_TORCH, assert_serves, quantize
 
-import reloom
-import reloom.sync
-from judges import folders, hf_models, integers
-from judges.tensors import read_config, read_tensors
-
-SIZES = {"head_dim": 64, "hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 2}
-SIZES |= {"moe_intermediate_size": 128, "num_experts": 4, "num_experts_per_tok": 4}
-# On the mean error of log-probabilities: above rounding to bf16 and activations to INT8.
-TOLERANCE = 0.06
-WEIGHT_ONLY = [
-    ("llama", "int4", {"quant_except": ["*.layers.1.self_attn.*"]}),
-    ("llama", "int4:group=32,asymmetric", {}),
-    ("qwen3-moe", "int4:channel", {"quant_except": ["*.experts.*"]}),
-]
-
-
-@contextlib.contextmanager
-def serve(home, name, quant, options):
-    hf_models.random_model(hf_models.MODELS[name] | SIZES).save_pretrained(home / "plain")
-    reloom.convert(home / "plain", home / "out", "hf", quant=quant, **options)
-    with vllm_server.serve(home / "out", home, ["--dtype=bfloat16"]) as server:
-        yield reloom.sync.VLLM(server.url, api_key=vllm_server.API_KEY, timeout=120)
-
-
-def assert_serves(client, home):
-    """The decoded weights, and not those with each matrix's scales in reverse."""
-    [group] = read_config(home / "out")["quantization_config"]["config_groups"].values()
-    weights, right = {"group_size": None} | group["weights"], read_tensors(home / "out")
-    wrong = right | {name: each.flip(0) for name, each in right.items() if name.endswith("_scale")}
-
-    def check(tensors, name):
-        folder = folders.copy(home / "plain", home / name)
-        folders.write_shards(folder, integers.decoded(tensors, weights))
-        reference = hf_models.reference_of(folder)
-        return client.check(reference.logits, input_ids=reference.input_ids, tolerance=TOLERANCE)
-
-    print(check(right, "right"))
-    with pytest.raises(reloom.Error, match="does not hold these weights") as caught:
-        check(wrong, "wrong")
-    print(caught.value)
+ATTENTION = {"quant_except": ["*.experts.*"]}
 
 
 @pytest.mark.parametrize(
-    ("name", "options"),
+    ("name", "quant", "options"),
     [
-        ("llama", {"quant_except": ["*.layers.1.self_attn.*", "*.layers.0.*.down_proj"]}),
-        ("qwen3-moe", {"quant_except": ["*.experts.*"]}),
+        ("llama", "int8:activations", {"quant_except": ["layers.1.self_attn", "0.mlp.down_proj"]}),
+        ("qwen3-moe", "int8:activations", ATTENTION),
+        ("llama", "fp8-channel", {}),
     ],
 )
-def test_serves_int8_with_its_activations(tmp_path, name, options):
-    with serve(tmp_path, name, "int8:activations", options) as client:
-        assert_serves(client, tmp_path)
+def test_serves_with_its_own_kernels(tmp_path, name, quant, options):
+    assert_serves(quantize(tmp_path, name, quant, **options), 8)
 
 
-@pytest.mark.parametrize(("name", "quant", "options"), WEIGHT_ONLY)
-def test_loads_int4(tmp_path, name, quant, options):
-    """The server does not start if a tensor has no parameter of its name and shape."""
-    with serve(tmp_path, name, quant, options) as client:
-        if torch.cpu._is_avx512_supported():  # Its kernel for the products needs that.
-            assert_serves(client, tmp_path)
+@pytest.mark.parametrize(
+    ("name", "quant", "options"),
+    [
+        ("llama", "int4", {"quant_except": ["layers.1.self_attn"]}),
+        ("llama", "int4:group=32,asymmetric", {}),
+        ("qwen3-moe", "int4:channel", ATTENTION),
+        ("llama", "int8", {}),
+        ("llama", "nvfp4", {}),
+        ("llama", "mxfp4", {}),
+        ("llama", "mxfp8", {}),
+        ("llama", "fp8-block:compressed-tensors", {}),
+    ],
+)
+def test_loads_the_right_weights_where_it_has_no_kernel(tmp_path, name, quant, options):
+    assert_serves(quantize(tmp_path, name, quant, **options), 16, IN_TORCH)
+
+
+def test_loads_fp8_with_a_scale_for_each_matrix(tmp_path):
+    assert_serves(quantize(tmp_path, "llama", "fp8-tensor"), 8, IN_TORCH)

@@ -56,6 +56,7 @@ def _install_plugins(folder):
         "without_amx = judges.vllm_without_amx:allow_quantized_kernels\n"
         "sigmoid = judges.vllm_sigmoid:route_as_one_group\n"
         "expert_lora = judges.vllm_expert_lora:compute_in_torch\n"
+        "encodings = judges.vllm_encodings:multiply_in_torch\n"
     )
 
 
@@ -100,13 +101,13 @@ def _wait_until_ready(server, process, log):
 
 
 @contextlib.contextmanager
-def serve(model, scratch, flags):
+def serve(model, scratch, flags, environment=None):
     """Gives a client for raw requests. The server's log is scratch/vllm.log."""
     _install_plugins(scratch)
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     paths = [str(scratch), *map(os.path.abspath, os.environ["PYTHONPATH"].split(os.pathsep))]
-    environment = _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(paths)}
+    environment = _ENVIRONMENT | (environment or {}) | {"PYTHONPATH": os.pathsep.join(paths)}
     arguments = [f"--model={model}", f"--port={port}", *_FLAGS, *flags]
     process = _PROCESSES.Process(target=_run, args=(arguments, scratch, environment))
     _PROCESSES.set_forkserver_preload(_PRELOADED)
