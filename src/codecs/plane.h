@@ -42,7 +42,7 @@ struct HeldPlane {
   std::string name;
   DType dtype = DType::kU8;
   Dims shape;
-  std::function<std::string()> bytes;  // Reads them all. It throws for more than a few KiB.
+  std::function<std::string()> bytes;  // Reads them, up to the first KiB.
 };
 
 // Where a plane's cells lie in its bytes.
