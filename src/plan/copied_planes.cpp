@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "codecs/fp8.h"
+
 namespace reloom {
 namespace {
 
@@ -24,8 +26,17 @@ bool is_same_element(DType a, DType b) {
   return a == b || (size_of(a) == size_of(b) && (is_raw(a) || is_raw(b)));
 }
 
+// A config that promises powers of two lets engines read nothing but the scales' exponents.
+bool has_scales_for(const CodedTensor& coded, const Codec& codec) {
+  const Fp8Form* wanted = fp8_form(codec);
+  const Fp8Form* held = fp8_form(coded.codec());
+  return wanted == nullptr || held == nullptr || !wanted->power_of_two || held->power_of_two ||
+         !is_weight_dtype(coded.planes.back().chunk->dtype());
+}
+
 bool has_cells_for(const CodedTensor& coded, const std::vector<OutputTensor>& planes) {
-  return coded.codec().decodes_like(*planes.front().stored->codec) &&
+  const Codec& codec = *planes.front().stored->codec;
+  return coded.codec().decodes_like(codec) && has_scales_for(coded, codec) &&
          std::ranges::all_of(planes, [&](const OutputTensor& plane) {
            const auto& [chunk, grid] = coded.planes[plane.plane];
            return is_same_element(chunk->dtype(), plane.dtype) &&
