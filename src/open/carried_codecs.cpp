@@ -159,15 +159,4 @@ CarriedCodecs find_carried_codecs(const Json& config, const Container& container
   return {{}, {}, {}, std::move(obstacle)};
 }
 
-std::string unquantized_name(const std::string& name) {
-  if (name.ends_with(".weight") || name.ends_with(".scale")) return name;
-  for (const CodecPtr& codec : codecs()) {
-    if (dialect_of(*codec).is_calibration(name)) return "";
-    for (size_t plane = 0; plane < codec->planes.size(); ++plane) {
-      if (auto weight = weight_with(*codec, plane, name)) return std::move(*weight);
-    }
-  }
-  return name;
-}
-
 }  // namespace reloom

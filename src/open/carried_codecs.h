@@ -30,8 +30,4 @@ struct CarriedCodecs {
 // to no codes, is an error.
 CarriedCodecs find_carried_codecs(const Json& config, const Container& container);
 
-// The name that a tensor has unquantized, if this is one of its planes in any dialect. Nothing for
-// a scale of activations, and otherwise the name itself.
-std::string unquantized_name(const std::string& name);
-
 }  // namespace reloom

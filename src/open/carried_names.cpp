@@ -10,15 +10,13 @@
 #include "layouts/hf.h"
 #include "models/carried.h"
 #include "models/tensor_names.h"
-#include "open/carried_codecs.h"
 #include "open/carrying.h"
 #include "open/heads.h"
 #include "open/state_names.h"
+#include "open/unquantized_names.h"
 
 namespace reloom {
 namespace {
-
-using NameSet = std::set<std::string, std::less<>>;
 
 // Names that a trainer's own model has, and no loader of Hugging Face folders.
 void refuse_trainers_own_names(const Container& container) {
@@ -231,10 +229,11 @@ void check_trainers_names(Container& container, const Json& config, const Suppli
   if (container.empty()) return;
   std::vector<std::string> names;
   if (supplied.base) names = supplied.tensor_names();
+  NameSet base(names.begin(), names.end());
   // A save that is not quantized has one tensor for all the planes of a base that is.
-  if (!holds_codes(container)) std::ranges::transform(names, names.begin(), unquantized_name);
-  std::erase(names, "");
-  const NameSet base(names.begin(), names.end());
+  if (supplied.config && !holds_codes(container)) {
+    base = unquantized_names(std::move(base), supplied.config->values);
+  }
   const bool fits = fit_to_base(container, base, ties_head(config));
   if (const std::string prefix = outer_prefix(container, base, config); !prefix.empty()) {
     remove_outer_module(prefix, config, container, checkpoint);
