@@ -8,6 +8,7 @@
 #include "containers/dcp.h"
 #include "layouts/megatron/layout.h"
 #include "layouts/mtp.h"
+#include "models/config.h"
 #include "models/family.h"
 #include "models/modules/mtp.h"
 #include "models/modules/score_head.h"
@@ -61,6 +62,7 @@ void add_mtp_of(const Checkpoint& base, Checkpoint& checkpoint) {
     return parameter.is_mtp() && (!parameter.original || settings[kMtpVocabulary]);
   };
   complete_from(base, lent_by(base, *model, is_wanted), model, checkpoint);
+  checkpoint.config = std::make_shared<Json>(write_config(settings, *checkpoint.config));
 }
 
 }  // namespace

@@ -71,12 +71,22 @@ void take_dtype(const Json& released, Json& config) {
   }
 }
 
-void take_mtp_count(const Json& released, Json& config) {
+// Whether the release's list goes on past the last layer, as DeepSeek-V4's compress_ratios does.
+bool lists_more_layers(const Json& released, const Json& config, const std::string& key) {
+  const Json* ours = find_value(config, key);
+  const Json* depth = find_value(config, "num_hidden_layers");
+  return ours != nullptr && depth != nullptr && ours->is_array() && *depth == ours->size() &&
+         released.is_array() && released.size() > ours->size() &&
+         std::equal(ours->begin(), ours->end(), released.begin());
+}
+
+void take_mtp_settings(const Json& released, Json& config) {
   for (const auto& item : released.items()) {
     const std::string& key = item.key();
-    const bool counts =
-        key.find("mtp") != std::string::npos || key.find("nextn") != std::string::npos;
-    if (counts && item.value().is_number_integer()) config[key] = item.value();
+    if (key.find("mtp") != std::string::npos || key.find("nextn") != std::string::npos ||
+        lists_more_layers(item.value(), config, key)) {
+      config[key] = item.value();
+    }
   }
 }
 
@@ -93,7 +103,7 @@ Json Likeness::config(const Checkpoint& checkpoint, const Layout& layout) const 
   take_quantization(released, config);
   visit_parts(released, config, [&](const Json& theirs, Json& part) {
     take_dtype(theirs, part);
-    if (copies_mtp_) take_mtp_count(theirs, part);
+    if (copies_mtp_) take_mtp_settings(theirs, part);
     // DeepSeek-V4 states its experts' encoding apart.
     part.erase("expert_dtype");
     if (const Json* experts = find_value(theirs, "expert_dtype")) part["expert_dtype"] = *experts;

@@ -117,6 +117,16 @@ def test_it_comes_back_from_megatron_byte_for_byte(release, tmp_path):
     assert not {"expert_dtype", "quantization_config"} & read_config(out).keys()
 
 
+def test_a_restored_prediction_layer_has_its_settings(release, tmp_path):
+    torch.save(dict(reloom.open(release).tensors("transformers", dtype="bf16")), tmp_path / "a.pt")
+    on_opening = converted(tmp_path / "a.pt", tmp_path / "opened", like=release)
+    alone = reloom.open(tmp_path / "a.pt", config=release / "config.json")
+    for out in (on_opening, alone.save(tmp_path / "saved", "hf", like=release).path):
+        assert_same_bits(out, release)
+        for key in ("compress_ratios", "num_nextn_predict_layers"):
+            assert read_config(out)[key] == read_config(release)[key]
+
+
 def test_verify_and_the_forward_pass_see_its_values(release, tmp_path):
     exact = converted(release, tmp_path / "f32", dtype="f32")
     assert reloom.verify(release, exact).same
