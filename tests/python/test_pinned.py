@@ -347,6 +347,11 @@ def test_nothing_has_moved(model, command, tmp_path):
     for cases in (now, before) if model in MIXTRALS else ():
         for case in (case for case in cases if case.startswith("to automodel")):
             cases[case] = [e for e in cases[case] if not e.startswith(RENAMED_FOR_AUTOMODEL)]
+    # The record is from when only GPT-OSS had MXFP4.
+    for case in [case for case in before if "quant:mxfp4" in case]:
+        if before[case] == entries(REFUSED) != now[case]:
+            del before[case], now[case]
+            now.pop(f"{case} opened", None)
     moved = [
         f"{case}: was {sorted(was - found)}, is {sorted(found - was)}"
         for case in before | now
