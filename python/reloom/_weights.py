@@ -177,6 +177,8 @@ class Weights:
         `resume` goes on from where an interrupted call stopped. `part=(i, n)` writes share `i` of
         `n`, from 0; the last part to finish publishes the folder.
         """
+        core = self._current()
+        base = open_base(base, core)
         options = save_options(max_shard_size, dry_run, overwrite, fsync, base, resume, part)
         target = _options.target(
             to,
@@ -188,7 +190,6 @@ class Weights:
             like=core_of(like),
         )
         resources = _options.resources(threads, max_memory)
-        core = self._current()
         return save_report(core, core.save(dst, target, options, resources, "all"))
 
 
@@ -200,6 +201,15 @@ def core_of(model: Weights | StrPath | None) -> _core.Weights | None:
     if model is None:
         return None
     return model._current() if isinstance(model, Weights) else _options.open_core(model)
+
+
+def open_base(base: Weights | StrPath | None, trained: _core.Weights) -> Weights | None:
+    """A carried model's base is carried too, so that their parameters have the same names."""
+    if base is None or isinstance(base, Weights):
+        return base
+    return Weights(
+        _options.open_core(base, carry=Weights(trained).describe().get("carried", False))
+    )
 
 
 def save_options(

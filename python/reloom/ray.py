@@ -48,8 +48,9 @@ class _Job:
         core = _options.open_core(
             self.src, self.config, self.prefer, lora=self.lora, carry=self.carry, like=self.like
         )
+        base = _weights.open_base(self.base, core)
         options = _weights.save_options(
-            self.max_shard_size, dry_run, self.overwrite, True, self.base, self.resume, part
+            self.max_shard_size, dry_run, self.overwrite, True, base, self.resume, part
         )
         target = _options.target(
             self.to,

@@ -44,10 +44,11 @@ int convert(const ConvertRequest& request, const Common& common) {
   common.print_notes(weights.notes());
   request.saving.run(common, [&](SaveOptions options, const RunOptions& run) {
     if (!request.base.empty()) {
-      options.base = std::make_shared<Weights>(
-          open_to_compare(request.base, {.config = common.open.config,
-                                         .prefer = common.open.prefer,
-                                         .download = common.open.download}));
+      options.base =
+          std::make_shared<Weights>(open_to_compare(request.base, {.config = common.open.config,
+                                                                   .prefer = common.open.prefer,
+                                                                   .download = common.open.download,
+                                                                   .carry = common.open.carry}));
     }
     return weights.save(request.destination, target, options, run);
   });

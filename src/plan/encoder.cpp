@@ -236,10 +236,8 @@ bool Encoder::encode_like_release(const Tile& tile, std::span<const Piece> piece
   const Keeper::Job job{*tile.stored.codec, values,      dtype_of(source_, pieces),
                         *tile.released,     tile.window, tile.peak};
   if (!keeper_.encode(job, portions_)) fail_in(tile, pieces);
-  for (size_t index = 0; index < pieces.size() && tile.peak; ++index) {
-    const Region& region = pieces[index].region;
-    if (region[kRow].begin == 0 && region[kColumn].begin == 0)
-      portions_[index].outcome.rescaled = 1;
+  if (tile.peak && tile.window.rows.begin == 0 && tile.window.columns.begin == 0) {
+    portions_.front().outcome.rescaled = 1;
   }
   return true;
 }

@@ -9,6 +9,8 @@
 
 namespace reloom {
 
+struct RoundedRelease;
+
 // A tensor that is no parameter, and is written byte for byte as a container holds it.
 struct LooseTensor {
   StoredTensor stored;  // Of one axis, and all padding.
@@ -29,6 +31,8 @@ struct OutputTensor {
   // For an encoded tensor: a release's, with the same shape, pieces and codec. Its cells are kept
   // where they still fit the values.
   const CodedTensor* released = nullptr;
+  // The same for one that is not quantized, if training rounded it.
+  const RoundedRelease* rounded = nullptr;
   std::shared_ptr<const LooseTensor> loose{};  // If it is one. That holds `stored`.
 
   // In the dtype that is dictated, or else is given, or else that the codec writes.

@@ -4,6 +4,7 @@
 #include <iterator>
 
 #include "base/crc32.h"
+#include "plan/unrounding.h"
 
 namespace reloom {
 namespace {
@@ -63,14 +64,21 @@ int64_t room_for(std::span<const Range> places) {
 }  // namespace
 
 void request_band(const OutputTensor& tensor, const Box& band, std::byte* out, Worker& worker) {
-  if (tensor.verbatim == nullptr && !tensor.loose) {
+  if (tensor.verbatim == nullptr && !tensor.loose && tensor.rounded == nullptr) {
     return tensor.request(band, out, worker.requests);
   }
   const int64_t offset = tensor.offset_of(band);
   const std::span bytes(out, static_cast<size_t>(tensor.bytes(band.shape)));
-  if (tensor.loose)
-    return tensor.loose->bytes.blob->read(tensor.loose->bytes.offset + offset, bytes);
-  worker.gatherer.read(*tensor.verbatim, tensor.verbatim->payload().offset + offset, bytes);
+  if (tensor.loose) {
+    tensor.loose->bytes.blob->read(tensor.loose->bytes.offset + offset, bytes);
+  } else if (tensor.verbatim != nullptr) {
+    worker.gatherer.read(*tensor.verbatim, tensor.verbatim->payload().offset + offset, bytes);
+  } else {
+    std::vector<Request> requests;
+    tensor.request(band, out, requests);
+    worker.gatherer.gather(requests);
+    tensor.rounded->restore(offset, bytes);
+  }
 }
 
 int64_t TaskBuilder::memory_for(std::span<const Task> tasks) {

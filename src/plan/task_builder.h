@@ -41,7 +41,7 @@ class TaskBuilder {
   std::vector<Run> runs_;
 };
 
-// Adds the band's requests, unless it is a copy, which is made at once.
+// Adds the band's requests, unless it is a copy or needs a release's values: that is made at once.
 void request_band(const OutputTensor& tensor, const Box& band, std::byte* out, Worker& worker);
 
 }  // namespace reloom

@@ -91,6 +91,7 @@ DType main_dtype(const Source& source) {
     const Format& origin = source.storage(index++).origin;
     if (!origin.codec) values[origin.dtype] += parameter.values();
   }
+  if (values.empty()) return source.storage(0).origin.dtype;
   return std::ranges::max_element(values, {}, [](const auto& entry) { return entry.second; })
       ->first;
 }
@@ -137,7 +138,7 @@ void Arrangement::carry(const Checkpoint& checkpoint, const Target& target,
     fail("Reloom cannot decode the quantized tensors of this carried model; leave out --quant {}",
          target.quant);
   }
-  const CodecChoice codecs(checkpoint, target, casting.main, true);
+  const CodecChoice codecs(checkpoint, target, casting.main, form_ == Form::kHf);
   launch_.dtype = casting.main;
   states_dtype_ = dtype || checkpoint.layout != "hf" || misstates_dtype(checkpoint, casting.main);
   layout_ = carried_layout(model);

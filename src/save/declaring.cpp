@@ -134,8 +134,8 @@ void drop_holders(CodecUsage& usage) {
                 [&](const std::string& name) { return holders.contains(name); });
 }
 
-}  // namespace
-
+// One that declares the layout's codecs, and has loaders leave all other modules alone. Null if
+// there are none.
 Json quantization_config(const Model& model, const Layout& layout) {
   if (std::ranges::none_of(layout, has_codec)) return nullptr;
   CodecUsage usage;
@@ -158,6 +158,19 @@ Json quantization_config(const Model& model, const Layout& layout) {
   if (model.is_carried() && dialect == "fp8") check_endings(layout, usage.plain_modules);
   return declare_codecs(usage);
 }
+
+// For DeepSeek-V4: vLLM takes a missing `expert_dtype` for fp4, and transformers for fp8.
+void state_expert_dtype(const Model& model, const Layout& layout, Json& config) {
+  if (!states_expert_dtype(model)) return;
+  for (const StoredTensor& tensor : layout) {
+    const CodecPtr& codec = tensor.codec;
+    if (!codec || (codec->dialect != "fp8" && codec->dialect != "deepseek-v4")) continue;
+    config[kExpertDtype] = codec->name == "mxfp4" ? "fp4" : "fp8";
+    if (codec->name == "mxfp4") return;
+  }
+}
+
+}  // namespace
 
 bool keeps_quantization(const Checkpoint& checkpoint, const Layout& layout) {
   const Source& source = *checkpoint.source;
@@ -192,16 +205,6 @@ void declare_quantization(const Checkpoint& checkpoint, const Layout& layout, Js
     }
   }
   state_expert_dtype(model, layout, config);
-}
-
-void state_expert_dtype(const Model& model, const Layout& layout, Json& config) {
-  if (!states_expert_dtype(model)) return;
-  for (const StoredTensor& tensor : layout) {
-    const CodecPtr& codec = tensor.codec;
-    if (!codec || (codec->dialect != "fp8" && codec->dialect != "deepseek-v4")) continue;
-    config[kExpertDtype] = codec->name == "mxfp4" ? "fp4" : "fp8";
-    if (codec->name == "mxfp4") return;
-  }
 }
 
 }  // namespace reloom

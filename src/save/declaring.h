@@ -6,19 +6,11 @@
 // What an output's config says of its quantization.
 namespace reloom {
 
-// One that declares the layout's codecs, and has loaders leave all other modules alone. Null if
-// there are none.
-Json quantization_config(const Model& model, const Layout& layout);
-
 // Whether the source's own `quantization_config` describes the layout: each parameter has the very
 // codec that it came in, and nothing was added to the model.
 bool keeps_quantization(const Checkpoint& checkpoint, const Layout& layout);
 
 // Leaves the source's in `config` if that is so, and otherwise writes one from the tensors.
 void declare_quantization(const Checkpoint& checkpoint, const Layout& layout, Json& config);
-
-// Part of that, for DeepSeek-V4: vLLM takes a missing `expert_dtype` for fp4, and transformers for
-// fp8.
-void state_expert_dtype(const Model& model, const Layout& layout, Json& config);
 
 }  // namespace reloom

@@ -133,10 +133,35 @@ class Likeness::Builder {
       ours.dictated.back().shape =
           ours.codec ? ours.codec->plane_shape(plane, ours.shape) : declared_shape(ours);
     }
-    if (resized)
-      reported_["these have another number of rows than the release's"].push_back(ours.name);
     check_cast(ours);
-    if (ours.codec && !resized) made_.cells_[index] = &release_.cells_of(theirs);
+    if (resized) {
+      reported_["these have another number of rows than the release's"].push_back(ours.name);
+    } else if (ours.codec) {
+      made_.cells_[index] = &release_.cells_of(theirs);
+    } else {
+      undo_rounding(index, release_.entry_of(theirs.name).second);
+    }
+  }
+
+  // As when a trainer holds a router's f32 bias in bf16.
+  void undo_rounding(size_t index, const ContainerTensor& released) {
+    const StoredTensor& ours = made_.layout_[index];
+    const Source& source = *checkpoint_.source;
+    const DType own = plain_output_tensor(source, ours, std::nullopt).dtype;
+    if ((own != DType::kBF16 && own != DType::kF16) || own == released.dtype ||
+        !is_weight_dtype(released.dtype) || released.chunks.size() != 1) {
+      return;
+    }
+    // A merged value is finer than its dtype, and may only look unchanged once it is cast.
+    const auto is_as_stored = [&](const Piece& piece) {
+      return piece.parameter != Piece::kPadding &&
+             source.storage(piece.parameter).encoding == plain_encoding(own);
+    };
+    const Chunk& chunk = released.chunks.front();
+    if (chunk.framing == Chunk::Framing::kNone && chunk.strides.empty() &&
+        std::ranges::all_of(ours.pieces, is_as_stored)) {
+      made_.rounded_[index] = {chunk, released.dtype, own};
+    }
   }
 
   void check_cast(const StoredTensor& ours) const {
@@ -363,10 +388,12 @@ std::vector<OutputTensor> Likeness::tensors(const Source& source, const Layout& 
   std::vector<OutputTensor> all = output_tensors(source, layout, std::nullopt);
   for (OutputTensor& tensor : all) {
     const StoredTensor& stored = *tensor.stored;
+    const auto index = static_cast<size_t>(&stored - layout.data());
     if (tensor.plane != kValues) {
-      if (tensor.encodes) tensor.released = cells_[&stored - layout.data()];
+      if (tensor.encodes) tensor.released = cells_[index];
     } else if (!stored.dictated.empty()) {
       tensor.dtype = stored.dictated.front().dtype;
+      if (rounded_.contains(index)) tensor.rounded = &rounded_.at(index);
     } else if (tensor.dtype == usual && is_weight_dtype(usual) && is_weight_dtype(released) &&
                !source.model()[stored.pieces.front().parameter].keep_f32) {
       tensor.dtype = released;

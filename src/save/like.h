@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 #include <utility>
@@ -7,6 +8,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "plan/output_tensor.h"
+#include "plan/unrounding.h"
 
 // Writing a model in the form of the release that it was trained from: see docs/quantization.md.
 namespace reloom {
@@ -43,7 +45,8 @@ class Likeness {
   Companions encoding_files_;
 
   Layout layout_;
-  std::vector<const CodedTensor*> cells_;  // For each tensor of the layout, or null.
+  std::vector<const CodedTensor*> cells_;     // For each tensor of the layout, or null.
+  std::map<size_t, RoundedRelease> rounded_;  // By index in the layout.
   Container copies_;
   std::vector<std::string> new_modules_;  // Those with a matrix that the release lacks.
   bool copies_mtp_ = false;

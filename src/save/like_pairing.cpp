@@ -84,6 +84,11 @@ constexpr auto kStackings = std::to_array<Stacking>({{".gate_proj.weight", "gate
                                                      {".w3.weight", "gate_up_proj", 1, 2},
                                                      {".w2.weight", "down_proj", 0, 1}});
 
+// Whether it holds each stacked matrix as [in, out].
+bool stacks_in_out(const Model& model) {
+  return model.model_type() == "llama4" || model.model_type() == "llama4_text";
+}
+
 class NamePairer {
  public:
   NamePairer(const Model& model, const Json& config, const Release& release)
@@ -163,14 +168,17 @@ class NamePairer {
       const std::optional<size_t> index = find(fmt::format("{}{}", list, stack));
       if (!expert || !index || !list.ends_with(".experts.")) continue;
       const Parameter& parameter = model_[*index];
-      const int64_t rows = parameter.size[kRow] / parts;
       if (parameter.shape != Dims(parameter.size) || *expert >= parameter.size[kExpert]) continue;
-      const Piece piece{
-          .parameter = *index,
-          .region = {{{*expert, 1}, {part * rows, rows}, {0, parameter.size[kColumn]}}},
-          .origin = {0, 0},
-          .along = {{{}, {0}, {1}}}};
-      return StoredTensor{theirs.name, {rows, parameter.size[kColumn]}, {piece}};
+      const Axis outputs = stacks_in_out(model_) ? kColumn : kRow;
+      const Axis inputs = outputs == kRow ? kColumn : kRow;
+      const int64_t rows = parameter.size[outputs] / parts;
+      Piece piece{.parameter = *index, .region = {}, .origin = {0, 0}, .along = {}};
+      piece.region[kExpert] = {*expert, 1};
+      piece.region[outputs] = {part * rows, rows};
+      piece.region[inputs] = {0, parameter.size[inputs]};
+      piece.along[outputs].axis = 0;
+      piece.along[inputs].axis = 1;
+      return StoredTensor{theirs.name, {rows, parameter.size[inputs]}, {piece}};
     }
     return std::nullopt;
   }

@@ -38,7 +38,8 @@ const Source* choose_base(const Checkpoint& checkpoint, const Arrangement& arran
   if (base == nullptr)
     return arrangement.likeness() != nullptr ? nullptr : checkpoint.unmerged.get();
   if (std::ranges::none_of(arrangement.tensors(), &OutputTensor::encodes)) {
-    fail("--base measures what quantizing loses, but nothing is being quantized; give --quant");
+    fail("--base measures what quantizing loses, but nothing is being quantized; {}",
+         arrangement.likeness() != nullptr ? "leave it out" : "give --quant");
   }
   base->source->require_flawless();
   const std::vector<Parameter>& theirs = base->model().parameters();

@@ -45,7 +45,7 @@ def decoded(tensors, block):
     return plain
 
 
-def test_a_release_is_decoded_and_copied(built, tmp_path):
+def test_a_release_is_decoded_copied_and_returned(built, tmp_path):
     tensors, draw = read_tensors(built.folder), family_models.Draw(0)
     for name, tensor in list(tensors.items()):
         if is_quantized_in_releases(name, tensor):
@@ -64,6 +64,8 @@ def test_a_release_is_decoded_and_copied(built, tmp_path):
     weights.save(tmp_path / "decoded", "hf", dtype="f32", fsync=False)
     assert_same_bits(tmp_path / "decoded", plain)
     assert weights.fingerprint() == reloom.open(plain).fingerprint()
+    rounded = reloom.convert(plain, tmp_path / "bf16", "hf", dtype="bf16", fsync=False).path
+    assert_same_bits(dict(reloom.open(rounded).tensors(like=release)), release)
 
 
 def test_what_releases_quantize_is_quantized(built, tmp_path):

@@ -61,6 +61,17 @@ def test_fused_matrices_grow_together(plain, tmp_path, scheme, carry):
     assert sum("1 matrix has a larger global scale" in note for note in report.notes) == 3
 
 
+def test_experts_that_are_parted_are_each_counted(plain, tmp_path):
+    release = convert(plain, tmp_path / "release", quant="nvfp4").path
+    state = dict(reloom.open(release).tensors("transformers", dtype="bf16"))
+    state["model.layers.1.mlp.experts.gate_up_proj"][1, -1, -1] = 9
+    report = convert(
+        releases.write(tmp_path / "tuned", state), tmp_path / "out", like=release, carry=True
+    )
+    assert sum(entry.rescaled for entry in report.quantization) == 2
+    assert values(report.path)["model.layers.1.mlp.experts.1.up_proj.weight"][-1, -1] > 7.5
+
+
 def test_unequal_scales_of_fused_matrices_are_each_their_own(plain, tmp_path):
     release = convert(plain, tmp_path / "release", quant="nvfp4").path
     scale = read_tensors(release)[f"{Q}_global_scale"]

@@ -6,6 +6,8 @@ import shutil
 import pytest
 import torch
 from torch.distributed.tensor import Shard
+from transformers import Llama4TextConfig
+from transformers.models.llama4 import modeling_llama4
 
 import reloom
 from judges import file_faults, folders, hf_models, lora, quantizers, rank_files, releases
@@ -108,12 +110,41 @@ def test_gpt_oss_returns_byte_for_byte(fixtures, like, tmp_path, name):
 @pytest.mark.parametrize("dtype", ["bf16", "f16", "f32"])
 def test_in_any_dtype_and_in_memory(release, tmp_path, dtype):
     source = releases.decoded(release, tmp_path / "source", dtype)
-    found, expected = dict(reloom.open(source).tensors(like=release)), read_tensors(release)
-    if dtype == "f16":  # It rounds the small values of the others.
-        expected |= {
-            name: t.half().bfloat16() for name, t in expected.items() if t.dtype == torch.bfloat16
-        }
-    assert_same_bits(found, expected)
+    assert_same_bits(dict(reloom.open(source).tensors(like=release)), release)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_unquantized_values_that_were_only_rounded_are_the_releases(release, like, tmp_path, dtype):
+    generator = torch.Generator().manual_seed(0)
+    names = ["model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"]
+    stored = read_tensors(release)
+    shapes = {name: (400, 128) if stored[name].ndim == 2 else (128,) for name in names}
+    fine = {name: torch.randn(shapes[name], generator=generator).to(dtype) for name in names}
+    release = releases.changed(release, tmp_path / "release", fine, vocab_size=400)
+    start = releases.decoded(release, tmp_path / "start")
+    head = read_tensors(start)["lm_head.weight"]
+    assert head.dtype == torch.bfloat16
+    head[300] += 1
+    tuned = releases.changed(start, tmp_path / "tuned", {"lm_head.weight": head})
+
+    expected = read_tensors(release)
+    expected["lm_head.weight"][300] = head[300]
+    assert_same_bits(like(tuned, release).path, expected)
+    assert_same_bits(dict(reloom.open(tuned).tensors(like=release, max_memory="1MB")), expected)
+
+
+@pytest.mark.parametrize("how", ["like", "quant"])
+def test_float_scales_are_not_copied_where_powers_of_two_are_promised(release, tmp_path, how):
+    settings = read_config(release)["quantization_config"] | {"scale_fmt": "ue8m0"}
+    scales = {n: t.log2().ceil().exp2() for n, t in read_tensors(release).items() if "scale" in n}
+    powers = releases.changed(release, tmp_path / "powers", scales, quantization_config=settings)
+    options = {"like": powers} if how == "like" else {"quant": "fp8-block:e8m0"}
+    out = reloom.convert(release, tmp_path / "out", "hf", fsync=False, **options).path
+    assert read_config(out)["quantization_config"]["scale_fmt"] == "ue8m0"
+    found = {name: tensor.float() for name, tensor in read_tensors(out).items()}
+    assert all((found[name].frexp().mantissa == 0.5).all() for name in scales)
+    ours, theirs = (dict(reloom.open(each).tensors(dtype="f32"))[Q] for each in (out, release))
+    assert (ours - theirs).norm() < 0.04 * theirs.norm()
 
 
 def test_either_side_may_be_carried(release, start, like):
@@ -131,6 +162,40 @@ def test_from_ranks_with_fused_experts_and_no_config(release, start, run, tmp_pa
     assert_is_release(tmp_path / "out", release)
     assert (tmp_path / "out/tokenizer.json").read_text() == (release / "tokenizer.json").read_text()
     assert read_config(tmp_path / "out")["dtype"] == "bfloat16"
+
+
+@pytest.mark.parametrize("scheme", ["int4:asymmetric", "nvfp4", "fp8-block:deepseek-v4"])
+def test_a_carried_save_lacks_no_plane_of_the_release(plain, like, tmp_path, scheme):
+    release = releases.quantized(plain, tmp_path / "release", scheme)
+    state = dict(reloom.open(release).tensors("transformers", dtype="bf16"))
+    edit_config(release, model_type="unheard_of")
+    torch.save(state, tmp_path / "state.pt")
+    assert_is_release(like(tmp_path / "state.pt", release).path, release)
+    del state[Q]
+    torch.save(state, tmp_path / "state.pt")
+    with pytest.raises(reloom.Error, match=f"it lacks {Q}, which"):
+        like(tmp_path / "state.pt", release, "part")
+
+
+@pytest.mark.parametrize("width", [16, 32, 48])
+def test_llama4s_experts_are_stacked_the_other_way_round(like, tmp_path, width):
+    config = Llama4TextConfig(hidden_size=32, intermediate_size=width, num_local_experts=2)
+    stacked = modeling_llama4.Llama4TextExperts(config)
+    apart = torch.nn.ModuleList(modeling_llama4.Llama4TextMLP(config) for _ in range(2))
+    torch.manual_seed(0)
+    for parameter in stacked.parameters():
+        torch.nn.init.normal_(parameter, std=0.2)
+    prefix, settings = "model.layers.0.feed_forward.experts.", {"model_type": "llama4_text"}
+    source = releases.write(tmp_path / "source", stacked.state_dict(prefix=prefix), settings)
+    plain = releases.write(tmp_path / "plain", apart.state_dict(prefix=prefix), settings)
+    release = releases.quantized(plain, tmp_path / "release", "int8:channel", quant_only="experts")
+
+    found = reloom.open(like(source, release).path).tensors(dtype="f32")
+    apart.load_state_dict({name.removeprefix(prefix): tensor for name, tensor in found})
+    tokens = torch.randn(2, 5, 32)
+    outputs = torch.cat([expert(own) for expert, own in zip(apart, tokens, strict=True)])
+    expected = stacked(tokens.flatten(0, 1))
+    assert (outputs - expected).norm() < 0.02 * expected.norm()
 
 
 @pytest.mark.parametrize("name", ["qwen3moe_tp2_pp2_ep2", "gptoss_tp2_pp2_ep2"])

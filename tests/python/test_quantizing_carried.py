@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import reloom
+from judges import releases
 from judges.family_models import Draw, write_folder
 from judges.tensors import assert_same_bits, edit_config, read_config, read_tensors
 
@@ -256,6 +257,26 @@ def test_an_exception_that_ends_a_quantized_name(tmp_path, out):
     source = write(tmp_path / "in", {f"{n}.weight": torch.eye(32) for n in ["proj", "h.0.up_proj"]})
     refuses(source, out, "could not tell h.0.up_proj", quant="fp8-block", quant_only=["up_proj"])
     convert(source, out, quant="fp8-block:compressed-tensors", quant_only=["up_proj"])
+
+
+def test_a_base_is_carried_with_its_model(run, llama, tmp_path, out):
+    name = "model.layers.0.mlp.up_proj.weight"
+    tuned = releases.changed(llama, tmp_path / "tuned", {name: read_tensors(llama)[name] * 2})
+    report = convert(tuned, out, quant="int8:channel", quant_only="mlp", base=llama, carry=True)
+    [share] = [entry.survived for entry in report.quantization if entry.survived is not None]
+    assert share == pytest.approx(1, abs=0.01)
+    options = ["--quant", "int8:channel", "--quant-only", "mlp", "--base", llama, "--carry"]
+    assert "survived" in run("convert", tuned, tmp_path / "other", "--to", "hf", *options).stderr
+
+
+def test_a_trainers_layout_holds_no_encoding(tmp_path, out):
+    planes, values = in_fp8(plain_tensors(), is_linear)
+    release = write(tmp_path / "release", planes, quantization_config=FP8)
+    with pytest.raises(reloom.Error, match="automodel layout cannot hold"):
+        reloom.convert(release, out, "automodel", quant="fp8-block", quant_only="out")
+    reloom.convert(release, out, "automodel", fsync=False)
+    assert_same_bits(out / "model", {name: each.bfloat16() for name, each in values.items()})
+    assert "quantization_config" not in read_config(out / "model/.hf_metadata")
 
 
 def test_patterns_narrow_a_family(llama, out):
