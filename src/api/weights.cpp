@@ -1,4 +1,5 @@
 #include "api/state.h"
+#include "base/file.h"
 #include "base/json.h"
 #include "models/presets.h"
 #include "open/open.h"
@@ -13,12 +14,15 @@ std::string version() { return RELOOM_VERSION; }
 Weights::Weights(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 
 Weights Weights::open(const fs::path& path, const OpenOptions& options) {
-  OpenOptions chosen = options;
-  if (options.like && !options.config) {
-    chosen.config = options.like;
-    if (chosen.prefer.empty()) chosen.prefer = "checkpoint";
-  }
-  return public_call([&] { return WeightsAccess::make(open_checkpoint(path, chosen)); });
+  return public_call([&] {
+    OpenOptions chosen = options;
+    if (const auto& like = options.like; like && !options.config) {
+      // One of the release's files, such as its index, would be read as a config.
+      chosen.config = is_file(*like) ? fs::absolute(*like).parent_path() : *like;
+      if (chosen.prefer.empty()) chosen.prefer = "checkpoint";
+    }
+    return WeightsAccess::make(open_checkpoint(path, chosen));
+  });
 }
 
 std::string Weights::config() const { return json_text(*state_->checkpoint.config); }

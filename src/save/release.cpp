@@ -47,7 +47,8 @@ void Release::check_encodings() const {
     decoded = true;
     if (tensor.codec->writing == Codec::Writing::kByEncoding) continue;
     fail(
-        "the release {} is in {}, which Reloom reads but cannot write. Name another encoding with "
+        "the release {} is in a form of {} that Reloom reads but cannot write. Name another "
+        "encoding with "
         "--quant, in place of --like",
         name(), tensor.codec->name);
   }

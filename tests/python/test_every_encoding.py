@@ -44,6 +44,12 @@ def test_it_is_read_as_its_decoding(encoded, encoding, tmp_path):
     assert_same_bits(model.state_dict(), reference.state_dict())
 
 
+@pytest.mark.parametrize("encoding", encodings.READ_ONLY)
+def test_nothing_is_written_like_what_is_only_read(run, original, encoded, encoding, tmp_path):
+    args = ["convert", original, tmp_path / "out", "--to", "hf", "--like", encoded(encoding)]
+    folders.assert_refused(run, tmp_path, *args, naming=[encoding, "cannot write", "--quant"])
+
+
 @pytest.fixture(scope="module")
 def adapter(original, tmp_path_factory):
     folder = tmp_path_factory.mktemp("adapter")

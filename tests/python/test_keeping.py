@@ -17,10 +17,7 @@ GLOBAL = {"nvfp4": "_global_scale", "nvfp4:modelopt": "_scale_2"}
 
 @pytest.fixture(scope="module")
 def plain(run, tmp_path_factory):
-    home = tmp_path_factory.mktemp("keeping")
-    (home / "config.json").write_text(json.dumps(releases.QWEN))
-    run("sample", home / "plain", "--model", home / "config.json", "--no-fsync")
-    return home / "plain"
+    return releases.sampled(run, tmp_path_factory.mktemp("keeping"))
 
 
 def convert(source, folder, **options):

@@ -1,6 +1,5 @@
 """--like gives a release's own bytes back, from every kind of source."""
 
-import json
 import shutil
 
 import pytest
@@ -39,10 +38,7 @@ Q = "model.layers.1.self_attn.q_proj.weight"
 
 @pytest.fixture(scope="module")
 def plain(run, tmp_path_factory):
-    home = tmp_path_factory.mktemp("like")
-    (home / "config.json").write_text(json.dumps(releases.QWEN))
-    run("sample", home / "plain", "--model", home / "config.json", "--no-fsync")
-    return home / "plain"
+    return releases.sampled(run, tmp_path_factory.mktemp("like"))
 
 
 @pytest.fixture(scope="module")

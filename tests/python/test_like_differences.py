@@ -21,9 +21,7 @@ either = pytest.mark.parametrize("carry", [False, True], ids=["family", "carried
 @pytest.fixture(scope="module")
 def release(run, tmp_path_factory):
     home = tmp_path_factory.mktemp("differences")
-    (home / "config.json").write_text(json.dumps(releases.QWEN))
-    run("sample", home / "plain", "--model", home / "config.json", "--no-fsync")
-    folder = releases.quantized(home / "plain", home / "release", "fp8-block")
+    folder = releases.quantized(releases.sampled(run, home), home / "release", "fp8-block")
     save_tokenizer(folder)
     return folder
 
@@ -254,6 +252,14 @@ def test_the_release_is_never_overwritten(release, start, tmp_path):
     with pytest.raises(reloom.Error, match="source"):
         reloom.open(start).save(release, "hf", like=release, overwrite=True)
     assert folders.snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("file", ["model.safetensors.index.json", "config.json"])
+def test_a_file_stands_for_its_release(release, start, tmp_path, file):
+    shards = reloom.convert(release, tmp_path / "shards", "hf", max_shard_size="300kB").path
+    out = reloom.convert(start, tmp_path / "out", "hf", like=shards / file, fsync=False).path
+    assert_same_bits(out, release)
+    assert read_config(out) == read_config(release)
 
 
 def test_a_hub_id(run, release, start, tmp_path):

@@ -34,6 +34,13 @@ QWEN = {
 }
 
 
+def sampled(run, home):
+    """That model, unquantized."""
+    (home / "config.json").write_text(json.dumps(QWEN))
+    run("sample", home / "plain", "--model", home / "config.json", "--no-fsync")
+    return home / "plain"
+
+
 def write(folder, tensors, config=None):
     Path(folder).mkdir(parents=True, exist_ok=True)
     for file in Path(folder).glob("model*.safetensors*"):
