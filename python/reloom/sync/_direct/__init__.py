@@ -1,0 +1,1 @@
+"""The direct route: each trainer rank sends each worker what it holds, and the worker proves it."""
