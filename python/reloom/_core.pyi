@@ -175,6 +175,17 @@ def names_adapter(path: str | os.PathLike, download: Callable[[str, str, bool], 
 
 def is_adapter_layout(layout: str) -> bool: ...
 
+def find_delta(before: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu', writable=False)], after: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu', writable=False)], width: int, out: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu')]) -> tuple[int, int] | None:
+    """
+    The delta's size in `out` and the number of changed elements. None if it would not fit, or be no smaller than `after`.
+    """
+
+def advance_snapshot(snapshot: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu')], after: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu', writable=False)], width: int, out: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu')]) -> tuple[int, int] | None:
+    """As find_delta, and `snapshot` always ends equal to `after`."""
+
+def apply_delta(delta: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu', writable=False)], width: int, data: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu')]) -> int:
+    """The number of changed elements. An error leaves `data` as it was."""
+
 class MegatronPlace:
     def __init__(self, tp: tuple[int, int], etp: tuple[int, int], ep: tuple[int, int], layers: Sequence[int], first: bool, last: bool) -> None: ...
 
