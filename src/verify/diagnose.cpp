@@ -1,6 +1,7 @@
 #include "verify/diagnose.h"
 
 #include <map>
+#include <set>
 
 #include "layouts/resolver.h"
 #include "models/comparing.h"
@@ -25,6 +26,13 @@ bool needs_values(const Model& model, const Parameter& parameter) {
   if (parameter.needs_no_values()) return false;
   return model.is_carried() || parameter.is_matrix() ||
          (parameter.use == Use::kNorm && !parameter.bias);
+}
+
+// Each one's parameter and cause.
+std::set<std::pair<std::string, std::string>> signs_of(std::span<const Finding> findings) {
+  std::set<std::pair<std::string, std::string>> signs;
+  for (const Finding& finding : findings) signs.emplace(finding.parameter, finding.cause);
+  return signs;
 }
 
 class Diagnoser {
@@ -107,15 +115,13 @@ class Diagnoser {
   void add_scales() {
     std::vector<Finding>& findings = diagnosis_.findings;
     const std::array found = {check_scales(first_, runner_), check_scales(second_, runner_)};
+    const std::array signs = {signs_of(found[0]), signs_of(found[1])};
+    auto named = signs_of(findings);
     for (size_t side = 0; side < 2; ++side) {
-      std::erase_if(findings,
-                    [&](const Finding& each) { return is_explained_by(found[side], each); });
+      drop_explained(found[side], findings);
       for (const Finding& finding : found[side]) {
-        const auto is_same = [&](const Finding& other) {
-          return other.parameter == finding.parameter && other.cause == finding.cause;
-        };
-        const bool shared = std::ranges::any_of(found[1 - side], is_same);
-        if (std::ranges::any_of(findings, is_same) ||
+        const bool shared = signs[1 - side].contains({finding.parameter, finding.cause});
+        if (!named.emplace(finding.parameter, finding.cause).second ||
             (shared && finding.cause == cause::kScalesUnshared)) {
           continue;
         }

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "models/tensor_names.h"
+#include "verify/channel_flow.h"
 #include "verify/rounding_fit.h"
 
 namespace reloom {
@@ -31,7 +32,8 @@ struct Comparison {
   std::span<Quantizing> found;
 
   [[nodiscard]] const Model& model() const { return readers[0]->source().model(); }
-  [[nodiscard]] const Parameter& parameter(size_t pair) const { return model()[pairs[pair].first]; }
+  [[nodiscard]] size_t index(size_t pair) const { return pairs[pair].first; }
+  [[nodiscard]] const Parameter& parameter(size_t pair) const { return model()[index(pair)]; }
   [[nodiscard]] bool is_open(size_t pair) const {
     return differences[pair].count != 0 && !differences[pair].rounded_to && !found[pair].explains;
   }
@@ -61,9 +63,16 @@ class Unfolder {
     const auto& stacks = matrices[true];
     for (int64_t expert = 0; !stacks.empty() && expert < experts_of(stacks[0]); ++expert) {
       if (!settle(stacks, expert)) return false;
+      // Experts' biases are never explained, so this finds those that were passed over.
+      const auto has_bias = [&](const Fold& fold) {
+        return added_to(all_.model(), all_.index(fold.pair)).has_value();
+      };
+      if (std::any_of(folds_.begin() + static_cast<int64_t>(shared), folds_.end(), has_bias)) {
+        return false;
+      }
       folds_.resize(shared);
     }
-    if (!std::ranges::all_of(vectors, [&](size_t pair) { return follows_a_fold(pair); }) ||
+    if (!std::ranges::all_of(vectors, [&](size_t pair) { return is_in_a_fold(pair); }) ||
         !std::ranges::all_of(folds_, [&](const Fold& fold) { return is_wholly_undone(fold); })) {
       return false;
     }
@@ -130,19 +139,34 @@ class Unfolder {
                         [](const Fold& fold) { return fold.undone_by.empty(); });
   }
 
+  // The folds that a matrix may undo. Null stands for none.
+  std::vector<Fold*> inputs_of(size_t pair, int64_t expert) {
+    const Model& model = all_.model();
+    std::vector<Fold*> inputs = {nullptr};
+    for (Fold& fold : folds_) {
+      const size_t giver = all_.index(fold.pair);
+      if (fold.of_rows) {
+        if (taker_of_rows(model, giver) == all_.index(pair) &&
+            std::ssize(fold.factors) == all_.parameter(pair).size[kColumn]) {
+          inputs.push_back(&fold);
+        }
+      } else if (fold.undone_by.contains(pair)) {
+        return {&fold};  // What one expert undoes of a norm, all must.
+      } else if (expert == 0 && may_take_norm(model, all_.index(pair), giver)) {
+        inputs.push_back(&fold);
+      }
+    }
+    return inputs;
+  }
+
   bool fit(size_t pair, int64_t expert) {
     std::vector<Quantized> ways = ways_of(pair, expert);
     if (ways.empty()) ways.push_back(unquantized(matrix(side_, pair, expert)));
     const auto& experts = all_.differences[pair].experts;
     const bool is_scaled = is_mostly_a_factor(experts[static_cast<size_t>(expert)].moments);
-    std::vector<Fold*> inputs = {nullptr};
-    for (Fold& fold : folds_) {
-      const bool is_free = !fold.of_rows || fold.undone_by.empty();
-      if (is_free && std::ssize(fold.factors) == all_.parameter(pair).size[kColumn]) {
-        inputs.push_back(&fold);
-      }
-    }
+    const std::vector<Fold*> inputs = inputs_of(pair, expert);
     for (const bool free_rows : {false, true}) {
+      if (free_rows && !taker_of_rows(all_.model(), all_.index(pair))) break;
       for (Fold* input : inputs) {
         if (is_scaled && input == nullptr && !free_rows) continue;
         if (fit_with(pair, expert, ways.front(), input, free_rows)) return true;
@@ -168,33 +192,35 @@ class Unfolder {
     return true;
   }
 
-  // A norm follows its own, and a bias its weight's.
-  [[nodiscard]] bool follows_a_fold(size_t pair) const {
-    const auto both = vector_of(pair);
+  [[nodiscard]] bool is_bias_of(const Fold& fold, size_t pair) const {
+    return added_to(all_.model(), all_.index(fold.pair)) == all_.index(pair);
+  }
+
+  // A norm has a fold of its own, and a bias shares its weight's.
+  [[nodiscard]] bool is_in_a_fold(size_t pair) const {
     return std::ranges::any_of(folds_, [&](const Fold& fold) {
-      const auto& [scaled, original] = both;
-      if (fold.undone_by.empty() || fold.factors.size() != scaled.size()) return false;
-      for (size_t at = 0; at < scaled.size(); ++at) {
-        const float expected = fold.factors[at] * original[at];
-        if (std::abs(scaled[at] - expected) > 2 * fold.doubt * std::abs(expected)) return false;
-      }
-      return true;
+      return !fold.undone_by.empty() && (fold.pair == pair || is_bias_of(fold, pair));
     });
   }
 
+  [[nodiscard]] bool follows(const Fold& fold, size_t pair) const {
+    const auto [scaled, original] = vector_of(pair);
+    if (fold.factors.size() != scaled.size()) return false;
+    for (size_t at = 0; at < scaled.size(); ++at) {
+      const float expected = fold.factors[at] * original[at];
+      if (std::abs(scaled[at] - expected) > 2 * fold.doubt * std::abs(expected)) return false;
+    }
+    return true;
+  }
+
   // A fold that passed over a bias, a router or one of q, k and v changes what the model computes.
-  // A carried model does not say what takes a norm's outputs.
   [[nodiscard]] bool is_wholly_undone(const Fold& fold) const {
-    const Model& model = all_.model();
-    if (model.is_carried() || fold.undone_by.empty()) return true;
-    const std::optional<size_t> bias = model.bias_of(all_.pairs[fold.pair].first);
-    const Parameter& taker = all_.parameter(*fold.undone_by.begin());
-    return std::ranges::none_of(layer_, [&](size_t pair) {
-      const Parameter& other = all_.parameter(pair);
-      if (all_.pairs[pair].first == bias) return !all_.is_open(pair);
-      const bool is_last = other.name.ends_with("out") || other.name.ends_with("down");
-      return !fold.of_rows && other.is_matrix() && !is_last && other.block == taker.block &&
-             other.size[kColumn] == taker.size[kColumn] && !fold.undone_by.contains(pair);
+    if (fold.undone_by.empty()) return true;
+    const size_t taker = all_.index(*fold.undone_by.begin());
+    return std::ranges::all_of(layer_, [&](size_t pair) {
+      if (is_bias_of(fold, pair)) return follows(fold, pair);
+      return fold.of_rows ||
+             shares_inputs(all_.model(), taker, all_.index(pair)) == fold.undone_by.contains(pair);
     });
   }
 

@@ -128,7 +128,7 @@ std::vector<Finding> check_health(CheckedReader& reader, Runner& runner) {
   std::iota(all.begin(), all.end(), 0);
   std::vector<Finding> findings = check_health(reader, all, runner);
   const std::vector<Finding> scales = check_scales(reader, runner);
-  std::erase_if(findings, [&](const Finding& finding) { return is_explained_by(scales, finding); });
+  drop_explained(scales, findings);
   findings.insert(findings.end(), scales.begin(), scales.end());
   for (const size_t index : all) check_table(reader, index, findings);
   for (Finding& finding : check_opaque(reader, opaque_parameters(reader.source()), runner)) {

@@ -171,6 +171,25 @@ void lay_out_runs(Quantized& way, int64_t length, int64_t block,
   }
 }
 
+// bitsandbytes may round its scales to 8 bits, under scales of their own. The widest step of those
+// codes is 0.9 / 64.
+float nested_scale_error(const CodedTensor& coded) {
+  constexpr float kHalfStep = 1.0F / 128;
+  float largest = 0;
+  for (const auto& [chunk, grid] : coded.planes) {
+    if (!chunk->tensor_name().ends_with(".nested_absmax")) continue;
+    std::vector<float> scales;
+    const int64_t count = volume(chunk->box().shape);
+    for (int64_t at = 0; at < count; at += std::ssize(scales)) {
+      scales.resize(static_cast<size_t>(std::min(count - at, 16 * kKiB)));
+      chunk->blob().read(chunk->payload().offset + at * size_of(DType::kF32),
+                         std::as_writable_bytes(std::span(scales)));
+      largest = std::max(largest, peak_of(scales));
+    }
+  }
+  return kHalfStep * largest;
+}
+
 // The values that share a scale. Zero points may be packed over more rows.
 Block scaled_block(const Codec& codec) {
   Block least = kWholeMatrix;
@@ -205,10 +224,14 @@ std::vector<Quantized> ways_quantized(const MatrixAt& matrix, double typical) {
         ways.emplace_back(Quantized{ladder, &codec, fragment->piece.transposed() ? kRow : kColumn});
     Block block = scaled_block(codec);
     const int64_t length = matrix.size(way.along);
-    // Blocks that run on from row to row start anywhere.
-    if (codec.planes.front().flat && length % block.columns != 0) block.columns = length;
+    const bool has_whole_blocks = length % block.columns == 0;
+    // Blocks that run on from row to row start anywhere, and may have their peak in another row.
+    if (codec.planes.front().flat && !has_whole_blocks) block = {Block::kAll, length};
     lay_out_runs(way, length, block.columns, listed_groups(*fragment, length));
     way.leeway = leeway_for(*ladder, typical, block.rows > 1);
+    if (has_whole_blocks && way.places.empty()) {
+      way.scale_error = nested_scale_error(*fragment->coded);
+    }
     return ways;
   }
   for (const Axis along : {kColumn, kRow}) {

@@ -30,6 +30,7 @@ struct Quantized {
   std::vector<int64_t> places{};
   bool regrouped = false;  // `places` does more than fill up the last run.
   Leeway leeway{};
+  float scale_error = 0;  // The most that a block's scale moved after its codes were chosen.
 };
 
 // Its codec's way, or else each that a sample of its values lies on, the narrowest first. `typical`

@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "kernels/magnitude.h"
 #include "source/gatherer.h"
 
 namespace reloom {
@@ -19,6 +20,10 @@ struct MatrixAt {
   // Row-major. They last until the worker reads again.
   [[nodiscard]] std::span<float> read(Range rows, Range columns) const;
 };
+
+inline float peak_of(std::span<const float> values) {
+  return largest_magnitude(std::as_bytes(values), DType::kF32);
+}
 
 constexpr Axis other_axis(Axis axis) { return axis == kRow ? kColumn : kRow; }
 

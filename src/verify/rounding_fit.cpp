@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "verify/compensation.h"
+
 namespace reloom {
 namespace {
 
@@ -36,98 +38,19 @@ class Runs {
   std::vector<float> moved_;
 };
 
-// GPTQ rounds the column that it takes first to the nearest levels, and moves the others ever
-// further. Training moves them all. Without that column, the two could not be told apart.
-class Compensation {
- public:
-  Compensation(const Quantized& way, int64_t length)
-      : way_(way),
-        any_order_(way.codec != nullptr && way.codec->compensated),
-        strayed_(static_cast<size_t>(length)),
-        trends_(static_cast<size_t>(length)),
-        calm_(length) {}
-
-  // For a line with values out of their bounds. False once it cannot be compensation.
-  bool add(const Runs& levels, std::span<const float> exact) {
-    if (way_.ladder == nullptr || (way_.along != kColumn && way_.codec == nullptr)) return false;
-    double errors = 0;
-    double squares = 0;
-    for (size_t at = 0; at < exact.size(); ++at) {
-      const size_t column = way_.places.empty() ? at : static_cast<size_t>(way_.places[at]);
-      const double value = exact[at];
-      const double error = levels.values[at] - value;
-      errors += error * error;
-      squares += value * value;
-      trends_[column].products += error * value;
-      trends_[column].squares += value * value;
-      if (value >= levels.low[at] && value <= levels.high[at]) continue;
-      ++strays_;
-      calm_ -= strayed_[column] ? 0 : 1;
-      strayed_[column] = true;
-    }
-    ++lines_;
-    errors_ += errors;
-    squares_ += squares;
-    worst_ = std::max(worst_, errors / squares);
-    return !has_lost_run(levels, exact) && (any_order_ ? calm_ > 0 : !strayed_.front());
+// bitsandbytes gives each block's peak the outermost level, and only then rounds the block's scale.
+// This moves `exact` by as much as that did.
+void follow_rounded_scales(const Quantized& way, std::span<const float> levels,
+                           std::span<float> exact) {
+  const auto block = static_cast<size_t>(way.block);
+  for (size_t first = 0; first < exact.size(); first += block) {
+    const std::span<float> values = exact.subspan(first, block);
+    const float stored = peak_of(levels.subspan(first, block));
+    const float peak = peak_of(values);
+    if (peak == 0 || std::abs(stored - peak) > way.scale_error) continue;
+    for (float& value : values) value *= stored / peak;
   }
-
-  [[nodiscard]] bool is_shown(int64_t lines) const {
-    // Rounding to 2 bits leaves a quarter, in squares.
-    constexpr double kMostError = 0.5;
-    constexpr double kMostUnevenness = 16;
-    const auto length = static_cast<double>(strayed_.size());
-    const double rate = static_cast<double>(strays_) / (static_cast<double>(lines) * length);
-    const double luck = std::pow(1 - std::min(rate, 1.0), lines) * (strayed_.front() ? length : 1);
-    const bool everywhere = 10 * lines_ >= 9 * lines && 4 * calm_ <= std::ssize(strayed_);
-    return everywhere && !has_column_factors() && luck < (any_order_ ? 0.05 : 1e-4) &&
-           worst_ <= std::min(kMostError, kMostUnevenness * errors_ / squares_);
-  }
-
- private:
-  struct Trend {
-    double products = 0;
-    double squares = 0;
-  };
-
-  // Scaled columns stray too, but for those whose factor is near 1. Their errors follow the values.
-  [[nodiscard]] bool has_column_factors() const {
-    double apart = 0;
-    double products = 0;
-    for (const Trend& trend : trends_) {
-      if (trend.squares > 0) apart += trend.products * trend.products / trend.squares;
-      products += trend.products;
-    }
-    const double by_chance = 3 / static_cast<double>(lines_);
-    return apart - products * products / squares_ > (0.03 + by_chance) * errors_;
-  }
-
-  // Zeros in the place of values that are several steps from zero.
-  static bool has_lost_run(const Runs& levels, std::span<const float> exact) {
-    constexpr auto kRun = static_cast<size_t>(kLevelRun);
-    for (size_t first = 0; first < exact.size(); first += kRun) {
-      size_t lost = 0;
-      size_t at = first;
-      for (; at < first + kRun && levels.values[at] == 0; ++at) {
-        lost += std::abs(exact[at]) > 2 * levels.high[at] ? 1 : 0;
-      }
-      if (at == first + kRun && lost >= kRun / 4) return true;
-    }
-    return false;
-  }
-
-  const Quantized& way_;
-  bool any_order_;
-  std::vector<bool> strayed_;  // By column.
-  std::vector<Trend> trends_;
-  int64_t calm_;  // The columns that have not strayed.
-  int64_t strays_ = 0;
-  // These are of the lines with strays.
-  int64_t lines_ = 0;
-  double errors_ = 0;
-  double squares_ = 0;
-  double worst_ = 0;
-};
+}
 
 // Scales `exact` by least squares, and gives how far off the factor may be.
 float fit_row(std::span<const float> levels, std::span<float> exact, std::vector<float>& factors) {
@@ -187,6 +110,7 @@ RoundingFit fit_rounding(const MatrixAt& rounded, const Quantized& way, const Ma
       if (!(doubt <= kMostDoubt && fit.row_factors.back() > 0)) return fit;
       fit.row_doubt = std::max(fit.row_doubt, doubt);
     }
+    if (way.scale_error > 0) follow_rounded_scales(way, line, other);
     levels.take(line);
     levels.bound(doubt + prescaling.doubt);
     values.take(other);
@@ -195,7 +119,8 @@ RoundingFit fit_rounding(const MatrixAt& rounded, const Quantized& way, const Ma
       continue;
     }
     if (!fit.stray_line) fit.stray_line = index;
-    if (prescaling.free_rows || !compensation.add(levels, values.values)) return fit;
+    const BoundedLine bounded{levels.values, levels.low, levels.high};
+    if (prescaling.free_rows || !compensation.add(bounded, values.values)) return fit;
   }
   if (!fit.stray_line) {
     fit.kind = RoundingFit::Kind::kNearest;

@@ -1,14 +1,13 @@
 #include "verify/scales.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <map>
 #include <set>
-#include <tuple>
 
 #include "base/stop_point.h"
-#include "kernels/magnitude.h"
 #include "verify/causes.h"
 #include "verify/cell_faults.h"
 #include "verify/ladders.h"
@@ -118,10 +117,6 @@ std::optional<std::string> find_bad_scales(const CodedTensor& coded, Worker& wor
   return std::nullopt;
 }
 
-float peak_of(std::span<const float> values) {
-  return largest_magnitude(std::as_bytes(values), DType::kF32);
-}
-
 // Weights are seldom above 1, and codes mostly are.
 std::optional<Finding> find_absurd_values(const MatrixAt& matrix) {
   constexpr float kLargestCode = 6;
@@ -226,11 +221,14 @@ std::vector<Finding> check_scales(CheckedReader& reader, Runner& runner) {
   return findings;
 }
 
-bool is_explained_by(std::span<const Finding> scales, const Finding& finding) {
-  return finding.cause == cause::kOutOfRange &&
-         std::ranges::any_of(scales, [&](const Finding& scale) {
-           return scale.parameter == finding.parameter && scale.cause != cause::kScalesUnshared;
-         });
+void drop_explained(std::span<const Finding> scales, std::vector<Finding>& findings) {
+  std::set<std::string_view> explained;
+  for (const Finding& scale : scales) {
+    if (scale.cause != cause::kScalesUnshared) explained.insert(scale.parameter);
+  }
+  std::erase_if(findings, [&](const Finding& finding) {
+    return finding.cause == cause::kOutOfRange && explained.contains(finding.parameter);
+  });
 }
 
 }  // namespace reloom

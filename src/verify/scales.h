@@ -14,7 +14,7 @@ namespace reloom {
 // each cause once.
 std::vector<Finding> check_scales(CheckedReader& reader, Runner& runner);
 
-// Whether those have a cause for the parameter of a finding that only reports its extreme values.
-bool is_explained_by(std::span<const Finding> scales, const Finding& finding);
+// Drops the findings that only report extreme values, where those of its scales give the cause.
+void drop_explained(std::span<const Finding> scales, std::vector<Finding>& findings);
 
 }  // namespace reloom
