@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <set>
 
 #include "verify/causes.h"
 #include "verify/likeness.h"
@@ -69,7 +70,7 @@ std::optional<Symptom> find_lost_scale(const MatrixAt& matrix, size_t side,
                    fmt::format("{} is 1, and {}. Export it again with its scales",
                                corner->plane_name(*plane), effect)};
   }
-  const float peak = std::abs(std::ranges::max(own, {}, [](float x) { return std::abs(x); }));
+  const float peak = peak_of(own);
   for (const Quantized& way : ways_quantized(matrix, 0)) {
     const std::string_view precision = way.ladder->precision;
     if (way.codec != nullptr || (precision != "nvfp4" && precision != "fp8")) continue;
@@ -152,7 +153,75 @@ std::optional<Symptom> examine(const std::array<MatrixAt, 2>& matrices) {
   return std::nullopt;
 }
 
+// The matrices are the broken one, the undone one and the base's.
+std::optional<std::string> find_harmed_line(const std::array<MatrixAt, 3>& matrices) {
+  // Of the squared error. It leaves room for lines that training moved further than the fault did.
+  constexpr double kMostGrowth = 1.1;
+  using Errors = std::array<double, 2>;  // Before and after.
+  const auto is_harmed = [](const Errors& errors) { return errors[1] > kMostGrowth * errors[0]; };
+  std::array lines = {MatrixLines(matrices[0], kColumn), MatrixLines(matrices[1], kColumn),
+                      MatrixLines(matrices[2], kColumn)};
+  // Runs of columns, since some single ones lie alike in two orders.
+  std::vector<Errors> runs(static_cast<size_t>(ceil_div(lines[0].length(), kLevelRun)));
+  for (int64_t index = 0; index < lines[0].count(); ++index) {
+    const std::span<const float> base = lines[2].line(index);
+    Errors row{};
+    for (size_t side = 0; side < 2; ++side) {
+      const std::span<const float> values = lines[side].line(index);
+      for (size_t at = 0; at < base.size(); ++at) {
+        const double error = double{values[at]} - base[at];
+        row[side] += error * error;
+        runs[at / kLevelRun][side] += error * error;
+      }
+    }
+    if (is_harmed(row)) return fmt::format("row {}", index);
+  }
+  const auto run = std::ranges::find_if(runs, is_harmed);
+  if (run == runs.end()) return std::nullopt;
+  return fmt::format("column {}", (run - runs.begin()) * kLevelRun);
+}
+
 }  // namespace
+
+std::optional<std::string> find_harm(std::span<const Miscoding> miscodings, const Source& broken,
+                                     const Source& undone, const Source& base, Runner& runner) {
+  std::set<std::string_view> planes;
+  for (const Miscoding& miscoding : miscodings) {
+    for (const auto& [name, undo] : miscoding.undos) planes.insert(name);
+  }
+  // A plane may hold several parameters, and they need not all have had the fault.
+  const auto is_undone = [&](const Fragment& fragment) {
+    return fragment.coded != nullptr &&
+           std::ranges::any_of(fragment.coded->planes, [&](const auto& plane) {
+             return planes.contains(plane.chunk->tensor_name());
+           });
+  };
+  const Model& model = broken.model();
+  std::array readers = {CheckedReader(broken), CheckedReader(undone), CheckedReader(base)};
+  const int count = runner.workers_for(kFitMemory * 3 / 2);
+  std::array workers = {make_workers(count, readers[0]), make_workers(count, readers[1]),
+                        make_workers(count, readers[2])};
+  std::vector<std::optional<std::string>> harms(model.parameters().size());
+  runner.for_each(harms.size(), count, [&](size_t index, size_t worker) {
+    const Parameter& parameter = model[index];
+    const std::optional<size_t> twin = base.model().find(parameter.name);
+    if (!twin || base.model()[*twin].size != parameter.size ||
+        !broken.flaws(index).missing.empty()) {
+      return;
+    }
+    for (int64_t expert = 0; expert < parameter.size[kExpert] && !harms[index]; ++expert) {
+      if (std::ranges::none_of(broken.fragments(index, expert), is_undone)) continue;
+      const auto line = find_harmed_line({{{&broken, index, expert, &workers[0][worker]},
+                                           {&undone, index, expert, &workers[1][worker]},
+                                           {&base, *twin, expert, &workers[2][worker]}}});
+      if (!line) continue;
+      harms[index] = fmt::format("{} of {}{}", *line, parameter.name,
+                                 parameter.per_expert ? fmt::format(", expert {}", expert) : "");
+    }
+  });
+  const auto harm = std::ranges::find_if(harms, [](const auto& each) { return each.has_value(); });
+  return harm == harms.end() ? std::nullopt : *harm;
+}
 
 std::vector<Miscoding> find_miscodings(CheckedReader& first, CheckedReader& second,
                                        std::span<const ParameterPair> pairs,

@@ -293,6 +293,11 @@ RepairReport repair_checkpoint(const Checkpoint& broken, const Checkpoint& base,
 
   Checkpoint recoded = broken;
   recoded.source = with_cells_undone(*broken.source, undos_of(*miscodings));
+  if (const auto harm =
+          find_harm(*miscodings, *broken.source, *recoded.source, *base.source, runner)) {
+    refuse_miscodings(*miscodings,
+                      fmt::format("only a part has the fault, and undoing it spoils {}", *harm));
+  }
   Attempt second = attempt(recoded, base, save, runner);
   if (const auto* left = std::get_if<std::vector<Miscoding>>(&second)) {
     refuse_miscodings(*left, "undoing one fault in a tensor's cells leaves another");

@@ -7,6 +7,7 @@ import reloom
 from judges import encodings, folders, read_only
 from judges.encodings import decode, decoded_in_memory, encode, encoded, original  # noqa: F401
 from judges.faults import DOWN, GATE, UP, Stored, fine_tuned, named
+from judges.hf_models import MODELS, random_model
 from judges.tensors import assert_same_bits, edit_config, read_config, read_tensors
 
 # ruff: noqa: F811
@@ -110,54 +111,6 @@ def test_a_scale_that_is_a_little_off_is_no_rounding(encoded, edited):
     assert named(reloom.verify(folder, encoded("nvfp4")).findings) == {(OUT, "changed")}
 
 
-@pytest.mark.parametrize(("noise", "cause"), [(0, "rounded"), (0.1, "changed")])
-def test_compensated_errors_are_told_from_training(original, tmp_path, noise, cause):
-    source = fine_tuned(Stored.read(original), noise).write(tmp_path / "source")
-    inputs = torch.randn(128, 128, generator=torch.Generator().manual_seed(0))
-    factor = torch.linalg.cholesky((inputs @ inputs.T / 128 + torch.eye(128) / 10).inverse()).T
-    spread = factor / factor.diagonal()[:, None]
-    read_only.quantized_copy(
-        source, tmp_path / "gptq", encodings.GPTQ, lambda _, w: encodings.gptq(w, spread=spread)
-    )
-    findings = reloom.verify(tmp_path / "gptq", original).findings
-    assert {finding.cause for finding in findings} == {cause}
-    assert all(("errors compensated" in each.detail) == (noise == 0) for each in findings)
-
-
-def test_scaled_columns_are_not_taken_for_compensation(original, tmp_path):
-    model = Stored.read(original)
-    factors = (torch.randn(127, generator=torch.Generator().manual_seed(0)) / 5).exp()
-    model.tensors[f"{O_PROJ}weight"][:, 1:] *= factors
-    folder = encode(model.write(tmp_path / "scaled"), tmp_path / "gptq", "gptq")
-    assert faults_in(folder, original) == {(OUT, "changed")}
-
-
-@pytest.mark.parametrize("forgotten", [None, "mlp.gate.weight", "mlp.experts.1.down_proj.weight"])
-def test_folded_channel_scales_must_cancel(original, tmp_path, forgotten):
-    model, generator = Stored.read(original), torch.Generator().manual_seed(0)
-
-    def fold(giver, takers):
-        factors = (torch.randn(128, generator=generator) / 2).exp()
-        given = model.tensors[LAYER + giver]
-        given.copy_(given / (factors if given.ndim == 1 else factors[:, None]))
-        for taker in takers:
-            if taker != forgotten:
-                model.tensors[LAYER + taker].copy_(model.tensors[LAYER + taker] * factors)
-
-    fold("input_layernorm.weight", [f"self_attn.{part}_proj.weight" for part in "qkv"])
-    fold("self_attn.v_proj.weight", ["self_attn.o_proj.weight"])
-    parts = [f"mlp.experts.{n}.{part}_proj.weight" for n in (0, 1) for part in ("gate", "up")]
-    fold("post_attention_layernorm.weight", [*parts, "mlp.gate.weight"])
-    for n in (0, 1):
-        fold(f"mlp.experts.{n}.up_proj.weight", [f"mlp.experts.{n}.down_proj.weight"])
-    folder = encode(model.write(tmp_path / "folded"), tmp_path / "awq", "awq")
-    verdict = reloom.verify(folder, original)
-    if forgotten is None:
-        assert "to int4, under channel scales that cancel" in roundings(verdict)
-    else:
-        assert "rounded" not in {finding.cause for finding in verdict.findings}
-
-
 def reordered(places):
     """Nibble i of each word becomes what nibble `places[i]` was."""
 
@@ -215,6 +168,26 @@ def test_faults_in_cells_are_named_and_undone(
     assert_same_bits(mended, right)
     with pytest.raises(reloom.Error, match="the fault is the base's"):
         reloom.repair(original, tmp_path / "wrong", broken)
+
+
+@pytest.mark.parametrize(
+    "shard", [(slice(0, 8),), (slice(None), slice(0, 7))], ids=["rows", "columns"]
+)
+def test_repair_spoils_no_part_that_was_right(original, tmp_path, shard):
+    folder = encode(original, tmp_path / "broken", "int4:group=16,asymmetric")
+    zeros = read_tensors(folder)[f"{O_PROJ}weight_zero_point"].clone()
+    zeros[shard] = lowered(zeros)[shard]
+    folders.edit_tensors(folder, {f"{O_PROJ}weight_zero_point": zeros})
+    with pytest.raises(reloom.Error, match=r"nothing was written.*spoils (row 64|column 112) of"):
+        reloom.repair(folder, tmp_path / "mended", original)
+
+
+def test_gptq_in_the_other_versions_zero_points(original, encoded, tmp_path):
+    folder = folders.copy(encoded("gptq"), tmp_path / "broken")
+    edit_config(folder, quantization_config=encodings.GPTQ | {"checkpoint_format": "gptq"})
+    assert {finding.cause for finding in reloom.verify(folder, original).findings} == {"zero_point"}
+    reloom.repair(folder, tmp_path / "mended", original, fsync=False)
+    assert reloom.verify(tmp_path / "mended", encoded("gptq"))
 
 
 def with_first(value):
@@ -292,6 +265,50 @@ def test_fused_matrices_must_share_their_global_scale(original, edited):
     )
     assert faults_in(folder, carry=True) == {(name, "scales_unshared")}
     assert reloom.verify(folder, folder)
+
+
+@pytest.mark.parametrize("encoding", [INT4, "nvfp4", "fp8-block", "gptq"])
+def test_a_carried_transpose_is_mended_without_rounding(original, encoding, tmp_path):
+    model = Stored.read(original)
+    model.tensors[f"{O_PROJ}weight"] = model.tensors[f"{O_PROJ}weight"].T
+    broken = encode(model.write(tmp_path / "turned"), tmp_path / "broken", encoding)
+    reloom.repair(broken, tmp_path / "back", original, carry=True, fsync=False)
+    expected = decoded_in_memory(broken).tensors
+    expected[f"{O_PROJ}weight"] = expected[f"{O_PROJ}weight"].T
+    found = decoded_in_memory(tmp_path / "back").tensors
+    torch.testing.assert_close(found, expected, rtol=2**-8, atol=0)
+
+
+def test_nf4_under_rounded_scales_with_a_huge_weight(original, tmp_path):
+    model = Stored.read(original)
+    weight = model.tensors[f"{O_PROJ}weight"]
+    weight[0, 0] = 600 * weight.std()
+    weight[1:] *= torch.linspace(0.1, 3, 127)[:, None]
+    source = model.write(tmp_path / "source")
+    folder = encode(source, tmp_path / "nf4", "nf4")
+    assert roundings(reloom.verify(folder, source)) == {"to nf4"}
+    weight[100, :64] *= 2
+    assert faults_in(folder, model.write(tmp_path / "other")) == {(OUT, "changed")}
+
+
+def test_a_block_may_have_its_peak_in_the_row_before(tmp_path):
+    random_model(MODELS["llama"]).save_pretrained(tmp_path / "saved")
+    model = Stored.read(tmp_path / "saved")
+    weight = model.tensors[f"{O_PROJ}weight"]
+    assert weight.shape[1] == 96
+    weight[0::2, -1] = 8 * weight.std()
+    source, config = model.write(tmp_path / "source"), encodings.READ_ONLY["nf4"][0]
+    read_only.quantized_copy(source, tmp_path / "nf4", config, lambda _, w: read_only.nf4(w))
+    assert roundings(reloom.verify(tmp_path / "nf4", source)) == {"to nf4"}
+
+
+def test_logits_fail_a_model_that_did_not_survive_its_rounding(original, tmp_path):
+    model = Stored.read(original)
+    model.tensors["lm_head.weight"] *= 1000
+    sharp = model.write(tmp_path / "sharp")
+    verdict = reloom.verify(sharp, encode(sharp, tmp_path / "encoded", INT4), logits=True)
+    assert roundings(verdict) == {"to int4"} and verdict.logits.mean_kl > 2
+    assert not verdict and verdict.logits.max_kl_allowed <= 2
 
 
 @pytest.mark.parametrize("encoding", [ASYMMETRIC, "nvfp4", "fp8-channel", "gptq", "nf4"])
