@@ -1,6 +1,8 @@
 #include "verify/verify.h"
 
+#include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <numeric>
 
 #include "base/json.h"
@@ -10,6 +12,7 @@
 #include "models/modules/mtp.h"
 #include "models/modules/score_head.h"
 #include "source/replicas.h"
+#include "verify/calibrated_scales.h"
 #include "verify/carried.h"
 #include "verify/causes.h"
 #include "verify/copies.h"
@@ -39,6 +42,13 @@ Verdict judge(std::vector<Finding> findings, std::optional<LogitsReport> logits,
   const bool same = std::ranges::all_of(findings, excused) &&
                     (!logits || logits->max_kl <= logits->max_kl_allowed);
   return {same, std::move(findings), std::move(logits)};
+}
+
+// No logits excuse these.
+Verdict with_calibration(Verdict verdict, std::span<const Finding> findings) {
+  verdict.same &= findings.empty();
+  verdict.findings.insert(verdict.findings.end(), findings.begin(), findings.end());
+  return verdict;
 }
 
 bool can_run(const Source& source) {
@@ -115,9 +125,12 @@ Verdict verify_pair(const Checkpoint& first, const Checkpoint& second, const Ver
     for (const Checkpoint* side : {&first, &second}) (void)side->model().family("--logits");
   }
   Runner runner(run);
-  if (are_carried(first, second)) {
+  const bool carried = are_carried(first, second);
+  const std::vector<Finding> calibration = compare_calibration(first, second, runner);
+  if (carried) {
     const CarriedComparison comparison(first, second, Search::kQuick, runner);
-    return judge(comparison.diagnosis().findings, std::nullopt, options);
+    return with_calibration(judge(comparison.diagnosis().findings, std::nullopt, options),
+                            calibration);
   }
   CheckedReader first_reader(*first.source);
   CheckedReader second_reader(*second.source);
@@ -140,7 +153,7 @@ Verdict verify_pair(const Checkpoint& first, const Checkpoint& second, const Ver
       });
   Verdict verdict = judge(std::move(diagnosis.findings), logits, options);
   verdict.same &= !unseen;
-  return verdict;
+  return with_calibration(std::move(verdict), calibration);
 }
 
 Verdict verify_alone(const Checkpoint& checkpoint, const VerifyOptions& options,
@@ -161,6 +174,7 @@ Verdict verify_alone(const Checkpoint& checkpoint, const VerifyOptions& options,
   }
   check_replicas(reader, runner);
   std::vector<Finding> findings = check_health(reader, runner);
+  std::ranges::move(check_calibration(checkpoint, runner), std::back_inserter(findings));
   if (checkpoint.model().is_carried()) return judge(std::move(findings), logits, options);
   add_copies(reader, logits.has_value(), runner, findings);
   if (checkpoint.model().settings()[kTextAlone]) {

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 import reloom
-from judges import folders, releases
+from judges import faults, folders, releases
 from judges.tensors import assert_same_bits, read_config, read_tensors
 
 ATTENTION = "model.layers.1.self_attn"
@@ -155,7 +155,25 @@ def test_calibrated_scales_are_counted_and_are_no_weights(run, calibrated, tmp_p
     release, scales = calibrated
     assert f"{len(scales)} scales of activations" in run("inspect", release).stdout
     other = releases.changed(release, tmp_path / "other", {n: t * 2 for n, t in scales.items()})
-    assert reloom.verify(release, other).same
+    assert reloom.open(release).fingerprint() == reloom.open(other).fingerprint()
+
+
+@pytest.mark.parametrize("options", [{"logits": True}, {"carry": True}], ids=str)
+def test_verify_holds_calibrated_scales_to_account(calibrated, tmp_path, options):
+    release, scales = calibrated
+    assert reloom.verify(release) and reloom.verify(release, release, **options)
+    assert reloom.verify(release, convert(release, tmp_path / "wide", dtype="f32").path, **options)
+    doubled, lost, zero, nan = list(scales)[:4]
+    other = folders.copy(release, tmp_path / "other")
+    folders.edit_tensors(other, {doubled: scales[doubled] * 2})
+    assert not reloom.verify(release, other, **options)
+    folders.edit_tensors(other, {lost: None, zero: torch.zeros(()), nan: torch.tensor(torch.nan)})
+    bad = {(zero, "bad_scale"), (nan, "bad_scale")}
+    assert faults.named(reloom.verify(other).findings) == bad
+    assert faults.named(reloom.verify(release, other, **options).findings) == bad | {
+        (lost, "missing"),
+        *((name, "changed") for name in (doubled, zero, nan)),
+    }
 
 
 @pytest.mark.parametrize("options", [{"dtype": "bf16"}, {"quant": "fp8-tensor:fp8"}])
