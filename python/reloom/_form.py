@@ -16,6 +16,7 @@ class Form:
     quant_except: tuple[str, ...] = ()
     like: Weights | None = None
     down_proj: str | None = None
+    quant_only: tuple[str, ...] | None = None
 
     def target(self) -> _core.Target:
         return _options.target(
@@ -24,6 +25,7 @@ class Form:
             self.quant,
             None,
             self.down_proj,
+            quant_only=self.quant_only,
             quant_except=self.quant_except,
             like=core_of(self.like),
         )

@@ -20,8 +20,10 @@ TensorStream::TensorStream(std::shared_ptr<State> state) : state_(std::move(stat
 TensorStream Weights::tensors(const Target& target, const RunOptions& run) const {
   return public_call([&] {
     const Checkpoint* release = WeightsAccess::release(target);
+    // An engine keeps the towers that it is not sent.
     auto stream = std::make_shared<TensorStream::State>(
-        release != nullptr ? completed_from(*release, state_->checkpoint) : state_->checkpoint,
+        release != nullptr && target.layout == "hf" ? completed_from(*release, state_->checkpoint)
+                                                    : state_->checkpoint,
         target);
     if (!names_rounding(target)) {
       Runner runner(run);

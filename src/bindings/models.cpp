@@ -130,7 +130,7 @@ std::optional<double> survival(const Weights& weights, const Target& target,
   std::optional<double> share;
   if (!checkpoint.unmerged) return share;
   run(resources, [&](Runner& runner) {
-    const Arrangement arrangement(checkpoint, target);
+    const Arrangement arrangement(checkpoint, target, WeightsAccess::release(target));
     share = estimate_survival(checkpoint, roundings_of(checkpoint.model(), arrangement.tensors()),
                               runner);
   });

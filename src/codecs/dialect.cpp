@@ -19,6 +19,10 @@ CodecPtr Dialect::beside_experts(const CodecPtr& codec) const { return codec; }
 
 Json Dialect::write(const CodecUsage& /*usage*/) const { return nullptr; }
 
+Prescription Dialect::prescribe(const Json& /*settings*/) const {
+  return {.obstacle = fmt::format("--quant does not write {}", name)};
+}
+
 bool Dialect::is_calibration(std::string_view /*tensor*/) const { return false; }
 
 void check_scheme_options(const Scheme& scheme, const SchemeOptions& taken) {
@@ -27,6 +31,7 @@ void check_scheme_options(const Scheme& scheme, const SchemeOptions& taken) {
   if (scheme.activations && !taken.activations) {
     fail("{} has no choice of quantizing activations", scheme.name);
   }
+  if (scheme.pow2 && !taken.pow2) fail("this form of {} has no option pow2", scheme.name);
   if (scheme.e8m0 && !taken.e8m0) fail("{} has no choice of e8m0 scales", scheme.name);
 }
 

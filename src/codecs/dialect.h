@@ -1,6 +1,8 @@
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -21,6 +23,20 @@ struct CodecUsage {
 
   std::vector<Group> groups;
   std::vector<std::string> plain_modules;  // The linear ones that are not quantized.
+};
+
+// How `--quant` writes what some settings declare.
+struct Prescription {
+  static constexpr std::string_view kCalibrated =
+      "its activations or its KV cache have scales that only calibration gives";
+  static constexpr std::string_view kMixed = "it mixes encodings";
+
+  std::string obstacle{};  // If it cannot, and only `--like` does.
+  std::string scheme{};
+  // For a linear module, given all the names that it goes by.
+  std::function<bool(std::span<const std::string>)> quantizes{};
+  // Otherwise loaders leave heads and routers alone, whatever the settings say.
+  bool lists_all = false;
 };
 
 // One program's way to name planes and to write a `quantization_config`. The arithmetic is the
@@ -49,6 +65,8 @@ class Dialect {
   [[nodiscard]] virtual CodecPtr beside_experts(const CodecPtr& codec) const;
   // Null if it cannot declare all that is used. The result is checked by reading it.
   [[nodiscard]] virtual Json write(const CodecUsage& usage) const;
+  // For settings that it reads. By default, there is an obstacle.
+  [[nodiscard]] virtual Prescription prescribe(const Json& settings) const;
 
   // Whether a tensor holds what calibration found, and no weight: a scale of activations or of the
   // KV cache.
@@ -66,6 +84,7 @@ struct SchemeOptions {
   bool asymmetric = false;
   bool e8m0 = false;
   bool activations = false;
+  bool pow2 = false;
 };
 // Throws if the scheme has any other. Every encoding takes "nearest".
 void check_scheme_options(const Scheme& scheme, const SchemeOptions& taken);

@@ -38,6 +38,8 @@ void take_option(Scheme& scheme, std::string_view option) {
     scheme.activations = true;
   } else if (option == "e8m0") {
     scheme.e8m0 = true;
+  } else if (option == "pow2") {
+    scheme.pow2 = true;
   } else if (option == "nearest") {
     scheme.search = false;
   } else if (option == "static") {

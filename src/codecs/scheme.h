@@ -17,6 +17,7 @@ struct Scheme {
   bool e8m0 = false;           // Scales are powers of two.
   bool search = true;          // For the scale of least error. Otherwise it follows from the peak.
   DType dtype = DType::kBF16;  // Of the model's other tensors. Some dialects keep scales in it.
+  bool pow2 = false;           // They are, but are stored as f32.
   bool activations = false;    // An engine quantizes them too, as they come.
 };
 

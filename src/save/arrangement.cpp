@@ -50,6 +50,16 @@ std::optional<DType> parse_dtype(const std::string& name) {
       {{"keep", std::nullopt}, {"bf16", DType::kBF16}, {"f16", DType::kF16}, {"f32", DType::kF32}});
 }
 
+// Before a dtype, for an engine: that one, but for what is_fine_vector().
+constexpr std::string_view kMixed = "mixed-";
+
+// Engines hold some, such as rates of decay, in f32 whatever their dtype, and round the others.
+bool is_fine_vector(const Source& source, const OutputTensor& tensor) {
+  const size_t first = tensor.stored->pieces.front().parameter;
+  return first != Piece::kPadding && source.model()[first].use == Use::kVector &&
+         plain_output_tensor(source, *tensor.stored, std::nullopt).dtype == DType::kF32;
+}
+
 // Whoever calls torch.save does not write the config, as save_pretrained does.
 bool misstates_dtype(const Checkpoint& checkpoint, DType dtype) {
   const auto format = checkpoint.details.find("format");
@@ -104,7 +114,8 @@ Arrangement::Arrangement(const Checkpoint& checkpoint, const Target& target,
     return;
   }
   const Source& source = *checkpoint.source;
-  const std::optional<DType> dtype = parse_dtype(target.dtype);
+  const bool mixed = form_ == Form::kEngine && target.dtype.starts_with(kMixed);
+  const std::optional<DType> dtype = parse_dtype(target.dtype.substr(mixed ? kMixed.size() : 0));
   if (source.model().is_carried()) {
     carry(checkpoint, target, dtype);
     return;
@@ -117,6 +128,7 @@ Arrangement::Arrangement(const Checkpoint& checkpoint, const Target& target,
   tensors_ = output_tensors(source, layout_, dtype);
   for (OutputTensor& tensor : tensors_) {
     if (is_all_padding(*tensor.stored)) tensor.dtype = launch_.dtype;
+    if (mixed && is_fine_vector(source, tensor)) tensor.dtype = DType::kF32;
   }
   note_losses(checkpoint);
   // Only Megatron's files: the tensors of live ranks cannot be read yet.
@@ -158,8 +170,9 @@ void Arrangement::follow(const Checkpoint& checkpoint, const Target& target,
                          const Checkpoint* release) {
   if (release == nullptr) fail("only converting writes a model like a release");
   check_like_target(target);
+  if (!target.down_proj.empty()) fail("a release decides the order of down_proj's axes");
   check_choices(target);
-  const auto likeness = std::make_shared<Likeness>(checkpoint, *release);
+  const auto likeness = std::make_shared<Likeness>(checkpoint, *release, form_ == Form::kEngine);
   likeness_ = likeness;
   launch_.dtype = reloom::main_dtype(*release->source);
   layout_ = likeness->take_layout();

@@ -252,7 +252,7 @@ class Likeness::Builder {
   }
 
   void settle_mtp(const StoredTensor& theirs, bool predicts) {
-    if (!predicts || model_.layers(Tower::kMtp) > 0) {
+    if (!predicts || made_.served_ || model_.layers(Tower::kMtp) > 0) {
       leave_out(theirs,
                 fmt::format("the release's {} is left out, where the model has none", kMtpRule));
     } else if (vocabulary_ != released_vocabulary_ && theirs.shape[0] == released_vocabulary_) {
@@ -288,6 +288,7 @@ class Likeness::Builder {
     for (const auto& opened : release_.checkpoint().calibration) {
       const auto& entry = release_.entry_of(opened);
       claimed_.insert(&entry.second);
+      if (made_.served_ && is_in_extra_layer(opened.first)) continue;
       if (own.contains(entry.first) || left_out_.contains(std::string(parent_of(opened.first))))
         continue;
       copy(entry);
@@ -298,6 +299,7 @@ class Likeness::Builder {
     }
     if (!checkpoint_.calibration.empty())
       made_.notes_.push_back(lost_calibration_note(checkpoint_));
+    if (made_.served_) return;
     const bool same_rope = has_same_rope();
     for (const auto& entry : release_.stored()) {
       const std::string& name = entry.first;
@@ -340,7 +342,7 @@ class Likeness::Builder {
 };
 
 void check_like_target(const Target& target) {
-  if (target.layout != "hf") {
+  if (target.layout != "hf" && target.layout != "vllm" && target.layout != "sglang") {
     fail("--like writes a release's own form, so it needs --to hf, and not {}", target.layout);
   }
   for (const auto& [is_given, option] : {std::pair{!target.quant.empty(), "--quant"},
@@ -373,8 +375,8 @@ Checkpoint completed_from(const Checkpoint& release, Checkpoint checkpoint) {
   return checkpoint;
 }
 
-Likeness::Likeness(const Checkpoint& checkpoint, const Checkpoint& release)
-    : source_(release.source) {
+Likeness::Likeness(const Checkpoint& checkpoint, const Checkpoint& release, bool served)
+    : source_(release.source), served_(served) {
   // Its names take as much memory as the plan, and only this needs them.
   const Release files(release);
   config_ = files.config();
@@ -399,6 +401,9 @@ std::vector<OutputTensor> Likeness::tensors(const Source& source, const Layout& 
       tensor.dtype = released;
     }
   }
+  std::erase_if(all, [&](const OutputTensor& tensor) {
+    return served_ && source.model()[tensor.stored->pieces.front().parameter].is_mtp();
+  });
   std::ranges::move(loose_tensors(copies_), std::back_inserter(all));
   return all;
 }

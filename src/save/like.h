@@ -23,8 +23,9 @@ Checkpoint completed_from(const Checkpoint& release, Checkpoint checkpoint);
 // A model's tensors in a release's form. It is made from names and shapes, and reads no values.
 class Likeness {
  public:
-  // Throws if the release is another model's.
-  Likeness(const Checkpoint& checkpoint, const Checkpoint& release);
+  // Throws if the release is another model's. What is `served` to an engine has no multi-token
+  // prediction, and nothing copied from the release but its calibration.
+  Likeness(const Checkpoint& checkpoint, const Checkpoint& release, bool served);
 
   [[nodiscard]] const std::vector<std::string>& notes() const { return notes_; }
   // Once only. It has no place for the tensors that are copied from the release.
@@ -44,6 +45,7 @@ class Likeness {
   std::shared_ptr<const Json> config_;
   Companions encoding_files_;
 
+  bool served_;
   Layout layout_;
   std::vector<const CodedTensor*> cells_;     // For each tensor of the layout, or null.
   std::map<size_t, RoundedRelease> rounded_;  // By index in the layout.

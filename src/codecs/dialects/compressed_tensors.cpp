@@ -8,6 +8,7 @@
 #include "base/json.h"
 #include "codecs/dialect.h"
 #include "codecs/dialects/compressed_tensors_config.h"
+#include "codecs/dialects/module_names.h"
 #include "codecs/dialects/module_patterns.h"
 #include "codecs/fp8.h"
 #include "codecs/integers.h"
@@ -113,6 +114,41 @@ Weights weights_for(const Scheme& scheme) {
   return weights;
 }
 
+// The inverse of weights_for(), if there is one.
+std::optional<std::string> scheme_for(const Weights& weights) {
+  const std::string name = codec_for(weights, {})->name;
+  std::string scheme = fmt::format("{}:{}", name, kMethod);
+  if (weights.kind == Weights::Kind::kInteger) {
+    if (weights.block == kWholeMatrix) return std::nullopt;
+    if (!weights.packed &&
+        (weights.bits != 8 || weights.asymmetric || weights.block != IntegerForm::kChannel)) {
+      return std::nullopt;
+    }
+    scheme += weights.block == IntegerForm::kChannel
+                  ? ",channel"
+                  : fmt::format(",group={}", weights.block.columns);
+    if (weights.asymmetric) scheme += ",asymmetric";
+    if (!weights.packed) scheme += ",activations";
+  } else if (name == "fp8-block") {
+    scheme += fmt::format(",block={}x{}", weights.block.rows, weights.block.columns);
+  }
+  return scheme;
+}
+
+// NVFP4's are dynamic only "local"ly, under a global scale that is stored.
+bool needs_calibration(const Json& settings) {
+  const auto is_static = [](const Json& holder, std::string_view key) {
+    const Json* arguments = find_value(holder, key);
+    if (arguments == nullptr) return false;
+    const Json* dynamic = find_value(*arguments, "dynamic");
+    return dynamic == nullptr || *dynamic != true;
+  };
+  return is_static(settings, "kv_cache_scheme") ||
+         std::ranges::any_of(settings["config_groups"], [&](const Json& group) {
+           return is_static(group, "input_activations") || is_static(group, "output_activations");
+         });
+}
+
 bool has_part(const CodecUsage::Group& group, std::string_view part) {
   return std::ranges::any_of(group.modules, [&](const std::string& module) {
     return module.find(part) != std::string::npos;
@@ -192,6 +228,23 @@ class CompressedTensors final : public Dialect {
             {"config_groups", groups},
             {"ignore", module_patterns(usage.plain_modules, modules_beside(usage, nullptr))},
             {"kv_cache_scheme", nullptr}};
+  }
+
+  [[nodiscard]] Prescription prescribe(const Json& settings) const override {
+    const Targets targets = Targets::read(settings).value_or(Targets());
+    if (needs_calibration(settings)) return {.obstacle = std::string(Prescription::kCalibrated)};
+    if (targets.weights().size() != 1) return {.obstacle = std::string(Prescription::kMixed)};
+    const std::optional<std::string> scheme = scheme_for(targets.weights().front());
+    if (!scheme) return {.obstacle = "--quant does not write its form of integers"};
+    ModuleNames ignored;
+    ignored.add(find_value(settings, "ignore"));
+    const auto quantizes = [targets, ignored](std::span<const std::string> spellings) {
+      const auto is_target = [&](const std::string& module) {
+        return targets.weights_of(module).has_value();
+      };
+      return !ignored.name(spellings) && std::ranges::any_of(spellings, is_target);
+    };
+    return {.scheme = *scheme, .quantizes = quantizes, .lists_all = true};
   }
 
   [[nodiscard]] bool is_calibration(std::string_view tensor) const override {

@@ -45,9 +45,10 @@ class Targets {
   // Whether the tensor may be held in weights()[place]. Where no target names its module, as when a
   // loader renames it, that is left to its planes.
   [[nodiscard]] bool gives(std::string_view tensor, size_t place) const;
+  // Its place in weights(), if a target names the module or its class. It may still be ignored.
+  [[nodiscard]] std::optional<size_t> weights_of(std::string_view module) const;
 
  private:
-  [[nodiscard]] std::optional<size_t> weights_of(std::string_view module) const;
   void add(const Json& targets, const Weights& weights);
   [[nodiscard]] std::optional<size_t> by_name(const std::string& module) const;
 

@@ -5,6 +5,8 @@
 
 #include "base/json.h"
 #include "codecs/dialects/fp8_settings.h"
+#include "codecs/dialects/module_names.h"
+#include "codecs/dialects/settings.h"
 
 namespace reloom {
 namespace {
@@ -35,6 +37,23 @@ class Fp8Dialect final : public Dialect {
     return fp8_settings::write(usage);
   }
 
+  [[nodiscard]] Prescription prescribe(const Json& settings) const override {
+    if (word_of(settings, "activation_scheme") == "static") {
+      return {.obstacle = std::string(Prescription::kCalibrated)};
+    }
+    const CodecPtr codec = read(settings).front();
+    if (codec->name != "fp8-block") {
+      return {.obstacle = "its config does not say what its scales are called"};
+    }
+    ModuleNames plain;
+    plain.add(find_value(settings, "modules_to_not_convert"));
+    plain.add(find_value(settings, "ignored_layers"));
+    const Block block = fp8_form(*codec)->block;
+    return {.scheme = fmt::format("fp8-block:block={}x{}{}", block.rows, block.columns,
+                                  fp8_settings::has_power_of_two_scales(settings) ? ",pow2" : ""),
+            .quantizes = [plain](auto spellings) { return !plain.cover(spellings); }};
+  }
+
   [[nodiscard]] bool is_calibration(std::string_view tensor) const override {
     return fp8_settings::is_calibration(tensor);
   }
@@ -43,9 +62,10 @@ class Fp8Dialect final : public Dialect {
   static Fp8Form form_for(const Scheme& scheme, const Json& settings) {
     if (scheme.name == "fp8-block") {
       // Values that did not change keep their place on a grid of powers of two.
-      return fp8_settings::form_with(fp8_settings::block_of(scheme),
-                                     scheme.e8m0 || fp8_settings::has_power_of_two_scales(settings),
-                                     scheme.e8m0 ? DType::kF8E8M0 : DType::kF32);
+      return fp8_settings::form_with(
+          fp8_settings::block_of(scheme),
+          scheme.e8m0 || scheme.pow2 || fp8_settings::has_power_of_two_scales(settings),
+          scheme.e8m0 ? DType::kF8E8M0 : DType::kF32);
     }
     const bool micro = scheme.name == "mxfp8";
     check_scheme_options(scheme, {.e8m0 = micro});

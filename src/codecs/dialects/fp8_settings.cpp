@@ -80,7 +80,7 @@ Fp8Form form_with(const Block& block, bool power_of_two, DType written) {
 }
 
 Block block_of(const Scheme& scheme) {
-  check_scheme_options(scheme, {.block = true, .e8m0 = true});
+  check_scheme_options(scheme, {.block = true, .e8m0 = true, .pow2 = true});
   const Block block = scheme.block.value_or(Fp8Form().block);
   if (block == Fp8Form::kChannel) fail("for a scale to each channel, use --quant fp8-channel");
   if (std::max(block.rows, block.columns) > kLargestSide) {

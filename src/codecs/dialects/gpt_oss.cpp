@@ -24,6 +24,10 @@ class GptOssDialect final : public Dialect {
              {"model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens",
               "lm_head"}}};
   }
+
+  [[nodiscard]] Prescription prescribe(const Json& /*settings*/) const override {
+    return {.scheme = "mxfp4"};
+  }
 };
 
 }  // namespace

@@ -13,6 +13,7 @@
 #include "base/json.h"
 #include "codecs/dialect.h"
 #include "codecs/dialects/modelopt_settings.h"
+#include "codecs/dialects/module_names.h"
 #include "codecs/fp8.h"
 #include "codecs/mxfp4.h"
 #include "codecs/nvfp4.h"
@@ -204,6 +205,25 @@ class ModelOptDialect final : public Dialect {
     }
     details["exclude_modules"] = usage.plain_modules;
     return modelopt_config(modelopt_file({{"quantization", std::move(details)}}));
+  }
+
+  [[nodiscard]] Prescription prescribe(const Json& settings) const override {
+    const Json details = modelopt_file(settings).at("quantization");
+    const auto* algorithm =
+        std::ranges::find(kAlgorithms, modelopt_algorithm(details), &Algorithm::name);
+    if (algorithm == kAlgorithms.end()) return {.obstacle = std::string(Prescription::kMixed)};
+    if (algorithm->calibrated || find_value(details, "kv_cache_quant_algo") != nullptr) {
+      return {.obstacle = std::string(Prescription::kCalibrated)};
+    }
+    if (algorithm->storing.codec == "mxfp4" || algorithm->name == "FP8_BLOCK_SCALES" ||
+        read_recipe(details) != algorithm->storing) {
+      return {.obstacle = fmt::format("--quant does not write this form of {}", algorithm->name)};
+    }
+    ModuleNames excluded;
+    excluded.add(find_value(details, "exclude_modules"));
+    return {.scheme = fmt::format("{}:{}", algorithm->storing.codec, kDialect),
+            .quantizes = [excluded](auto spellings) { return !excluded.cover(spellings); },
+            .lists_all = true};
   }
 
   // The biases centre an affine KV cache. Without their modules, these could be weights' names.
