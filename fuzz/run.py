@@ -156,6 +156,15 @@ def pickle_seeds() -> Iterator[bytes]:
             yield from (archive.read(n) for n in archive.namelist() if n.endswith("/data.pkl"))
 
 
+def bundle_seeds() -> Iterator[bytes]:
+    """Part of a matrix, whole and as a delta with no changes, and a scalar."""
+    head = b"RELOOMBN" + struct.pack("<II", 1, 2)
+    scalar = struct.pack("<IHBBQ", 1, 0, 4, 0, 4) + bytes(4)
+    for is_delta, payload in ((0, bytes(16)), (1, bytes(1))):
+        matrix = struct.pack("<IHBBQ4q", 0, 2, 2, is_delta, len(payload), 5, 2, 2, 4)
+        yield head + matrix + payload + scalar
+
+
 def ranks_seeds() -> Iterator[bytes]:
     yield from (path.read_bytes() for path in (FIXTURES / "rank-pickles").iterdir())
     with tarfile.open(FIXTURES / "rank-files.tar.xz") as saves:
@@ -183,7 +192,11 @@ def config_seeds() -> Iterator[bytes]:
         {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None},
         {"quant_method": "mxfp8", "weight_block_size": [1, 32], "scale_fmt": "ue8m0"},
         {"quant_method": "fbgemm_fp8"},
-        {"quant_method": "modelopt", "quant_algo": "NVFP4", "config_groups": {"a": {"weights": {}}}},
+        {
+            "quant_method": "modelopt",
+            "quant_algo": "NVFP4",
+            "config_groups": {"a": {"weights": {}}},
+        },
         {"quantization": {"quant_algo": "MIXED_PRECISION", "quantized_layers": MODELOPT_LAYERS}},
         {"quant_method": "awq", "bits": 4, "version": "gemm"},
         {"quant_method": "auto-round", "bits": 2, "packing_format": "auto_round"},
@@ -220,6 +233,7 @@ def unpack_deepspeed_steps(folder: Path) -> None:
 SEEDS: dict[str, Callable[[], Iterator[bytes]]] = {
     "safetensors": safetensors_seeds,
     "zip": zip_seeds,
+    "bundle": bundle_seeds,
     "pickle": pickle_seeds,
     "ranks": ranks_seeds,
     "dcp": dcp_seeds,

@@ -175,6 +175,16 @@ def names_adapter(path: str | os.PathLike, download: Callable[[str, str, bool], 
 
 def is_adapter_layout(layout: str) -> bool: ...
 
+def pack_bundle(parcels: Sequence[tuple[int, Sequence[int], Sequence[int], Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu', writable=False)], Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu', writable=False)] | None]]) -> tuple[Annotated[Any, dict(dtype='uint8', shape=(None,))], int, int]: ...
+
+class Assembly:
+    def __init__(self, boxes: Sequence[tuple[int, Sequence[int], Sequence[int], Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu')]]], hold_old_values: bool) -> None: ...
+
+    def take(self, bundle: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu', writable=False)]) -> None: ...
+
+    @property
+    def complete(self) -> bool: ...
+
 def find_delta(before: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu', writable=False)], after: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu', writable=False)], width: int, out: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu')]) -> tuple[int, int] | None:
     """
     The delta's size in `out` and the number of changed elements. None if it would not fit, or be no smaller than `after`.

@@ -14,6 +14,7 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "bindings/arrays.h"
+#include "bindings/bundles.h"
 #include "bindings/deltas.h"
 #include "bindings/live.h"
 #include "bindings/megatron.h"
@@ -288,6 +289,7 @@ void bind(nb::module_& module) {
   bind_results(module);
   bind_weights(module);
   bind_adapters(module);
+  bind_bundles(module);
   bind_deltas(module);
   bind_live(module);
   bind_megatron(module);

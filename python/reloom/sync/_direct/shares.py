@@ -1,0 +1,83 @@
+"""Served tensors, shares and fingerprints, as they travel between rank 0 and the workers."""
+
+import hashlib
+import json
+import struct
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from reloom import _core
+from reloom.sync._direct.protocols import Header, Part
+
+GRADES = ("held", "repacked", "arrived")
+"""From the strongest proof to the weakest."""
+
+
+def packed(value: Any) -> bytes:
+    return zlib.compress(json.dumps(value, separators=(",", ":")).encode(), 1)
+
+
+def text_of(data: bytes) -> str:
+    return zlib.decompress(data).decode()
+
+
+def key_of(data: bytes) -> str:
+    """Of packed JSON. Two versions of zlib may pack it differently."""
+    return hashlib.sha256(zlib.decompress(data)).hexdigest()
+
+
+def headers_of(tensors: Sequence[Sequence[Any]]) -> list[Header]:
+    return [
+        Header(name, getattr(torch, _core.torch_name(dtype)), tuple(shape))
+        for name, dtype, shape in tensors
+    ]
+
+
+def packed_share(headers: Sequence[Header], parts: Sequence[Part]) -> bytes:
+    """As the planner takes it."""
+    return packed(
+        {
+            header.name: {
+                "dtype": str(part.dtype).removeprefix("torch."),
+                "boxes": part.boxes,
+                "grade": part.grade,
+            }
+            for header, part in zip(headers, parts, strict=True)
+            if part.boxes
+        }
+    )
+
+
+class Share:
+    """What rank 0 and the other ranks know of a class of workers."""
+
+    def __init__(self, data: bytes, headers: Sequence[Header]) -> None:
+        self.text = text_of(data)
+        parts = json.loads(self.text)
+        held = [(n, h.dtype, parts[h.name]) for n, h in enumerate(headers) if h.name in parts]
+        self.grades: dict[int, str] = {tensor: part["grade"] for tensor, _, part in held}
+        self.rounded = {
+            tensor
+            for tensor, served, part in held
+            if getattr(torch, part["dtype"]) not in (served, torch.float32, torch.float64)
+        }
+        """These do not read back as they were sent, so changes have nothing to start from."""
+
+
+def packed_digests(digests: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(digests)}Q", *(digest % 2**64 for digest in digests))
+
+
+def difference(found: bytes, expected: bytes, headers: Sequence[Header]) -> str | None:
+    """Names the tensors in which two fingerprints differ, if they do."""
+    if found == expected:
+        return None
+    first, *rest = (
+        header.name
+        for n, header in enumerate(headers)
+        if found[8 * n : 8 * n + 8] != expected[8 * n : 8 * n + 8]
+    )
+    return f"{first} and {len(rest)} more" if rest else first
