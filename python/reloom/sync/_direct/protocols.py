@@ -39,9 +39,9 @@ class Holding(Protocol):
     parts: Sequence[Part]
     """One for each served tensor."""
 
-    def digests(self) -> list[int]:
+    def digests(self) -> Sequence[int | None]:
         """For each served tensor, the digest of its part as the engine holds it now, or 0 for no
-        boxes. What is unknown or damaged gives any other number than the right one."""
+        boxes. What is damaged gives a wrong number, and what cannot be known gives None."""
 
     def begin(self) -> None:
         """Opens a reload. An earlier one may have failed at any point."""

@@ -78,23 +78,33 @@ class Roster:
         return hub
 
     def faults(
-        self, members: Iterable[Member], found: Iterable[bytes], expected: Sequence[bytes]
+        self,
+        members: Iterable[Member],
+        found: Iterable[bytes],
+        expected: Sequence[bytes],
+        excuse_unknown: bool = False,
     ) -> dict[str, str]:
         """For each engine with a wrong fingerprint, its first such worker and the tensors."""
         faults: dict[str, str] = {}
         for member, fingerprint in zip(members, found, strict=True):
             if member.url in faults:
                 continue
-            if names := shares.difference(fingerprint, expected[member.share], self.headers):
+            ours = expected[member.share]
+            if names := shares.difference(fingerprint, ours, self.headers, excuse_unknown):
                 faults[member.url] = f"{member.name} differs in {names}"
         return faults
 
-    def grades(self, urls: Sequence[str]) -> dict[str, int]:
-        """How many served tensors have each grade as their weakest. No worker takes the unused."""
+    def grades(self, urls: Sequence[str], found: Sequence[bytes] = ()) -> dict[str, int]:
+        """How many served tensors have each grade as their weakest. No worker takes the unused.
+        `found` has the fingerprint of every worker, which may not know some digests."""
         weakest: dict[int, int] = {}
         for share in {member.share for member in self.members if member.url in urls}:
             for tensor, grade in self.shares[share].grades.items():
                 weakest[tensor] = max(shares.GRADES.index(grade), weakest.get(tensor, 0))
+        for member, fingerprint in zip(self.members, found, strict=False):
+            if member.url in urls:
+                unknown = shares.unknown_in(fingerprint, self.headers)
+                weakest |= dict.fromkeys(unknown, shares.GRADES.index("unknown"))
         counts = Counter(shares.GRADES[grade] for grade in weakest.values())
         return dict(counts + Counter(unused=len(self.headers) - len(weakest)))
 

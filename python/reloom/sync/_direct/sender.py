@@ -86,21 +86,22 @@ class Direct:
 
     def check(self, outbox: "Outbox") -> dict[str, dict[str, int]]:
         """After `prepare`: raises unless every worker holds these weights. Gives each engine's
-        grades. No worker waits for another."""
+        grades, with "unknown" for what it cannot tell. No worker waits for another."""
         roster = self._prepared()
         with meet(outbox, self._timeout) as meeting:
             sums = _Sums()
             for bundles in outbox.steps(roster.plan):
                 for bundle in bundles:
                     sums.add(bundle)
-            expected = sums.fingerprints(meeting, roster)
+            expected, grades = sums.fingerprints(meeting, roster), None
             if meeting.leads:
                 hub = roster.call(meeting, {"do": "digest"})
                 found = [data for _, data in meeting.wait(partial(hub.replies, hub.seats))]
                 meeting.wait(hub.finish)
-                if faults := roster.faults(roster.members, found, expected):
+                if faults := roster.faults(roster.members, found, expected, excuse_unknown=True):
                     raise SharedError(f"the weights are not these: {'; '.join(faults.values())}")
-        return {url: roster.grades([url]) for url in roster.urls}
+                grades = {url: roster.grades([url], found) for url in roster.urls}
+            return dict(meeting.share(grades))
 
     def close(self) -> None:
         """Frees the snapshot, so the next update is whole."""

@@ -12,7 +12,7 @@ import torch
 from reloom import _core
 from reloom.sync._direct.protocols import Header, Part
 
-GRADES = ("held", "repacked", "arrived")
+GRADES = ("held", "repacked", "arrived", "unknown")
 """From the strongest proof to the weakest."""
 
 
@@ -67,17 +67,33 @@ class Share:
         """These do not read back as they were sent, so changes have nothing to start from."""
 
 
-def packed_digests(digests: Sequence[int]) -> bytes:
-    return struct.pack(f"<{len(digests)}Q", *(digest % 2**64 for digest in digests))
+def packed_digests(digests: Sequence[int | None]) -> bytes:
+    """A fingerprint: each tensor's digest, then the numbers of those whose digest is unknown."""
+    numbers = [(digest or 0) % 2**64 for digest in digests]
+    numbers += [tensor for tensor, digest in enumerate(digests) if digest is None]
+    return struct.pack(f"<{len(numbers)}Q", *numbers)
 
 
-def difference(found: bytes, expected: bytes, headers: Sequence[Header]) -> str | None:
+def unknown_in(fingerprint: bytes, headers: Sequence[Header]) -> set[int]:
+    return {tensor for (tensor,) in struct.iter_unpack("<Q", fingerprint[8 * len(headers) :])}
+
+
+def difference(
+    found: bytes, expected: bytes, headers: Sequence[Header], excuse_unknown: bool
+) -> str | None:
     """Names the tensors in which two fingerprints differ, if they do."""
     if found == expected:
         return None
-    first, *rest = (
-        header.name
+    unknown = unknown_in(found, headers)
+    names = [
+        f"{header.name} (unknown)" if n in unknown else header.name
         for n, header in enumerate(headers)
-        if found[8 * n : 8 * n + 8] != expected[8 * n : 8 * n + 8]
-    )
-    return f"{first} and {len(rest)} more" if rest else first
+        if (not excuse_unknown if n in unknown else _digest(found, n) != _digest(expected, n))
+    ]
+    if len(names) > 1:
+        return f"{names[0]} and {len(names) - 1} more"
+    return names[0] if names else None
+
+
+def _digest(fingerprint: bytes, tensor: int) -> bytes:
+    return fingerprint[8 * tensor : 8 * (tensor + 1)]
