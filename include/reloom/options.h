@@ -44,6 +44,8 @@ struct OpenOptions {
   /// The folder or hub id of the release that `Target::like` will name. Without a `config` it is
   /// that, except that the checkpoint's own settings win.
   std::optional<std::filesystem::path> like{};
+  /// Files that `diff` wrote, oldest first. They apply as the weights are read, before `lora`.
+  std::vector<std::filesystem::path> patches{};
 };
 
 /// The form that weights take on the way out.

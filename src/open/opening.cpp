@@ -287,6 +287,7 @@ Checkpoint open_checkpoint(const fs::path& path, const OpenOptions& options) {
 
 Checkpoint open_checkpoint(const fs::path& path, const OpenOptions& options,
                            const std::optional<StatedSettings>& config) {
+  if (!options.patches.empty()) fail("this build cannot apply patches");
   FileStamps opened;
   Supplied supplied = read_supplied(options);
   if (config) supplied.config = config;
