@@ -1,6 +1,6 @@
 // Measures the kernels against memcpy on one thread, in GB of output per second of CPU time, and
 // prints the medians as JSON. An encoder's rate counts its input, in bf16.
-// Usage: kernels_bench [AVX2] [WORD]. With a word, only the rows that have it in their names run.
+// Usage: kernels_bench [AVX2] [WORD]. With a word, only memcpy and the rows that have it run.
 
 #include <fmt/core.h>
 #include <hwy/aligned_allocator.h>
@@ -15,7 +15,9 @@
 #include <exception>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <random>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -23,6 +25,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "codecs/deltas.h"
 #include "codecs/registry.h"
 #include "kernels/kernels.h"
 
@@ -137,6 +140,83 @@ void add_codec_rows(const std::byte* weights, std::vector<Row>& rows) {
   }
 }
 
+// The same weights a step of training later, and the deltas that lead there.
+class Stepped {
+ public:
+  // Steps are of one, or with `wide` as often above n as 1/n.
+  Stepped(const std::byte* weights, double share, bool wide) : before_(weights) {
+    std::memcpy(after_.get(), weights, kExperts * kBytes);
+    std::mt19937 random(1);
+    std::geometric_distribution<int64_t> gap(share);
+    for (int64_t at = gap(random); at < kExperts * kValues; at += 1 + gap(random)) {
+      std::uint16_t bits = 0;
+      std::memcpy(&bits, &after_[2 * at], 2);
+      const auto step = wide ? 4096 / (1 + random() % 4096) : 1;
+      bits = random() % 2 == 0 ? bits + step : bits - step;
+      std::memcpy(&after_[2 * at], &bits, 2);
+    }
+    for (int64_t expert = 0; expert < kExperts; ++expert) {
+      std::vector<std::byte>& delta = deltas_.emplace_back(kBytes / 16);
+      const auto found = find_delta(before(expert), after(expert), 2, delta);
+      if (!found) fail("a delta is too large");
+      delta.resize(found->size);
+    }
+  }
+
+  bool find(int64_t expert, std::byte* out) const {
+    return find_delta(before(expert), after(expert), 2, {out, kBytes}).has_value();
+  }
+
+  bool apply(int64_t expert, std::byte* out) const {
+    return apply_delta(deltas_[expert], 2, {out, kBytes}) > 0;
+  }
+
+  // The snapshot goes to and fro, so that each pass has as many changes.
+  bool advance(int64_t expert, std::byte* out) {
+    if (!snapshot_) {
+      snapshot_ = random_bytes(kExperts * kBytes, 0, 0);
+      std::memcpy(snapshot_.get(), before_, kExperts * kBytes);
+    }
+    const bool forth = calls_++ / kExperts % 2 == 0;
+    return advance_snapshot({&snapshot_[expert * kBytes], kBytes},
+                            forth ? after(expert) : before(expert), 2, {out, kBytes})
+        .has_value();
+  }
+
+ private:
+  using Memory = hwy::AlignedFreeUniquePtr<std::byte[]>;
+
+  [[nodiscard]] std::span<const std::byte> before(int64_t expert) const {
+    return {before_ + expert * kBytes, kBytes};
+  }
+  [[nodiscard]] std::span<const std::byte> after(int64_t expert) const {
+    return {&after_[expert * kBytes], kBytes};
+  }
+
+  const std::byte* before_;
+  Memory after_ = random_bytes(kExperts * kBytes, 0, 0);
+  Memory snapshot_;
+  int64_t calls_ = 0;
+  std::vector<std::vector<std::byte>> deltas_;
+};
+
+// They are made on first use, in a pass that the median leaves out.
+void add_delta_rows(const std::byte* weights, std::vector<Row>& rows) {
+  for (const bool dense : {false, true}) {
+    const auto stepped = [=, made = std::make_shared<std::optional<Stepped>>()]() -> Stepped& {
+      return *made ? **made : made->emplace(weights, dense ? 0.02 : 0.002, dense);
+    };
+    const auto add = [&](const char* name, auto method) {
+      rows.push_back(
+          {fmt::format("delta_{}{}", name, dense ? "_dense" : ""),
+           [=](int64_t expert, std::byte* out) { return (stepped().*method)(expert, out); }});
+    };
+    add("find", &Stepped::find);
+    add("snapshot", &Stepped::advance);
+    add("apply", &Stepped::apply);
+  }
+}
+
 void measure(std::string_view word) {
   const auto codes = random_bytes(kExperts * kValues / 2, 0, 255);
   const auto scales = random_bytes(kExperts * kValues / kMxfp4Block, 116, 124);
@@ -189,7 +269,10 @@ void measure(std::string_view word) {
   };
 
   add_codec_rows(plain.get(), rows);
-  std::erase_if(rows, [&](const Row& row) { return row.name.find(word) == std::string::npos; });
+  add_delta_rows(plain.get(), rows);
+  std::erase_if(rows, [&](const Row& row) {
+    return row.name != "memcpy" && row.name.find(word) == std::string::npos;
+  });
 
   // Rows take turns, so that a busy spell of the machine weighs on all of them.
   for (size_t repeat = 0; repeat < kRepeats; ++repeat) {

@@ -230,6 +230,16 @@ def unpack_deepspeed_steps(folder: Path) -> None:
     os.environ["RELOOM_DEEPSPEED_STEPS"] = str(folder)
 
 
+def deltas_seeds() -> Iterator[bytes]:
+    """For 2,048 elements of each width: a full group whose every code is a one, and a short one."""
+    for power in range(4):
+        head = bytes([power, 128, 0x80 | power, 0x40])
+        for flags in (0, 0x40):
+            full = bytes([0, 2, flags]) + b"\xff" * 128
+            yield head + full + bytes([2, 0x0C, flags | 1, 0x0D, 0x32, 0x03])
+        yield bytes([power, 1, 0])
+
+
 SEEDS: dict[str, Callable[[], Iterator[bytes]]] = {
     "safetensors": safetensors_seeds,
     "zip": zip_seeds,
@@ -239,6 +249,7 @@ SEEDS: dict[str, Callable[[], Iterator[bytes]]] = {
     "dcp": dcp_seeds,
     "config": config_seeds,
     "deepspeed": deepspeed_seeds,
+    "deltas": deltas_seeds,
 }
 
 

@@ -9,7 +9,10 @@
 // an element: 1, 2, 4 or 8 bytes. Nothing need be aligned.
 //
 // A delta holds steps from the old elements, so it is right for that buffer alone, and once. It has
-// neither checksum nor version: those are for whatever carries it.
+// neither checksum nor version: those are for whatever carries it. With no changes it is one byte,
+// 0. Otherwise it is 4 * elements + log2(width) in LEB128, and then the groups of
+// kernels/delta_groups.h, of which all but the last are full. Patches store it, so it cannot
+// change.
 namespace reloom {
 
 struct FoundDelta {
