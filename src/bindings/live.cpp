@@ -17,6 +17,7 @@
 #include "base/buffer.h"
 #include "base/json.h"
 #include "bindings/arrays.h"
+#include "bindings/delivery.h"
 #include "bindings/facts.h"
 #include "bindings/traces.h"
 #include "kernels/magnitude.h"
@@ -282,7 +283,8 @@ void bind_exchange(nb::module_& module) {
           "__init__",
           [](Exchange* self, const ModelDescription& model, const Shards& shards,
              const Target& target, int64_t message_bytes, bool mtp_tables) {
-            new (self) Exchange(model, labelled(shards), target, message_bytes, mtp_tables);
+            new (self) Exchange(model, labelled(shards), target, message_bytes, mtp_tables,
+                                WeightsAccess::release(target));
           },
           "model"_a, "shards"_a, "target"_a, "message_bytes"_a, "mtp_tables"_a = false)
       .def("tensors",
@@ -382,6 +384,7 @@ void bind_live(nb::module_& module) {
   bind_plan_types(module);
   bind_model(module);
   bind_exchange(module);
+  bind_delivery(module);
   module.def("open_for", open_for_live, "model"_a, "path"_a, "download"_a, "prefer"_a,
              "tolerant"_a = false);
   module.def("of_classes", of_classes, "objects"_a, "is_wanted"_a);

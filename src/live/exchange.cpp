@@ -1,5 +1,7 @@
 #include "live/exchange.h"
 
+#include <algorithm>
+#include <iterator>
 #include <map>
 #include <set>
 
@@ -77,43 +79,60 @@ void plan_transfer(Message& message, bool computes) {
 }  // namespace
 
 Exchange::Exchange(const ModelDescription& description, std::span<const LabelledShard> shards,
-                   const Target& target, int64_t message_bytes, bool mtp_tables)
+                   const Target& target, int64_t message_bytes, bool mtp_tables,
+                   const Checkpoint* release)
     : checkpoint_(join_remote(description, shards, mtp_tables)),
-      arrangement_(checkpoint_, target),
-      message_bytes_(message_bytes) {
+      arrangement_(checkpoint_, target, release),
+      message_bytes_(message_bytes),
+      shard_count_(shards.size()) {
   if (message_bytes < 1) fail("a message must be allowed at least one byte");
 }
 
+size_t Exchange::shard_of(const Fragment& fragment) { return RemoteBlob::place_of(fragment).first; }
+
 std::vector<Message> Exchange::messages(size_t tensor) const {
   const OutputTensor& output = arrangement_.tensors().at(tensor);
-  const Dims strides = row_major_strides(output.stored->shape);
+  const Box whole = Box::whole(output.stored->shape);
   std::vector<Message> all;
-  for (const Box& band : cut_into_bands(output, Box::whole(output.stored->shape), message_bytes_)) {
-    std::map<size_t, std::pair<Message, bool>> by_shard;  // With whether it casts or shifts.
-    for (Piece piece : output.stored->pieces_in(band)) {
-      for (size_t axis = 0; axis < strides.size(); ++axis) piece.origin[axis] += band.origin[axis];
-      const std::array steps = {piece.stride(kExpert, strides), piece.stride(kRow, strides),
-                                piece.stride(kColumn, strides)};
-      for (int64_t expert = piece.region[kExpert].begin; expert < piece.region[kExpert].end();
-           ++expert) {
-        for (const Fragment& fragment : checkpoint_.source->fragments(piece.parameter, expert)) {
-          std::optional<Stride> stride = stride_between(
-              fragment.piece, row_major_strides(fragment.values->box().shape), piece.region, steps);
-          if (!stride) continue;
-          stride->to += piece.offset(strides);
-          const auto [shard, held_as] = RemoteBlob::place_of(fragment);
-          auto& [message, computes] = by_shard[shard];
-          message.shard = shard;
-          const float shift = output.stored->shift - fragment.shift;
-          message.direct.push_back({held_as, *stride, shift});
-          computes |= fragment.values->dtype() != output.dtype || shift != 0;
-        }
+  for (const Box& band : cut_into_bands(output, whole, message_bytes_)) {
+    std::ranges::move(messages_into(output, band, whole, std::identity()), std::back_inserter(all));
+  }
+  return all;
+}
+
+std::vector<Message> Exchange::messages_into(const OutputTensor& output, const Box& band,
+                                             const Box& frame, const Choice& choose) const {
+  const Dims strides = row_major_strides(frame.shape);
+  std::map<size_t, std::pair<Message, bool>> by_shard;  // With whether it casts or shifts.
+  for (Piece piece : output.stored->pieces_in(band)) {
+    if (piece.parameter == Piece::kPadding) continue;
+    for (size_t axis = 0; axis < strides.size(); ++axis) {
+      piece.origin[axis] += band.origin[axis] - frame.origin[axis];
+    }
+    const std::array steps = {piece.stride(kExpert, strides), piece.stride(kRow, strides),
+                              piece.stride(kColumn, strides)};
+    for (int64_t expert = piece.region[kExpert].begin; expert < piece.region[kExpert].end();
+         ++expert) {
+      for (const Fragment& first : checkpoint_.source->fragments(piece.parameter, expert)) {
+        if (intersect(first.piece.region[kRow], piece.region[kRow]).size <= 0) continue;
+        const Fragment& fragment = choose(first);
+        std::optional<Stride> stride = stride_between(
+            fragment.piece, row_major_strides(fragment.values->box().shape), piece.region, steps);
+        if (!stride) continue;
+        stride->to += piece.offset(strides);
+        const auto [shard, held_as] = RemoteBlob::place_of(fragment);
+        auto& [message, computes] = by_shard[shard];
+        message.shard = shard;
+        const float shift = output.stored->shift - fragment.shift;
+        message.direct.push_back({held_as, *stride, shift});
+        computes |= fragment.values->dtype() != output.dtype || shift != 0;
       }
     }
-    for (auto& [shard, entry] : by_shard) {
-      plan_transfer(entry.first, entry.second);
-      all.push_back(std::move(entry.first));
-    }
+  }
+  std::vector<Message> all;
+  for (auto& [shard, entry] : by_shard) {
+    plan_transfer(entry.first, entry.second);
+    all.push_back(std::move(entry.first));
   }
   return all;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -34,15 +35,24 @@ class Exchange {
  public:
   // Throws unless the shards hold every element. Of replicas, the first shard's is used. A message
   // has at most `message_bytes`, or one line of a matrix. With `mtp_tables`, multi-token prediction
-  // layers repeat the model's embedding and head.
+  // layers repeat the model's embedding and head. `release` is `target.like`.
   Exchange(const ModelDescription& description, std::span<const LabelledShard> shards,
-           const Target& target, int64_t message_bytes, bool mtp_tables);
+           const Target& target, int64_t message_bytes, bool mtp_tables,
+           const Checkpoint* release = nullptr);
 
   // Its weights cannot be read.
   [[nodiscard]] const Checkpoint& checkpoint() const { return checkpoint_; }
   [[nodiscard]] const Arrangement& arrangement() const { return arrangement_; }
+  [[nodiscard]] size_t shard_count() const { return shard_count_; }
+  // For a fragment of its checkpoint.
+  [[nodiscard]] static size_t shard_of(const Fragment& fragment);
   // For a tensor of the arrangement.
   [[nodiscard]] std::vector<Message> messages(size_t tensor) const;
+  // One from each shard that gives to `band`, for a row-major buffer that holds `frame`. `choose`
+  // may put a replica in a fragment's place.
+  using Choice = std::function<const Fragment&(const Fragment&)>;
+  [[nodiscard]] std::vector<Message> messages_into(const OutputTensor& output, const Box& band,
+                                                   const Box& frame, const Choice& choose) const;
   // The shard and the tensor there, for each that holds values which another holds too.
   [[nodiscard]] std::vector<std::pair<size_t, size_t>> replicated() const;
 
@@ -50,6 +60,7 @@ class Exchange {
   Checkpoint checkpoint_;
   Arrangement arrangement_;
   int64_t message_bytes_;
+  size_t shard_count_;
 };
 
 }  // namespace reloom

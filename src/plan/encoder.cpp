@@ -63,8 +63,9 @@ std::byte* bytes_of(std::vector<float>& values) {
   return reinterpret_cast<std::byte*>(values.data());
 }
 
-// The narrowest that holds all their values.
-DType dtype_of(const Source& source, std::span<const Piece> pieces) {
+}  // namespace
+
+DType narrowest_dtype(const Source& source, std::span<const Piece> pieces) {
   std::optional<Encoding> common;
   for (const Piece& piece : pieces) {
     if (piece.parameter == Piece::kPadding) continue;
@@ -74,7 +75,15 @@ DType dtype_of(const Source& source, std::span<const Piece> pieces) {
   return exact_dtype(common.value_or(Encoding::kBF16));
 }
 
-}  // namespace
+const SourceChunk& released_plane(const OutputTensor& first, const OutputTensor& plane) {
+  const auto& [chunk, grid] = first.released->planes.at(plane.plane);
+  if (chunk->dtype() != plane.dtype || grid.cell_bytes != plane.grid.cell_bytes ||
+      grid.block != plane.grid.block || first.released->stored->shape != first.stored->shape) {
+    fail("tensor {} cannot be written in the form of the release's {}", plane.name(),
+         chunk->tensor_name());
+  }
+  return *chunk;
+}
 
 // Whole blocks of one matrix, and where their cells go.
 struct Encoder::Tile {
@@ -150,22 +159,17 @@ void Encoder::encode(const OutputTensor& tensor, const Box& band,
 std::byte* Encoder::read_released(const OutputTensor& first, const OutputTensor& plane,
                                   const Box& band, std::byte* own) {
   if (first.released == nullptr) return nullptr;
-  const auto& [chunk, grid] = first.released->planes.at(plane.plane);
-  if (chunk->dtype() != plane.dtype || grid.cell_bytes != plane.grid.cell_bytes ||
-      grid.block != plane.grid.block || first.released->stored->shape != first.stored->shape) {
-    fail("tensor {} cannot be written in the form of the release's {}", plane.name(),
-         chunk->tensor_name());
-  }
+  const SourceChunk& chunk = released_plane(first, plane);
   const int64_t size = plane.bytes(band.shape);
   // Every tile needs a matrix's own cells again, after the first may have changed them.
-  std::byte* cells = grid.block == kWholeMatrix ? released_[plane.plane].reserve(size) : own;
-  chunk->blob().read(chunk->payload().offset + plane.offset_of(band),
-                     {cells, static_cast<size_t>(size)});
+  std::byte* cells = plane.grid.block == kWholeMatrix ? released_[plane.plane].reserve(size) : own;
+  chunk.blob().read(chunk.payload().offset + plane.offset_of(band),
+                    {cells, static_cast<size_t>(size)});
   return cells;
 }
 
 SourceLines Encoder::load(const Tile& tile, std::span<const Piece> pieces) {
-  const bool narrow = !has_base_ && dtype_of(source_, pieces) == DType::kBF16;
+  const bool narrow = !has_base_ && narrowest_dtype(source_, pieces) == DType::kBF16;
   const DType dtype = narrow ? DType::kBF16 : DType::kF32;
   const Piece& first = pieces.front();
   if (!has_base_ && pieces.size() == 1 && first.parameter != Piece::kPadding &&
@@ -233,7 +237,7 @@ bool Encoder::encode_afresh(const Tile& tile, std::span<const Piece> pieces,
 
 bool Encoder::encode_like_release(const Tile& tile, std::span<const Piece> pieces,
                                   const SourceLines& values) {
-  const Keeper::Job job{*tile.stored.codec, values,      dtype_of(source_, pieces),
+  const Keeper::Job job{*tile.stored.codec, values,      narrowest_dtype(source_, pieces),
                         *tile.released,     tile.window, tile.peak};
   if (!keeper_.encode(job, portions_)) fail_in(tile, pieces);
   if (tile.peak && tile.window.rows.begin == 0 && tile.window.columns.begin == 0) {

@@ -12,6 +12,12 @@
 
 namespace reloom {
 
+// The narrowest that holds all their values.
+DType narrowest_dtype(const Source& source, std::span<const Piece> pieces);
+
+// The release's cells for a plane of the tensor that starts with `first`. Throws unless they fit.
+const SourceChunk& released_plane(const OutputTensor& first, const OutputTensor& plane);
+
 // Quantizes a source's values, a tile at a time. One for each thread.
 class Encoder {
  public:

@@ -114,6 +114,11 @@ std::optional<float> Peaks::of(const OutputTensor& tensor, int64_t matrix, Worke
   return peak;
 }
 
+void Peaks::give(const OutputTensor& tensor, int64_t matrix, float largest) {
+  const std::scoped_lock lock(mutex_);
+  progress_[{&tensor, matrix}] = {largest, true, 0, {}};
+}
+
 // Nobody waits: a thread that finds no slab left reads one that another has not finished.
 float Peaks::largest_in(const OutputTensor& tensor, int64_t matrix, Worker& worker) {
   std::unique_lock lock(mutex_);

@@ -24,6 +24,8 @@ class Peaks {
   // What a new scale for this matrix of a first plane must hold. Nothing if its codec has no such
   // scale, or if the release's holds all the matrices that share it.
   std::optional<float> of(const OutputTensor& tensor, int64_t matrix, Worker& worker);
+  // For values that are elsewhere: a matrix's own largest magnitude, so that it is not read.
+  void give(const OutputTensor& tensor, int64_t matrix, float largest);
 
  private:
   struct Progress {
