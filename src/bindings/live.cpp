@@ -259,7 +259,18 @@ void bind_plan_types(nb::module_& module) {
       .def_ro("as_stored", &Message::as_stored)
       .def_ro("offset", &Message::offset)
       .def_ro("unpack", &Message::unpack, nb::rv_policy::copy);
+  // An axis is a size, a step in the tensor, and a step in the index.
+  using Axis = std::array<int64_t, 3>;
   nb::class_<ShardPart>(module, "ShardPart")
+      .def(
+          "__init__",
+          [](ShardPart* self, int64_t start, int64_t index, const Axis& rows, const Axis& columns) {
+            if (rows[0] < 1 || columns[0] < 1) fail("a part cannot be empty");
+            new (self) ShardPart();
+            self->stride = {start,   index,      rows[0], columns[0],
+                            rows[1], columns[1], rows[2], columns[2]};
+          },
+          "start"_a, "index"_a, "rows"_a, "columns"_a)
       .def_ro("parameter", &ShardPart::parameter)
       .def_ro("stride", &ShardPart::stride)
       .def_ro("shift", &ShardPart::shift)

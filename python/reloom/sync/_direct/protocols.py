@@ -59,18 +59,3 @@ class Holding(Protocol):
 
     def abandon(self) -> None:
         """Instead of `end`, after a failure: leaves the engine fit for another reload."""
-
-
-class Host(Protocol):
-    """An engine's worker, as a `Holding` drives it."""
-
-    model: torch.nn.Module
-
-    def begin_reload(self) -> None:
-        """Readies the parameters for the loader. An earlier reload may never have ended."""
-
-    def load_weights(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
-        """The engine's own loader."""
-
-    def end_reload(self) -> None:
-        """The engine's own processing after a load."""

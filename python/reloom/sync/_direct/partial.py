@@ -1,0 +1,65 @@
+"""A served tensor of which only some boxes exist. A loader cuts it up as if it were whole."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from reloom.distributed._moves import Axis
+from reloom.sync._direct import dispatch
+from reloom.sync._direct.protocols import Box, Header
+from reloom.sync._direct.windows import Frame
+
+_Held = tuple[Header, Sequence[Box], Sequence[torch.Tensor]]
+
+
+def assembled(header: Header, boxes: Sequence[Box], values: Sequence[torch.Tensor]) -> torch.Tensor:
+    if len(boxes) == 1 and tuple(boxes[0].size) == tuple(header.shape):
+        return values[0]
+    whole = torch.empty(header.shape, dtype=header.dtype, device="meta")
+    return _Partial(whole, (header, boxes, values))
+
+
+class _Partial(torch.Tensor):  # type: ignore[misc, unused-ignore]
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+    _view: torch.Tensor
+    _held: _Held
+
+    @staticmethod
+    def __new__(cls: Any, view: torch.Tensor, held: _Held) -> Any:
+        """`view` is a meta view of the whole tensor."""
+        self: Any = torch.Tensor._make_wrapper_subclass(
+            cls, view.shape, view.stride(), view.storage_offset(), dtype=view.dtype, device="cpu"
+        )
+        self._view, self._held = view, held
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if dispatch.is_composite(func):
+            return func.decompose(*args, **kwargs)
+        if dispatch.is_view(func):
+            views = func(args[0]._view, *args[1:], **kwargs)
+            return tree_map_only(torch.Tensor, lambda view: cls(view, args[0]._held), views)
+        args, kwargs = tree_map_only(cls, cls._values, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _values(self) -> torch.Tensor:
+        view, ((_, dtype, shape), boxes, values) = self._view, self._held
+        if not boxes or not view.numel():
+            return torch.zeros(view.shape, dtype=view.dtype, device="cpu")
+        frame = Frame.dense(shape)
+        axes = frame.split(map(Axis, view.shape, view.stride(), view.stride()))
+        window = frame.window(int(view.storage_offset()), [each[:2] for each in axes])
+        if window and view.element_size() == dtype.itemsize:
+            for box, held in zip(boxes, values, strict=True):
+                if inside := window.within(box):
+                    return inside.view(held).reshape(view.shape).view(view.dtype)
+        # The loader copies more than it keeps.
+        whole = torch.zeros(shape, dtype=dtype, device="cpu")
+        for (start, size), held in zip(boxes, values, strict=True):
+            whole[tuple(slice(at, at + n) for at, n in zip(start, size, strict=True))] = held
+        flat = whole.view(-1).view(view.dtype)
+        return flat.as_strided(view.shape, view.stride(), view.storage_offset())
