@@ -183,7 +183,11 @@ def config_seeds() -> Iterator[bytes]:
         {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None},
         {"quant_method": "mxfp8", "weight_block_size": [1, 32], "scale_fmt": "ue8m0"},
         {"quant_method": "fbgemm_fp8"},
-        {"quant_method": "modelopt", "quant_algo": "NVFP4", "config_groups": {"a": {"weights": {}}}},
+        {
+            "quant_method": "modelopt",
+            "quant_algo": "NVFP4",
+            "config_groups": {"a": {"weights": {}}},
+        },
         {"quantization": {"quant_algo": "MIXED_PRECISION", "quantized_layers": MODELOPT_LAYERS}},
         {"quant_method": "awq", "bits": 4, "version": "gemm"},
         {"quant_method": "auto-round", "bits": 2, "packing_format": "auto_round"},

@@ -98,7 +98,8 @@ TEST_P(Encoders, ChooseTheNearestCodesUnderGivenScales) {
     std::uniform_real_distribution<float> factor(0.8F, 1.3F);
     for (float& value : moved) value *= factor(random_);
     ASSERT_TRUE(again.encode(moved, {.given = Given::kAll}));
-    EXPECT_TRUE(std::equal(again.planes.begin() + 1, again.planes.end(), matrix.planes.begin() + 1));
+    EXPECT_TRUE(
+        std::equal(again.planes.begin() + 1, again.planes.end(), matrix.planes.begin() + 1));
     for (size_t at = 0; const float value : again.decode()) {
       const float slack = 1e-6F * std::abs(moved[at]);
       ASSERT_LE(std::abs(value - moved[at]), std::abs(reached[at] - moved[at]) + slack) << at;

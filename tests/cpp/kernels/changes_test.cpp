@@ -20,7 +20,8 @@ struct Values {
   Values(const Floats& values, bool narrow, int64_t columns) : bytes(1 + 4 * values.size()) {
     const size_t size = narrow ? 2 : 4;
     for (size_t at = 0; at < values.size(); ++at) {
-      std::memcpy(&bytes[1 + at * size], reinterpret_cast<const char*>(&values[at]) + 4 - size, size);
+      std::memcpy(&bytes[1 + at * size], reinterpret_cast<const char*>(&values[at]) + 4 - size,
+                  size);
     }
     lines = {narrow ? Encoding::kBF16 : Encoding::kF32,
              {{&bytes[1]}, columns * static_cast<int64_t>(size)},
