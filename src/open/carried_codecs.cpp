@@ -70,7 +70,7 @@ std::string find_shape(const std::string& name, const Json& config, const Contai
   if (is_packed_embedding(codec.plane_name(0, name))) {
     return fmt::format("{} is an embedding, which {} packs in another way", name, codec.name);
   }
-  const std::string misfit = fmt::format("the planes of {} are not those of {}", name, codec.name);
+  std::string misfit = fmt::format("the planes of {} are not those of {}", name, codec.name);
   const auto stored = [&](size_t plane) -> const ContainerTensor& {
     return container.find(codec.plane_name(plane, name))->second;
   };

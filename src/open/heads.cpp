@@ -62,7 +62,7 @@ void rename_module(Container& container, std::string_view from, std::string_view
 // The first tensor of a head that is more than one linear layer, or has another name.
 std::string foreign_head_tensor(const Container& container) {
   for (const auto& entry : container) {
-    const std::string name = unwrapped_name(entry.first);
+    std::string name = unwrapped_name(entry.first);
     const auto is_of = [&](std::string_view module) {
       return name == weight_of(module) || name == bias_of(module);
     };

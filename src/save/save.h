@@ -11,7 +11,7 @@ enum class SaveStep : std::uint8_t { kAll, kBegin, kHelp, kFinish };
 
 // Plans every byte, checks the destination, and only then writes. `base` is `options.base`, and
 // `release` is `target.like`.
-SaveReport save_checkpoint(const Checkpoint& checkpoint, const fs::path& path, const Target& target,
+SaveReport save_checkpoint(const Checkpoint& opened, const fs::path& path, const Target& target,
                            const SaveOptions& options, const RunOptions& run,
                            const Checkpoint* base = nullptr, SaveStep step = SaveStep::kAll,
                            const Checkpoint* release = nullptr);

@@ -121,7 +121,7 @@ BlobPtr joined_blob(const Container::value_type& entry, std::vector<const Source
   const auto& [name, tensor] = entry;
   const Dims shape = as_matrix(tensor.shape, 1);
   Dims steps = shape;
-  for (size_t axis = 0; axis < steps.size(); ++axis) steps[axis] = 1;
+  std::fill_n(&steps[0], steps.size(), 1);
   std::erase_if(parts, [](const SourceChunk* part) { return volume(part->box().shape) == 0; });
   if (parts.empty()) fail("tensor {} holds nothing", name);
   std::vector<Lattice> boxes;

@@ -79,8 +79,8 @@ std::optional<GptqForm::Sizes> read_sizes(const Json& settings, GptqForm::Packin
   constexpr int64_t kLargestGroup = int64_t{1} << 24;
   if (has_extras(settings)) return std::nullopt;
   if (const Json* bits = bits_in(settings)) {
-    const bool known = *bits == 4 || (packing != GptqForm::Packing::kAwq &&
-                                      (*bits == 2 || *bits == 3 || *bits == 8));
+    const auto is = [&](int width) { return *bits == width; };
+    const bool known = is(4) || (packing != GptqForm::Packing::kAwq && (is(2) || is(3) || is(8)));
     if (!known) return std::nullopt;
     usual.bits = bits->get<int>();
   }

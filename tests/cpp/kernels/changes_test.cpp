@@ -1,5 +1,6 @@
 #include "kernels/changes.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstring>
