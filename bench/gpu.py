@@ -89,7 +89,7 @@ def in_torch(call: Call) -> Call:
 def copies_of(live: LiveModel, state: State) -> Call:
     """The copies of an export alone, with none of its checks and allocations."""
     drain(live.tensors("sglang"))
-    [route], [names] = live._routes.values(), live._shards.names.values()
+    [route], [names] = live._plans._routes.values(), live._shards.names.values()
     sources = [state[name].view(-1) for name in names]
     runs = []
     for bucket in route.buckets:

@@ -311,10 +311,11 @@ void bind_exchange(nb::module_& module) {
       .def(
           "__init__",
           [](SharedSave* self, std::shared_ptr<const Exchange> exchange,
-             const std::vector<int>& owners, const SaveOptions& options) {
-            new (self) SharedSave(std::move(exchange), owners, options);
+             const std::vector<int>& owners, const SaveOptions& options, const Weights* like) {
+            new (self) SharedSave(std::move(exchange), owners, options,
+                                  like == nullptr ? nullptr : &WeightsAccess::checkpoint(*like));
           },
-          "exchange"_a, "owners"_a, "options"_a)
+          "exchange"_a, "owners"_a, "options"_a, "like"_a.none() = nb::none())
       .def(
           "begin",
           [](SharedSave& self, const fs::path& path) {

@@ -1,17 +1,22 @@
 #include "live/shared_save.h"
 
+#include "checkpoint/companions.h"
 #include "save/save.h"
 
 namespace reloom {
 
 SharedSave::SharedSave(std::shared_ptr<const Exchange> exchange, std::span<const int> owners,
-                       const SaveOptions& options)
-    : exchange_(std::move(exchange)), options_(options) {
+                       const SaveOptions& options, const Checkpoint* release)
+    : exchange_(std::move(exchange)), checkpoint_(exchange_->checkpoint()), options_(options) {
+  if (release != nullptr) {
+    add_missing(release->companions, checkpoint_.companions);
+    checkpoint_.inputs.insert(checkpoint_.inputs.end(), release->inputs.begin(),
+                              release->inputs.end());
+  }
   const Arrangement& arrangement = exchange_->arrangement();
   if (arrangement.form() != Arrangement::Form::kHf) fail("a live model is saved in the hf layout");
   if (owners.size() != arrangement.tensors().size()) fail("each tensor needs one owner");
-  plan_ =
-      plan_safetensors_folder(exchange_->checkpoint(), arrangement, options.max_shard_size, owners);
+  plan_ = plan_safetensors_folder(checkpoint_, arrangement, options.max_shard_size, owners);
   for (const PlannedFile& file : plan_.weights) {
     for (const Segment& segment : file.segments)
       unwritten_[segment.tensor] = {files_.size(), &segment};
@@ -22,9 +27,8 @@ SharedSave::SharedSave(std::shared_ptr<const Exchange> exchange, std::span<const
 }
 
 fs::path SharedSave::begin(const fs::path& destination) {
-  const Destination checked(destination, options_.overwrite, exchange_->checkpoint().inputs,
-                            &plan_);
-  report_ = describe_output(exchange_->checkpoint(), exchange_->arrangement(), plan_,
+  const Destination checked(destination, options_.overwrite, checkpoint_.inputs, &plan_);
+  report_ = describe_output(checkpoint_, exchange_->arrangement(), plan_,
                             options_.overwrite ? destination : "");
   checked.check_space(report_.bytes);
   report_.path = destination;

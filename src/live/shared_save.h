@@ -19,9 +19,10 @@ namespace reloom {
 // calls publish(). If it is destroyed before that, the output is removed.
 class SharedSave {
  public:
-  // `owners` gives each tensor of the exchange's arrangement its rank.
+  // `owners` gives each tensor of the exchange's arrangement its rank. `release` is the one that
+  // the exchange was made like, if any.
   SharedSave(std::shared_ptr<const Exchange> exchange, std::span<const int> owners,
-             const SaveOptions& options);
+             const SaveOptions& options, const Checkpoint* release = nullptr);
 
   // Returns the folder to write in.
   fs::path begin(const fs::path& destination);
@@ -39,6 +40,7 @@ class SharedSave {
   };
 
   std::shared_ptr<const Exchange> exchange_;
+  Checkpoint checkpoint_;  // The exchange's, with the release's other files.
   SaveOptions options_;
   FolderPlan plan_;
   SaveReport report_;

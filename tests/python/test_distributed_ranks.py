@@ -26,7 +26,7 @@ def test_each_element_is_sent_once_in_bounded_memory():
     assert sum(sizes.values()) > 5 * BUCKET > 5 * largest > 10 * small
     ranks = launch("judges.plain_jobs:measure", 4, config=config)
     for bucket in (BUCKET, small):
-        assert [rank[bucket]["sent"] for rank in ranks] == [0, experts // 2, 0, 0]
+        assert [rank[bucket]["sent"] for rank in ranks] == [0, experts // 4, 0, experts // 4]
         assert all(rank[bucket]["peak"] <= bucket // 4 for rank in ranks[1:])
     assert BUCKET < ranks[0][BUCKET]["peak"] <= 2 * BUCKET  # More than one, so they overlap.
     assert largest <= ranks[0][small]["peak"] <= largest + small // 4

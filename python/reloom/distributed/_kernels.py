@@ -1,6 +1,6 @@
 """Runs copy plans and digests on flat tensors: in C++ on the CPU, and in batches on a GPU."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 
@@ -59,6 +59,11 @@ def magnitudes_in_torch(tensors: Sequence[torch.Tensor]) -> list[float]:
     ends = [t.aminmax() if t.numel() else t.new_zeros(2).unbind() for t in tensors]
     pairs = torch.stack([end for pair in ends for end in pair]).view(-1, 2)
     return list(pairs.float().abs().amax(1).tolist())
+
+
+def narrowest_of(dtypes: Collection[str | None]) -> str | None:
+    """Of those in which a value can overflow."""
+    return next((dtype for dtype in ("f16", "bf16") if dtype in dtypes), None)
 
 
 def overflows(magnitude: float, dtype: str | None) -> bool:

@@ -10,18 +10,21 @@ import torch
 
 from reloom import _core, _options
 from reloom._error import Error
-from reloom._options import Size, StrPath
+from reloom._form import Form
+from reloom._options import Patterns, Size, StrPath
 from reloom._ranks import MegatronParallel, model_of
 from reloom._weights import SaveReport, Weights
 from reloom.distributed import _load, _reload, _save
 from reloom.distributed._carried import CarriedSource
 from reloom.distributed._digests import Digests
+from reloom.distributed._exports import Export, export_to, export_to_files
 from reloom.distributed._given import Given
 from reloom.distributed._masters import Masters
 from reloom.distributed._megatron import MegatronSource, require_gathered
 from reloom.distributed._modules import ModuleSource, config_of
+from reloom.distributed._origins import describe
+from reloom.distributed._plans import Plans
 from reloom.distributed._round import Round, SharedError, in_background
-from reloom.distributed._route import Route, choose_owners, message_bytes
 from reloom.distributed._shards import (
     Held,
     Shards,
@@ -30,14 +33,12 @@ from reloom.distributed._shards import (
     flattened,
     gather_distinct,
     glimpse,
+    require_unstepped,
 )
 from reloom.distributed._team import Team
-from reloom.distributed._transfer import Filled, Transfer
+from reloom.distributed._transfer import Filled
 
-_LAYOUTS = ("hf", "transformers", "sglang", "vllm")
 _BUCKET_SIZE = "512MiB"
-# The layout, the dtype, the order of down_proj, and the bucket size.
-_Plan = tuple[str, str | None, str | None, int]
 
 
 class LiveModel:
@@ -65,9 +66,6 @@ class LiveModel:
     ) -> None:
         self._team = Team(group, timeout)
         self._rank = self._team.rank
-        self._exchanges: dict[tuple[Any, ...], _core.Exchange] = {}
-        self._routes: dict[tuple[Any, ...], Route] = {}
-        self._owners: dict[tuple[Any, ...], list[int]] = {}
         self._given = Given(model)
         with self._team.together() as current:
             chunks = self._given.chunks(current)
@@ -95,7 +93,8 @@ class LiveModel:
             )
             self._shards = Shards(self._source, chunks, self._model, current)
             # Planning finds out whether the ranks hold the whole model.
-            self._exchange("hf", None, None, _options.size(_BUCKET_SIZE))
+            self._plans = self._new_plans()
+            self._plans.exchange(Form("hf"), _options.size(_BUCKET_SIZE))
         bounds = self._carried.buffers if self._carried else set()
         self._digests = Digests(self._model, self._shards, self._mtp_tables, bounds)
 
@@ -109,14 +108,24 @@ class LiveModel:
         layout: str = "hf",
         *,
         dtype: str | None = None,
+        quant: str | None = None,
+        quant_only: Patterns | None = None,
+        quant_except: Patterns | None = None,
+        like: Weights | StrPath | None = None,
         down_proj: str | None = None,
         bucket_size: Size = _BUCKET_SIZE,
         dst: int | None = 0,
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """Yields each name and whole tensor on rank `dst`, or on every rank if it is None. Every
-        rank must run the loop. The tensors are on the model's device, and are the caller's."""
-        with contextlib.closing(self._buckets(layout, dtype, down_proj, bucket_size, dst)) as all_:
-            for bucket in all_:
+        rank must run the loop. The tensors are on the model's device, and are the caller's.
+
+        With `quant` or `like`, as `Weights.save` takes them, each rank encodes what it holds.
+        """
+        with self._team.together():
+            form = _form_of(layout, dtype, quant, quant_only, quant_except, like, down_proj)
+            buckets = self._buckets(form, bucket_size, dst)
+        with contextlib.closing(buckets):
+            for bucket in buckets:
                 bucket.reverse()
                 while bucket:
                     yield bucket.pop()
@@ -126,29 +135,28 @@ class LiveModel:
         dst: StrPath,
         *,
         dtype: str | None = None,
+        quant: str | None = None,
+        quant_only: Patterns | None = None,
+        quant_except: Patterns | None = None,
+        like: Weights | StrPath | None = None,
         max_shard_size: Size = "5GB",
         overwrite: bool = False,
         fsync: bool = True,
         bucket_size: Size = _BUCKET_SIZE,
     ) -> SaveReport:
         """Writes a Hugging Face folder, each rank its share, on a file system that all can see. It
-        appears whole or not at all."""
+        appears whole or not at all. `quant` and `like` are as in `Weights.save`."""
         # Files are removed after the ranks have agreed on the error, or their loss would be it.
         with contextlib.ExitStack() as cleanup, self._team.together() as current:
-            plan = ("hf", dtype, None, _options.size(bucket_size))
+            form = _form_of("hf", dtype, quant, quant_only, quant_except, like, None)
+            size = _options.size(bucket_size)
             options = _core.SaveOptions(_options.size(max_shard_size), False, overwrite, fsync)
-            held = self._agree(current, "save", os.fspath(dst), dtype, max_shard_size, plan[-1])
+            call = (os.fspath(dst), *describe(form), max_shard_size, size)
+            held = self._agree(current, "save", *call)
             self._follow_config()
-            exchange, shards = self._exchange(*plan), self._shards.all
-            if plan not in self._owners:
-                self._owners[plan] = choose_owners(exchange, shards, current.size)
-            owners = self._owners[plan]
-            route = self._route(plan, "owners", lambda tensor: [owners[tensor]])
-            self._require_fit(current, route, held, dtype)
-            transfer = self._transfer(current, route, held)
-            shared = _core.SharedSave(exchange, owners, options)
+            shared, export = export_to_files(options, self, current, held, form, size)
             cleanup.callback(shared.abandon)
-            return _save.save(shared, dst, transfer, current)
+            return _save.save(shared, dst, export.buckets(current), device_of(held), current)
 
     def load(
         self,
@@ -217,52 +225,40 @@ class LiveModel:
         if self._settings is not None and self._settings != self._source.settings():
             self._model = _core.with_held_mtp(self._source.description(), self._names)
             self._settings = self._source.settings()
-            self._exchanges.clear()
+            self._plans = self._new_plans()
+
+    def _new_plans(self) -> Plans:
+        return Plans(self._model, self._shards, self._mtp_tables, self._rank, self._team.size)
 
     def _together(self) -> contextlib.AbstractContextManager[Round]:
         return self._team.together()
 
-    def _headers(
-        self, layout: str, dtype: str | None, down_proj: str | None
-    ) -> list[tuple[str, str, list[int]]]:
-        """Not a collective."""
-        return self._exchange(layout, dtype, down_proj, _options.size(_BUCKET_SIZE)).tensors()
-
     def _buckets(
-        self,
-        layout: str,
-        dtype: str | None,
-        down_proj: str | None,
-        bucket_size: Size,
-        dst: int | None,
-        held_in: Sequence[str] = (),
+        self, form: Form, bucket_size: Size, dst: int | None, held_in: Sequence[str] = ()
     ) -> Generator[list[tuple[str, torch.Tensor]], None, None]:
-        """The call makes every check, and the generator only moves data. `held_in` has the dtypes
-        to which the receivers will cast."""
+        """The call makes every check, and the generator only moves data. A weight's planes share
+        a bucket. `held_in` has the dtypes to which the receivers will cast."""
         with self._team.together() as current:
             if dst is not None and dst not in range(current.size):
                 raise Error(f"dst is {dst}, but the ranks are 0 to {current.size - 1}")
-            plan = (layout, dtype, down_proj, _options.size(bucket_size))
-            held = self._agree(current, "tensors", *plan, dst)
-            receivers = range(current.size) if dst is None else [dst]
-            route = self._route(plan, dst, lambda _: receivers)
-            narrowest = next((d for d in ("f16", "bf16") if d in (dtype, *held_in)), dtype)
-            self._require_fit(current, route, held, narrowest)
+            size = _options.size(bucket_size)
+            held = self._agree(current, "tensors", *describe(form), size, dst)
+            export = export_to(dst, self, current, held, form, size, held_in)
             before = glimpse(held)
-        return self._stream(route, held, before)
+        return self._stream(export, held, before)
 
     def _stream(
-        self, route: Route, held: Held, before: bytes
+        self, export: Export, held: Held, before: bytes
     ) -> Generator[list[tuple[str, torch.Tensor]], None, None]:
         with self._team.together() as current:
-            buckets = self._transfer(current, route, held).buckets()
-            for _ in route.buckets[:-1]:
+            buckets = export.buckets(current)
+            for _ in range(export.bucket_count - 1):
                 ready = [_named(next(buckets))]
-                with self._team.paused(current):
-                    yield ready.pop()
+                if ready[0]:
+                    with self._team.paused(current):
+                        yield ready.pop()
             ready = [_named(next(buckets))]
-            if glimpse(held) != before:
-                raise Error("the model changed during the export, so its tensors are of two steps")
+            require_unstepped(held, before)
         # The call is over by now, so a consumer such as zip() need not ask for more than there is.
         if ready[0]:
             yield ready.pop()
@@ -285,36 +281,30 @@ class LiveModel:
             held = self._source.with_first_statistics(current, self._shards, held)
         return flattened(held)
 
-    def _exchange(
-        self, layout: str, dtype: str | None, down_proj: str | None, bucket_size: int
-    ) -> _core.Exchange:
-        if layout not in _LAYOUTS:
-            raise Error(f"a live model has no layout {layout!r}; choose {', '.join(_LAYOUTS)}")
-        key = (layout, dtype, down_proj, message_bytes(bucket_size))
-        if key not in self._exchanges:
-            target = _options.target(layout, dtype, None, None, down_proj)
-            shards = self._shards.labelled()
-            self._exchanges[key] = _core.Exchange(
-                self._model, shards, target, key[-1], self._mtp_tables
-            )
-        return self._exchanges[key]
-
-    def _route(
-        self, plan: _Plan, to: object, receivers_of: Callable[[int], Sequence[int]]
-    ) -> Route:
-        if (plan, to) not in self._routes:
-            exchange, shards = self._exchange(*plan), self._shards.all
-            self._routes[plan, to] = Route(exchange, shards, self._rank, receivers_of, plan[-1])
-        return self._routes[plan, to]
-
-    def _require_fit(self, current: Round, route: Route, held: Held, dtype: str | None) -> None:
+    def _require_fit(
+        self, current: Round, replicated: list[tuple[int, int]], held: Held, dtype: str | None
+    ) -> None:
+        """`replicated` has each shard and tensor there whose values another shard holds too."""
         # Whole duplicates count too: with overlapped gathering, each is partly stale after a step.
         duplicated = [shard for shard in held if len(self._shards.all[shard].holders) > 1]
         copies = {(shard, n) for shard in duplicated for n in range(len(held[shard]))}
-        self._digests.require_fit(current, held, sorted(copies.union(route.replicated)), dtype)
+        self._digests.require_fit(current, held, sorted(copies.union(replicated)), dtype)
 
-    def _transfer(self, current: Round, route: Route, held: Held) -> Transfer:
-        return Transfer(route, held, self._team.wire(current, device_of(held)), current)
+
+def _form_of(
+    layout: str,
+    dtype: str | None,
+    quant: str | None,
+    quant_only: Patterns | None,
+    quant_except: Patterns | None,
+    like: Weights | StrPath | None,
+    down_proj: str | None,
+) -> Form:
+    if like is not None and not isinstance(like, Weights):
+        like = Weights(_options.open_core(like))
+    only = tuple(_options.patterns("quant_only", quant_only)) or None
+    skipped = tuple(_options.patterns("quant_except", quant_except))
+    return Form(layout, dtype, quant, skipped, like, down_proj, only)
 
 
 def _source_of(

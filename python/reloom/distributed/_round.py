@@ -111,6 +111,11 @@ class Round:
     def barrier(self) -> None:
         self.gather(None, dst=-1)
 
+    def abort(self, failure: str) -> None:
+        """Proposes a failure from any thread. Every rank raises it at its next wait."""
+        with contextlib.suppress(SharedError):
+            self._ask(lambda: self._store.compare_set("outcome", "", failure))
+
     def end(self, failure: str | None) -> str | None:
         """Proposes a failure, or success. Returns the failure that all ranks take, if any: the
         first proposal wins."""

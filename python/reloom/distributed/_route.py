@@ -6,7 +6,7 @@ So both ends of the earliest unfinished message always reach it, and there is no
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -20,13 +20,13 @@ from reloom.distributed._shards import PlacedShard
 
 # A rank stages at most this many messages, which take a quarter of a bucket between them.
 STAGED_MESSAGES = 4
-_LARGEST_MESSAGE = 8 << 20
+LARGEST_MESSAGE = 8 << 20
 # How far above an equal share a rank may write, to spare the network.
 _IMBALANCE = 1.2
 
 
 def message_bytes(bucket_size: int) -> int:
-    return max(1, min(_LARGEST_MESSAGE, bucket_size // (4 * STAGED_MESSAGES)))
+    return max(1, min(LARGEST_MESSAGE, bucket_size // (4 * STAGED_MESSAGES)))
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,8 @@ class Output:
     name: str
     dtype: torch.dtype
     shape: list[int]
+    padded: bool = False
+    """Whether some of it is filled by nobody, and must be zeros."""
 
     @property
     def count(self) -> int:
@@ -58,7 +60,7 @@ class Gather:
 @dataclass(frozen=True)
 class Send:
     output: Output
-    peers: list[int]
+    peer: int
     count: int
     pack: Gather
     as_stored: bool
@@ -79,6 +81,12 @@ class Bucket:
     bytes: int = 0
     local: list[tuple[Output, Gather]] = field(default_factory=list)
     messages: list[Send | Receive] = field(default_factory=list)
+    broadcasts: list[tuple[Output, int]] = field(default_factory=list)
+    """They follow the messages, each from the rank that put its tensor together."""
+
+    def expect(self, output: Output) -> None:
+        self.outputs.append(output)
+        self.bytes += output.bytes
 
     @cached_property
     def batch(self) -> tuple[list[tuple[int, int]], Copies]:
@@ -97,57 +105,116 @@ class Bucket:
         return list(sources), Copies(moves)
 
 
-def outputs_of(exchange: _core.Exchange) -> list[Output]:
+def torch_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, _core.torch_name(name))
+    return dtype
+
+
+def outputs_of(plan: "_core.Exchange | _core.Delivery") -> list[Output]:
     return [
-        Output(number, name, getattr(torch, _core.torch_name(dtype)), shape)
-        for number, (name, dtype, shape) in enumerate(exchange.tensors())
+        Output(number, name, torch_dtype(dtype), shape)
+        for number, (name, dtype, shape) in enumerate(plan.tensors())
     ]
 
 
 class Route:
-    def __init__(
-        self,
-        exchange: _core.Exchange,
-        shards: Sequence[PlacedShard],
-        rank: int,
-        receivers_of: Callable[[int], Sequence[int]],
-        bucket_size: int,
-    ) -> None:
-        self.replicated = [(s, t) for s, t in exchange.replicated() if shards[s].holders[0] == rank]
+    """It starts with one empty bucket."""
+
+    def __init__(self, shards: Sequence[PlacedShard], rank: int, bucket_size: int) -> None:
+        self._shards = shards
+        self._rank = rank
         self.message_bytes = message_bytes(bucket_size)
         # What two buckets may hold, once the staged messages have their share.
         self.room = 2 * bucket_size - STAGED_MESSAGES * self.message_bytes
         self.buckets = [Bucket()]
-        for output in outputs_of(exchange):
-            receivers, bucket = receivers_of(output.number), self.buckets[-1]
-            if rank in receivers:
-                if bucket.outputs and bucket.bytes + output.bytes > self.room // 2:
-                    self.buckets.append(bucket := Bucket())
-                bucket.outputs.append(output)
-                bucket.bytes += output.bytes
-            messages = exchange.messages(output.number)
-            if sum(message.count for message in messages) != output.count:
-                raise Error(f"the plan does not fill tensor {output.name}")
-            for message in messages:
-                _add(bucket, output, message, shards[message.shard].holders, rank, receivers)
+
+    def make_room(self, output: Output) -> None:
+        """For a tensor that this rank gets: in the last bucket, or else in a new one."""
+        if self.buckets[-1].outputs and self.buckets[-1].bytes + output.bytes > self.room // 2:
+            self.buckets.append(Bucket())
+        self.buckets[-1].expect(output)
+
+    def gather(self, output: Output, messages: Iterable[_core.Message], receiver: int) -> None:
+        for message in messages:
+            holders = self._shards[message.shard].holders
+            sender = receiver if receiver in holders else holders[output.number % len(holders)]
+            self.add(output, message, sender, receiver)
+
+    def add(self, output: Output, message: _core.Message, sender: int, receiver: int) -> None:
+        """This rank's part in that, if any, goes in the last bucket."""
+        bucket = self.buckets[-1]
+        if self._rank == sender == receiver:
+            bucket.local.append((output, Gather(message.shard, message.direct)))
+        elif self._rank == receiver:
+            receive = Receive(output, sender, message.count, message.offset, message.unpack)
+            bucket.messages.append(receive)
+        elif self._rank == sender:
+            pack = Gather(message.shard, message.pack)
+            bucket.messages.append(Send(output, receiver, message.count, pack, message.as_stored))
+
+    def traffic(self) -> tuple[int, int]:
+        """The bytes that this rank sends, and that it receives. A broadcast counts as it does in a
+        ring, where every rank passes it on once."""
+        sent = received = 0
+        for bucket in self.buckets:
+            for message in bucket.messages:
+                size = message.count * message.output.dtype.itemsize
+                sent += size * isinstance(message, Send)
+                received += size * isinstance(message, Receive)
+            for output, root in bucket.broadcasts:
+                sent += output.bytes
+                received += output.bytes * (root != self._rank)
+        return sent, received
 
 
-def _add(
-    bucket: Bucket,
-    output: Output,
-    message: _core.Message,
-    holders: list[int],
-    rank: int,
+def route_to(
     receivers: Sequence[int],
-) -> None:
-    if rank in receivers and rank in holders:
-        bucket.local.append((output, Gather(message.shard, message.direct)))
-    elif rank in receivers:
-        receive = Receive(output, holders[0], message.count, message.offset, message.unpack)
-        bucket.messages.append(receive)
-    if rank == holders[0] and (peers := sorted(set(receivers).difference(holders))):
-        pack = Gather(message.shard, message.pack)
-        bucket.messages.append(Send(output, peers, message.count, pack, message.as_stored))
+    exchange: _core.Exchange,
+    shards: Sequence[PlacedShard],
+    rank: int,
+    bucket_size: int,
+) -> Route:
+    """`receivers` has a rank for each tensor."""
+    route = Route(shards, rank, bucket_size)
+    for output, receiver in zip(outputs_of(exchange), receivers, strict=True):
+        if receiver == rank:
+            route.make_room(output)
+        route.gather(output, _messages(exchange, output), receiver)
+    return route
+
+
+def route_to_all(
+    ranks: int, exchange: _core.Exchange, shards: Sequence[PlacedShard], rank: int, bucket_size: int
+) -> Route:
+    """Each tensor is put together on the least loaded of the ranks that hold most of it, and
+    broadcast from there. So neither a rank's bytes nor its broadcasts grow with the ranks."""
+    route, loads = Route(shards, rank, bucket_size), [0] * ranks
+    for output in outputs_of(exchange):
+        route.make_room(output)
+        messages = _messages(exchange, output)
+        if all(len(shards[message.shard].holders) == ranks for message in messages):
+            route.gather(output, messages, rank)
+            continue
+        held = _held_by_rank(messages, shards)
+        _, _, root = min((-count, loads[holder], holder) for holder, count in held.items())
+        loads[root] += output.bytes
+        route.gather(output, messages, root)
+        route.buckets[-1].broadcasts.append((output, root))
+    return route
+
+
+def _messages(exchange: _core.Exchange, output: Output) -> list[_core.Message]:
+    messages = exchange.messages(output.number)
+    if sum(message.count for message in messages) != output.count:
+        raise Error(f"the plan does not fill tensor {output.name}")
+    return messages
+
+
+def _held_by_rank(messages: Iterable[_core.Message], shards: Sequence[PlacedShard]) -> Counter[int]:
+    held: Counter[int] = Counter()
+    for message in messages:
+        held.update(dict.fromkeys(shards[message.shard].holders, message.count))
+    return held
 
 
 def choose_owners(exchange: _core.Exchange, shards: Sequence[PlacedShard], ranks: int) -> list[int]:
@@ -156,9 +223,7 @@ def choose_owners(exchange: _core.Exchange, shards: Sequence[PlacedShard], ranks
     limit = _IMBALANCE * sum(output.bytes for output in outputs) / ranks
     owners, loads = [0] * len(outputs), [0] * ranks
     for output in sorted(outputs, key=lambda output: -output.bytes):
-        held: Counter[int] = Counter()
-        for message in exchange.messages(output.number):
-            held.update(dict.fromkeys(shards[message.shard].holders, message.count))
+        held = _held_by_rank(exchange.messages(output.number), shards)
         fitting = [(-n, loads[r], r) for r, n in held.items() if loads[r] + output.bytes <= limit]
         owner = (
             min(fitting)[2] if fitting else min(range(ranks), key=lambda r: (loads[r], -held[r]))

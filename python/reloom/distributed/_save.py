@@ -1,23 +1,30 @@
 """Writes one folder from all ranks."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
+
+import torch
 
 from reloom import _core
 from reloom._options import StrPath
 from reloom._weights import SaveReport
 from reloom.distributed._round import Round
 from reloom.distributed._staging import Staging
-from reloom.distributed._transfer import Transfer
+from reloom.distributed._transfer import Filled
 
 
 def save(
-    shared: _core.SharedSave, destination: StrPath, transfer: Transfer, current: Round
+    shared: _core.SharedSave,
+    destination: StrPath,
+    buckets: Iterable[Filled],
+    device: torch.device,
+    current: Round,
 ) -> SaveReport:
     leads = current.rank == 0
     folder = current.gather(os.path.abspath(shared.begin(destination)) if leads else None)[0]
-    staging = Staging(transfer.device)
-    for bucket in transfer.buckets():
+    staging = Staging(device)
+    for bucket in buckets:
         while bucket:
             output, tensor = bucket.pop(0)
             shared.write(folder, output.number, staging.bytes_of(tensor))

@@ -30,7 +30,7 @@ class PlacedShard:
     label: str
     core: _core.Shard
     holders: list[int] = field(default_factory=list)
-    """More than one under data parallelism. The first sends."""
+    """More than one under data parallelism. They take turns to send."""
 
 
 class Shards:
@@ -111,6 +111,11 @@ def glimpse(held: Held) -> bytes:
     """Enough of the values to show a step."""
     tensors = [tensor for each in held.values() for tensor in each]
     return sample(tensors[:: len(tensors) // _GLIMPSED_TENSORS + 1])
+
+
+def require_unstepped(held: Held, before: bytes) -> None:
+    if glimpse(held) != before:
+        raise Error("the model changed during the export, so its tensors are of two steps")
 
 
 def _key(value: Any) -> str:

@@ -1,6 +1,6 @@
 """The host memory through which tensors pass between files and a GPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -25,6 +25,20 @@ class Staging:
         """Of a contiguous tensor. They last until the next call."""
         data = _as_bytes(tensor)
         return data if _kernels.on_host(data.device) else self._take(len(data)).copy_(data)
+
+    def in_groups(self, tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+        """The bytes of contiguous tensors, as many at once as fit. They last until the next."""
+        group: list[torch.Tensor] = []
+        self.finish()
+        for tensor in tensors:
+            is_staged = not _kernels.on_host(tensor.device)
+            if group and is_staged and self._used + tensor.nbytes > len(self._pinned):
+                yield group
+                group = []
+                self.finish()
+            group.append(self.bytes_of(tensor))
+        if group:
+            yield group
 
     def fill(self, tensor: torch.Tensor, read: Callable[[torch.Tensor], object]) -> None:
         """`read` writes the bytes. They may be on their way until `finish`."""

@@ -1,8 +1,9 @@
 """Follows a route. If the wire allows, the next bucket fills while the consumer has this one."""
 
 import contextlib
+import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cache
@@ -19,13 +20,13 @@ from reloom.distributed._wire import Wait, Wire
 Filled = list[tuple[Output, torch.Tensor]]
 
 # Messages that need no staging cost little while they wait, but not nothing.
-_POSTED_MESSAGES = 256
+POSTED_MESSAGES = 256
 
 
 @dataclass
 class _Posted:
     message: Send | Receive
-    waits: list[Wait]
+    wait: Wait
     data: torch.Tensor
     stage: torch.Tensor | None
 
@@ -50,14 +51,16 @@ class Transfer:
         self._filled: Filled = []
         self._awaited: list[int] = []
 
-    def buckets(self) -> Iterator[Filled]:
-        """Yields one list for each of the route's buckets, and keeps no tensor of it."""
-        buckets, ahead = self._route.buckets, None
-        for bucket, following in zip(buckets, [*buckets[1:], None], strict=True):
-            filled = [self._finish(ahead or self._start(bucket))]
+    def buckets(self, ahead: bool = True) -> Iterator[Filled]:
+        """Yields one list for each of the route's buckets, and keeps no tensor of it. Without
+        `ahead`, the wire is the consumer's while it has one."""
+        started = None
+        for bucket, following in itertools.pairwise([*self._route.buckets, None]):
+            assert bucket is not None
+            filled = [self._finish(started or self._start(bucket))]
             fits = following is not None and bucket.bytes + following.bytes <= self._route.room
-            early = fits and not self._wire.exclusive
-            ahead = self._start(following) if following is not None and early else None
+            early = ahead and fits and not self._wire.exclusive
+            started = self._start(following) if following is not None and early else None
             yield filled.pop()
 
     def _start(self, bucket: Bucket) -> Future[None]:
@@ -80,7 +83,7 @@ class Transfer:
             torch.cuda.set_stream(self._stream)
         for output in bucket.outputs:
             target = _kernels.allocate(output.count, output.dtype, self.device)
-            self._targets[output.number] = target
+            self._targets[output.number] = target.zero_() if output.padded else target
         # Local copies are made while messages are on their way.
         local: deque[tuple[Output, Gather]] = deque()
         if _kernels.on_host(self.device):
@@ -88,7 +91,7 @@ class Transfer:
         else:
             self._copy_batch(bucket)
         for message in bucket.messages:
-            while not self._stages or len(self._posted) >= _POSTED_MESSAGES:
+            while not self._stages or len(self._posted) >= POSTED_MESSAGES:
                 if local:
                     self._copy_local(*local.popleft())
                 self._complete(self._posted.popleft())
@@ -97,6 +100,8 @@ class Transfer:
             self._copy_local(*local.popleft())
         while self._posted:
             self._complete(self._posted.popleft())
+        self._awaited = []
+        broadcast_all(bucket.broadcasts, self._targets, self._wire, self._round)
         if self._stream is not None:
             self._stream.synchronize()
         self._filled = [(o, self._targets.pop(o.number).view(o.shape)) for o in bucket.outputs]
@@ -136,32 +141,42 @@ class Transfer:
             data = stage[:size].view(message.output.dtype)
             if isinstance(message, Send):
                 self._gather(message.pack, data)
-        with self._in_contact(message):
-            if isinstance(message, Send):
-                waits = self._wire.send(data.view(torch.uint8), message.peers)
-            else:
-                waits = self._wire.receive(data.view(torch.uint8), message.peer)
-        self._posted.append(_Posted(message, waits, data, stage))
+        post = self._wire.send if isinstance(message, Send) else self._wire.receive
+        with self._in_contact([message.peer], message.output):
+            wait = post(data.view(torch.uint8), message.peer)
+        self._posted.append(_Posted(message, wait, data, stage))
 
     def _complete(self, posted: _Posted) -> None:
         message = posted.message
-        with self._in_contact(message):
-            for wait in posted.waits:
-                wait()
+        with self._in_contact([message.peer], message.output):
+            posted.wait()
         if posted.stage is not None:
             if isinstance(message, Receive):
                 _kernels.copy(message.unpack, [posted.data], self._targets[message.output.number])
             self._stages.append(posted.stage)
         self._round.advance()
 
-    @contextlib.contextmanager
-    def _in_contact(self, message: Send | Receive) -> Iterator[None]:
-        self._awaited = message.peers if isinstance(message, Send) else [message.peer]
-        try:
-            yield
-        except RuntimeError as error:
-            peers = " or ".join(map(str, self._awaited))
-            raise Error(
-                f"it lost contact with rank {peers} during {message.output.name}; that rank has "
-                "probably died"
-            ) from error
+    def _in_contact(
+        self, peers: list[int], output: Output
+    ) -> contextlib.AbstractContextManager[None]:
+        self._awaited = peers
+        return self._wire.in_contact(peers, output.name)
+
+
+def broadcast_all(
+    roots: Sequence[tuple[Output, int]],
+    targets: Mapping[int, torch.Tensor],
+    wire: Wire,
+    current: Round,
+) -> None:
+    """In place. `targets` are flat, and go by their outputs' numbers."""
+    for first in range(0, len(roots), POSTED_MESSAGES):
+        waits = []
+        for output, root in roots[first : first + POSTED_MESSAGES]:
+            with wire.in_contact([], output.name):
+                data = targets[output.number].view(torch.uint8)
+                waits.append((output, wire.broadcast(data, root)))
+        for output, wait in waits:
+            with wire.in_contact([], output.name):
+                wait()
+            current.advance()

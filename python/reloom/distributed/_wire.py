@@ -1,7 +1,7 @@
-"""Point-to-point messages between ranks. Those between two ranks are matched in order."""
+"""Messages between ranks. Those between two ranks are matched in order, and so are broadcasts."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent import futures
 from datetime import timedelta
 from functools import partial
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from reloom._error import Error
 from reloom.distributed._round import in_background
 
 Wait = Callable[[], object]
@@ -26,15 +27,32 @@ class Wire:
     exclusive = False
     """Whether a message in flight can deadlock with the caller's collectives."""
 
-    def send(self, data: torch.Tensor, peers: list[int]) -> list[Wait]:
+    def send(self, data: torch.Tensor, peer: int) -> Wait:
         raise NotImplementedError
 
-    def receive(self, data: torch.Tensor, peer: int) -> list[Wait]:
+    def receive(self, data: torch.Tensor, peer: int) -> Wait:
         raise NotImplementedError
+
+    def broadcast(self, data: torch.Tensor, root: int) -> Wait:
+        return lambda: None
 
     def close(self) -> None:
         """Wakes any thread that waits for a message."""
         self.closed = True
+
+    @contextlib.contextmanager
+    def in_contact(self, peers: list[int], during: str) -> Iterator[None]:
+        """Explains a broken connection. A broadcast has no `peers`."""
+        try:
+            yield
+        except RuntimeError as error:
+            who = " or ".join(f"rank {peer}" for peer in peers or self._lost()) or "another rank"
+            raise Error(
+                f"it lost contact with {who} during {during}; that rank has probably died"
+            ) from error
+
+    def _lost(self) -> list[int]:
+        return []
 
 
 class GlooWire(Wire):
@@ -42,11 +60,14 @@ class GlooWire(Wire):
         self._group = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
         self._peers = [peer for peer in range(size) if peer != rank]
 
-    def send(self, data: torch.Tensor, peers: list[int]) -> list[Wait]:
-        return [partial(self._group.send([data], peer, 0).wait, NEVER) for peer in peers]
+    def send(self, data: torch.Tensor, peer: int) -> Wait:
+        return partial(self._group.send([data], peer, 0).wait, NEVER)
 
-    def receive(self, data: torch.Tensor, peer: int) -> list[Wait]:
-        return [partial(self._group.recv([data], peer, 0).wait, NEVER)]
+    def receive(self, data: torch.Tensor, peer: int) -> Wait:
+        return partial(self._group.recv([data], peer, 0).wait, NEVER)
+
+    def broadcast(self, data: torch.Tensor, root: int) -> Wait:
+        return partial(self._group.broadcast([data], _broadcast_from(root)).wait, NEVER)
 
     def close(self) -> None:
         super().close()
@@ -54,6 +75,15 @@ class GlooWire(Wire):
         for peer in self._peers:
             with contextlib.suppress(RuntimeError):
                 self._group.recv([torch.empty(1)], peer, 1).wait(timedelta(milliseconds=1))
+
+    def _lost(self) -> list[int]:
+        lost = []
+        for peer in self._peers:
+            try:
+                self._group.recv([torch.empty(1)], peer, 2)  # Refused on a broken connection.
+            except RuntimeError:
+                lost.append(peer)
+        return lost[:8]
 
 
 class BatchedWire(Wire):
@@ -67,23 +97,32 @@ class BatchedWire(Wire):
         # All ranks must take part in a communicator's first operation.
         group.allreduce([torch.zeros(1, device=device)]).wait(NEVER)
 
-    def send(self, data: torch.Tensor, peers: list[int]) -> list[Wait]:
-        return self._post(self._group.send, data, peers)
+    def send(self, data: torch.Tensor, peer: int) -> Wait:
+        return self._post(self._group.send, data, peer)
 
-    def receive(self, data: torch.Tensor, peer: int) -> list[Wait]:
-        return self._post(self._group.recv, data, [peer])
+    def receive(self, data: torch.Tensor, peer: int) -> Wait:
+        return self._post(self._group.recv, data, peer)
+
+    def broadcast(self, data: torch.Tensor, root: int) -> Wait:
+        return partial(self._group.broadcast([data], _broadcast_from(root)).wait, NEVER)
 
     def close(self) -> None:
         super().close()
         # An abort waits for a thread that is still connecting to a dead peer.
         futures.wait([in_background(self._group.abort)], _ABORT_S)
 
-    def _post(self, operation: Any, data: torch.Tensor, peers: list[int]) -> list[Wait]:
+    def _post(self, operation: Any, data: torch.Tensor, peer: int) -> Wait:
         """As `batch_isend_irecv` does, which takes only groups in torch's registry."""
         batches = self._group._get_backend(self._device).supports_coalescing
         if batches:
             self._group._start_coalescing(self._device)
-        works = [operation([data], peer, 0) for peer in peers]
+        work = operation([data], peer, 0)
         if batches:
-            works = [self._group._end_coalescing(self._device)]
-        return [partial(work.wait, NEVER) for work in works]
+            work = self._group._end_coalescing(self._device)
+        return partial(work.wait, NEVER)
+
+
+def _broadcast_from(root: int) -> Any:
+    options = dist.BroadcastOptions()
+    options.rootRank, options.timeout = root, NEVER
+    return options

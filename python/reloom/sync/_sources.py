@@ -9,6 +9,7 @@ import torch
 from reloom import _core, _options
 from reloom._core import Offer
 from reloom._error import Error
+from reloom._form import Form
 from reloom._ranks import bytes_of
 from reloom._weights import Weights
 from reloom.sync._calls import start
@@ -138,7 +139,7 @@ class Live:
             raise Error("quantized blocks cannot be transposed")
         order = None if self._quant else down_proj
         buckets: Buckets = self._model._buckets(
-            layout, self._dtype, order, size, 0, held_in=held_in
+            Form(layout, self._dtype, down_proj=order), size, 0, held_in
         )
         return _encoded(buckets, self.offer().packed_tensors()) if self._quant else buckets
 

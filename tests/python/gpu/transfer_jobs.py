@@ -9,25 +9,11 @@ import torch
 import torch.distributed as dist
 
 import reloom
-from judges.plain_jobs import BUCKET, PARALLEL, error_of
+from judges.plain_jobs import BUCKET, PARALLEL, error_of, take_the_path_of_a_gpu
 from judges.plain_ranks import random_state
-from reloom.distributed import LiveModel, _batches, _kernels, _team, _wire
+from reloom.distributed import LiveModel, _wire
 
 EXPERT = "decoder.layers.1.mlp.experts.linear_fc2.weight1"
-
-
-def _take_the_path_of_a_gpu():
-    """As far as gloo can."""
-
-    def wire(store, rank, size, _):
-        group, device = dist.ProcessGroup(store, rank, size), torch.device("cpu")
-        kind = dist.ProcessGroup.BackendType.GLOO
-        group._register_backend(device, kind, dist.ProcessGroupGloo(store, rank, size))
-        return _wire.BatchedWire(group, device)
-
-    _team.GlooWire = wire
-    _kernels.on_host = lambda _: False
-    _batches._passes = lambda *_: False
 
 
 def _sum_of_ones(device, group=None):
@@ -38,14 +24,17 @@ def _sum_of_ones(device, group=None):
 
 def _export_between_collectives(live, pair, device):
     """Gives the tensors, and for each how many messages were in flight while it was ours."""
-    post, unfinished, seen = _wire.BatchedWire._post, set(), []
+    unfinished, seen = set(), []
 
-    def watched(*arguments):
-        waits = post(*arguments)
-        unfinished.update(waits)
-        return [lambda wait=wait: (wait(), unfinished.remove(wait)) for wait in waits]
+    def watched(post):
+        def posting(*arguments):
+            unfinished.add(wait := post(*arguments))
+            return lambda: (wait(), unfinished.remove(wait))
 
-    with mock.patch.object(_wire.BatchedWire, "_post", watched):
+        return posting
+
+    posts = {name: watched(getattr(_wire.BatchedWire, name)) for name in ("_post", "broadcast")}
+    with mock.patch.multiple(_wire.BatchedWire, **posts):
         tensors = {}
         for name, tensor in live.tensors(bucket_size=BUCKET, dst=None):
             assert tensor.device.type == device and _sum_of_ones(device, pair) == 2
@@ -68,7 +57,7 @@ def _unfit_values(live, state, rank, out):
 def run(rank, device, config, out):
     """Ranks 0 and 1 hold the model, and at the end rank 1 is killed."""
     if device == "cpu":
-        _take_the_path_of_a_gpu()
+        take_the_path_of_a_gpu()
     pair, found = dist.new_group([0, 1]), {}
     if rank < 2:
         state = {n: t.to(device) for n, t in random_state(config, PARALLEL, rank, 2).items()}

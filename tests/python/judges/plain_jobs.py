@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 import reloom
 from judges.plain_ranks import random_state
-from reloom.distributed import LiveModel, _kernels, _wire
+from reloom._form import Form
+from reloom.distributed import LiveModel, _batches, _kernels, _team, _wire
 
 BUCKET = 200_000
 TIMEOUT_S = 3
@@ -33,14 +34,28 @@ def error_of(call):
     return None
 
 
+def take_the_path_of_a_gpu():
+    """As far as gloo can."""
+
+    def wire(store, rank, size, _):
+        group, device = dist.ProcessGroup(store, rank, size), torch.device("cpu")
+        kind = dist.ProcessGroup.BackendType.GLOO
+        group._register_backend(device, kind, dist.ProcessGroupGloo(store, rank, size))
+        return _wire.BatchedWire(group, device)
+
+    _team.GlooWire = wire
+    _kernels.on_host = lambda _: False
+    _batches._passes = lambda *_: False
+
+
 def measure(rank, config):
     _, live = _live(rank, config)
     sent, alive, peaks = [], {}, [0]
     send, allocate = _wire.GlooWire.send, _kernels.allocate
 
-    def counted_send(wire, data, peers):
-        sent.append(data.nbytes * len(peers))
-        return send(wire, data, peers)
+    def counted_send(wire, data, peer):
+        sent.append(data.nbytes)
+        return send(wire, data, peer)
 
     def counted_allocate(*args):
         tensor = allocate(*args)
@@ -102,7 +117,7 @@ def mishaps(rank, config, folder):
 
     def consumer_raises():
         with live._together():
-            for _ in live._buckets("hf", None, None, BUCKET, 0):
+            for _ in live._buckets(Form("hf"), BUCKET, 0):
                 raise ValueError("HTTP 400")
 
     def consumer_raises_last():
@@ -120,7 +135,7 @@ def mishaps(rank, config, folder):
 
     def consumer_takes_no_more_than_there_is():
         kept.append(export())
-        list(zip(live._headers("hf", None, None), kept[-1], strict=False))
+        list(zip(live._plans.exchange(Form("hf"), BUCKET).tensors(), kept[-1], strict=False))
 
     def stall():
         for number, _ in enumerate(export(dst=1)):
