@@ -4,12 +4,14 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <functional>
 #include <optional>
 #include <utility>
 
 #include "base/crc32.h"
 #include "base/error.h"
 #include "codecs/deltas.h"
+#include "live/delivery_boxes.h"
 
 namespace reloom {
 namespace {
@@ -101,7 +103,7 @@ std::byte* put_parcel(std::byte* to, const OutgoingParcel& parcel, PackedBundle&
     bundle.compared += volume(box.shape);
     bundle.changed += delta ? delta->changed : count_changes(parcel.before, bytes, width);
   }
-  if (!delta) std::ranges::copy(bytes, payload);
+  if (!delta) std::memcpy(payload, bytes.data(), bytes.size());
   const size_t size = delta ? static_cast<size_t>(delta->size) : bytes.size();
   put(to, ParcelHead{.tensor = tensor,
                      .rank = static_cast<std::uint16_t>(box.shape.size()),
@@ -111,48 +113,11 @@ std::byte* put_parcel(std::byte* to, const OutgoingParcel& parcel, PackedBundle&
   return payload + size;
 }
 
-// `inner` as seen from the origin of `outer`, if it lies within it.
-std::optional<Box> within(const Box& inner, const Box& outer) {
-  if (inner.origin.size() != outer.origin.size()) return std::nullopt;
-  Box moved = inner;
-  for (size_t axis = 0; axis < inner.origin.size(); ++axis) {
-    if (inner.origin[axis] < outer.origin[axis]) return std::nullopt;
-    moved.origin[axis] -= outer.origin[axis];
-  }
-  return moved.lies_in(outer.shape) ? std::optional(moved) : std::nullopt;
+bool lies_within(const Box& inner, const Box& outer) {
+  // In this order, so that a stranger's origin cannot overflow.
+  return std::ranges::equal(inner.origin, outer.origin, std::greater_equal()) &&
+         relative_to(inner, outer).lies_in(outer.shape);
 }
-
-// The stretches of a row-major buffer that a box covers, in order and in elements.
-class Runs {
- public:
-  Runs(const Box& box, const Dims& outer)
-      : box_(box), strides_(row_major_strides(outer)), axes_(outer.size()) {
-    while (axes_ > 0) {
-      --axes_;
-      length_ *= box.shape[axes_];
-      if (box.shape[axes_] != outer[axes_]) break;
-    }
-  }
-
-  [[nodiscard]] int64_t length() const { return length_; }
-  [[nodiscard]] int64_t count() const { return volume(box_.shape) / length_; }
-  [[nodiscard]] int64_t start(int64_t run) const {
-    int64_t offset = 0;
-    for (size_t axis = strides_.size(); axis-- > 0;) {
-      offset += box_.origin[axis] * strides_[axis];
-      if (axis >= axes_) continue;
-      offset += run % box_.shape[axis] * strides_[axis];
-      run /= box_.shape[axis];
-    }
-    return offset;
-  }
-
- private:
-  Box box_;
-  Dims strides_;
-  size_t axes_;  // The leading ones, along which runs follow each other.
-  int64_t length_ = 1;
-};
 
 }  // namespace
 
@@ -220,7 +185,7 @@ void Assembly::take(std::span<const std::byte> bundle) {
 Assembly::Slot& Assembly::slot_for(std::uint32_t tensor, const Box& box) {
   if (const auto found = slots_.find(tensor); found != slots_.end()) {
     for (Slot& slot : found->second) {
-      if (within(box, slot.held.box)) return slot;
+      if (lies_within(box, slot.held.box)) return slot;
     }
   }
   fail("a parcel of {} at {} of tensor {} is not due in this step", to_string(box.shape),
@@ -229,27 +194,31 @@ Assembly::Slot& Assembly::slot_for(std::uint32_t tensor, const Box& box) {
 
 void Assembly::place(const Slot& slot, const Box& box, bool is_delta,
                      std::span<const std::byte> payload) {
-  Box moved = box;
-  for (size_t axis = 0; axis < box.origin.size(); ++axis) {
-    moved.origin[axis] -= slot.held.box.origin[axis];
-  }
-  const Runs runs(moved, slot.held.box.shape);
-  const auto count = static_cast<size_t>(runs.count());
-  const auto size = static_cast<size_t>(runs.length() * slot.width);
-  const auto run = [&](size_t number) {
-    return slot.held.bytes.data() + runs.start(static_cast<int64_t>(number)) * slot.width;
+  const auto each_run = [&](const auto& action) {
+    for_each_run(relative_to(box, slot.held.box), slot.held.box.shape,
+                 [&](int64_t held, int64_t own, int64_t length) {
+                   action(slot.held.bytes.subspan(static_cast<size_t>(held * slot.width),
+                                                  static_cast<size_t>(length * slot.width)),
+                          static_cast<size_t>(own * slot.width));
+                 });
   };
-  if (is_delta && count == 1) {
-    apply_delta(payload, slot.width, {run(0), size});
-    return;
-  }
   if (is_delta) {
-    const std::span packed(scratch_.reserve(static_cast<int64_t>(count * size)), count * size);
-    for (size_t n = 0; n < count; ++n) std::memcpy(&packed[n * size], run(n), size);
-    if (apply_delta(payload, slot.width, packed) == 0) return;
-    payload = packed;
+    const auto size = static_cast<size_t>(volume(box.shape) * slot.width);
+    std::span<std::byte> values;
+    bool in_place = false;
+    each_run([&](std::span<std::byte> run, size_t offset) {
+      in_place = run.size() == size;
+      if (offset == 0) {
+        values = in_place ? run : std::span(scratch_.reserve(static_cast<int64_t>(size)), size);
+      }
+      if (!in_place) std::memcpy(&values[offset], run.data(), run.size());
+    });
+    if (apply_delta(payload, slot.width, values) == 0 || in_place) return;
+    payload = values;
   }
-  for (size_t n = 0; n < count; ++n) std::memcpy(run(n), &payload[n * size], size);
+  each_run([&](std::span<std::byte> run, size_t offset) {
+    std::memcpy(run.data(), &payload[offset], run.size());
+  });
 }
 
 }  // namespace reloom
