@@ -55,7 +55,7 @@ TEST(TorchSearch, EndsOnCyclesAndOnSharedLists) {
 TEST(TorchSearch, RefusesWhatIsPastItsLimits) {
   std::string wrapped = "N";
   for (int depth = 0; depth < 9; ++depth) {
-    wrapped = "ctorch._utils\n_rebuild_parameter\n" + wrapped + "\x85R";
+    wrapped.insert(0, "ctorch._utils\n_rebuild_parameter\n").append("\x85R");
   }
   EXPECT_THAT(refusal("\x80\x02}U\x03x.y" + wrapped + "s."), testing::HasSubstr("8 wrappers"));
   const std::string long_name = std::string("X\x01\x04\0\0x.", 7) + std::string(1023, 'y');

@@ -159,9 +159,9 @@ TEST_P(Integers, TheSearchNeverLosesAndMostlyWins) {
 TEST_P(Integers, ValuesFromQuantizationAwareTrainingAreFoundAgain) {
   const IntegerRule rule{4, true, 32};
   for (const auto& [low, high] : {std::pair{-7, 5}, {-7, 7}, {-2, 7}}) {
-    std::vector<float> values;
+    std::vector<float> values(32);
     for (int at = 0; at < 32; ++at) {
-      values.push_back(static_cast<float>(low + at % (high - low + 1)) * 0x1.7ap-9F);
+      values[at] = static_cast<float>(low + at % (high - low + 1)) * 0x1.7ap-9F;
     }
     EXPECT_EQ(errors_of(values, rule, {rule, DType::kBF16, false, true})[0], 0) << low << high;
   }
