@@ -11,7 +11,7 @@
 namespace reloom::fuzz {
 
 void run(const std::string& input) {
-  const BlobPtr blob = archive_around(input);
+  BlobPtr blob = archive_around(input);
   tolerate([&] { require_in_bounds(read_torch_rank(blob, 0)); });
   tolerate([&] { require_in_bounds(read_torch_ranks(2, [&](int64_t /*rank*/) { return blob; })); });
   tolerate([&] { require_in_bounds(find_state_dict(blob).tensors); });
