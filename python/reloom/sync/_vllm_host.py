@@ -1,4 +1,4 @@
-"""A worker of vLLM's, driven through its layerwise reload."""
+"""A worker of vLLM's, driven through its own reload."""
 
 import contextlib
 import functools
@@ -8,12 +8,15 @@ from typing import Any
 
 import torch
 from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.reload import layerwise, meta
 
 from reloom.sync import _vllm_mends, _vllm_readings
 from reloom.sync._direct.host import Host, Reading, Watch
 from reloom.sync._direct.tracing import Tensors
 
+# Later releases choose between the layerwise reload and one in place.
+_HAS_MODES = hasattr(reload, "start_reload")
 _UPRIGHT = re.compile(r"\.((q|k|v|o|gate|up|down)_proj|w[123])\.weight$")
 _GPT_OSS_EXPERTS = re.compile(r"\.experts\.(gate_up|down)_proj$")
 
@@ -51,7 +54,7 @@ class VLLMHost(Host):
         return None if tensor is None else tensor.detach()
 
     def reading(self, name: str) -> Reading | None:
-        return _vllm_readings.reading(self, name, self._heads, self._worker)
+        return _vllm_readings.reading(self, name, self._heads, self._worker.device.type == "cpu")
 
     def transposes(self, name: str) -> bool | None:
         family = self._worker.model_config.hf_config.model_type
@@ -64,15 +67,19 @@ class VLLMHost(Host):
         _vllm_mends.prepare_reload(self._worker)
         self._watch(watch)
         with self._as_at_launch():
-            layerwise.initialize_layerwise_reload(self.model)
+            (reload.start_reload if _HAS_MODES else reload.initialize_layerwise_reload)(self.model)
 
     def end_reload(self) -> None:
+        worker, runner = self._worker, self._worker.model_runner
         with self._as_at_launch():
             with self._unwatch:
-                layerwise.finalize_layerwise_reload(self.model, self._worker.model_config)
-            _vllm_mends.finish_reload(self._worker)
-        runner = self._worker.model_runner
-        runner.reset_lora_state()
+                if _HAS_MODES:
+                    reload.finish_reload(self.model, worker.model_config, worker.device)
+                else:
+                    reload.finalize_layerwise_reload(self.model, worker.model_config)
+            _vllm_mends.finish_reload(worker)
+        # What vLLM does after a reload of its own, under its later name or its earlier one.
+        (getattr(runner, "on_target_weights_replaced", None) or runner.reset_lora_state)()
         runner.reset_encoder_cache()
         runner.reset_mm_cache()
 

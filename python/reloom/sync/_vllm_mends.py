@@ -21,6 +21,7 @@ from reloom._error import Error
 Tensors = Iterable[tuple[str, torch.Tensor]]
 
 _EXPERTS = re.compile(r"(.+\.mlp\.experts)\.((?:gate_up|down)_proj(?:_bias)?)")
+_ONE_EXPERT = re.compile(r"^\d+\.\w+\.(?!base_layer\.)")
 _SINKS = re.compile(r"layers\.(\d+)\.\w*attn\.(?:sinks|attention_sink_bias|attn_sink)$")
 
 
@@ -30,6 +31,10 @@ def mend_loader(worker: Any) -> None:
         ranks = worker.parallel_config.tensor_parallel_size
         packed = worker.model_config.quantization is not None
         model.load_weights = _WholeLoader(model, worker.rank % ranks, ranks, packed)
+    for layer in model.modules():
+        adapted = getattr(layer, "lora_base_layer_prefix", "") and hasattr(layer, "weight_loader")
+        if adapted and not isinstance(layer.load_weights, _AdaptedExpertsLoader):
+            layer.load_weights = _AdaptedExpertsLoader(layer)
     for owner in _stream_summers(model):
         if not isinstance(owner.finalize_mhc_broadcast_weights, _SumOnceLoaded):
             owner.finalize_mhc_broadcast_weights = _SumOnceLoaded(owner)
@@ -104,6 +109,16 @@ class _SumOnceLoaded:
         mixers = (each for name, each in self._owner.named_parameters() if "hc_attn_fn" in name)
         if not any(mixer.is_meta for mixer in mixers):
             self._sum()
+
+
+class _AdaptedExpertsLoader:
+    """With LoRA enabled, vLLM drops the experts unless they have PEFT's names."""
+
+    def __init__(self, layer: Any) -> None:
+        self._load, self._renamed = layer.load_weights, rf"\g<0>{layer.lora_base_layer_prefix}"
+
+    def __call__(self, weights: Tensors) -> Any:
+        return self._load((_ONE_EXPERT.sub(self._renamed, name), each) for name, each in weights)
 
 
 class _ExpertPacker:

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from vllm import _custom_ops
-from vllm.model_executor.model_loader.reload import layerwise
+from vllm.model_executor.model_loader.reload import layerwise, meta
 
+from reloom._error import Error
 from reloom.sync._direct.host import Host, Reader, Reading
 from reloom.sync._vllm_mends import linear_kernel
 
@@ -30,28 +31,35 @@ def heads_of(model: torch.nn.Module) -> list[str]:
     return heads or [name for name, kind in kinds.items() if kind == "VocabParallelEmbedding"]
 
 
-def reading(host: Host, name: str, heads: list[str], worker: Any) -> Reading | None:
+def reading(host: Host, name: str, heads: list[str], on_cpu: bool) -> Reading | None:
     prefix, _, key = name.rpartition(".")
     layer = host.model.get_submodule(prefix)
-    method, on_cpu = getattr(layer, "quant_method", None), worker.device.type == "cpu"
+    method = getattr(layer, "quant_method", None)
     as_is = functools.partial(host.required, name)
-    if method is None:
+    if getattr(
+        getattr(layer, key, None), "fill_on_reload", False
+    ):  # It is cleared before it is read.
+        return None
+    if method is None or key in meta.SKIP_LOAD_TENSORS:
         return Reading(as_is)
     if type(method).__name__ in _PLAIN:
         return _plain_on_cpu(host, prefix, heads) if on_cpu and key == "weight" else Reading(as_is)
-    if type(method).__name__ == "UnquantizedFusedMoEMethod":
+    inner = getattr(method, "old_quant_method", method)  # LoRA wraps the experts' method.
+    if type(inner).__name__ == "UnquantizedFusedMoEMethod":
         if on_cpu:
             return _experts_on_cpu(layer, key, as_is)
-        return Reading(as_is) if method.unquantized_backend.name in _PLAIN_EXPERTS else None
+        if inner.unquantized_backend.name in _PLAIN_EXPERTS:
+            return Reading(as_is)
+    if inner is not method and "process_weights_after_loading" not in vars(type(method)):
+        raise Error(f"vLLM would not repack {name} for its kernels; launch it without LoRA")
     kernel = linear_kernel(layer)
     if not on_cpu or kernel is None or not _has_row_scales(layer):
         return None
     if type(kernel).__name__ == "ChannelWiseTorchFP8ScaledMMLinearKernel":
         weight = Reading(lambda: as_is().t())
-    elif hasattr(kernel, "dnnl_handler") and _is_probed_exactly(kernel, worker.model_config.dtype):
+    elif hasattr(kernel, "dnnl_handler") and _scales_each_token(kernel.config):
         scales = functools.partial(host.required, f"{prefix}.weight_scale")
-        product = functools.partial(_int8_product, kernel, scales, worker.model_config.dtype)
-        weight = Reading(None, [product])
+        weight = Reading(None, [functools.partial(_int8_product, kernel, scales)])
     else:
         return None
     return {"weight": weight, "weight_scale": Reading(as_is), "bias": Reading(as_is)}.get(key)
@@ -90,20 +98,21 @@ def _plain_product(layer: Any, like: torch.Tensor) -> torch.Tensor:
     return _product(lambda rows: layer.cpu_linear(rows, None, None), like.shape, like.dtype)
 
 
-def _is_probed_exactly(kernel: Any, dtype: torch.dtype) -> bool:
-    config = kernel.config
-    return config.input_symmetric and not config.is_static_input_scheme and dtype != torch.float16
+def _scales_each_token(config: Any) -> bool:
+    """Only then does the kernel write f32."""
+    return bool(config.input_symmetric and not config.is_static_input_scheme)
 
 
-def _int8_product(kernel: Any, scales: Reader, dtype: torch.dtype) -> torch.Tensor:
-    """The kernel gives each code times its scale, in at least 8 bits, of which a code needs 7."""
+def _int8_product(kernel: Any, scales: Reader) -> torch.Tensor:
+    """The kernel gives each code times its scale. Without VNNI, an input of 1 makes it saturate at
+    two codes of -128, and one of -1 does not."""
     handler = kernel.dnnl_handler
 
     def multiply(rows: torch.Tensor) -> torch.Tensor:
-        out = torch.empty(len(rows), handler.n, dtype=dtype)
+        out = torch.empty(len(rows), handler.n, dtype=torch.float32)
         ones = torch.ones(len(rows), 1, dtype=torch.float32)
-        _custom_ops.onednn_scaled_mm(handler, rows, out, ones, None, None, None)
-        return (out.float() / scales().view(-1)).nan_to_num(0, 0, 0).round()
+        _custom_ops.onednn_scaled_mm(handler, -rows, out, ones, None, None, None)
+        return (-out / scales().view(-1)).nan_to_num(0, 0, 0).round()
 
     return _product(multiply, (handler.n, handler.k), torch.int8)
 

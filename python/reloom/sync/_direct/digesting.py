@@ -1,7 +1,7 @@
 """Digests of strided views, taken on the device that holds them."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -16,30 +16,43 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 # A window of a tensor, the first index of its elements, and the index's step along each run.
 Indexed = tuple[Window, int, Sequence[int]]
+_Run = Callable[[torch.Tensor], list[int]]
 
 
-def digests(tensor: torch.Tensor, windows: Sequence[Indexed]) -> list[int]:
-    """Fingerprint version 1's sum over each window."""
-    on_host = _kernels.on_host(tensor.device)
-    if not _kernels.is_weight(tensor):
-        tensor = tensor.view(_INTEGERS[tensor.element_size()])
-        if tensor.element_size() > 2:
-            tensor, on_host = tensor.cpu(), True
-    sides = zip(tensor.shape, tensor.stride(), strict=True)
-    flat = tensor.as_strided([1 + sum((size - 1) * step for size, step in sides)], [1])
-    moves = [move for n, each in enumerate(windows) for move in _moves(n, tensor.stride(), *each)]
-    if on_host:
-        parts = [_core.ShardPart(m.source_start, m.target_start, m.rows, m.columns) for m in moves]
-        found = _kernels.digests(parts, flat)
-    elif _kernels.is_weight(tensor):
-        numbered = [move._replace(target=n) for n, move in enumerate(moves)]
-        found = _batches.Digests(numbered).run([flat])
-    else:
-        found = [_digest_bytes(move, flat) for move in moves]
-    sums = [0] * len(windows)
-    for move, digest in zip(moves, found, strict=True):
-        sums[move.target] = (sums[move.target] + digest) % 2**64
-    return sums
+class Digester:
+    """Fingerprint version 1's sum over each window, planned once for tensors of one kind."""
+
+    def __init__(self, windows: Sequence[Indexed]) -> None:
+        self._windows = windows
+        self._plans: dict[object, tuple[list[Move], _Run]] = {}
+
+    def __call__(self, tensor: torch.Tensor) -> list[int]:
+        on_host, is_weight = _kernels.on_host(tensor.device), _kernels.is_weight(tensor)
+        if not is_weight:
+            tensor = tensor.view(_INTEGERS[tensor.element_size()])
+            if tensor.element_size() > 2:
+                tensor, on_host = tensor.cpu(), True
+        if (kind := (tensor.stride(), on_host, is_weight)) not in self._plans:
+            self._plans[kind] = self._plan(*kind)
+        moves, run = self._plans[kind]
+        sides = zip(tensor.shape, tensor.stride(), strict=True)
+        flat = tensor.as_strided([1 + sum((size - 1) * step for size, step in sides)], [1])
+        sums = [0] * len(self._windows)
+        for move, digest in zip(moves, run(flat), strict=True):
+            sums[move.target] = (sums[move.target] + digest) % 2**64
+        return sums
+
+    def _plan(
+        self, strides: Sequence[int], on_host: bool, is_weight: bool
+    ) -> tuple[list[Move], _Run]:
+        moves = [move for n, each in enumerate(self._windows) for move in _moves(n, strides, *each)]
+        if on_host:
+            parts = [_core.ShardPart(m.source_start, m.target_start, *m.axes) for m in moves]
+            return moves, lambda flat: _kernels.digests(parts, flat)
+        if is_weight:
+            batch = _batches.Digests([move._replace(target=n) for n, move in enumerate(moves)])
+            return moves, lambda flat: batch.run([flat])
+        return moves, lambda flat: [_digest_bytes(move, flat) for move in moves]
 
 
 def digest_whole(tensor: torch.Tensor) -> int:
@@ -47,7 +60,7 @@ def digest_whole(tensor: torch.Tensor) -> int:
         return 0
     runs = tuple(Run(size, dim, 1) for dim, size in enumerate(tensor.shape))
     whole = Window((0,) * tensor.dim(), runs)
-    return digests(tensor, [(whole, 0, Frame.dense(tensor.shape).strides)])[0]
+    return Digester([(whole, 0, Frame.dense(tensor.shape).strides)])(tensor)[0]
 
 
 def seal(tensor: torch.Tensor) -> int:

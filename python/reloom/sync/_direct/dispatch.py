@@ -14,6 +14,7 @@ def is_composite(operator: Any) -> bool:
     )
 
 
+@cache
 def is_view(operator: Any) -> bool:
     return bool(operator.is_view or operator is torch.ops.aten._unsafe_view.default)
 

@@ -1,7 +1,6 @@
 """From a loader's trace to what a worker holds of each served tensor."""
 
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -21,10 +20,12 @@ class Placement:
         for place in trace.places:
             self.places[place.tensor].append(place)
         _require_upright(host, headers, trace.places)
-        _require_reached(host, trace)
+        self.aliases = _aliases(host, trace)
+        """Other names for parameters that the loader fills, as a tied head has."""
+        _require_reached(host, trace, self.aliases)
         self.readings = {name: host.reading(name) for name in trace.writers}
         self.parts = [self._part(tensor) for tensor in range(len(headers))]
-        self.in_parameter: dict[str, list[Place]] = defaultdict(list)
+        self.in_parameter: dict[str, list[Place]] = {name: [] for name in trace.writers}
         for place in (place for places in self.places for place in places):
             self.in_parameter[place.parameter].append(place)
 
@@ -48,15 +49,20 @@ def elements_of(place: Place) -> Window:
     return Window(place.source.start, tuple(sorted(place.source.runs)))
 
 
-def _require_reached(host: Host, trace: Trace) -> None:
+def _aliases(host: Host, trace: Trace) -> set[str]:
+    names = [name for name, _ in host.model.named_parameters(remove_duplicate=False)]
+    lives = {name: host.live(name) for name in {*names, *trace.shapes}}
+    spans = {n: (t.data_ptr(), t.nbytes) for n, t in lives.items() if t is not None and t.numel()}
+    filled = {spans.get(name) for name in trace.writers}
+    return {name for name, span in spans.items() if span in filled} - trace.writers.keys()
+
+
+def _require_reached(host: Host, trace: Trace, aliases: set[str]) -> None:
     """A parameter that no served tensor fills would stay stale under a proof that passes."""
-    lives = {name: host.live(name) for name in trace.shapes}
-    addresses = {n: live.data_ptr() for n, live in lives.items() if live is not None}
-    reached = {addresses.get(name) for name in trace.writers} - {None, 0}
     missed = [
         name
         for name in trace.parameters
-        if not (name in trace.writers or addresses.get(name) in reached or host.may_stay(name))
+        if not (name in trace.writers or name in aliases or host.may_stay(name))
     ]
     if missed:
         more = f", or {len(missed) - 1} more parameters" if len(missed) > 1 else ""

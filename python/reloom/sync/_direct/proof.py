@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 
 import torch
@@ -25,32 +25,36 @@ class Proof:
     def __init__(self, host: Host, placement: Placement) -> None:
         self._host, self._placement = host, placement
         self._zeros: dict[str, list[Window]] = defaultdict(list)
-        filled: Counter[str] = Counter()
         for name, window in placement.trace.zeros:
             self._zeros[name].append(window)
-        for name, places in placement.in_parameter.items():
-            filled[name] = sum(math.prod(place.target.sizes) for place in places)
-        self._filled = {
-            n for n in placement.readings if filled[n] == math.prod(placement.trace.shapes[n])
+        self._digesters = {name: self._digester(name) for name in placement.readings}
+        # Places with one number hold copies of the same elements.
+        numbers: dict[tuple[int, Window], int] = {}
+        self._numbers = {
+            name: [numbers.setdefault((p.tensor, elements_of(p)), len(numbers)) for p in places]
+            for name, places in placement.in_parameter.items()
         }
+        self._tensors = [tensor for tensor, _ in numbers]
         self._prefixes = {module: name for name, module in host.model.named_modules()}
-        self._seals = Seals(host, set(filter(self._is_covered, self._filled)), placement.readings)
+        covered = {*filter(self._is_covered, placement.readings), *placement.aliases}
+        self._seals = Seals(host, covered, placement.readings)
         self._loaded: dict[str, _Found] = {}
         self._arrived: dict[int, int] = {}
         self._copies: dict[str, torch.Tensor] = {}
         self._is_open = False
 
     def digests(self) -> list[int | None]:
-        found: dict[tuple[int, Window], set[int]] = defaultdict(set)
+        found: dict[int, set[int]] = defaultdict(set)
         damaged = self._seals.broken()
         for name in self._placement.readings:
             for digests, cleared in self._examine(name):
-                for place, digest in zip(self._placement.in_parameter[name], digests, strict=True):
-                    found[place.tensor, elements_of(place)].add(digest)
+                for number, digest in zip(self._numbers[name], digests, strict=True):
+                    found[number].add(digest)
                 damaged += [] if cleared else [name]
         sums = [self._arrived.get(tensor, 0) for tensor in range(len(self._placement.parts))]
         spoiled = {tensor for name in damaged for tensor in self._tensors_behind(name)}
-        for (tensor, _), copies in found.items():
+        for number, copies in found.items():
+            tensor = self._tensors[number]
             sums[tensor] += min(copies)
             spoiled |= {tensor} if len(copies) > 1 else set()
         unknown = self._unknown() - spoiled
@@ -126,14 +130,19 @@ class Proof:
                 values = torch.where(flushed, known, values)
             yield self._digest(name, values)
 
+    def _digester(self, name: str) -> digesting.Digester:
+        headers = self._placement.headers
+        return digesting.Digester(
+            [
+                (place.target, *place.source.flat(Frame.dense(headers[place.tensor].shape).strides))
+                for place in self._placement.in_parameter[name]
+            ]
+        )
+
     def _digest(self, name: str, values: torch.Tensor) -> _Found:
-        values, headers = self._shaped(name, values), self._placement.headers
-        windows = [
-            (place.target, *place.source.flat(Frame.dense(headers[place.tensor].shape).strides))
-            for place in self._placement.in_parameter[name]
-        ]
+        values = self._shaped(name, values)
         zeros = (window.view(values).float() for window in self._zeros[name])
-        return digesting.digests(values, windows), not any(each.any() for each in zeros)
+        return self._digesters[name](values), not any(each.any() for each in zeros)
 
     def _shaped(self, name: str, values: torch.Tensor) -> torch.Tensor:
         if tuple(values.shape) != (shape := self._placement.trace.shapes[name]):
@@ -143,7 +152,7 @@ class Proof:
     def _is_covered(self, name: str) -> bool:
         """Whether the digests of its places take in all of its bits."""
         live, reading = self._host.live(name), self._placement.readings[name]
-        size = math.prod(self._placement.trace.shapes[name])
+        size = sum(math.prod(place.target.sizes) for place in self._placement.in_parameter[name])
         return bool(reading and reading.exact and live is not None and live.numel() == size)
 
     def _tensors_behind(self, name: str) -> set[int]:

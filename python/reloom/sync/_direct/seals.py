@@ -41,8 +41,7 @@ class Seals:
     def seal_module(self, prefix: str, module: torch.nn.Module) -> None:
         for name, tensor in _tensors(prefix, vars(module)):
             before = self._attributes.get(name)
-            # Kernels write to their workspaces.
-            if (before is None or before() is not tensor) and "workspace" not in name:
+            if before is None or before() is not tensor:
                 self._others.add(name)
         parameters = dict(_tensors(prefix, module._parameters))
         others = _tensors(prefix, vars(module) | module._buffers)
@@ -63,5 +62,5 @@ class Seals:
 
 def _tensors(prefix: str, table: dict[str, object]) -> Iterator[tuple[str, torch.Tensor]]:
     for key, value in table.items():
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, torch.Tensor) and "workspace" not in key:  # Kernels write to those.
             yield f"{prefix}.{key}" if prefix else key, value
