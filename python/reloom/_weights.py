@@ -131,18 +131,6 @@ class Weights:
         )
         return _read(self._current().tensors(target, resources), resources, wrap)
 
-    def _served_tensors(
-        self, layout: str, dtype: str | None, quant: str | None, down_proj: Any
-    ) -> Iterator[tuple[str, Any]]:
-        """For an engine, which fixes the encoding however little of an update that keeps."""
-        quant = _served_quant(dtype, quant)
-        return self.tensors(layout, dtype=dtype, quant=quant, down_proj=down_proj)
-
-    def _survival(self, layout: str, dtype: str | None, quant: str | None) -> float | None:
-        """The share of the adapter's update that `_served_tensors` keeps, if there is one."""
-        target = _options.target(layout, dtype, _served_quant(dtype, quant), None)
-        return _core.survival(self._core, target, _options.resources(None, None))
-
     def _require_update_in(self, dtype: str, remedy: str, *, packed_experts: bool = False) -> None:
         """Refuses if a model in `dtype` would lose over 10% of the adapter's update."""
         resources = _options.resources(None, None)
@@ -191,10 +179,6 @@ class Weights:
         )
         resources = _options.resources(threads, max_memory)
         return save_report(core, core.save(dst, target, options, resources, "all"))
-
-
-def _served_quant(dtype: str | None, quant: str | None) -> str | None:
-    return quant or ("keep" if dtype in (None, "keep") else None)
 
 
 def core_of(model: Weights | StrPath | None) -> _core.Weights | None:

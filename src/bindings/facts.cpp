@@ -80,29 +80,20 @@ void bind_names(nb::class_<ModelDescription>& model) {
           "weights"_a);
 }
 
-auto packed_shapes(const Offer& offer) {
-  std::map<std::string, std::vector<std::pair<std::string, Shape>>> tensors;
-  for (const auto& [name, planes] : offer.packed_tensors()) {
-    for (const auto& [key, shape] : planes)
-      tensors[name].emplace_back(key, Shape(shape.begin(), shape.end()));
-  }
-  return tensors;
+const Checkpoint* checkpoint_in(const Weights* weights) {
+  return weights == nullptr ? nullptr : &WeightsAccess::checkpoint(*weights);
 }
 
 void bind_offer(nb::module_& module) {
   nb::class_<Offer>(module, "Offer")
       .def(
           "__init__",
-          [](Offer* self, const ModelDescription& model, const std::string& quant) {
-            new (self) Offer(model.model, quant);
-          },
-          "model"_a, "quant"_a)
+          [](Offer* self, const ModelDescription& model) { new (self) Offer(model.model); },
+          "model"_a)
       .def_static(
           "of_weights",
-          [](const Weights& weights, bool decoded, const std::string& quant) {
-            return Offer::of_checkpoint(WeightsAccess::checkpoint(weights), decoded, quant);
-          },
-          "weights"_a, "decoded"_a, "quant"_a)
+          [](const Weights& weights) { return Offer::of_checkpoint(*checkpoint_in(&weights)); },
+          "weights"_a)
       .def_static(
           "of_folder",
           [](const Weights& weights, const fs::path& folder) {
@@ -116,14 +107,19 @@ void bind_offer(nb::module_& module) {
       .def_prop_ro("breaks_vllm_reload", &Offer::breaks_vllm_reload)
       .def("joined_tensors", &Offer::joined_tensors)
       .def("unbounded_tensors", &Offer::unbounded_tensors)
-      .def("packed_tensors", packed_shapes)
+      .def_prop_ro("packs_experts", &Offer::packs_experts)
+      .def_prop_ro("quant", &Offer::quant)
+      .def_prop_ro("quant_except", &Offer::quant_except)
       .def(
-          "require_served",
+          "to",
           [](const Offer& self, const std::string& config, const std::string& model_type,
-             const std::string& method) {
-            self.require_served(parse_json(config), model_type, method);
+             const std::string& method, const std::string& quant, const Weights* release,
+             const Weights* launched) {
+            return self.to(parse_json(config), {model_type, method, quant, checkpoint_in(release),
+                                                checkpoint_in(launched)});
           },
-          "config"_a, "model_type"_a, "method"_a)
+          "config"_a, "model_type"_a = "", "method"_a = "", "quant"_a = "",
+          "release"_a = nb::none(), "launched"_a = nb::none())
       .def("require_vllm_settings", &Offer::require_vllm_settings)
       .def("require_sglang_settings", &Offer::require_sglang_settings, "fused_fp8_attention"_a);
 }

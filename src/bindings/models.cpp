@@ -12,7 +12,6 @@
 #include "base/choice.h"
 #include "bindings/arrays.h"
 #include "checkpoint/companions.h"
-#include "codecs/mxfp4.h"
 #include "open/shards.h"
 #include "runtime/expert_store.h"
 #include "save/tensor_reader.h"
@@ -170,17 +169,6 @@ void bind_models(nb::module_& module) {
       [](const ModelDescription& model) { return default_tokens(*model.model).ids; }, "model"_a);
   module.def(
       "unwrapped_name", [](const std::string& name) { return unwrapped_name(name); }, "name"_a);
-  module.def(
-      "encode_mxfp4",
-      [](const InBytes& values, const std::string& dtype, const Shape& shape, const OutBytes& codes,
-         const OutBytes& scales, const Resources& resources) {
-        run(resources, [&](Runner& runner) {
-          encode_mxfp4_experts(bytes_of(values), dtype_named(dtype), Dims(shape), bytes_of(codes),
-                               bytes_of(scales), runner);
-        });
-      },
-      "values"_a, "dtype"_a, "shape"_a, "codes"_a.noconvert(), "scales"_a.noconvert(),
-      "resources"_a);
   module.def("survival", survival, "weights"_a, "target"_a, "resources"_a);
   module.def("require_update_in", require_update_in, "weights"_a, "dtype"_a, "packed_experts"_a,
              "remedy"_a, "resources"_a);

@@ -5,7 +5,6 @@
 #include <tuple>
 #include <utility>
 
-#include "base/buffer.h"
 #include "kernels/fp4.h"
 
 namespace reloom {
@@ -85,41 +84,5 @@ CodecPtr mxfp4_codec(const Mxfp4Form& form, Naming naming) {
 CodecPtr mxfp4_codec() { return gpt_oss_codec("_"); }
 
 CodecPtr dotted_mxfp4_codec() { return gpt_oss_codec("."); }
-
-void encode_mxfp4_experts(std::span<const std::byte> values, DType dtype, const Dims& shape,
-                          std::span<std::byte> codes, std::span<std::byte> scales, Runner& runner) {
-  // A transposition needs this many at once.
-  constexpr int64_t kBandLines = 128;
-  const int64_t count = volume(shape);
-  if (shape.size() != 3 || shape[1] % kMxfp4Block != 0 || !is_weight_dtype(dtype) ||
-      std::ssize(values) != count * size_of(dtype) || std::ssize(codes) * 2 != count ||
-      std::ssize(scales) * kMxfp4Block != count) {
-    fail("{} experts of shape {} are not whole MXFP4 blocks", name_of(dtype), to_string(shape));
-  }
-  const int64_t inputs = shape[1];
-  const int64_t outputs = shape[2];
-  const DType exact = dtype == DType::kBF16 ? dtype : DType::kF32;
-  const int64_t bands = ceil_div(inputs, kBandLines);
-  const int workers = runner.workers_for(kBandLines * outputs * size_of(exact));
-  std::vector<Buffer> buffers(static_cast<size_t>(workers));
-  runner.for_each(shape[0] * bands, workers, [&](int64_t task, size_t worker) {
-    const int64_t expert = task / bands;
-    const Range band = intersect({0, inputs}, {task % bands * kBandLines, kBandLines});
-    const int64_t stride = band.size * size_of(exact);
-    std::byte* turned = buffers[worker].reserve(outputs * kBandLines * size_of(exact));
-    const std::byte* from =
-        values.data() + (expert * inputs + band.begin) * outputs * size_of(dtype);
-    std::ignore = transpose_lines(
-        {plain_encoding(dtype), {{from}, outputs * size_of(dtype)}, {}, band.size, outputs}, exact,
-        {{turned}, stride});
-    const int64_t first = expert * outputs * inputs + band.begin;
-    const Fp4Planes out{{{codes.data() + first / 2}, inputs / 2},
-                        {{scales.data() + first / kMxfp4Block}, inputs / kMxfp4Block}};
-    if (!encode_fp4({plain_encoding(exact), {{turned}, stride}, {}, outputs, band.size}, {},
-                    Fp4Choice::kNearest, out, nullptr)) {
-      fail_unencodable(fmt::format("expert {}", expert));
-    }
-  });
-}
 
 }  // namespace reloom

@@ -1,12 +1,16 @@
 #include "live/serving.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
+#include <tuple>
+#include <utility>
 
 #include "base/json.h"
 #include "base/text.h"
 #include "checkpoint/folder.h"
 #include "codecs/codec.h"
+#include "codecs/dialect.h"
 #include "containers/safetensors.h"
 #include "layouts/hf.h"
 #include "models/carried.h"
@@ -74,36 +78,20 @@ void require_built_in(Engine engine, std::string_view name, const Model& model) 
   }
 }
 
-std::string method_in(const Json& config) {
-  const Json* settings = find_value(config, "quantization_config");
-  if (settings == nullptr) settings = find_value(text_config(config), "quantization_config");
-  if (settings == nullptr || settings->empty()) return "";
-  return optional_value<std::string>(*settings, "quant_method").value_or("an unnamed method");
-}
-
 }  // namespace
 
-Offer::Offer(std::shared_ptr<const Model> model, const std::string& quant)
-    : model_(std::move(model)) {
-  const Family& family = model_->family(kSyncing);
-  if (quant.empty()) return;
-  codec_ = packed_codec(model_->family(kSyncing));
-  if (!codec_ || codec_->name != quant) {
-    fail("quant='{}' is not for {}, whose engines load no such experts", quant, family.model_type);
-  }
-  for (const StoredTensor& tensor : hf_layout(*model_, {ExpertForm::kPacked})) {
-    if (tensor.codec) tensor.check_codec();
-  }
+Offer::Offer(std::shared_ptr<const Model> model) : model_(std::move(model)) {
+  std::ignore = model_->family(kSyncing);
 }
 
-Offer Offer::of_checkpoint(const Checkpoint& checkpoint, bool decoded, const std::string& quant) {
-  Offer offer(checkpoint.source->shared_model(), quant);
-  if (!decoded && quant.empty()) offer.take_stored_codec(*checkpoint.source);
+Offer Offer::of_checkpoint(const Checkpoint& checkpoint) {
+  Offer offer(checkpoint.source->shared_model());
+  offer.checkpoint_ = std::make_shared<const Checkpoint>(checkpoint);
   return offer;
 }
 
 Offer Offer::of_folder(const Checkpoint& checkpoint, const fs::path& folder) {
-  Offer offer(checkpoint.source->shared_model(), "");
+  Offer offer = of_checkpoint(checkpoint);
   offer.from_disk_ = true;
   const std::string remedy =
       fmt::format("write a copy with: reloom convert {} COPY --to hf", folder.string());
@@ -114,37 +102,63 @@ Offer Offer::of_folder(const Checkpoint& checkpoint, const fs::path& folder) {
   if (!fs::equivalent(checkpoint.path, folder)) {
     fail("engines would not load the weights at {}; pass that folder", checkpoint.path.string());
   }
-  offer.take_stored_codec(*checkpoint.source);
   require_released_names(*checkpoint.source, folder, remedy);
   require_no_other_tensors(*checkpoint.source, folder, remedy);
   return offer;
 }
 
-void Offer::take_stored_codec(const Source& source) {
-  const CodecPtr packed = packed_codec(model_->family(kSyncing));
-  bool has_plain_experts = false;
-  for (size_t index = 0; index < model_->parameters().size(); ++index) {
-    const bool is_expert = (*model_)[index].is_expert_matrix();
-    const CodecPtr& codec = source.storage(index).origin.codec;
-    if (!codec) {
-      has_plain_experts |= is_expert;
-    } else if (is_expert && packed && codec->dialect == packed->dialect) {
-      codec_ = packed;
-    } else {
-      fail("{} cannot be synced; {}, for a server of unquantized ones", codec->label,
-           how_to_decode());
+Offer Offer::to(const Json& config, const Server& server) const {
+  require_model(config, server.model_type);
+  const ServedEncoding served(model_, config, server.method);
+  Offer offer = *this;
+  offer.codec_ = served.codec();
+  if (!from_disk_) {
+    offer.choose_target(served, server);
+  } else if (const std::string why = served.difference_of(*checkpoint_); !why.empty()) {
+    fail("it would drop or misread this folder's tensors: {}. Use update, which encodes them", why);
+  }
+  return offer;
+}
+
+void Offer::choose_target(const ServedEncoding& served, const Server& server) {
+  const bool asked = !server.quant.empty();
+  if (asked && !served.is_written_by(server.quant)) {
+    fail("it serves {} weights, and would drop those of quant='{}'; leave that out",
+         codec_ ? fmt::format("{}'s {}", codec_->dialect, codec_->name) : "unquantized",
+         server.quant);
+  }
+  if (!codec_) return;
+  if (server.release != nullptr && !asked) {
+    if (const std::string why = served.difference_of(*server.release); !why.empty()) {
+      fail("serves= is not what it serves: {}", why);
     }
+    const fs::path& path = server.release->path;
+    require_released_names(*server.release->source, path, "pass only its config.json as serves=");
+    quant_.clear();
+    return;
   }
-  if (codec_ && has_plain_experts) {
-    fail("only some experts are MXFP4, and no engine loads a mix; decode to bf16");
+  std::string obstacle = served.obstacle();
+  if (obstacle.empty() && server.launched != nullptr) {
+    obstacle = served.difference_of(*server.launched);
+    if (!obstacle.empty())
+      obstacle = fmt::format("its folder departs from its config: {}", obstacle);
+    if (!server.launched->calibration.empty()) obstacle = Prescription::kCalibrated;
+  }
+  if (obstacle.empty()) {
+    quant_ = asked ? server.quant : served.scheme();
+    quant_except_ = served.exceptions();
+  } else if (!asked && checkpoint_ && !checkpoint_->unmerged && checkpoint_->layout == "hf" &&
+             served.is_declared_by(*checkpoint_)) {
+    quant_ = "keep";
+  } else {
+    fail(
+        "its {} weights cannot be made from a config alone, since {}. Pass the folder that it was "
+        "launched on as serves=, without quant=",
+        codec_->name, obstacle);
   }
 }
 
-std::string_view Offer::how_to_decode() const {
-  return from_disk_ ? "convert the folder with --dtype bf16" : "pass dtype='bf16'";
-}
-
-std::string Offer::quantization() const { return codec_ ? codec_->name : ""; }
+bool Offer::packs_experts() const { return codec_ && codec_->needs_rows; }
 
 bool Offer::has_interleaved_experts() const {
   const ExpertRows* rows = model_->family(kSyncing).find(ExpertForm::kSaved);
@@ -174,22 +188,7 @@ std::vector<std::string> Offer::unbounded_tensors() const {
   return names;
 }
 
-std::map<std::string, Offer::Planes> Offer::packed_tensors() const {
-  std::map<std::string, Planes> packed;
-  if (!codec_) return packed;
-  std::map<size_t, std::string> plain;  // By their first parameter.
-  for (const StoredTensor& tensor : hf_layout(*model_))
-    plain[tensor.pieces.front().parameter] = tensor.name;
-  for (const StoredTensor& tensor : hf_layout(*model_, {ExpertForm::kPacked})) {
-    if (!tensor.codec) continue;
-    Planes& planes = packed[plain.at(tensor.pieces.front().parameter)];
-    for (std::string& key : tensor.keys())
-      planes.emplace_back(std::move(key), tensor.codec->plane_shape(planes.size(), tensor.shape));
-  }
-  return packed;
-}
-
-void Offer::require_served(Json config, const std::string& model_type, std::string method) const {
+void Offer::require_model(Json config, const std::string& model_type) const {
   const Family& ours = model_->family(kSyncing);
   if (has_score_head(model_->settings())) {
     fail("the weights have a score head, {}, and only language models are synced",
@@ -203,7 +202,6 @@ void Offer::require_served(Json config, const std::string& model_type, std::stri
       fail("it serves a '{}' model, but the weights are '{}'", type, ours.model_type);
     }
   }
-  if (method.empty()) method = method_in(config);
   config.erase("quantization_config");
   if (find_value(config, "text_config") != nullptr) {
     config["text_config"].erase("quantization_config");
@@ -219,17 +217,6 @@ void Offer::require_served(Json config, const std::string& model_type, std::stri
     fail("it serves another model: {}. Launch it with these weights' config",
          join(differences, ", "));
   }
-  if (method == quantization()) return;
-  if (const CodecPtr packed = packed_codec(ours); packed && method == packed->name) {
-    fail(
-        "it serves MXFP4 experts, and would drop unquantized ones while reporting success. Launch "
-        "it on a bf16 copy: reloom convert MODEL COPY --to hf --dtype bf16. Or quantize what is "
-        "sent, with quant='mxfp4'");
-  }
-  if (!method.empty()) {
-    fail("it serves weights quantized with '{}'; launch it on a bf16 copy", method);
-  }
-  fail("it serves unquantized experts, and would drop MXFP4 ones; {}", how_to_decode());
 }
 
 void Offer::require_vllm_settings() const { require_built_in(Engine::kVllm, "vLLM", *model_); }

@@ -1,10 +1,11 @@
 #pragma once
 
-#include <map>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "live/served_encoding.h"
 #include "open/shards.h"
 
 namespace reloom {
@@ -13,15 +14,29 @@ namespace reloom {
 // and report success, so all that they would drop is refused here.
 class Offer {
  public:
-  // Values that are sent as they are, or encoded on the way if `quant` names a codec.
-  Offer(std::shared_ptr<const Model> model, const std::string& quant);
-  // Without `quant`, in the checkpoint's own encoding unless it is `decoded`.
-  static Offer of_checkpoint(const Checkpoint& checkpoint, bool decoded, const std::string& quant);
+  explicit Offer(std::shared_ptr<const Model> model);
+  static Offer of_checkpoint(const Checkpoint& checkpoint);
   // For servers that read `folder` themselves. Reloom opens more forms of one than they load.
   static Offer of_folder(const Checkpoint& checkpoint, const fs::path& folder);
 
-  // The codec's name, or nothing.
-  [[nodiscard]] std::string quantization() const;
+  // What the caller knows of a server, beside its config.
+  struct Server {
+    std::string model_type;                // As it says, or empty.
+    std::string method;                    // Of quantization, if one was named at launch.
+    std::string quant;                     // A scheme that the user has asked for.
+    const Checkpoint* release = nullptr;   // That the user has given, to write like.
+    const Checkpoint* launched = nullptr;  // What it was launched on, if that can be read.
+  };
+  // In that server's encoding. Throws unless it would take all of the weights.
+  [[nodiscard]] Offer to(const Json& config, const Server& server) const;
+
+  // The name of the codec that it is sent in, or nothing.
+  [[nodiscard]] std::string quantization() const { return codec_ ? codec_->name : ""; }
+  // Whether that is the family's own for its experts, as GPT-OSS has one.
+  [[nodiscard]] bool packs_experts() const;
+  // For a Target. The first is empty if that is to be like the release.
+  [[nodiscard]] const std::string& quant() const { return quant_; }
+  [[nodiscard]] const std::vector<std::string>& quant_except() const { return quant_except_; }
   [[nodiscard]] bool from_disk() const { return from_disk_; }
   // Whether one tensor holds all of a layer's experts, with gate and up in turns.
   [[nodiscard]] bool has_interleaved_experts() const;
@@ -31,23 +46,20 @@ class Offer {
   // Those that may hold infinities.
   [[nodiscard]] std::vector<std::string> unbounded_tensors() const;
 
-  using Planes = std::vector<std::pair<std::string, Dims>>;
-  // The planes of each tensor that is quantized, by the name that its values have unquantized.
-  [[nodiscard]] std::map<std::string, Planes> packed_tensors() const;
-
-  // `config` is the server's. `model_type` and `method` are what it says beside that, or empty.
-  void require_served(Json config, const std::string& model_type, std::string method) const;
   // Refuses settings that vLLM's model has built in.
   void require_vllm_settings() const;
   // The same for SGLang, and models that it would not update whole.
   void require_sglang_settings(bool fused_fp8_attention) const;
 
  private:
-  void take_stored_codec(const Source& source);
-  [[nodiscard]] std::string_view how_to_decode() const;
+  void require_model(Json config, const std::string& model_type) const;
+  void choose_target(const ServedEncoding& served, const Server& server);
 
   std::shared_ptr<const Model> model_;
-  CodecPtr codec_;  // Of the experts.
+  std::shared_ptr<const Checkpoint> checkpoint_;  // Null for a live model.
+  CodecPtr codec_;
+  std::string quant_ = "none";
+  std::vector<std::string> quant_except_;
   bool from_disk_ = false;
 };
 

@@ -13,7 +13,7 @@ from judges import megatron_model, megatron_weights
 from judges.megatron_ranks import Spec
 from judges.tensors import read_config, read_tensors
 from reloom.distributed import LiveModel
-from reloom.sync import SGLang
+from reloom.sync import VLLM, SGLang
 
 _SMALL_BUCKETS = "64KiB"
 
@@ -102,3 +102,15 @@ def lose_a_rank(parallel, folder, engine, victim, errors, timeout):
     client = SGLang(engine.url, bucket_size=_SMALL_BUCKETS)
     (errors / str(rank)).write_text(str(_error_of(lambda: client.update(model, "failed"))))
     os._exit(0)
+
+
+def sync_directly(parallel, steps, engine, options):
+    """Each rank returns its reports, and the error of a check after a step that was not sent."""
+    chunks, config = _trainer(parallel, steps[0])
+    model = LiveModel(chunks, config)
+    with VLLM(engine.url, **options) as client:
+        reports = [client.update(model, 1), client.update(model, 2), *client.check(model)]
+        megatron_weights.fill(chunks, read_tensors(steps[1]), config)
+        error = _error_of(lambda: client.check(model))
+        client.update(model, 3)
+    return reports, error

@@ -34,7 +34,6 @@ from reloom._core import Offer
 from reloom._ranks import model_of
 from reloom.distributed import LiveModel
 from reloom.slime._assembly import Plan
-from reloom.sync._served import Served, require_match
 
 SPREAD = Parallel(tp=2, ep=2)
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -195,10 +194,10 @@ def test_kimi_k2_is_deepseek_v3_under_its_own_name(references, tmp_path):
     model = reloom.torch.load(out, dtype="f32")
     assert_logits(model(reference.input_ids).logits, reference)
     assert reloom.verify(kimi, model).same
-    offer = Offer(LiveModel(model)._model, "")
-    require_match(Served(model_type="kimi_k2"), read_config(kimi), offer)
+    offer = Offer(LiveModel(model)._model)
+    offer.to(json.dumps(read_config(kimi)), "kimi_k2")
     with pytest.raises(reloom.Error, match="serves a 'glm4_moe' model"):
-        require_match(Served(model_type="glm4_moe"), read_config(kimi), offer)
+        offer.to(json.dumps(read_config(kimi)), "glm4_moe")
 
 
 @pytest.mark.parametrize("share", [{}, {"partial_rotary_factor": None}])

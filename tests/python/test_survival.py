@@ -12,6 +12,8 @@ import reloom.torch
 from judges.hf_models import MODELS, random_model
 from judges.quantizers import decoded, in_fp8, in_mxfp4
 from judges.tensors import assert_same_bits, read_config, read_tensors
+from reloom._form import Form
+from reloom.sync._sources import Checkpoint
 
 # Each has too many values to be measured whole, so the estimate samples.
 SIZES = {
@@ -97,16 +99,20 @@ def test_a_lost_update_is_refused_unless_its_rounding_is_named(bases, run, tmp_p
 
     assert re.search("warning: about", run(*convert, "hf", "--dtype", "bf16").stderr)
     assert_same_bits(dict(weights.tensors(dtype="bf16")), out)
-    assert_same_bits(dict(weights._served_tensors("vllm", None, None, None)), out)
+    assert_same_bits(dict(weights.tensors("vllm", quant="keep")), out)
     assert_same_bits(reloom.torch.load(weights, dtype="bf16").state_dict(), out)
     assert percent_in(weights.save(tmp_path / "f32", "hf", dtype="f32", dry_run=True).notes) == 100
     assert weights.save(tmp_path / "fp8", "hf", quant="fp8-block").quantization
 
 
+def estimate(weights, dtype, quant):
+    return Checkpoint(weights).survival(Form("vllm", dtype, quant), held_in=[])
+
+
 def test_an_update_of_zero_passes_and_one_too_small_for_f32_does_not(bases, tmp_path):
     weights = reloom.open(bases / "llama", lora=Adapter(bases / "llama", 0).save(tmp_path / "zero"))
     assert_same_bits(weights.save(tmp_path / "out", "hf").path, bases / "llama")
-    assert weights._survival("hf", None, None) is None
+    assert estimate(weights, None, "keep") is None
     tiny = Adapter(bases / "llama", 1e-25).save(tmp_path / "tiny")
     with pytest.raises(reloom.Error, match="about 0%"):
         reloom.open(bases / "llama", lora=tiny).tensors()
@@ -170,7 +176,7 @@ def test_the_estimate_finds_the_update_wherever_it_lies(name, size, shape, bases
     shape(adapter)
     weights = reloom.open(bases / name, lora=adapter.save(tmp_path))
     share = adapter.survival()
-    assert weights._survival("hf", "bf16", None) == pytest.approx(share, abs=0.02)
+    assert estimate(weights, "bf16", None) == pytest.approx(share, abs=0.02)
     assert abs(share - 0.9) > 0.02
     if share > 0.9:
         weights.tensors()
@@ -196,7 +202,7 @@ def test_the_estimate_for_an_engines_blocks(name, quant, encode, size, bases, tm
     adapter.factors = {key: each for key, each in adapter.factors.items() if ".0." in key}
     weights = reloom.open(bases / name, lora=adapter.save(tmp_path))
     share = adapter.survival(encode)
-    assert weights._survival("vllm", None, quant) == pytest.approx(share, abs=0.03)
+    assert estimate(weights, None, quant or "keep") == pytest.approx(share, abs=0.03)
 
 
 def test_a_packed_model_keeps_the_update_and_saves_by_the_same_rule(bases, tmp_path):

@@ -10,7 +10,6 @@ import torch
 
 import reloom
 from judges import folders, mxfp4
-from judges.encodings import encoded, original  # noqa: F401
 from judges.engine_launcher import UNFINISHED
 from judges.hf_models import load_model, make_reference
 from judges.quantizers import in_mxfp4
@@ -94,7 +93,7 @@ def test_mxfp4_goes_as_it_is_or_decoded(start_engine, generations, packed, tmp_p
     assert engine.holds(packed)
 
     engine = start_engine(generations(GPT_OSS)[1])
-    with client_of(engine, dtype="bf16") as client:
+    with client_of(engine) as client:
         client.update(reloom.open(packed))
     assert engine.holds(packed)
 
@@ -130,7 +129,7 @@ def test_what_sglang_joins_arrives_in_one_request(start_engine, generations, old
             True,
         ),
         ({"quantization": "fp8"}, "quantized with 'fp8'", True),
-        ({"quantization": "mxfp4"}, "would drop unquantized", True),
+        ({"quantization": "mxfp4"}, "(repacks MXFP4|would drop)", True),
         ({"ep_size": 2}, "ep_size", True),
         ({"old": True, "moe_runner_backend": "flashinfer_trtllm"}, "flashinfer_trtllm", True),
         ({"tp_size": None}, "router", True),
@@ -159,30 +158,32 @@ def test_another_model_or_encoding_is_refused(start_engine, generations, packed)
         engine = start_engine(plain, old=old)
         assert_refused(engine, generations(QWEN)[0], "serves a 'gpt_oss' model")
         assert_refused(engine, generations("gpt-oss")[0], "64 there and 96 here")
-        assert_refused(engine, packed, "would drop MXFP4")
+        assert_refused(engine, packed, "would drop", quant="mxfp4")
         engine = start_engine(packed, old=old, moe_runner_backend="marlin")
-        assert_refused(engine, plain, "would drop unquantized")
-        assert_refused(engine, plain, "would drop unquantized", serves=plain)
+        assert_refused(engine, plain, "(repacks MXFP4|would drop)")
         assert_refused(engine, packed, "repacks MXFP4")
 
 
-def test_bf16_experts_are_encoded_for_an_mxfp4_server(start_engine, generations, packed, tmp_path):
+@pytest.mark.parametrize("quant", [None, "mxfp4"])
+def test_bf16_experts_are_encoded_for_an_mxfp4_server(
+    start_engine, generations, packed, tmp_path, quant
+):
     plain = generations(GPT_OSS)[1]
     engine = start_engine(packed, moe_runner_backend="deep_gemm")
-    with client_of(engine, quant="mxfp4") as client:
+    with client_of(engine, quant=quant) as client:
         client.update(reloom.open(plain), version="encoded")
     folders.write_shards(folders.copy(packed, tmp_path / "twin"), in_mxfp4(read_tensors(plain)))
     assert engine.holds(tmp_path / "twin") and engine.status == ("running", "encoded")
 
 
-def test_a_mix_of_encodings_is_refused(start_engine, generations, packed, tmp_path):
+def test_a_folder_with_a_mix_of_encodings_is_refused(start_engine, generations, packed, tmp_path):
     mixed, name = folders.copy(packed, tmp_path / "mixed"), "model.layers.0.mlp.experts."
     plain = {k: v for k, v in read_tensors(generations(GPT_OSS)[0]).items() if k.startswith(name)}
     dropped = dict.fromkeys(key for key in read_tensors(packed) if key.startswith(name))
     folders.edit_tensors(mixed, dropped | plain)
     client = client_of(start_engine(packed, moe_runner_backend="deep_gemm"))
-    with pytest.raises(reloom.Error, match="only some experts"):
-        client.update(reloom.open(mixed))
+    with pytest.raises(reloom.Error, match=r"layers\.0\.experts.* is not quantized in it"):
+        client.update_from_disk(mixed)
 
 
 def test_one_wrong_server_stops_the_update_of_all(start_engine, generations):
@@ -202,7 +203,7 @@ def test_what_the_engine_cannot_tell_must_be_stated(
     engine = start_engine(first, model_path=model_path)
     assert_refused(engine, second, "serves=")
     for stated in (packed, packed / "config.json", read_config(packed)):
-        assert_refused(engine, second, "would drop unquantized", serves=stated)
+        assert_refused(engine, second, "(repacks MXFP4|would drop)", serves=stated)
     qwen = generations(QWEN)[0]
     assert_refused(engine, qwen, "serves a 'gpt_oss' model", serves=qwen)
     with client_of(engine, serves=first) as client:
@@ -367,6 +368,8 @@ def test_keys_go_to_the_engine_and_nowhere_else(
         ("http://127.0.0.1:1", {"timeout": 0}, "timeout"),
         ("http://127.0.0.1:1", {"backend": "mpi"}, "backend"),
         ("http://127.0.0.1:1", {"dtype": "fp8"}, "dtype"),
+        ("http://127.0.0.1:1", {"route": "fast"}, "route"),
+        ("http://127.0.0.1:1", {"rollouts": "wait"}, "rollouts"),
     ],
 )
 def test_bad_arguments(urls, options, naming):
@@ -436,16 +439,3 @@ def test_the_probe_outruns_the_window(start_engine, generations, tmp_path):
         client.check(reloom.open(wider), tolerance=1e-3)
     edit_config(wide, sliding_window=2**20, max_position_embeddings=2**21)
     assert client.probe().shape == (4, 64)
-
-
-@pytest.mark.parametrize("encoding", ["fp8-channel", "int4:group=32", "nvfp4", "mxfp4", "awq"])
-def test_other_encodings_go_only_decoded(start_engine, original, encoded, encoding):  # noqa: F811
-    engine = start_engine(original)
-    client, folder = client_of(engine), encoded(encoding)
-    with pytest.raises(reloom.Error, match=r"cannot be synced; pass dtype='bf16'"):
-        client.update(reloom.open(folder))
-    with pytest.raises(reloom.Error, match=r"cannot be synced; convert the folder"):
-        client.update_from_disk(folder)
-    with pytest.raises(reloom.Error, match="quant"):
-        client_of(engine, quant=encoding).update(reloom.open(original))
-    assert engine.holds(original)

@@ -12,7 +12,9 @@ import reloom.sync
 from judges import families, family_models
 from judges.tensors import read_config
 from reloom._core import Offer
-from reloom.sync import _served, _sources, _values
+from reloom._form import Form
+from reloom.sync import _served, _sources
+from reloom.sync._sources import Checkpoint
 from reloom.sync._vllm_worker import VLLMWorker
 
 TIED = "tie_word_embeddings"
@@ -29,7 +31,7 @@ def build(tmp_path_factory):
 
 
 def offer_of(folder):
-    return Offer.of_weights(reloom.open(folder)._core, False, "")
+    return Offer.of_weights(reloom.open(folder)._core)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +61,7 @@ def test_a_nested_config_is_compared(build):
 
     def require(**changes):
         served = _served.overridden(config, {"text_config": changes})
-        offer.require_served(json.dumps(served), "", "")
+        offer.to(json.dumps(served))
 
     require()
     with pytest.raises(reloom.Error, match="routed_scaling_factor is 3"):
@@ -70,7 +72,9 @@ def test_a_nested_config_is_compared(build):
 
 def admit_to_sglang(offer, **launch):
     served = _served.Served(details={"has_sessions": True} | launch)
-    reloom.sync.SGLang("http://127.0.0.1:1")._refuse_known_faults(served, offer)  # Sends nothing.
+    reloom.sync.SGLang("http://127.0.0.1:1")._refuse_known_faults(
+        served, offer, False
+    )  # Sends nothing.
 
 
 @pytest.mark.parametrize(
@@ -131,7 +135,7 @@ def test_bounds_may_be_infinite(build):
     folder = build("gemma4").folder
     tensors = dict(reloom.open(folder).tensors("vllm"))
     assert any(tensor.isinf().any() for tensor in tensors.values())
-    _values.require_finite(tensors.items(), ["bf16"], offer_of(folder))
+    Checkpoint(reloom.open(folder)).checked_buckets(Form("vllm"), 1, ["bf16"])
 
 
 def test_a_compressors_matrices_share_a_request(build):

@@ -4,7 +4,8 @@ import pytest
 
 import reloom
 from judges.engine_launcher import UNFINISHED
-from reloom.sync import SGLang
+from judges.vllm_stand_in import KIND
+from reloom.sync import VLLM, SGLang
 
 RECEIVE = "/update_weights_from_distributed"
 
@@ -76,3 +77,37 @@ def test_a_pause_after_another_client_has_healed_is_the_users(start_engine, qwen
     engine.post("/pause_generation")
     client.update_from_disk(qwen[2], 2)
     assert engine.status == ("paused", "2")
+
+
+@pytest.mark.parametrize("client", [SGLang, VLLM])
+@pytest.mark.parametrize(
+    ("options", "fates"),
+    [
+        ({}, ["aborted at default"] * 3),
+        (
+            {"rollouts": "finish", "timeout": 1},
+            ["finished at default"] + ["aborted at default"] * 2,
+        ),
+        ({"rollouts": "continue"}, ["running"] * 3),
+    ],
+)
+def test_a_rollout_spans_two_versions_only_on_request(start_engine, qwen, client, options, fates):
+    engine = start_engine(qwen[0], *[KIND] * (client is VLLM))
+    engine.post("/_start_rollout", seconds=0.1)
+    engine.post("/_start_rollout", seconds=0.1, preempted=True)
+    engine.post("/_start_rollout", seconds=3600)
+    report = client(engine.url, **options).update_from_disk(qwen[1], 1)
+    assert engine.rollouts == fates
+    assert report.cut_short == [engine.url] * ("timeout" in options)
+    assert engine.status == ("running", "1") and engine.holds(qwen[1])
+
+
+def test_no_rollout_finishes_on_the_weights_of_a_failed_update(start_engine, qwen):
+    engine = start_engine(qwen[0], KIND)
+    client = VLLM(engine.url, rollouts="finish")
+    engine.fail("/reset_prefix_cache", "reject")
+    with pytest.raises(reloom.Error, match="stays paused"):
+        client.update_from_disk(qwen[1], 1)
+    engine.post("/_start_rollout", seconds=0)
+    assert client.update_from_disk(qwen[1], 1).cut_short == []
+    assert engine.rollouts == [f"aborted at {UNFINISHED[1]}"]

@@ -77,7 +77,9 @@ def test_mxfp4_scales_that_decode_to_no_number_are_refused(start_engine, tmp_pat
     packed = mxfp4.save_mxfp4(tmp_path / "packed", "gpt-oss-square")
     name = "model.layers.1.mlp.experts.down_proj_scales"
     engine = start_engine(packed, moe_runner_backend="deep_gemm")
-    assert_refused(engine, planted(packed, tmp_path / "bad", name, scale), name)
+    assert_refused(
+        engine, planted(packed, tmp_path / "bad", name, scale), name.removesuffix("_scales")
+    )
 
 
 def test_a_value_must_fit_the_engines_dtype(start_engine, qwen, tmp_path):
@@ -121,8 +123,8 @@ def test_an_adapter_is_sent_with_the_share_that_survives(start_engine, qwen, tmp
     for served, sent, expected in [
         ("bfloat16", None, share),
         ("bfloat16", "f32", share),
-        ("float32", None, share),
-        ("float32", "f32", 1),
+        ("float32", "bf16", share),
+        ("float32", None, 1),
     ]:
         caplog.clear()
         engine = start_engine(base, dtype=served)
@@ -141,3 +143,23 @@ def test_engines_are_not_told_to_load_a_folder_without_its_adapter(start_engine,
     with pytest.raises(reloom.Error, match="adapter"):
         SGLang(engine.url).update_from_disk(folder)
     assert "/pause_generation" not in engine.calls
+
+
+def test_a_check_without_digests_verifies_nothing_and_notices_a_lost_update(
+    start_engine, qwen, tmp_path, caplog
+):
+    name = "model.layers.0.self_attn.o_proj.weight"
+    stepped = folders.copy(qwen[0], tmp_path / "stepped")
+    folders.edit_tensors(stepped, {name: read_tensors(stepped)[name] * 1.05})
+    sound, deaf = (start_engine(qwen[0], dtype="bfloat16") for _ in range(2))
+    deaf.post("/_drop_updates")
+    [report] = SGLang(deaf.url).check(reloom.open(stepped))
+    assert report.mean_abs < 0.1 and not report.verified and not report.proved
+    assert "cannot tell that from stale" in caplog.text
+    with SGLang([sound.url, deaf.url]) as client:
+        for _ in range(2):  # The same weights again are no sign of staleness.
+            assert client.update(reloom.open(qwen[0])).proved == {}
+            client.check(reloom.open(qwen[0]))
+        client.update(reloom.open(stepped))
+        with pytest.raises(reloom.Error, match=f"weights: {deaf.url} answered bit for bit"):
+            client.check(reloom.open(stepped))

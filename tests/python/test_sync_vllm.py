@@ -54,7 +54,7 @@ def send(client, route, folder, version=None):
 def test_each_route_replaces_every_weight(start_engine, generations, name, launch):
     folders = generations(name)
     engines = [start_engine(folders[0], KIND, workers=n, **launch) for n in (2, 1)]
-    with VLLM([engine.url for engine in engines], bucket_size="64KiB") as client:
+    with VLLM([engine.url for engine in engines], bucket_size="64KiB", route="stock") as client:
         for step, route in enumerate(["update", "update", "update_from_disk"], 1):
             send(client, route, folder := folders[step % 3], step)
             for engine in engines:
@@ -110,9 +110,9 @@ def test_releases_that_keep_no_version(start_engine, qwen, release, route):
         ("gpt-oss-square", "update", EXTENDED | {"release": 28}, "0.29 or later"),
         (
             "gpt-oss-square",
-            "update",
+            "update_from_disk",
             DIRECT | {"model_config": {"quantization": "gpt_oss_mxfp4"}},
-            "serves MXFP4",
+            "mxfp4 by the server's config",
         ),
         (None, "update", {"model_config": {"quantization": "fp8"}}, "fp8"),
         (None, "update", {"model_config": {"hf_overrides": {"vocab_size": 8}}}, "another model"),

@@ -1,7 +1,6 @@
-"""Sends weights to running inference engines, through their own update protocols."""
+"""Sends weights to running inference engines, and proves that they arrived."""
 
-from reloom.sync._check import CheckReport
-from reloom.sync._engine import UpdateReport
+from reloom.sync._report import CheckReport, UpdateReport
 from reloom.sync._sglang import SGLang
 from reloom.sync._vllm import VLLM
 from reloom.sync._vllm_worker import VLLMWorker

@@ -1,13 +1,13 @@
 """Compares an engine's log-probabilities with a reference's."""
 
 import random
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from reloom._error import Error
 from reloom._weights import Weights
+from reloom.sync._report import CheckReport
 from reloom.sync._served import Config
 
 TOLERANCE = 0.1
@@ -15,16 +15,6 @@ FP32_TOLERANCE = 0.01
 _SEQUENCES = 4
 _TOKENS_PAST_WINDOW = 64
 _LONGEST_WINDOW = 4096
-
-
-@dataclass(frozen=True)
-class CheckReport:
-    """How far one engine's log-probabilities lie from the reference's, in nats."""
-
-    url: str
-    tokens: int
-    mean_abs: float
-    max_abs: float
 
 
 def probe_tokens(config: Config) -> torch.Tensor:
@@ -86,7 +76,7 @@ def require_close(reports: list[CheckReport], tolerance: float) -> None:
     figures = [
         f"{r.url} by {r.mean_abs:.3g} on average and {r.max_abs:.3g} at most over {r.tokens} tokens"
         for r in reports
-        if not r.mean_abs <= tolerance  # NaN fails too.
+        if r.mean_abs is None or not r.mean_abs <= tolerance  # NaN fails too.
     ]
     if figures:
         raise Error(

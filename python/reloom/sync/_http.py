@@ -74,11 +74,12 @@ class Server:
         """The JSON of a successful reply, or None if it has none."""
         return self.accept(path, self.request("GET", path))
 
-    def post(self, path: str, body: Any = None) -> Any:
-        return self.accept(path, self.request("POST", path, {} if body is None else body))
+    def post(self, path: str, body: Any = None, *, patient: bool = False) -> Any:
+        reply = self.request("POST", path, {} if body is None else body, patient=patient)
+        return self.accept(path, reply)
 
-    def request(self, method: str, path: str, body: Any = None) -> Reply:
-        """Raises only if no reply comes."""
+    def request(self, method: str, path: str, body: Any = None, *, patient: bool = False) -> Reply:
+        """Raises only if no reply comes. A `patient` caller times the wait for it itself."""
         headers = {"Content-Type": "application/json"}
         if key := self._keys_by_path.get(path, self._api_key):
             headers["Authorization"] = f"Bearer {key}"
@@ -87,6 +88,8 @@ class Server:
         try:
             with closing(connect(self._host, self._port, timeout=self._timeout)) as connection:
                 connection.request(method, self._root + path, data, headers)
+                if patient:
+                    connection.sock.settimeout(None)
                 response = connection.getresponse()
                 return Reply(response.status, response.read().decode(errors="replace"))
         except TimeoutError:

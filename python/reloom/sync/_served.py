@@ -1,14 +1,16 @@
 """What an engine says that it serves."""
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from reloom import _core
+from reloom import _options
 from reloom._error import Error
 from reloom._ranks import model_of
+from reloom._weights import Weights
 
 Config = dict[str, Any]
 
@@ -21,7 +23,7 @@ class Served:
 
     model_path: str | None = None
     workers: int = 1
-    """The ranks that it adds to an update group."""
+    """Those that take part in an update."""
     config: Config | None = None
     """Its Hugging Face config, if it tells. Otherwise that is read from `model_path`."""
     overrides: Config = field(default_factory=dict)
@@ -34,6 +36,8 @@ class Served:
     joins_while_serving: bool = True
     """False if its workers take a request at different steps: one would wait in the group for
     another that waits for it in a forward pass."""
+    direct: bool = False
+    """Whether its workers run Reloom's part of the direct route."""
     details: Config = field(default_factory=dict, repr=False)
     """For the engine's own class."""
 
@@ -43,13 +47,34 @@ def read_config(path: str | None) -> Config | None:
     if not path or not Path(path).is_absolute():
         return None
     try:
-        return dict(json.loads((Path(path) / "config.json").read_text()))
+        return _with_modelopts(Path(path) / "config.json")
     except (OSError, ValueError, TypeError):
         return None
 
 
+def _with_modelopts(file: Path) -> Config:
+    """Its older releases say nothing in config.json, and engines look beside that."""
+    config, beside = dict(json.loads(file.read_text())), file.with_name("hf_quant_config.json")
+    if not is_quantized(config) and beside.is_file():
+        config["quantization_config"] = json.loads(beside.read_text())
+    return config
+
+
+def is_quantized(config: Config) -> bool:
+    return any(each.get("quantization_config") for each in (config, text_config(config)))
+
+
+def opened(folder: object) -> Weights | None:
+    """None unless it is a folder with weights."""
+    if not isinstance(folder, str | os.PathLike) or not any(Path(folder).glob("*.safetensors")):
+        return None
+    return Weights(_options.open_core(folder))
+
+
 def stated_config(config: Any) -> Config:
     """Keeps quantization_config, which a model's description need not."""
+    if isinstance(config, Weights):
+        return config.config
     if hasattr(config, "to_dict"):
         config = config.to_dict()
     if isinstance(config, Mapping):
@@ -57,7 +82,7 @@ def stated_config(config: Any) -> Config:
     path = Path(config)
     if path.is_file():
         try:
-            return dict(json.loads(path.read_text()))
+            return _with_modelopts(path)
         except (ValueError, TypeError) as error:
             raise Error(f"{path} is not a JSON config: {error}") from None
     return read_config(str(path.absolute())) or dict(json.loads(model_of(config).config()))
@@ -79,14 +104,17 @@ def overridden(config: Config, overrides: Config) -> Config:
 
 def dtype_of(served: Served, config: Config) -> str:
     """What the server casts weights to. Left to choose, SGLang takes f16 in place of f32."""
+    return _known_dtype(served, config) or "f16"
+
+
+def dtype_to_send(served: Served, config: Config) -> str:
+    """A server that has chosen, and does not tell, must do the rounding itself."""
+    return _known_dtype(served, config) or "f32"
+
+
+def _known_dtype(served: Served, config: Config) -> str | None:
     if named := _DTYPES.get(str(served.dtype).removeprefix("torch.")):
         return named
     stated = [c.get(key) for c in (config, text_config(config)) for key in ("dtype", "torch_dtype")]
-    stored = str(next(filter(None, stated), None))
-    return "bf16" if stored.endswith("bfloat16") else "f16"
-
-
-def require_match(served: Served, config: Config, offer: _core.Offer) -> None:
-    """Engines drop what they do not expect, and report success."""
-    text = json.dumps(config, default=str)
-    offer.require_served(text, served.model_type or "", served.quantization or "")
+    stored = _DTYPES.get(str(next(filter(None, stated), None)).removeprefix("torch."))
+    return None if stored == "f32" else stored

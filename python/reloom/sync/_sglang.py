@@ -11,8 +11,9 @@ import torch
 
 from reloom._core import Offer
 from reloom._error import Error
+from reloom.sync._broadcasting import Transport
 from reloom.sync._calls import start
-from reloom.sync._engine import Engine, Transport
+from reloom.sync._engine import Engine
 from reloom.sync._group import GlooGroup, TorchGroup
 from reloom.sync._http import Server
 from reloom.sync._nccl import TorchNcclGroup, match_cumem
@@ -37,6 +38,7 @@ class SGLang(Engine):
     """
 
     _layout = "sglang"
+    _direct_needs = "Reloom's loader"
 
     def __init__(
         self,
@@ -72,7 +74,7 @@ class SGLang(Engine):
             details=launch | {"has_sessions": _has_sessions(server)},
         )
 
-    def _refuse_known_faults(self, served: Served, offer: Offer) -> None:
+    def _refuse_known_faults(self, served: Served, offer: Offer, direct: bool) -> None:
         launch = served.details
         if (
             offer.has_interleaved_experts
@@ -84,10 +86,12 @@ class SGLang(Engine):
         fp8_cache = str(launch.get("kv_cache_dtype")).startswith("fp8")
         offer.require_sglang_settings(fused_fp8_attention="hpc_ops" in attention and fp8_cache)
         kernels, can_unpack = launch.get("moe_runner_backend"), launch["has_sessions"]
-        if offer.quantization and not (can_unpack and kernels == "deep_gemm"):
+        if offer.quantization not in ("", "fp8-block") and not offer.packs_experts:
+            raise Error(f"SGLang cannot load {offer.quantization} weights a second time")
+        if offer.packs_experts and not (can_unpack and kernels == "deep_gemm"):
             raise Error(
                 f"SGLang repacks MXFP4 experts for its {kernels!r} kernels, and cannot undo that "
-                "to load new ones; launch it on a bf16 copy, and pass dtype='bf16'"
+                "to load new ones; launch it on a bf16 copy"
             )
         if kernels == "flashinfer_trtllm" and not can_unpack:
             raise Error(
@@ -113,9 +117,17 @@ class SGLang(Engine):
         paused = not server.request("GET", "/ready").ok and _holds_requests(server)
         return paused, _info(server, "model_info").get("weight_version")
 
-    def _pause(self, server: Server) -> None:
-        mode = "retract" if self._found[server].paused_by_user else "abort"
-        server.post("/pause_generation", {"mode": mode})
+    def _let_finish(self, server: Server) -> None:
+        # With no session open this is refused, but only once it has the lock that running requests
+        # hold, and for which new ones then wait.
+        if server.request("POST", "/end_weight_update", {}, patient=True).status == 404:
+            raise Error("this SGLang cannot wait for its requests; upgrade it, or abort rollouts")
+
+    def _call_workers(self, server: Server, request: str) -> None:
+        raise Error(f"the direct route needs {self._direct_needs}")
+
+    def _pause(self, server: Server, keep: bool) -> None:
+        server.post("/pause_generation", {"mode": "retract" if keep else "abort"})
         # It is refused until the aborted requests have drained.
         deadline = time.monotonic() + 0.9 * self._timeout
         while (reply := server.request("GET", "/flush_cache")).status == 400:
@@ -124,9 +136,15 @@ class SGLang(Engine):
             time.sleep(_FLUSH_RETRY_S)
         server.accept("/flush_cache", reply)
 
-    def _listen(self, address: str, port: int, world: int, served: list[Served]) -> Transport:
+    def _carries(self, served: Served, dtype: str) -> bool:
+        return not (self._over_gloo([served]) and dtype.startswith(("float8", "float4")))
+
+    def _over_gloo(self, served: list[Served]) -> bool:
         on_cpu = any(one.details.get("device") == "cpu" for one in served)
-        if (self._backend or ("gloo" if on_cpu else "nccl")) == "gloo":
+        return (self._backend or ("gloo" if on_cpu else "nccl")) == "gloo"
+
+    def _listen(self, address: str, port: int, world: int, served: list[Served]) -> Transport:
+        if self._over_gloo(served):
             return GlooGroup(address, port, world, self._timeout)
         launches = dict(zip(self._servers, (one.details for one in served), strict=True))
         self._each("preparing NCCL", lambda server: _match_cumem(server, launches[server]))

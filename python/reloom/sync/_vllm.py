@@ -21,6 +21,10 @@ class VLLM(Engine):
     """vLLM servers that were launched with VLLM_SERVER_DEV_MODE=1, each by its own URL."""
 
     _layout = "vllm"
+    _direct_needs = (
+        f"vLLM 0.29 or later with --worker-extension-cls {_EXTENSION}, "
+        "and no external load balancing"
+    )
 
     def __init__(self, urls: str | Sequence[str], **options: Any) -> None:
         super().__init__(urls, **options)
@@ -59,10 +63,13 @@ class VLLM(Engine):
             quantization="mxfp4" if quantization == "gpt_oss_mxfp4" else quantization,
             dtype=model.get("dtype"),
             joins_while_serving=launch["parallel_config"].get("data_parallel_size", 1) == 1,
+            direct=_has_extension(launch)
+            and launch["release"] >= _OLDEST_FOR_EXTENSION
+            and not _shares_ranks(launch),
             details=launch,
         )
 
-    def _refuse_known_faults(self, served: Served, offer: Offer) -> None:
+    def _refuse_known_faults(self, served: Served, offer: Offer, direct: bool) -> None:
         launch = served.details
         parallel = launch["parallel_config"]
         if parallel.get("enable_eplb"):
@@ -78,6 +85,8 @@ class VLLM(Engine):
             if launch["load_config"]["load_format"] == "dummy":
                 raise Error("with --load-format dummy, vLLM cannot reload from disk; use update")
             return
+        if direct:
+            return
         if not launch["has_sessions"]:
             raise Error(
                 "this vLLM has no /start_weight_update, and spoils a layer whose tensors arrive in "
@@ -88,7 +97,7 @@ class VLLM(Engine):
                 """launch it with --weight-transfer-config '{"backend": "nccl"}', """
                 "or use update_from_disk"
             )
-        if parallel.get("data_parallel_external_lb") or parallel.get("data_parallel_hybrid_lb"):
+        if _shares_ranks(launch):
             raise Error(
                 "it counts other servers' data-parallel ranks as its own; use update_from_disk, "
                 "or launch it with vLLM's internal load balancing"
@@ -106,8 +115,18 @@ class VLLM(Engine):
             self._interrupted.add(server)
         self._catch_up(server, ignore_errors=True)
 
-    def _pause(self, server: Server) -> None:
-        server.post(f"/pause?mode={'keep' if self._found[server].paused_by_user else 'abort'}")
+    def _let_finish(self, server: Server) -> None:
+        server.post("/pause?mode=wait", patient=True)
+
+    def _pause(self, server: Server, keep: bool) -> None:
+        server.post(f"/pause?mode={'keep' if keep else 'abort'}")
+
+    def _call_workers(self, server: Server, request: str) -> None:
+        body = {"method": "reloom_direct", "kwargs": {"request": request}}
+        server.post("/collective_rpc", body, patient=True)
+
+    def _carries(self, served: Served, dtype: str) -> bool:
+        return dtype == "float8_e4m3fn" or not dtype.startswith(("float8", "float4"))
 
     def _listen(self, address: str, port: int, world: int, served: list[Served]) -> NcclGroup:
         return NcclGroup(address, port, world, self._timeout)
@@ -146,13 +165,15 @@ class VLLM(Engine):
         twice = server in self._interrupted and not self._takes_sessions(server)
         self._prepare(server)
         for _ in range(2 if twice else 1):
-            _call_workers(server, "reload_weights", weights_path=folder)
+            _run_on_workers(server, "reload_weights", weights_path=folder)
         self._interrupted.discard(server)
 
     def _settle(self, server: Server) -> None:
         if _has_extension(self._launches[server]):
-            _call_workers(server, "reloom_finish_reload")
+            _run_on_workers(server, "reloom_finish_reload")
         self._catch_up(server, ignore_errors=False)
+
+    def _drop_caches(self, server: Server) -> None:
         path = "/reset_prefix_cache?reset_running_requests=true"
         if self._launches[server].get("kv_transfer_config"):
             path += "&reset_external=true"
@@ -183,16 +204,20 @@ class VLLM(Engine):
         launch = self._launches[server]
         return bool(launch["has_sessions"] and launch.get("weight_transfer_config"))
 
-    def _prepare(self, server: Server) -> None:
+    def _clear(self, server: Server) -> None:
         if server in self._interrupted and self._takes_sessions(server):
             # vLLM keeps a broken update's tensors and counts them towards the next, so that a layer
             # would look complete too early. Finishing drops them, but needs an open session.
             server.request("POST", "/start_weight_update", {})
             server.request("POST", "/finish_weight_update", {})
             self._catch_up(server, ignore_errors=True)
+        self._interrupted.discard(server)
+
+    def _prepare(self, server: Server) -> None:
+        self._clear(server)
         self._interrupted.add(server)
         if _has_extension(self._launches[server]):
-            _call_workers(server, "reloom_prepare_reload")
+            _run_on_workers(server, "reloom_prepare_reload")
 
     def _catch_up(self, server: Server, *, ignore_errors: bool) -> None:
         """At a worker's error, vLLM leaves the later workers' replies unread, and from then on
@@ -215,7 +240,7 @@ def _index(choice: Config) -> int:
     return int(choice["index"])
 
 
-def _call_workers(server: Server, method: str, **arguments: str) -> None:
+def _run_on_workers(server: Server, method: str, **arguments: str) -> None:
     server.post("/collective_rpc", {"method": method, "kwargs": arguments})
 
 
@@ -226,6 +251,11 @@ def _has_route(server: Server, path: str) -> bool:
 
 def _has_extension(launch: Config) -> bool:
     return bool(launch["parallel_config"].get("worker_extension_cls") == _EXTENSION)
+
+
+def _shares_ranks(launch: Config) -> bool:
+    parallel = launch["parallel_config"]
+    return any(parallel.get(f"data_parallel_{kind}_lb") for kind in ("external", "hybrid"))
 
 
 def _release(server: Server) -> tuple[int, ...]:

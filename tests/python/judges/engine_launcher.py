@@ -73,6 +73,11 @@ class RunningEngine:
         return self._control("state")["aborts"]
 
     @property
+    def rollouts(self):
+        """How each has ended, and at which version."""
+        return self._control("state")["rollouts"]
+
+    @property
     def status(self):
         """Whether it is paused, and its weights' version."""
         state = self._control("state")

@@ -59,7 +59,7 @@ class SGLangStandIn(StandIn):
         if not old:
             self.routes["GET", "/ready"] = self.ready
             self.schedule("POST", "/begin_weight_update", lambda x: self.switch(x["selector"]))
-            self.schedule("POST", "/end_weight_update", lambda _: self.switch(None))
+            self.routes["POST", "/end_weight_update"] = self.end
 
     def schedule(self, method, path, call):
         def in_turn(body):
@@ -78,8 +78,11 @@ class SGLangStandIn(StandIn):
         vars(self).update(values)
         return OK
 
-    def pause(self, body):
-        return self.set(paused=True, aborts=self.aborts + (body.get("mode", "abort") == "abort"))
+    def end(self, _):
+        if not self.paused:  # It waits for a lock that running requests hold.
+            self.wait_for_rollouts()
+        with self.scheduler:
+            return self.switch(None)
 
     def ready(self, _):
         return (200 if self.healthy and not self.paused else 503), ""
@@ -134,9 +137,10 @@ class SGLangStandIn(StandIn):
         groups = self.groups[body["group_name"]]
         for name, dtype, shape in zip(body["names"], body["dtypes"], body["shapes"], strict=True):
             copies = [torch.empty(shape, dtype=getattr(torch, dtype)) for _ in groups]
-            for work in [group.broadcast(x, 0) for group, x in zip(groups, copies, strict=True)]:
+            views = [x.view(torch.uint8) if self.nccl and x.itemsize == 1 else x for x in copies]
+            for work in [group.broadcast(x, 0) for group, x in zip(groups, views, strict=True)]:
                 work.wait()
-            assert all(torch.equal(copy, copies[0]) or copy.isnan().any() for copy in copies)
+            assert all(torch.equal(view, views[0]) or view.isnan().any() for view in views)
             if self.old or self.session == body["selector"] == "target":
                 self.load(name, copies[0])
         return self.set(version=body.get("weight_version") or self.version)
@@ -144,12 +148,13 @@ class SGLangStandIn(StandIn):
     def load(self, name, tensor):
         """DeepSeek's two low-rank projections are one parameter, which needs both."""
         layer, found, rest = name.partition(".self_attn.")
-        fused = found and rest in ("q_a_proj.weight", "kv_a_proj_with_mqa.weight")
+        module, _, leaf = rest.partition(".")
+        fused = found and module in ("q_a_proj", "kv_a_proj_with_mqa")
         if not (fused and self.model.config.get("q_lora_rank")):
             return self.model.load(name, tensor)
-        self.halves.setdefault(layer, {})[name] = tensor
-        if len(self.halves[layer]) == 2:
-            for half in self.halves.pop(layer).items():
+        self.halves.setdefault((layer, leaf), {})[name] = tensor
+        if len(self.halves[layer, leaf]) == 2:
+            for half in self.halves.pop((layer, leaf)).items():
                 self.model.load(*half)
 
     def read(self, body):

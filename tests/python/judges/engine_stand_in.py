@@ -5,6 +5,7 @@ subclass of StandIn adds a protocol's routes; engine_launcher starts one.
 """
 
 import collections
+import hashlib
 import json
 import os
 import pkgutil
@@ -12,6 +13,7 @@ import re
 import signal
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl
 
@@ -23,6 +25,11 @@ from judges.hf_models import load_model
 from judges.tensors import read_config, read_tensors
 
 _PER_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+
+
+def summary(tensor):
+    data = tensor.contiguous().view(-1).view(torch.uint8).numpy()
+    return [str(tensor.dtype), list(tensor.shape), hashlib.sha256(data).hexdigest()]
 
 
 class Model:
@@ -86,6 +93,7 @@ class StandIn:
         self.paused, self.version, self.aborts = False, "default", 0
         self.faults = collections.defaultdict(collections.deque)
         self.released = threading.Event()
+        self.received, self.rollouts = {}, []
 
     def authorize(self, path, key):
         """An HTTP status that refuses the request, or None."""
@@ -119,12 +127,49 @@ class StandIn:
     def control_release(self):
         self.released.set()
 
+    def control_record(self):
+        """From now on it only notes what comes, and so takes any encoding. Gives the notes."""
+        self.model.load = lambda name, tensor: self.received.update({name: summary(tensor)})
+        received, self.received = self.received, {}
+        return received
+
+    def control_drop_updates(self):
+        self.model.load = lambda name, tensor: None
+
+    def control_start_rollout(self, seconds, preempted=False):
+        """It ends that long after a wait for it begins, unless it is `preempted`."""
+        self.rollouts.append({"seconds": seconds, "preempted": preempted, "state": "running"})
+
+    def end_rollouts(self, state, which=None):
+        for rollout in self.rollouts if which is None else which:
+            if rollout["state"] == "running":
+                rollout["state"] = f"{state} at {self.version}"
+
+    def wait_for_rollouts(self):
+        began = time.monotonic()
+        while running := [
+            x for x in self.rollouts if x["state"] == "running" and not x["preempted"]
+        ]:
+            time.sleep(0.01)
+            due = [x for x in running if time.monotonic() > began + x["seconds"]]
+            self.end_rollouts("finished", due)
+
+    def pause(self, body):
+        self.paused = True
+        if (mode := body.get("mode", "abort")) == "abort":
+            self.aborts += 1
+            self.end_rollouts("aborted")
+        elif mode == "wait":
+            self.wait_for_rollouts()
+        return 200, {"success": True}
+
     def control_state(self):
         return {
             "paused": self.paused,
             "version": self.version,
             "calls": self.calls,
             "aborts": self.aborts,
+            "rollouts": [rollout["state"] for rollout in self.rollouts],
         }
 
     def control_rollout(self, ids):

@@ -21,6 +21,8 @@ class GlooCommunicator:
         self._group = dist.ProcessGroupGloo(store, group.rank, group.world_size, options)
 
     def broadcast(self, tensor, src, stream=None):
+        if tensor.dtype == torch.float8_e4m3fn:  # The one of its kind that vLLM gives to NCCL.
+            tensor = tensor.view(torch.uint8)
         self._group.broadcast(tensor, src).wait()
 
     def destroy(self):

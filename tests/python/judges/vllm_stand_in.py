@@ -8,11 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 import torch.distributed as dist
 
+from judges.direct_worker import Shape, StandInEngine, boxes_of, layers_in
 from judges.engine_stand_in import StandIn
 from judges.tensors import read_tensors
 from judges.vllm_gloo import GlooCommunicator
 
 KIND = "judges.vllm_stand_in:VLLMStandIn"
+WITH_WORKERS = "judges.vllm_stand_in:ExtendedStandIn"
 OK = 200, {"message": "done"}
 
 
@@ -93,9 +95,6 @@ class VLLMStandIn(StandIn):
         vars(self).update(values)
         return OK
 
-    def pause(self, body):
-        return self.set(paused=True, aborts=self.aborts + (body.get("mode", "abort") == "abort"))
-
     def join(self, body):
         def join(worker, master_address, master_port, rank_offset, world_size):
             store = dist.TCPStore(master_address, master_port, world_size, use_libuv=False)
@@ -161,3 +160,47 @@ class VLLMStandIn(StandIn):
             scores = [None] + [{token: {"logprob": score}} for token, score in pairs]
             choices.append({"index": index, "prompt_logprobs": scores})
         return 200, {"choices": choices}
+
+
+class ExtendedStandIn(VLLMStandIn):
+    """With workers for the direct route, which hold the weights, and no transfer backend."""
+
+    def __init__(self, folder, workers=2, **changes):
+        extension = {"worker_extension_cls": "reloom.sync.VLLMWorker"}
+        changes = {"parallel_config": extension, "weight_transfer_config": None} | changes
+        super().__init__(folder, workers=workers, **changes)
+        self.engine, self.extended = StandInEngine("", Shape(tp=workers)), True
+        self.whole, self.skipped = {}, None
+        self.deal(read_tensors(self.launch["model_config"]["model"]))
+
+    def parts(self):
+        """Each worker, with a name and its boxes of that tensor."""
+        layers = layers_in(self.whole)
+        for worker in self.engine.workers:
+            for name, tensor in self.whole.items():
+                if boxes := boxes_of(name, tensor.shape, worker.engine, worker.rank, layers):
+                    yield worker, name, boxes
+
+    def deal(self, tensors):
+        self.whole |= {name: x.clone() for name, x in tensors.items() if name != self.skipped}
+        for worker, name, boxes in self.parts():
+            worker.values[name] = [self.whole[name][box] for box in boxes]
+
+    def call_workers(self, body):
+        if body["method"] == "reloom_direct":
+            replies = self.engine.call(body["kwargs"]["request"])
+            for name, tensor in self.whole.items():
+                self.model.load(name, tensor)
+            return 200, {"results": replies}
+        if body["method"] == "reload_weights":
+            self.deal(read_tensors(body["kwargs"]["weights_path"]))
+        return super().call_workers(body)
+
+    def control_flip_a_bit(self, name):
+        self.whole[name].view(-1).view(torch.uint8)[0] ^= 1
+
+    def control_skip(self, name):
+        """Its loader drops that tensor, without a word."""
+        self.skipped = name
+        for worker in self.engine.workers:
+            worker.before_load = lambda step: step.pop(name, None)
