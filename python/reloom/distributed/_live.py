@@ -17,20 +17,20 @@ from reloom._weights import SaveReport, Weights
 from reloom.distributed import _load, _reload, _save
 from reloom.distributed._carried import CarriedSource
 from reloom.distributed._digests import Digests
-from reloom.distributed._exports import Export, export_to, export_to_files
+from reloom.distributed._exports import Export, Exporter
 from reloom.distributed._given import Given
 from reloom.distributed._masters import Masters
-from reloom.distributed._megatron import MegatronSource, require_gathered
+from reloom.distributed._megatron import MegatronSource
 from reloom.distributed._modules import ModuleSource, config_of
 from reloom.distributed._origins import describe
 from reloom.distributed._plans import Plans
-from reloom.distributed._round import Round, SharedError, in_background
+from reloom.distributed._resident import Resident
+from reloom.distributed._round import Round
 from reloom.distributed._shards import (
     Held,
     Shards,
     Source,
     device_of,
-    flattened,
     gather_distinct,
     glimpse,
     require_unstepped,
@@ -97,6 +97,9 @@ class LiveModel:
             self._plans.exchange(Form("hf"), _options.size(_BUCKET_SIZE))
         bounds = self._carried.buffers if self._carried else set()
         self._digests = Digests(self._model, self._shards, self._mtp_tables, bounds)
+        self._resident = Resident(
+            self._team, self._given, self._source, self._shards, self._digests
+        )
 
     @property
     def config(self) -> dict[str, Any]:
@@ -152,9 +155,9 @@ class LiveModel:
             size = _options.size(bucket_size)
             options = _core.SaveOptions(_options.size(max_shard_size), False, overwrite, fsync)
             call = (os.fspath(dst), *describe(form), max_shard_size, size)
-            held = self._agree(current, "save", *call)
+            held = self._resident.agree(current, "save", *call)
             self._follow_config()
-            shared, export = export_to_files(options, self, current, held, form, size)
+            shared, export = self._exporter(current, held, form, size).to_files(options)
             cleanup.callback(shared.abandon)
             return _save.save(shared, dst, export.buckets(current), device_of(held), current)
 
@@ -170,7 +173,7 @@ class LiveModel:
         with self._team.together() as current:
             resources = _options.resources(threads, max_memory)
             weights = _load.open_checkpoint(source, self._model)
-            self._agree(current, "load")
+            self._resident.agree(current, "load")
             chunks = self._given.chunks(current)
             states, held = self._source.tensors(chunks), self._shards.held(chunks)
             self._given.require_writable(states, self._source.tensors(self._given.chunks(current)))
@@ -183,7 +186,7 @@ class LiveModel:
         """What `Weights.fingerprint` gives for the same weights. Every copy of every value is
         compared on the way, data-parallel ones too."""
         with self._team.together() as current:
-            return self._digests.fingerprint(current, self._agree(current, "fingerprint"))
+            return self._digests.fingerprint(current, self._resident.agree(current, "fingerprint"))
 
     def verify(
         self,
@@ -202,7 +205,9 @@ class LiveModel:
         checkpoint.
         """
         with self._team.together() as current:
-            held = self._agree(current, "verify", os.fspath(checkpoint), max_kl, forward is None)
+            held = self._resident.agree(
+                current, "verify", os.fspath(checkpoint), max_kl, forward is None
+            )
             self._follow_config()
             if any(each is not None for each in (input_ids, forward, max_kl)):
                 self._model.require_family("comparing logits")
@@ -230,6 +235,9 @@ class LiveModel:
     def _new_plans(self) -> Plans:
         return Plans(self._model, self._shards, self._mtp_tables, self._rank, self._team.size)
 
+    def _exporter(self, current: Round, held: Held, form: Form, bucket_size: int) -> Exporter:
+        return Exporter(self._resident, self._plans, current, held, form, bucket_size)
+
     def _together(self) -> contextlib.AbstractContextManager[Round]:
         return self._team.together()
 
@@ -242,8 +250,8 @@ class LiveModel:
             if dst is not None and dst not in range(current.size):
                 raise Error(f"dst is {dst}, but the ranks are 0 to {current.size - 1}")
             size = _options.size(bucket_size)
-            held = self._agree(current, "tensors", *describe(form), size, dst)
-            export = export_to(dst, self, current, held, form, size, held_in)
+            held = self._resident.agree(current, "tensors", *describe(form), size, dst)
+            export = self._exporter(current, held, form, size).to_ranks(dst, held_in)
             before = glimpse(held)
         return self._stream(export, held, before)
 
@@ -262,33 +270,6 @@ class LiveModel:
         # The call is over by now, so a consumer such as zip() need not ask for more than there is.
         if ready[0]:
             yield ready.pop()
-
-    def _agree(self, current: Round, *call: Any) -> Held:
-        """Checks that all ranks are making this call, and gives this rank's flat tensors."""
-        chunks = self._given.chunks(current)
-        held = self._shards.held(chunks)
-        device = device_of(held)
-        if isinstance(self._source, MegatronSource) and not self._team.is_everyone:
-            require_gathered(chunks)
-        if device.type == "cuda":
-            # A step, or a gather of its result, may still be running on another stream.
-            current.result(in_background(lambda: torch.cuda.synchronize(device)))
-        calls = current.gather(f"{call[0]}{call[1:]} on {device.type}")
-        for rank, theirs in enumerate(calls):
-            if theirs != calls[0]:
-                raise SharedError(f"rank 0 called {calls[0]}, but rank {rank} called {theirs}")
-        if isinstance(self._source, CarriedSource):
-            held = self._source.with_first_statistics(current, self._shards, held)
-        return flattened(held)
-
-    def _require_fit(
-        self, current: Round, replicated: list[tuple[int, int]], held: Held, dtype: str | None
-    ) -> None:
-        """`replicated` has each shard and tensor there whose values another shard holds too."""
-        # Whole duplicates count too: with overlapped gathering, each is partly stale after a step.
-        duplicated = [shard for shard in held if len(self._shards.all[shard].holders) > 1]
-        copies = {(shard, n) for shard in duplicated for n in range(len(held[shard]))}
-        self._digests.require_fit(current, held, sorted(copies.union(replicated)), dtype)
 
 
 def _form_of(

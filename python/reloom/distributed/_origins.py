@@ -5,7 +5,6 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -16,13 +15,11 @@ from reloom._form import Form
 from reloom._weights import Weights
 from reloom.distributed import _kernels
 from reloom.distributed._packing import Duties, FreshBundle, Packing
+from reloom.distributed._resident import Resident
 from reloom.distributed._round import Round
 from reloom.distributed._route import torch_dtype
 from reloom.distributed._shards import PlacedShard, device_of, glimpse, require_unstepped
 from reloom.distributed._transfer import Filled, Transfer
-
-if TYPE_CHECKING:
-    from reloom.distributed._live import LiveModel
 
 Steps = Iterator[Iterator[FreshBundle]]
 
@@ -67,30 +64,29 @@ def _duties(
 
 
 class LiveOrigin:
-    def __init__(self, live: "LiveModel", form: Form) -> None:
-        self._live = live
-        self._form = form
-        self.rank, self.ranks = live._team.rank, live._team.size
-        self.prepared = live._plans.prepared(form)
-        assert self.prepared.exchange is not None
-        self.exchange = self.prepared.exchange
+    def __init__(self, resident: Resident, prepared: Prepared, form: Form) -> None:
+        self._resident = resident
+        self._call = describe(form)
+        self.rank, self.ranks = resident.team.rank, resident.team.size
+        self.prepared = prepared
         self._checked = b""
 
     def together(self) -> contextlib.AbstractContextManager[Round]:
-        return self._live._together()
+        return self._resident.team.together()
 
     def check(self, current: Round, narrowest: str | None) -> None:
-        held = self._live._agree(current, "check", *describe(self._form), narrowest)
-        self._live._require_fit(current, self.exchange.replicated(), held, narrowest)
+        assert self.prepared.exchange is not None
+        held = self._resident.agree(current, "check", *self._call, narrowest)
+        self._resident.require_fit(current, self.prepared.exchange.replicated(), held, narrowest)
         self._checked = glimpse(held)
 
     def steps(self, current: Round, duties: Duties, *, shares_wire: bool = False) -> Steps:
         """If the caller `shares_wire`, nothing is in flight while it has control, and it gets no
         digests."""
-        held = self._live._agree(current, "send", *describe(self._form), duties.plan.steps)
+        held = self._resident.agree(current, "send", *self._call, duties.plan.steps)
         require_unstepped(held, self._checked)
         packer = _core.Packer(duties.plan, duties.peaks(current, held))
-        wire = self._live._team.wire(current, device_of(held))
+        wire = self._resident.team.wire(current, device_of(held))
         buckets = Transfer(duties.route, held, wire, current).buckets(ahead=not shares_wire)
         packing = Packing(duties.plan, packer, device_of(held), current, not shares_wire)
         yield from _steps(duties, packing, buckets)

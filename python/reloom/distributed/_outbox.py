@@ -4,18 +4,15 @@ import contextlib
 import json
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 from reloom import _core, _options
 from reloom._form import Form
 from reloom._weights import Weights
 from reloom.distributed._kernels import DTYPES, narrowest_of
+from reloom.distributed._live import LiveModel
 from reloom.distributed._origins import LiveOrigin, Steps, StoredOrigin
 from reloom.distributed._packing import Duties
 from reloom.distributed._round import Round
-
-if TYPE_CHECKING:
-    from reloom.distributed._live import LiveModel
 
 
 class Outbox:
@@ -23,7 +20,7 @@ class Outbox:
 
     def __init__(
         self,
-        source: "LiveModel | Weights",
+        source: LiveModel | Weights,
         form: Form,
         bucket_size: _options.Size = "512MiB",
         held_in: Sequence[str] = (),
@@ -34,7 +31,7 @@ class Outbox:
         self._origin = (
             StoredOrigin(source, form, timeout)
             if isinstance(source, Weights)
-            else LiveOrigin(source, form)
+            else LiveOrigin(source._resident, source._plans.prepared(form), form)
         )
         self.rank, self.ranks = self._origin.rank, self._origin.ranks
         self.delivery = self._origin.prepared.delivery
