@@ -50,7 +50,7 @@ endif()
 
 # One object library for each folder of src/, lowest first.
 set(RELOOM_LAYERS base tensor kernels codecs containers models layouts source plan checkpoint
-                  adapters open publish save runtime verify live api cli)
+                  adapters patches open publish save runtime verify live api cli)
 foreach(layer IN LISTS RELOOM_LAYERS)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/${layer}/*.cpp)
   list(FILTER sources EXCLUDE REGEX "/src/cli/main\\.cpp$")

@@ -12,7 +12,8 @@ foreach(source IN LISTS targets)
 endforeach()
 
 if(RELOOM_FUZZ)
-  foreach(layer base tensor codecs containers models layouts source plan checkpoint adapters open)
+  foreach(layer base tensor codecs containers models layouts source plan checkpoint adapters patches
+                open)
     target_compile_options(reloom_${layer} PRIVATE -fsanitize=fuzzer-no-link)
   endforeach()
 endif()

@@ -240,6 +240,23 @@ def deltas_seeds() -> Iterator[bytes]:
         yield bytes([power, 1, 0])
 
 
+def patch_seeds() -> Iterator[bytes]:
+    with tarfile.open(FIXTURES / "patches-version-1.tar.xz") as archive:
+        for member in archive:
+            if member.name.endswith("/patch") and (file := archive.extractfile(member)):
+                yield file.read()
+
+
+def unpack_patch_bases(folder: Path) -> None:
+    with tarfile.open(FIXTURES / "patches-version-1.tar.xz") as archive:
+        for member in archive:
+            if "/old/" in member.name and (file := archive.extractfile(member)):
+                case, _, name = Path(member.name).parts
+                (folder / case).mkdir(parents=True, exist_ok=True)
+                (folder / case / name).write_bytes(file.read())
+    os.environ["RELOOM_PATCH_BASES"] = str(folder)
+
+
 SEEDS: dict[str, Callable[[], Iterator[bytes]]] = {
     "safetensors": safetensors_seeds,
     "zip": zip_seeds,
@@ -249,6 +266,7 @@ SEEDS: dict[str, Callable[[], Iterator[bytes]]] = {
     "dcp": dcp_seeds,
     "config": config_seeds,
     "deepspeed": deepspeed_seeds,
+    "patch": patch_seeds,
     "deltas": deltas_seeds,
 }
 
@@ -261,6 +279,8 @@ def fuzz(build: Path, target: str, seconds: int) -> bool:
         (seeds / str(number)).write_bytes(seed)
     if target == "deepspeed":
         unpack_deepspeed_steps(build / "fuzz" / "deepspeed-steps")
+    if target == "patch":
+        unpack_patch_bases(build / "fuzz" / "patch-bases")
     options = ["-timeout=10", "-rss_limit_mb=2048", f"-artifact_prefix={learned}-", "-verbosity=0"]
     if seconds:
         options += [

@@ -3,6 +3,7 @@
 from reloom import _core
 from reloom._error import Error
 from reloom._opening import convert, open
+from reloom._patches import PatchReport, diff
 from reloom._ranks import MegatronParallel, from_megatron_ranks
 from reloom._verify import Finding, LogitsReport, RepairReport, Verdict, repair, verify
 from reloom._weights import QuantizationError, SaveReport, Weights
@@ -12,12 +13,14 @@ __all__ = [
     "Finding",
     "LogitsReport",
     "MegatronParallel",
+    "PatchReport",
     "QuantizationError",
     "RepairReport",
     "SaveReport",
     "Verdict",
     "Weights",
     "convert",
+    "diff",
     "from_megatron_ranks",
     "open",
     "repair",

@@ -1,7 +1,7 @@
 """Turns Python arguments into the extension's."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from typing import Any, Protocol
 
 from reloom import _core, _hub
@@ -10,6 +10,7 @@ from reloom._error import Error
 StrPath = str | os.PathLike[str]
 Size = int | str
 Patterns = str | Iterable[str]
+Patches = StrPath | Iterable[StrPath]
 
 
 class Module(Protocol):
@@ -35,12 +36,37 @@ def open_core(
     lora: StrPath | None = None,
     carry: bool = False,
     like: StrPath | None = None,
+    patch: Patches | None = None,
 ) -> _core.Weights:
     if not isinstance(path, str | os.PathLike):
         raise Error(f"expected a path or a hub id, not {type(path).__name__}")
     return _core.open(
-        path, config, prefer or "", _hub.download, to_compare, tolerant, lora, bool(carry), like
+        path,
+        config,
+        prefer or "",
+        _hub.download,
+        to_compare,
+        tolerant,
+        lora,
+        bool(carry),
+        like,
+        patches(patch),
     )
+
+
+def patches(given: Patches | None) -> list[StrPath]:
+    if given is None:
+        return []
+    several = isinstance(given, Iterable) and not isinstance(given, str | bytes | Set)
+    listed: list[Any] = list(given) if several else [given]  # type: ignore[arg-type]
+    if not all(isinstance(each, str | os.PathLike) and os.fspath(each) for each in listed):
+        raise Error(f"patch is {given!r}; give a patch's path, or a list of them, oldest first")
+    return listed
+
+
+def refuse_patches(given: Patches | None, what: str) -> None:
+    if patches(given):
+        raise Error(f"patch is for opening a checkpoint's path, and does not apply to {what}")
 
 
 def target(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from reloom import _adapters, _core, _opening, _options
 from reloom._error import Error
-from reloom._options import Size, Source, StrPath
+from reloom._options import Patches, Size, Source, StrPath
 from reloom._weights import SaveReport, Weights, save_report
 
 
@@ -62,6 +62,8 @@ def verify(
     logits: bool = False,
     against: StrPath | None = None,
     max_kl: float | None = None,
+    patch: Patches | None = None,
+    patch_b: Patches | None = None,
     config: StrPath | None = None,
     prefer: str | None = None,
     carry: bool = False,
@@ -73,15 +75,19 @@ def verify(
     With `logits` it also runs both. Without `b` it checks that `a` is sound and, given `against`,
     that it gives the `logits` which that safetensors file records for its `input_ids`.
     Of two paths, `config` serves one that is a Megatron checkpoint or does not open without it.
+    `patch` applies to the path `a`, and `patch_b` to `b`.
     Two adapters are compared by the update that they make to their base, which is `config`.
     """
     resources = _options.resources(threads, max_memory)
+    patch, patch_b = _options.patches(patch), _options.patches(patch_b)
+    if b is None and patch_b:
+        raise Error("patch_b is for a second checkpoint; give patch")
     try:
-        first = _open(a, config, prefer, carry, to_compare=b is not None)
-        second = None if b is None else _open(b, config, prefer, carry)
+        first = open_side(a, config, prefer, carry, patch, to_compare=b is not None)
+        second = None if b is None else open_side(b, config, prefer, carry, patch_b)
     except Error:
         paths = [path for path in map(_adapters.path_of, (a, b)) if path is not None]
-        if len(paths) < 2:
+        if len(paths) < 2 or patch or patch_b:
             raise
         if logits or against is not None or max_kl is not None:
             raise Error(
@@ -106,6 +112,7 @@ def repair(
     like: Weights | Source,
     *,
     to: str | None = None,
+    patch: Patches | None = None,
     config: StrPath | None = None,
     prefer: str | None = None,
     carry: bool = False,
@@ -124,10 +131,11 @@ def repair(
     """Writes `broken` to `dst` with its faults of arrangement undone, in its own layout or `to`.
 
     `like` is the model that it was converted or trained from. Ambiguous evidence is an error.
+    `patch` applies to `broken`.
     """
     source, base = (
-        _open(broken, config, prefer, carry),
-        _open(like, config, prefer, carry, tolerant=False),
+        open_side(broken, config, prefer, carry, patch),
+        open_side(like, config, prefer, carry, tolerant=False),
     )
     report = _core.repair(
         source,
@@ -142,21 +150,31 @@ def repair(
     return RepairReport(save_report(source, report.saved), _findings(report.repaired))
 
 
-def _open(
+def open_side(
     side: Weights | Source,
     config: StrPath | None,
     prefer: str | None,
     carry: bool,
+    patch: Patches | None = None,
     *,
     to_compare: bool = True,
     tolerant: bool = True,
+    like: StrPath | None = None,
 ) -> _core.Weights:
     if isinstance(side, Weights):
+        _options.refuse_patches(patch, "weights that are open")
         return side._current()
     if not isinstance(side, str | os.PathLike):
-        return _opening.open(side, carry=carry)._core
+        return _opening.open(side, patch=patch, carry=carry)._core
     return _options.open_core(
-        side, config, prefer, to_compare=to_compare, tolerant=tolerant, carry=carry
+        side,
+        config,
+        prefer,
+        to_compare=to_compare,
+        tolerant=tolerant,
+        carry=carry,
+        like=like,
+        patch=patch,
     )
 
 

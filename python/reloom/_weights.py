@@ -187,6 +187,11 @@ def core_of(model: Weights | StrPath | None) -> _core.Weights | None:
     return model._current() if isinstance(model, Weights) else _options.open_core(model)
 
 
+def folder_of(model: Weights | StrPath | None) -> StrPath | None:
+    """A model in memory has none."""
+    return (model.describe()["path"] or None) if isinstance(model, Weights) else model
+
+
 def open_base(base: Weights | StrPath | None, trained: _core.Weights) -> Weights | None:
     """A carried model's base is carried too, so that their parameters have the same names."""
     if base is None or isinstance(base, Weights):

@@ -7,7 +7,7 @@ from typing import Any
 
 from reloom import _core, _frameworks, _hub, _options, _ray_cluster, _weights
 from reloom._error import Error
-from reloom._options import Patterns, Size, StrPath
+from reloom._options import Patches, Patterns, Size, StrPath
 from reloom._weights import SaveReport
 
 __all__ = ["convert"]
@@ -28,6 +28,7 @@ class _Job:
     config: StrPath | None
     prefer: str | None
     lora: StrPath | None
+    patch: list[Path]
     carry: bool
     base: StrPath | None
     dtype: str | None
@@ -46,7 +47,13 @@ class _Job:
         self, step: str, part: tuple[int, int] | None = None, *, dry_run: bool = False
     ) -> SaveReport:
         core = _options.open_core(
-            self.src, self.config, self.prefer, lora=self.lora, carry=self.carry, like=self.like
+            self.src,
+            self.config,
+            self.prefer,
+            lora=self.lora,
+            carry=self.carry,
+            like=self.like,
+            patch=self.patch,
         )
         base = _weights.open_base(self.base, core)
         options = _weights.save_options(
@@ -73,6 +80,7 @@ def convert(
     config: StrPath | None = None,
     prefer: str | None = None,
     lora: StrPath | None = None,
+    patch: Patches | None = None,
     carry: bool = False,
     base: StrPath | None = None,
     dtype: str | None = None,
@@ -105,6 +113,7 @@ def convert(
         config=config and _located(config, weights=False),
         prefer=prefer,
         lora=lora and _located(lora, weights=False),
+        patch=[Path(each).absolute() for each in _options.patches(patch)],
         carry=carry,
         base=base and _located(base, weights=True),
         dtype=dtype,

@@ -74,6 +74,7 @@ struct Adapter::State {
 Adapter::Adapter(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 
 Adapter Adapter::open(const fs::path& path, const OpenOptions& options) {
+  if (!options.patches.empty()) fail("--patch is for a model, and does not apply to an adapter");
   return public_call(
       [&] { return Adapter(std::make_shared<State>(State{open_lone_adapter(path, options)})); });
 }

@@ -353,8 +353,10 @@ void bind_exchange(nb::module_& module) {
 }
 
 Weights open_for_live(const ModelDescription& model, const fs::path& path,
-                      const Downloader& download, const std::string& prefer, bool tolerant) {
-  const OpenOptions options{.prefer = prefer, .download = wrap(download), .tolerant = tolerant};
+                      const Downloader& download, const std::string& prefer, bool tolerant,
+                      const std::vector<fs::path>& patches) {
+  const OpenOptions options{
+      .prefer = prefer, .download = wrap(download), .tolerant = tolerant, .patches = patches};
   const nb::gil_scoped_release released;
   return public_call([&] { return WeightsAccess::make(open_for(model, path, options)); });
 }
@@ -398,7 +400,7 @@ void bind_live(nb::module_& module) {
   bind_exchange(module);
   bind_delivery(module);
   module.def("open_for", open_for_live, "model"_a, "path"_a, "download"_a, "prefer"_a,
-             "tolerant"_a = false);
+             "tolerant"_a = false, "patches"_a = std::vector<fs::path>());
   module.def("of_classes", of_classes, "objects"_a, "is_wanted"_a);
   module.def("check_replicas", check_copies, "weights"_a, "resources"_a);
   module.def("copy", copy, "copies"_a, "sources"_a, "target"_a.noconvert(), "dtype"_a);

@@ -19,6 +19,7 @@
 #include "bindings/live.h"
 #include "bindings/megatron.h"
 #include "bindings/models.h"
+#include "bindings/patches.h"
 #include "bindings/traces.h"
 #include "checkpoint/hub.h"
 #include "checkpoint/inventory.h"
@@ -86,14 +87,16 @@ std::string config_for_hooked(const Weights& weights) {
 
 Weights open(const fs::path& path, const std::optional<fs::path>& config, const std::string& prefer,
              const Downloader& download, bool to_compare, bool tolerant,
-             const std::optional<fs::path>& lora, bool carry, const std::optional<fs::path>& like) {
+             const std::optional<fs::path>& lora, bool carry, const std::optional<fs::path>& like,
+             const std::vector<fs::path>& patches) {
   const OpenOptions options{.config = config,
                             .prefer = prefer,
                             .download = wrap(download),
                             .tolerant = tolerant,
                             .lora = lora,
                             .carry = carry,
-                            .like = like};
+                            .like = like,
+                            .patches = patches};
   const nb::gil_scoped_release released;
   return to_compare ? cli::open_to_compare(path, options) : Weights::open(path, options);
 }
@@ -294,12 +297,13 @@ void bind(nb::module_& module) {
   bind_live(module);
   bind_megatron(module);
   bind_models(module);
+  bind_patches(module);
   bind_traces(module);
   module.def("version", version);
   module.def(
       "parse_size", [](const std::string& text) { return parse_size(text); }, "text"_a);
   module.def("open", open, "path"_a, "config"_a.none(), "prefer"_a, "download"_a, "to_compare"_a,
-             "tolerant"_a, "lora"_a.none(), "carry"_a, "like"_a.none());
+             "tolerant"_a, "lora"_a.none(), "carry"_a, "like"_a.none(), "patches"_a);
   module.def("files_to_fetch", files_to_fetch, "names"_a, "weights"_a);
   module.def("locate", locate, "path"_a, "download"_a, "weights"_a);
   module.def("verify", run_verify, "a"_a, "b"_a.none(), "options"_a, "resources"_a);

@@ -4,7 +4,10 @@
 #include <set>
 #include <tuple>
 
+#include "base/json.h"
 #include "codecs/registry.h"
+#include "layouts/carried.h"
+#include "models/carried.h"
 #include "models/tensor_names.h"
 
 namespace reloom {
@@ -87,6 +90,13 @@ void take_calibration(std::span<const CodecPtr> declared, Container& container,
       }
     }
   }
+}
+
+std::shared_ptr<const Source> calibration_source(const Checkpoint& checkpoint) {
+  std::vector<CarriedTensor> tensors;
+  for (const auto& [name, tensor] : checkpoint.calibration) tensors.push_back({name, tensor.shape});
+  const auto model = carried_model(Json::object(), std::move(tensors));
+  return std::make_shared<Source>(model, carried_layout(*model), checkpoint.calibration);
 }
 
 Container kept_calibration(const Checkpoint& checkpoint, const Layout& layout) {

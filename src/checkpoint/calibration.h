@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <span>
 
 #include "checkpoint/checkpoint.h"
@@ -11,6 +12,9 @@ namespace reloom {
 // Moves them from the container to the checkpoint, if a dialect of these codecs names any.
 void take_calibration(std::span<const CodecPtr> declared, Container& container,
                       Checkpoint& checkpoint);
+
+// Each of the checkpoint's as a parameter. There must be some.
+std::shared_ptr<const Source> calibration_source(const Checkpoint& checkpoint);
 
 // The checkpoint's, under the names of a layout that keeps its quantization.
 Container kept_calibration(const Checkpoint& checkpoint, const Layout& layout);

@@ -21,6 +21,7 @@ constexpr std::array kSubcommands = {
     Subcommand{"convert", "Write a checkpoint in another layout", declare_convert},
     Subcommand{"verify", "Check a checkpoint, or compare two and name what differs",
                declare_verify},
+    Subcommand{"diff", "Write what changed between two checkpoints as a patch", declare_diff},
     Subcommand{"repair", "Undo faults of arrangement, and keep the values", declare_repair},
     Subcommand{"sample", "Write a checkpoint of random weights, for trials", declare_sample},
 };

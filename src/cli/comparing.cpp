@@ -11,7 +11,8 @@ Weights open_to_compare(const std::filesystem::path& path, const OpenOptions& op
     Weights alone = Weights::open(path, {.download = options.download,
                                          .tolerant = options.tolerant,
                                          .lora = options.lora,
-                                         .carry = options.carry});
+                                         .carry = options.carry,
+                                         .patches = options.patches});
     const auto layout = required_value<std::string>(parse_json(alone.describe()), "layout");
     if (layout != "megatron" && layout != "automodel") return alone;
   } catch (const Error&) {

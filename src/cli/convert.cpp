@@ -11,7 +11,7 @@ namespace reloom::cli {
 namespace {
 
 struct ConvertRequest {
-  std::optional<std::filesystem::path> lora;
+  Overlays overlays;
   std::string source;
   std::string destination;
   std::string base;
@@ -74,10 +74,9 @@ Action declare_convert(const Arguments& arguments) {
       "When quantizing a fine-tune, report how much of its change from MODEL survives");
   request->saving.declare(arguments);
   request->saving.declare_sharing(arguments);
-  declare_lora(arguments, request->lora);
-  return [request](const Common& common) {
-    return convert(*request, common.with_lora(request->lora));
-  };
+  request->overlays.declare(arguments, "SRC");
+  return
+      [request](const Common& common) { return convert(*request, common.with(request->overlays)); };
 }
 
 }  // namespace reloom::cli

@@ -9,12 +9,13 @@
 #include "cli/output.h"
 #include "cli/subcommand.h"
 #include "open/open_lone_adapter.h"
+#include "reloom/patch.h"
 
 namespace reloom::cli {
 namespace {
 
 struct InspectRequest {
-  std::optional<std::filesystem::path> lora;
+  Overlays overlays;
   std::string path;
   bool tensors = false;
   bool fingerprint = false;
@@ -117,17 +118,42 @@ int inspect_adapter(const InspectRequest& request, const Common& common) {
   return kDone;
 }
 
+int inspect_patch(const InspectRequest& request, const std::string& description) {
+  if (request.tensors || request.fingerprint || request.megatron_args ||
+      !request.overlays.empty()) {
+    fail("{} is a patch; to inspect what it gives, name its base, and this with --patch",
+         request.path);
+  }
+  if (request.json) {
+    print_verbatim(description);
+    return kDone;
+  }
+  const Json facts = parse_json(description);
+  const auto text = [&](const char* key) { return facts.at(key).get<std::string>(); };
+  print_row("path", text("path"));
+  print_row("layout", fmt::format("patch, version {}", facts.at("version").get<int>()));
+  print_row(facts.at("carried").get<bool>() ? "model type" : "family", text("family"));
+  print_row("changed", fmt::format("{} of {}", with_commas(facts.at("changed")),
+                                   count_of(facts.at("values"), "value")));
+  print_row("stored", format_size(facts.at("bytes")));
+  for (const char* key : {"before", "after"}) print_row(key, text(key));
+  return kDone;
+}
+
 // Empty if it is an adapter, and its base is given.
 std::optional<Weights> open_model(const std::string& path, const OpenOptions& options) {
   try {
     return Weights::open(path, options);
   } catch (const Error&) {
-    if (options.lora || !options.config || !names_adapter(path, options)) throw;
+    if (options.lora || !options.patches.empty() || !options.config ||
+        !names_adapter(path, options))
+      throw;
     return std::nullopt;
   }
 }
 
 int inspect(const InspectRequest& request, const Common& common) {
+  if (const auto patch = describe_patch(request.path)) return inspect_patch(request, *patch);
   const std::optional<Weights> opened = open_model(request.path, common.open);
   if (!opened) return inspect_adapter(request, common);
   const Weights& weights = *opened;
@@ -150,17 +176,16 @@ int inspect(const InspectRequest& request, const Common& common) {
 
 Action declare_inspect(const Arguments& arguments) {
   const auto request = std::make_shared<InspectRequest>();
-  arguments.required("PATH", "", request->path, "A checkpoint, an adapter or a hub id");
+  arguments.required("PATH", "", request->path, "A checkpoint, an adapter, a patch or a hub id");
   arguments.flag("--tensors", request->tensors, "List the stored tensors");
   arguments.flag("--fingerprint", request->fingerprint,
                  "Read every weight, and list a digest of each parameter");
   arguments.flag("--megatron-args", request->megatron_args,
                  "Print the flags that make Megatron-LM build this model");
   arguments.flag("--json", request->json, "Print one JSON object");
-  declare_lora(arguments, request->lora);
-  return [request](const Common& common) {
-    return inspect(*request, common.with_lora(request->lora));
-  };
+  request->overlays.declare(arguments, "PATH");
+  return
+      [request](const Common& common) { return inspect(*request, common.with(request->overlays)); };
 }
 
 }  // namespace reloom::cli

@@ -13,6 +13,7 @@ struct RepairRequest {
   std::string broken;
   std::string destination;
   std::string base;
+  Overlays overlays;
   Target target;
   Saving saving;
 };
@@ -28,7 +29,8 @@ void print_repairs(std::span<const Finding> repaired, bool dry_run) {
 }
 
 int run_repair(const RepairRequest& request, const Common& common) {
-  const Weights broken = open_side(request.broken, common, /*tolerant=*/true);
+  const Weights broken =
+      open_side(request.broken, common.with(request.overlays), /*tolerant=*/true);
   const Weights base = open_side(request.base, common, /*tolerant=*/false);
   RepairReport report;
   request.saving.run(common, [&](const SaveOptions& options, const RunOptions& run) {
@@ -49,6 +51,7 @@ Action declare_repair(const Arguments& arguments) {
                      "The model that BROKEN was converted or trained from, in any layout");
   arguments.option("--to", "LAYOUT", store_text(request->target.layout),
                    "As for convert. Default: the layout of BROKEN");
+  request->overlays.declare_patches(arguments, "--patch", "BROKEN");
   declare_form(arguments, request->target);
   request->saving.declare(arguments);
   return [request](const Common& common) { return run_repair(*request, common); };

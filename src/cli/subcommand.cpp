@@ -24,15 +24,24 @@ void Common::declare(const Arguments& arguments) {
   arguments.flag("--quiet", quiet, "Print no notes or progress");
 }
 
-void declare_lora(const Arguments& arguments, std::optional<std::filesystem::path>& lora) {
-  arguments.option(
-      "--lora", "ADAPTER", [&lora](const std::string& text) { lora = text; },
-      "A PEFT adapter's folder or hub id, to merge in. In verify, into A");
+void Overlays::declare_patches(const Arguments& arguments, const std::string& option,
+                               const std::string& whose) {
+  arguments.repeated(
+      option, "PATCH", patches,
+      "A file from 'reloom diff', to apply to " + whose + ". Repeatable, oldest first");
 }
 
-Common Common::with_lora(const std::optional<std::filesystem::path>& lora) const {
+void Overlays::declare(const Arguments& arguments, const std::string& whose) {
+  declare_patches(arguments, "--patch", whose);
+  arguments.option(
+      "--lora", "ADAPTER", [this](const std::string& text) { lora = text; },
+      "A PEFT adapter's folder or hub id, to merge into " + whose);
+}
+
+Common Common::with(const Overlays& overlays) const {
   Common common = *this;
-  common.open.lora = lora;
+  common.open.lora = overlays.lora;
+  common.open.patches.assign(overlays.patches.begin(), overlays.patches.end());
   return common;
 }
 

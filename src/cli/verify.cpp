@@ -17,7 +17,8 @@ namespace reloom::cli {
 namespace {
 
 struct VerifyRequest {
-  std::optional<std::filesystem::path> lora;
+  Overlays overlays;
+  Overlays overlays_b;
   std::string a;
   std::string b;  // Empty to check `a` alone.
   VerifyOptions options;
@@ -65,6 +66,9 @@ void print_how_to_repair(const VerifyRequest& request, const OpenOptions& open) 
   const bool alone = request.b.empty();
   std::vector<std::string> words = {"reloom", "repair", request.a,
                                     "DST",    "--like", alone ? "BASE" : request.b};
+  for (const std::string& patch : request.overlays.patches) {
+    words.insert(words.end(), {"--patch", patch});
+  }
   if (open.config) words.insert(words.end(), {"--config", open.config->string()});
   if (open.carry) words.emplace_back("--carry");
   if (!open.prefer.empty()) words.insert(words.end(), {"--prefer", open.prefer});
@@ -82,7 +86,8 @@ void print_text(const VerifyRequest& request, const Verdict& verdict, bool carri
   } else if (request.options.logits || request.options.against) {
     print_line("Logits: not compared, because of these findings");
   }
-  if (!request.lora && std::ranges::any_of(verdict.findings, is_fault_of_arrangement)) {
+  if (!request.overlays.lora && request.overlays_b.empty() &&
+      std::ranges::any_of(verdict.findings, is_fault_of_arrangement)) {
     print_how_to_repair(request, open);
   }
 }
@@ -109,11 +114,11 @@ int verify_adapters(const VerifyRequest& request, const Common& common) {
 std::optional<std::pair<Weights, Weights>> open_models(const VerifyRequest& request,
                                                        const Common& common) {
   try {
-    return {{open_side(request.a, common.with_lora(request.lora), /*tolerant=*/true),
-             open_side(request.b, common, /*tolerant=*/true)}};
+    return {{open_side(request.a, common.with(request.overlays), /*tolerant=*/true),
+             open_side(request.b, common.with(request.overlays_b), /*tolerant=*/true)}};
   } catch (const Error&) {
-    if (request.lora || !names_adapter(request.a, common.open) ||
-        !names_adapter(request.b, common.open)) {
+    if (!request.overlays.empty() || !request.overlays_b.empty() ||
+        !names_adapter(request.a, common.open) || !names_adapter(request.b, common.open)) {
       throw;
     }
     return std::nullopt;
@@ -124,9 +129,9 @@ int run_verify(const VerifyRequest& request, const Common& common) {
   Verdict verdict;
   bool carried = false;
   if (request.b.empty()) {
-    OpenOptions options = common.open;
+    if (!request.overlays_b.empty()) fail("--patch-b is for a second checkpoint; give --patch");
+    OpenOptions options = common.with(request.overlays).open;
     options.tolerant = true;
-    options.lora = request.lora;
     const Weights weights = Weights::open(request.a, options);
     common.print_notes(weights.notes());
     carried = optional_value<bool>(parse_json(weights.describe()), "carried").value_or(false);
@@ -161,7 +166,8 @@ Action declare_verify(const Arguments& arguments) {
   arguments.option(
       "--max-kl", "X", [&options](const std::string& text) { options.max_kl = parse_number(text); },
       "The largest KL of any token that passes. Default: by what is compared");
-  declare_lora(arguments, request->lora);
+  request->overlays.declare(arguments, "A");
+  request->overlays_b.declare_patches(arguments, "--patch-b", "B");
   arguments.flag("--json", request->json, "Print one JSON object, with every finding");
   return [request](const Common& common) { return run_verify(*request, common); };
 }

@@ -22,6 +22,7 @@
 #include "open/run_root.h"
 #include "open/torch_saves.h"
 #include "open/unmerged_state.h"
+#include "patches/patching.h"
 
 namespace reloom {
 namespace {
@@ -287,7 +288,6 @@ Checkpoint open_checkpoint(const fs::path& path, const OpenOptions& options) {
 
 Checkpoint open_checkpoint(const fs::path& path, const OpenOptions& options,
                            const std::optional<StatedSettings>& config) {
-  if (!options.patches.empty()) fail("this build cannot apply patches");
   FileStamps opened;
   Supplied supplied = read_supplied(options);
   if (config) supplied.config = config;
@@ -310,6 +310,9 @@ Checkpoint open_checkpoint(const fs::path& path, const OpenOptions& options,
     restore_towers(checkpoint, supplied);
     restore_mtp(checkpoint, supplied);
   }
+  // A LoRA that was saved with its frozen model is a part of what a patch was made from.
+  const bool has_own = awaits_own_adapter(checkpoint);
+  if (!has_own) apply_patches(options.patches, checkpoint);
   fs::path adapter;
   if (std::optional<FittedAdapter> fitted = adapter_for(checkpoint, options)) {
     adapter = fitted->folder;
@@ -317,6 +320,7 @@ Checkpoint open_checkpoint(const fs::path& path, const OpenOptions& options,
     take_value_head_of(adapter, checkpoint);
     if (options.lora) take_adapters_tokenizer(adapter, checkpoint);
   }
+  if (has_own) apply_patches(options.patches, checkpoint);
   if (!named) refuse_unmerged_adapter(checkpoint, folder, adapter);
   if (const auto head = checkpoint.details.find(std::string(kValueHeadDetail));
       head != checkpoint.details.end()) {

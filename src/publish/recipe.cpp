@@ -5,6 +5,7 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "containers/bytes.h"
+#include "patches/patching.h"
 
 namespace reloom {
 namespace {
@@ -90,6 +91,8 @@ std::string write_recipe(const Checkpoint& checkpoint, const Checkpoint* base,
                    {"--quant", target.quant},
                    {"--layer-keys", target.layer_keys},
                    {"--max-shard-size", std::to_string(options.max_shard_size)}};
+  const auto patches = checkpoint.details.find(kPatchesDetail);
+  if (patches != checkpoint.details.end()) settings["--patch"] = patches->second;
   // One that is not given is not recorded, so a further option changes no recipe.
   for (const auto& [name, value] : {std::pair{"--like", place_of(release)},
                                     {"--quant-only", listed(target.quant_only)},

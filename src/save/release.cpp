@@ -9,6 +9,7 @@
 #include "models/carried.h"
 #include "open/carrying.h"
 #include "open/opening.h"
+#include "patches/patching.h"
 #include "publish/recipe.h"
 
 namespace reloom {
@@ -23,8 +24,9 @@ std::pair<std::string, int64_t> first_byte_of(const ContainerTensor& tensor) {
 
 Release::Release(const Checkpoint& checkpoint) : checkpoint_(checkpoint) {
   checkpoint.source->require_flawless();
-  if (!has_recipe(checkpoint) || checkpoint.unmerged) {
-    fail("a release must be opened from its files as they are, with no adapter");
+  if (!has_recipe(checkpoint) || checkpoint.unmerged ||
+      checkpoint.details.contains(kPatchesDetail)) {
+    fail("a release must be opened from its files as they are, with no adapter or patch");
   }
   if (checkpoint.layout != "hf" || !is_safetensors_folder(checkpoint.path)) {
     fail("{} is no Hugging Face folder of safetensors, as a release must be; convert it --to hf",

@@ -6,8 +6,7 @@
 #include <memory>
 
 #include "base/json.h"
-#include "layouts/carried.h"
-#include "models/carried.h"
+#include "checkpoint/calibration.h"
 #include "models/quantization.h"
 #include "models/tensor_names.h"
 #include "source/flat.h"
@@ -17,14 +16,6 @@
 
 namespace reloom {
 namespace {
-
-// Each is a parameter. There must be some.
-Source source_of(const Container& scales) {
-  std::vector<CarriedTensor> tensors;
-  for (const auto& [name, tensor] : scales) tensors.push_back({name, tensor.shape});
-  const auto model = carried_model(Json::object(), std::move(tensors));
-  return {model, carried_layout(*model), scales};
-}
 
 int64_t count_unusable(const Model& model, size_t index, Worker& worker) {
   constexpr int64_t kStep = 16 * kKiB;
@@ -97,7 +88,8 @@ void add_differences(const Source& first, const Source& second, Runner& runner,
 
 std::vector<Finding> check_calibration(const Checkpoint& checkpoint, Runner& runner) {
   if (checkpoint.calibration.empty()) return {};
-  const Source source = source_of(checkpoint.calibration);
+  const std::shared_ptr<const Source> scales = calibration_source(checkpoint);
+  const Source& source = *scales;
   CheckedReader reader(source);
   std::vector<Finding> findings = check_opaque(reader, opaque_parameters(source), runner);
   Worker worker{Gatherer(reader)};
@@ -134,7 +126,7 @@ std::vector<Finding> compare_calibration(const Checkpoint& first, const Checkpoi
     }
   }
   if (alike && !first.calibration.empty() && !second.calibration.empty()) {
-    add_differences(source_of(first.calibration), source_of(second.calibration), runner, findings);
+    add_differences(*calibration_source(first), *calibration_source(second), runner, findings);
   }
   return findings;
 }

@@ -165,14 +165,16 @@ class LiveModel:
         self,
         source: StrPath | Weights,
         *,
+        patch: _options.Patches | None = None,
         threads: int | None = None,
         max_memory: Size | None = None,
     ) -> None:
         """Fills the parameters from any checkpoint, each rank reading only what it holds, and
-        then the master copies that any optimizer in this process has of them."""
+        then the master copies that any optimizer in this process has of them. `patch` is as
+        in `reloom.open`."""
         with self._team.together() as current:
             resources = _options.resources(threads, max_memory)
-            weights = _load.open_checkpoint(source, self._model)
+            weights = _load.open_checkpoint(source, self._model, patch)
             self._resident.agree(current, "load")
             chunks = self._given.chunks(current)
             states, held = self._source.tensors(chunks), self._shards.held(chunks)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from reloom import _core, _hub, _weights
+from reloom import _core, _hub, _options, _weights
 from reloom._error import Error
 from reloom.distributed._kernels import is_weight
 from reloom.distributed._round import Round
@@ -15,14 +15,20 @@ from reloom.distributed._staging import Staging
 from reloom.torch._carried import Carried
 
 
-def open_checkpoint(source: Any, model: _core.Model) -> _weights.Weights:
+def open_checkpoint(
+    source: Any, model: _core.Model, patch: _options.Patches | None
+) -> _weights.Weights:
     """A trainer's checkpoint often does not describe its model, and then takes the live one's
     config."""
     if isinstance(source, _weights.Weights):
+        _options.refuse_patches(patch, "weights that are open")
         return source
     if not isinstance(source, str | os.PathLike):
         raise Error(f"load needs a path, a hub id or a Weights, not {type(source).__name__}")
-    return _weights.Weights(_core.open_for(model, source, _hub.download, "checkpoint"))
+    patches = _options.patches(patch)
+    return _weights.Weights(
+        _core.open_for(model, source, _hub.download, "checkpoint", patches=patches)
+    )
 
 
 def _as_carried(weights: _weights.Weights, model: _core.Model, carried: Carried) -> _core.Weights:

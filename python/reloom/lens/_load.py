@@ -5,7 +5,7 @@ from typing import Any
 
 from reloom import _core
 from reloom._error import Error
-from reloom._options import StrPath
+from reloom._options import Patches, StrPath
 from reloom._weights import Weights
 
 # Before 3.7.0 the bridge drops GPT-OSS's sinks, and in 3.7 reset_hooks misses experts' hooks.
@@ -23,6 +23,7 @@ def load(
     hooked: bool = False,
     config: StrPath | None = None,
     prefer: str | None = None,
+    patch: Patches | None = None,
     tokenizer: Any = None,
 ) -> Any:
     """Returns a `TransformerBridge`, or with `hooked` a `HookedTransformer`.
@@ -38,7 +39,7 @@ def load(
 
     from reloom.torch._state import open_source
 
-    weights = open_source(source, config, prefer)
+    weights = open_source(source, config, prefer, patch)
     # Hooked experts, and the attention of both classes, are not transformers' own code.
     model = _core.model_in(weights._core)
     model.require_family("reloom.lens")

@@ -11,7 +11,7 @@ import torch
 
 from reloom import _core
 from reloom._error import Error
-from reloom._options import StrPath
+from reloom._options import Patches, StrPath
 from reloom._weights import Weights
 from reloom.torch._blueprint import class_named_by, config_from, transformers_5
 from reloom.torch._experts import PackedExperts, expert_blocks, is_clamped
@@ -36,15 +36,16 @@ def load(
     n_layers: int | None = None,
     config: StrPath | None = None,
     prefer: str | None = None,
+    patch: Patches | None = None,
     attn_implementation: str | None = None,
 ) -> Any:
     """A transformers model in eval mode, from a path, a hub id, `Weights` or another model.
 
     `experts` is "packed" (frozen, mapped from the file, run on the CPU), "decoded" (trainable
     tensors) or "auto", which packs quantized experts whose layer is on the CPU. `n_layers` keeps
-    the first layers only.
+    the first layers only. `config`, `prefer` and `patch` are those of `reloom.open`.
     """
-    weights = open_source(source, config, prefer)
+    weights = open_source(source, config, prefer, patch)
     if _core.model_in(weights._core).is_carried:
         if experts not in ("auto", "decoded") or n_layers is not None:
             _core.model_in(weights._core).require_family("choosing experts= or n_layers=")

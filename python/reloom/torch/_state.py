@@ -149,10 +149,13 @@ class ModelWeights(Weights):
         return self._core
 
 
-def open_source(source: Any, config: Any = None, prefer: str | None = None) -> Weights:
+def open_source(
+    source: Any, config: Any = None, prefer: str | None = None, patch: Any = None
+) -> Weights:
     """What a new model is built from. A model's values are taken as they are now."""
     if isinstance(source, str | os.PathLike):
-        return Weights(_options.open_core(source, config, prefer))
+        return Weights(_options.open_core(source, config, prefer, patch=patch))
+    _options.refuse_patches(patch, "a model or weights that are open")
     if not isinstance(source, Weights):
         _options.require_model(source)
         return Weights(open_model(source))
