@@ -7,6 +7,7 @@
 #include "base/json.h"
 #include "patches/diffing.h"
 #include "publish/staged_file.h"
+#include "save/sparse_disk.h"
 
 namespace reloom {
 namespace {
@@ -42,13 +43,20 @@ PatchReport write_patch(const Checkpoint& before, const Checkpoint& after, const
   return report;
 }
 
+PatchReport write_for_vllm(const Checkpoint& before, const Checkpoint& after, const fs::path& path,
+                           const DiffOptions& options, const RunOptions& run) {
+  const Checkpoint& served = options.like ? WeightsAccess::checkpoint(*options.like) : before;
+  return write_sparse_disk(before, after, served, path, options, run);
+}
+
 }  // namespace
 
 PatchReport diff(const Weights& before, const Weights& after, const fs::path& patch,
                  const DiffOptions& options, const RunOptions& run) {
   using Writer = decltype(&write_patch);
   return public_call([&] {
-    const auto write = choose<Writer>("form", options.form, {{"reloom", write_patch}});
+    const auto write = choose<Writer>("form", options.form,
+                                      {{"reloom", write_patch}, {"sparse_disk", write_for_vllm}});
     return write(WeightsAccess::checkpoint(before), WeightsAccess::checkpoint(after), patch,
                  options, run);
   });

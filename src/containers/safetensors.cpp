@@ -326,8 +326,10 @@ Container read_indexed_files(const fs::path& index_path, Container (*read)(const
   return all;
 }
 
+int64_t SafetensorsEntry::bytes() const { return byte_size(dtype, shape); }
+
 std::string safetensors_header(std::span<const SafetensorsEntry> entries, bool as_pieces) {
-  Json metadata = {{"format", "pt"}};
+  std::map<std::string, std::string> metadata = {{"format", "pt"}};
   if (as_pieces) {
     Json origins = Json::object();
     for (const SafetensorsEntry& entry : entries) {
@@ -337,7 +339,12 @@ std::string safetensors_header(std::span<const SafetensorsEntry> entries, bool a
     metadata[std::string(kPiecesKey)] = origins.dump();
     metadata["DCP_VERSION"] = "1.0";
   }
-  std::string text = fmt::format(R"({{"{}":{})", kMetadataKey, metadata.dump());
+  return safetensors_header_with(metadata, entries);
+}
+
+std::string safetensors_header_with(const std::map<std::string, std::string>& metadata,
+                                    std::span<const SafetensorsEntry> entries) {
+  std::string text = fmt::format(R"({{"{}":{})", kMetadataKey, Json(metadata).dump());
   std::set<std::string_view> names;
   int64_t offset = 0;
   for (const auto& [name, dtype, shape] : entries) {

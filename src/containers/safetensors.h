@@ -40,11 +40,16 @@ struct SafetensorsEntry {
   std::string name;
   DType dtype = DType::kBF16;
   std::vector<int64_t> shape;
+
+  [[nodiscard]] int64_t bytes() const;
 };
 
 // All that precedes the data, for tensors laid back to back in the order given. Its length is a
 // multiple of 4096, so that the data starts on a page. `as_pieces` marks each as a rank's box.
 std::string safetensors_header(std::span<const SafetensorsEntry> entries, bool as_pieces = false);
+// The same, with this metadata alone.
+std::string safetensors_header_with(const std::map<std::string, std::string>& metadata,
+                                    std::span<const SafetensorsEntry> entries);
 
 struct SafetensorsShard {
   std::string file;
