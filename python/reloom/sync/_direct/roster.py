@@ -95,8 +95,8 @@ class Roster:
         return faults
 
     def grades(self, urls: Sequence[str], found: Sequence[bytes] = ()) -> dict[str, int]:
-        """How many served tensors have each grade as their weakest. No worker takes the unused.
-        `found` has the fingerprint of every worker, which may not know some digests."""
+        """How many served tensors have each grade as their weakest. The unused have values that
+        no worker takes. `found` has each worker's fingerprint, with what it does not know."""
         weakest: dict[int, int] = {}
         for share in {member.share for member in self.members if member.url in urls}:
             for tensor, grade in self.shares[share].grades.items():
@@ -105,6 +105,8 @@ class Roster:
             if member.url in urls:
                 unknown = shares.unknown_in(fingerprint, self.headers)
                 weakest |= dict.fromkeys(unknown, shares.GRADES.index("unknown"))
+        for tensor in self.plan.unheld():
+            weakest.pop(tensor, None)
         counts = Counter(shares.GRADES[grade] for grade in weakest.values())
         return dict(counts + Counter(unused=len(self.headers) - len(weakest)))
 
