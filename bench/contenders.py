@@ -10,6 +10,7 @@ from pathlib import Path
 from compressor import PRESETS
 from inputs import Inputs
 from measure import Contender
+from rows import SYNC_MBITS
 
 
 def convert(
@@ -123,6 +124,14 @@ def live(inputs: Inputs, job: str) -> Contender:
     )
 
 
+def sync(inputs: Inputs) -> Contender:
+    script = [sys.executable, Path(__file__).with_name("sync.py"), inputs.synced, SYNC_MBITS]
+    return Contender(
+        ["unshare", "--map-root-user", "--net", *script],
+        figures=lambda printed: dict(json.loads(printed.strip().splitlines()[-1])),
+    )
+
+
 def encode(stack: str, quant: str, source: Path) -> Contender:
     return Contender(
         [sys.executable, Path(__file__).with_name("encode.py"), stack, quant, source],
@@ -213,6 +222,7 @@ CONTENDERS: dict[str, Callable[[Inputs], Contender]] = {
     "arrange-torch": lambda i: live(i, "arrange-torch"),
     "export": lambda i: live(i, "export"),
     "export-all-gather": lambda i: live(i, "export-all-gather"),
+    "sync": sync,
     "to-mxfp4": lambda i: convert(i, i.bf16, "hf", quant="mxfp4"),
     "qwen-hf": lambda i: convert(i, i.qwen, "hf"),
     "carried-hf": lambda i: convert(i, i.qwen_carried, "hf"),

@@ -71,6 +71,14 @@ LLAMA_800M: Config = {
     "num_key_value_heads": 8,
     "num_hidden_layers": 16,
 }
+# 100 MB, for links that are slow enough to be the limit.
+SYNCED: Config = QWEN3_30B | {
+    "hidden_size": 1024,
+    "moe_intermediate_size": 256,
+    "num_attention_heads": 8,
+    "num_experts": 8,
+    "num_hidden_layers": 5,
+}
 # The released vocabularies would make a model of two layers mostly a plain copy.
 TWO_LAYERS: Config = {"num_hidden_layers": 2, "vocab_size": 1024}
 TOY: Config = {
@@ -191,6 +199,10 @@ class Inputs:
     @functools.cached_property
     def qwen_reseeded(self) -> Path:
         return self._sample("qwen-reseeded", QWEN3_30B, "--seed", 1)
+
+    @functools.cached_property
+    def synced(self) -> Path:
+        return self._sample("synced", SYNCED)
 
     def qwen_in(self, encoding: str) -> Path:
         folder = self.home / f"qwen-{encoding}"

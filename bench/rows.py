@@ -7,6 +7,8 @@ from compressor import PRESETS
 from measure import Result
 
 MIB = 2**20
+# Slow enough that two cores, which all eight processes share, are not the limit of a whole update.
+SYNC_MBITS = 25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -225,6 +227,13 @@ ROWS = {
         "export",
         "export-all-gather",
     ),
+    "sync-whole": faster_by(
+        3,
+        f"A whole update from 4 ranks to 4 workers at {SYNC_MBITS} Mbit/s, against through rank 0",
+        "sync:whole",
+        "sync:stock",
+    ),
+    "sync-delta": faster_by(20, "The same with 0.2% of values changed", "sync:delta", "sync:stock"),
     "quantize-gpt-oss": at_most(
         2, "GPT-OSS, bf16 to MXFP4, against a plain conversion", "to-mxfp4", "bf16-hf"
     ),
