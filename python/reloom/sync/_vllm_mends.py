@@ -126,8 +126,9 @@ class _ExpertPacker:
 
     @classmethod
     def install(cls, method: Any) -> None:
-        if not isinstance(method.process_weights_after_loading, cls):
-            method.process_weights_after_loading = cls(method)
+        # Others may wrap it in turn, and two of these would pack twice.
+        if "_reloom_packer" not in vars(method):
+            method.process_weights_after_loading = method._reloom_packer = cls(method)
 
     def __init__(self, method: Any) -> None:
         self._method, self._process = method, method.process_weights_after_loading

@@ -7,6 +7,7 @@ import torch
 import vllm_server
 
 import reloom
+import reloom.sync
 from judges import families, family_models
 from judges.adapters import TOWERS, everything, train_experts_apart
 from judges.lora import train
@@ -83,3 +84,19 @@ def test_it_is_served(case, tmp_path):
             adapted, without = error(out.name, model), error(str(tmp_path / "base"), model)
             print(f"{case} {adapter.name}: {adapted:.2g}, and without it {without:.2g}")
             assert adapted < min(TOLERANCES[dtype], without / 4)
+
+
+def test_a_server_for_adapters_takes_new_experts(tmp_path):
+    """vLLM's loader wants other names for them there, and drops the usual ones."""
+    [case] = [case for case in CASES if case.model_type == "mixtral"]
+    old, new = (family_models.build(fitted(case, n), tmp_path / str(n)) for n in (0, 1))
+    reloom.convert(old.folder, tmp_path / "base", "hf", fsync=False)
+    flags = ["--dtype=float32", "--enable-lora", "--max-lora-rank=8"]
+    with (
+        vllm_server.serve(tmp_path / "base", tmp_path, flags) as server,
+        reloom.sync.VLLM(server.url, api_key=vllm_server.API_KEY) as engine,
+    ):
+        assert engine.update(reloom.open(new.folder)).proved.keys() == {"held"}
+        engine.check(new.logits, input_ids=new.input_ids, tolerance=TOLERANCES["float32"])
+        engine.update_from_disk(tmp_path / "base")
+        engine.check(old.logits, input_ids=old.input_ids, tolerance=TOLERANCES["float32"])

@@ -73,9 +73,11 @@ def test_it_is_served_and_updated(case, tmp_path, gloo_for_nccl):
     ]
     flags += ["--language-model-only"] * ("text_config" in config)
 
+    options = {"api_key": vllm_server.API_KEY, "bucket_size": "20KB"}
+
     with (
         vllm_server.serve(tmp_path / "old", tmp_path, flags) as server,
-        reloom.sync.VLLM(server.url, api_key=vllm_server.API_KEY, bucket_size="20KB") as engine,
+        reloom.sync.VLLM(server.url, **options) as engine,
     ):
 
         def check(built):
@@ -89,7 +91,13 @@ def test_it_is_served_and_updated(case, tmp_path, gloo_for_nccl):
         fresh = answers()
         engine.update_from_disk(tmp_path / "new")
         check(new)
-        engine.update(reloom.open(old.in_memory))
+        report = engine.update(reloom.open(old.in_memory))
+        assert torch.equal(answers(), fresh)
+        assert report.route == "direct" and report.proved.keys() <= {"held", "arrived", "unused"}
+        assert engine.update(reloom.open(new.in_memory)).whole == {}
+        check(new)
+        with reloom.sync.VLLM(server.url, route="stock", **options) as stock:
+            stock.update(reloom.open(old.in_memory))
         assert torch.equal(answers(), fresh)
 
         # A tolerance could hide a small tensor, so each kind must show by itself.

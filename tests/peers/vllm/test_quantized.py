@@ -72,7 +72,7 @@ def test_serves_mxfp4_and_takes_it_by_both_routes(tmp_path, gloo_for_nccl, tp):
     unquantized = [hf_models.reference_of(home / "plain") for home in homes]
     with serve(homes[0], f"--tensor-parallel-size={tp}") as client:
         assert_holds_alone(client, references[0], unquantized[0])
-        with pytest.raises(reloom.Error, match="serves MXFP4"):
+        with pytest.raises(reloom.Error, match="would drop or misread"):
             client().update_from_disk(homes[1] / "plain")
         for index in (1, 2):
             client().update_from_disk(homes[index] / "quantized")

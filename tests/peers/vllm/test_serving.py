@@ -7,6 +7,7 @@ import pytest
 import reloom
 from judges import folders, hf_models
 from judges.tensors import read_tensors
+from reloom import _weights
 from reloom.sync._calls import start
 
 WRONG = "does not hold these weights"
@@ -52,9 +53,10 @@ def test_takes_two_updates_from_disk(running, tmp_path):
             assert_holds(running, index, str(index))
 
 
-def test_takes_two_distributed_updates(running, gloo_for_nccl):
+@pytest.mark.parametrize("route", ["direct", "stock"])
+def test_takes_two_distributed_updates(running, gloo_for_nccl, route):
     # Buckets this small part every layer's q from its k and v, and its experts from each other.
-    with running.client(bucket_size=1000) as engine:
+    with running.client(bucket_size=1000, route=route) as engine:
         engine.update(reloom.open(running.references[2].folder), version="a")
         assert_holds(running, 2, "a")
         engine.update(running.megatron, version="b")
@@ -81,23 +83,24 @@ def test_one_transposed_expert_fails_the_check(running, tmp_path):
 
 @pytest.mark.parametrize("healed_by", ["update", "update_from_disk"])
 @pytest.mark.parametrize("failing", ["sender", "engine"])
-def test_a_new_client_heals_a_broken_update(
+def test_a_new_client_heals_a_broken_stock_update(
     running, gloo_for_nccl, monkeypatch, failing, healed_by
 ):
-    def broken_in_a_layer(weights, *args, **options):
-        for name, tensor in whole(weights, *args, **options):
-            # Reloom also reads the weights before it pauses.
-            if name.endswith("layers.1.self_attn.k_proj.weight") and is_paused(running):
+    def broken_in_a_layer(*arguments):
+        for name, tensor in whole(*arguments):
+            if name.endswith("layers.1.self_attn.k_proj.weight"):
                 if failing == "sender":
                     raise OSError("the disk is gone")
                 name = "no.such.module"
             yield name, tensor
 
-    whole = reloom.Weights.tensors
+    whole = _weights._read
     running.client().update_from_disk(running.references[0].folder, version="old")
     with monkeypatch.context() as patch, pytest.raises(reloom.Error, match="stays paused"):
-        patch.setattr(reloom.Weights, "tensors", broken_in_a_layer)
-        running.client(bucket_size=1).update(reloom.open(running.references[1].folder), "lost")
+        patch.setattr(_weights, "_read", broken_in_a_layer)
+        running.client(bucket_size=1, route="stock").update(
+            reloom.open(running.references[1].folder), "lost"
+        )
     assert is_paused(running)
     assert running.server.get("/weight_info") == {"weight_version": "reloom-unfinished:running:old"}
 

@@ -41,3 +41,15 @@ def assert_serves(out, activation_bits, environment=None):
         with pytest.raises(reloom.Error, match="does not hold these weights") as caught:
             client.check(wrong.logits, **options)
         print(caught.value)
+        _assert_takes_updates(client, server, home, right.input_ids.tolist())
+
+
+def _assert_takes_updates(client, server, home, prompts):
+    """Another model whole, and then the changes back to the first."""
+    fresh = client._log_probs(server, prompts)
+    client.update(reloom.open(home / "wrong"))
+    assert client._log_probs(server, prompts) != fresh
+    report = client.update(reloom.open(home / "out"))
+    print(report.proved)
+    assert report.route == "direct" and not report.whole
+    assert client._log_probs(server, prompts) == fresh

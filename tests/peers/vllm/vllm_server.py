@@ -57,6 +57,8 @@ def _install_plugins(folder):
         "sigmoid = judges.vllm_sigmoid:route_as_one_group\n"
         "expert_lora = judges.vllm_expert_lora:compute_in_torch\n"
         "encodings = judges.vllm_encodings:multiply_in_torch\n"
+        "faults = judges.vllm_faults:add_methods\n"
+        "parallel = judges.vllm_parallel:allow_on_cpu\n"
     )
 
 
@@ -82,9 +84,11 @@ def _run(arguments, scratch, environment):
     from vllm.model_executor.models import registry
     from vllm.triton_utils import dispatcher
     from vllm.v1.engine import utils
+    from vllm.v1.executor import multiproc_executor
 
-    # vLLM would start a new interpreter for its engine, and another to inspect the model's class.
-    utils.get_mp_context = lambda: multiprocessing.get_context("fork")
+    # vLLM would start a new interpreter for its engine, each worker, and to inspect the model.
+    for starter in (utils, multiproc_executor):
+        starter.get_mp_context = lambda: multiprocessing.get_context("fork")
     registry._run_in_subprocess = lambda function: function()
     dispatcher._rebind_kernels = _without_numba(dispatcher._rebind_kernels)
     sys.argv = ["vllm", *arguments]
