@@ -1,6 +1,7 @@
 """Every command that is timed, by name."""
 
 import dataclasses
+import functools
 import json
 import os
 import sys
@@ -143,6 +144,13 @@ def plan(inputs: Inputs, experts: int) -> Contender:
     return Contender(convert(inputs, inputs.hollow_qwen(experts), "megatron", "--dry-run").command)
 
 
+def deliver(inputs: Inputs, trainer: str, engine: str) -> Contender:
+    script = Path(__file__).with_name("delivery.py")
+    return Contender(
+        [sys.executable, script, trainer, engine, inputs.qwen_235b], figures=json.loads
+    )
+
+
 def plan_ranks(inputs: Inputs, form: str, layers: int) -> Contender:
     return Contender(convert(inputs, inputs.hollow_kimi(form, layers), "hf", "--dry-run").command)
 
@@ -243,4 +251,9 @@ CONTENDERS: dict[str, Callable[[Inputs], Contender]] = {
     "plan-megatron-tenth": lambda i: plan_ranks(i, "megatron", 6),
     "plan-fsdp": lambda i: plan_ranks(i, "fsdp", 60),
     "plan-fsdp-tenth": lambda i: plan_ranks(i, "fsdp", 6),
+    **{
+        f"deliver-{trainer}-{engine}": functools.partial(deliver, trainer=trainer, engine=engine)
+        for trainer in ("megatron", "fsdp")
+        for engine in ("tp", "ep", "ep-fp8")
+    },
 }

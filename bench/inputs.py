@@ -235,6 +235,14 @@ class Inputs:
         return folder
 
     @functools.cached_property
+    def qwen_235b(self) -> Path:
+        """Only a config, with a layer for each of eight stages if it is a toy."""
+        file = self.home / "qwen-235b.json"
+        small = self._shrink and self._shrink | {"num_hidden_layers": 8}
+        file.write_text(json.dumps(QWEN3_235B | small))
+        return file
+
+    @functools.cached_property
     def one_layer(self) -> Path:
         """Only a config: the weights of a live model are made in memory."""
         file = self.home / "one-layer.json"

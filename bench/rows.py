@@ -108,6 +108,37 @@ def _of_encoding(name: str) -> dict[str, Row]:
     }
 
 
+def _of_delivery(trainer: str, engine: str, title: str) -> dict[str, Row]:
+    def cells(result: Result) -> Cells:
+        ours, least = result.median("update"), result.median("receiving")
+        ratio = ours / least
+        return Cells(
+            f"{ours:.2f} s",
+            f"{least:.2f} s",
+            f"{ratio:.2f}x the time",
+            "at most 1.25x",
+            ratio <= 1.25,
+        )
+
+    name = f"deliver-{trainer}-{engine}"
+    return {
+        name: Row(f"Projected: Qwen3-235B {title}, against one worker's link", [name], cells),
+        f"{name}-plan": within_seconds(
+            10, "Planning that on one rank, from all ranks' shapes", name
+        ),
+        f"{name}-rss": within_memory(1024, "Its peak RSS", [name]),
+    }
+
+
+_DELIVERIES = {
+    key: row
+    for trainer, ranks in {"megatron": "Megatron", "fsdp": "FSDP2"}.items()
+    for engine, kind in {"tp": "TP8", "ep": "EP8", "ep-fp8": "EP8 in FP8"}.items()
+    for key, row in _of_delivery(
+        trainer, engine, f"from 512 {ranks} ranks to 16 engines at {kind}"
+    ).items()
+}
+
 ROWS = {
     "mxfp4-hf": at_most(1.1, f"MXFP4 to bf16 HF, {_FLUSHED}", "mxfp4-hf", "cp-sync-hf"),
     "mxfp4-megatron": at_most(
@@ -280,6 +311,7 @@ ROWS = {
     "ranks-fsdp": within_seconds(10, f"{_KIMI} FSDP2 ranks", "plan-fsdp"),
     "ranks-fsdp-scaling": at_most(12, _TENTH, "plan-fsdp", "plan-fsdp-tenth"),
     "ranks-rss": within_memory(1024, "Peak RSS of either", ["plan-megatron", "plan-fsdp"]),
+    **_DELIVERIES,
     "network": at_most(
         None,
         "Megatron to HF with 2 ms added to each file operation, against none",

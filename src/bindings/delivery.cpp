@@ -53,8 +53,9 @@ ListedJob listed(const DeliveryPlan& plan, const Job& job) {
     result.padded =
         std::ranges::count(first.stored->pieces, Piece::kPadding, &Piece::parameter) > 0;
   }
-  const auto parcels = plan.parcels().begin() + static_cast<std::ptrdiff_t>(job.first_parcel);
-  result.parcels.assign(parcels, parcels + static_cast<std::ptrdiff_t>(job.parcel_count));
+  while (result.parcels.size() < job.parcel_count) {
+    result.parcels.push_back(plan.parcel(job.first_parcel + result.parcels.size()));
+  }
   return result;
 }
 
@@ -78,7 +79,7 @@ std::vector<ListedBundle> bundles_of(const DeliveryPlan& plan, size_t step,
     if (rank && bundle.sender != *rank) continue;
     bundles.push_back({bundle, plan.classes(bundle), plan.chain(bundle)});
     for (const size_t parcel : bundle.parcels) {
-      bundles.back().listed_parcels.push_back(plan.parcels()[parcel]);
+      bundles.back().listed_parcels.push_back(plan.parcel(parcel));
     }
   }
   return bundles;
@@ -218,7 +219,7 @@ void bind_delivery_plan(nb::module_& module) {
       .def(
           "digests",
           [](const Plan& self, size_t number, const InBytes& data) {
-            const Parcel& parcel = self.parcels().at(number);
+            const Parcel parcel = self.parcel(number);
             const std::vector<size_t>& classes = self.classes(self.bundles()[parcel.bundle]);
             std::vector<std::pair<size_t, std::uint64_t>> digests;
             for (const std::uint64_t digest : self.digests(parcel, bytes_of(data))) {

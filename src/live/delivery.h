@@ -17,6 +17,8 @@ struct ServedTensor {
   std::string name;
   DType dtype = DType::kBF16;
   Dims shape;
+
+  [[nodiscard]] int64_t bytes(const Box& box) const { return volume(box.shape) * size_of(dtype); }
 };
 
 // The served tensors that are made together: all planes of an encoded weight, or else one tensor.

@@ -76,7 +76,7 @@ void Packer::check_sizes(const Job& job, std::span<const std::byte> values,
   bool fits = std::ssize(values) == (gathered == nullptr ? 0 : gathered->bytes(job.box.shape)) &&
               parcels.size() == job.parcel_count;
   for (size_t index = 0; fits && index < parcels.size(); ++index) {
-    fits = std::ssize(parcels[index]) == plan_->parcels()[job.first_parcel + index].bytes;
+    fits = std::ssize(parcels[index]) == plan_->parcel(job.first_parcel + index).bytes;
   }
   if (fits) return;
   fail("the buffers for tensor {} do not have the sizes that the plan needs",
@@ -89,7 +89,7 @@ void Packer::pack(const Job& job, std::span<const std::byte> values,
   Room room{{Gatherer(reader_)}};
   const Made made = make(job, values, room);
   for (size_t index = 0; index < parcels.size(); ++index) {
-    const Parcel& parcel = plan_->parcels()[job.first_parcel + index];
+    const Parcel parcel = plan_->parcel(job.first_parcel + index);
     const Box all = delivery_.served_box(parcel.tensor, job.box).value_or(Box{});
     const std::byte* from = made[parcel.tensor - delivery_.weights()[job.weight].first].data();
     const int64_t size = size_of(delivery_.tensors()[parcel.tensor].dtype);

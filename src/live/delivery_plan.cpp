@@ -55,7 +55,7 @@ class DeliveryPlan::Builder {
   };
 
   [[nodiscard]] int64_t bytes_in(size_t tensor, const Box& box) const {
-    return volume(box.shape) * size_of(delivery_.tensors()[tensor].dtype);
+    return delivery_.tensors()[tensor].bytes(box);
   }
 
   [[nodiscard]] std::vector<int64_t> bytes_by_class(std::span<const size_t> tensors) const {
@@ -74,7 +74,7 @@ class DeliveryPlan::Builder {
   void add_job(size_t index, const Holders::Plot& plot) {
     const ServedWeight& weight = delivery_.weights()[index];
     const size_t first = plan_.parcels_.size();
-    std::vector<size_t> audiences;
+    std::vector<std::pair<size_t, int64_t>> parcels;  // The audience and the bytes of each.
     int64_t bytes = 0;
     for (size_t tensor = weight.first; tensor < weight.first + weight.count; ++tensor) {
       if (!starts_cells(delivery_.arrangement().tensors()[tensor], plot.box)) continue;
@@ -83,12 +83,11 @@ class DeliveryPlan::Builder {
       for (const Shares::Part& part : plan_.shares_.parts(tensor)) {
         const std::optional<Box> box = overlap(*made, part.box);
         if (!box) continue;
-        plan_.parcels_.push_back({plan_.parcels_.size(), tensor, *box, bytes_in(tensor, *box)});
-        bytes += plan_.parcels_.back().bytes;
-        audiences.push_back(part.audience);
+        plan_.parcels_.push_back({plan_.jobs_.size(), tensor, &part.box});
+        bytes += parcels.emplace_back(part.audience, bytes_in(tensor, *box)).second;
       }
     }
-    if (audiences.empty() && !weight.first_peak) return;
+    if (parcels.empty() && !weight.first_peak) return;
     // Steps follow each other, so what counts first is that each is spread evenly.
     const int rank = std::ranges::min(plot.ranks, {}, [&](int each) {
       const Load& load = loads_[static_cast<size_t>(each)];
@@ -96,9 +95,13 @@ class DeliveryPlan::Builder {
     });
     const int batch = charge(loads_[static_cast<size_t>(rank)], bytes);
     plan_.jobs_.push_back({plan_.jobs_.size(), plan_.steps_.size() - 1, index, plot.box, rank,
-                           batch, plot.shared, first, audiences.size()});
-    for (size_t parcel = 0; parcel < audiences.size(); ++parcel) {
-      open_[{batch, rank, audiences[parcel]}].push_back(first + parcel);
+                           batch, plot.shared, first, parcels.size()});
+    for (size_t number = first; const auto& [audience, size] : parcels) {
+      Bundle& bundle = open_[{batch, rank, audience}];
+      const int64_t offset = round_up(bundle.bytes, kParcelAlignment);
+      plan_.parcels_[number].offset = offset;
+      bundle.bytes = offset + size;
+      bundle.parcels.push_back(number++);
     }
   }
 
@@ -117,16 +120,11 @@ class DeliveryPlan::Builder {
     Step& step = plan_.steps_.back();
     step.jobs.size = std::ssize(plan_.jobs_) - step.jobs.begin;
     step.bundles = {std::ssize(plan_.bundles_), std::ssize(open_)};
-    for (auto& [key, parcels] : open_) {
-      const auto [batch, sender, audience] = key;
-      Bundle bundle{plan_.bundles_.size(), plan_.steps_.size() - 1, batch, sender, audience};
-      for (const size_t number : parcels) {
-        Parcel& parcel = plan_.parcels_[number];
-        parcel.bundle = bundle.number;
-        parcel.offset = round_up(bundle.bytes, kParcelAlignment);
-        bundle.bytes = parcel.offset + parcel.bytes;
-      }
-      bundle.parcels = std::move(parcels);
+    for (auto& [key, bundle] : open_) {
+      std::tie(bundle.batch, bundle.sender, bundle.audience) = key;
+      bundle.number = plan_.bundles_.size();
+      bundle.step = plan_.steps_.size() - 1;
+      for (const size_t parcel : bundle.parcels) plan_.parcels_[parcel].bundle = bundle.number;
       plan_.bundles_.push_back(std::move(bundle));
     }
     open_.clear();
@@ -138,8 +136,8 @@ class DeliveryPlan::Builder {
   int64_t bucket_size_;
   int64_t job_bytes_;
   std::vector<Load> loads_;  // By rank.
-  // The step's parcels, by batch, sender and audience.
-  std::map<std::tuple<int, int, size_t>, std::vector<size_t>> open_;
+  // The step's bundles, by batch, sender and audience.
+  std::map<std::tuple<int, int, size_t>, Bundle> open_;
 };
 
 DeliveryPlan::DeliveryPlan(std::shared_ptr<const Delivery> delivery,
@@ -165,6 +163,13 @@ DeliveryPlan::DeliveryPlan(std::shared_ptr<const Delivery> delivery,
     }
   }
   Builder(*this, bucket_size).build();
+}
+
+Parcel DeliveryPlan::parcel(size_t number) const {
+  const auto& [job, tensor, part, bundle, offset] = parcels_.at(number);
+  const Box made = delivery_->served_box(tensor, jobs_[job].box).value_or(*part);
+  const Box box = overlap(made, *part).value_or(*part);
+  return {number, tensor, box, delivery_->tensors()[tensor].bytes(box), bundle, offset};
 }
 
 const OutputTensor* DeliveryPlan::gathered(const Job& job) const {

@@ -54,6 +54,9 @@ class DeliveryPlan {
   DeliveryPlan(std::shared_ptr<const Delivery> delivery, std::vector<std::vector<int>> holders,
                std::span<const std::string> shares, std::vector<size_t> workers,
                int64_t bucket_size);
+  DeliveryPlan(const DeliveryPlan&) = delete;
+  DeliveryPlan& operator=(const DeliveryPlan&) = delete;
+  ~DeliveryPlan() = default;
 
   // Whole layers, up to a bucket for any worker, or else one layer.
   struct Step {
@@ -67,7 +70,7 @@ class DeliveryPlan {
   [[nodiscard]] const std::vector<Step>& steps() const { return steps_; }
   // Some have no parcels: those that no worker wants, where their matrix's peak is needed.
   [[nodiscard]] const std::deque<Job>& jobs() const { return jobs_; }
-  [[nodiscard]] const std::deque<Parcel>& parcels() const { return parcels_; }
+  [[nodiscard]] Parcel parcel(size_t number) const;
   [[nodiscard]] const std::deque<Bundle>& bundles() const { return bundles_; }
   [[nodiscard]] int rank_count() const { return holders_.rank_count(); }
   [[nodiscard]] size_t worker_count() const { return workers_.size(); }
@@ -91,6 +94,14 @@ class DeliveryPlan {
 
  private:
   class Builder;
+  // There may be millions, so their boxes are worked out when they are asked for.
+  struct ParcelPlace {
+    size_t job = 0;
+    size_t tensor = 0;
+    const Box* part = nullptr;  // Of the Shares.
+    size_t bundle = 0;
+    int64_t offset = 0;
+  };
 
   std::shared_ptr<const Delivery> delivery_;
   Holders holders_;
@@ -99,7 +110,7 @@ class DeliveryPlan {
   std::vector<std::vector<size_t>> chains_;  // By audience.
   std::vector<Step> steps_;
   std::deque<Job> jobs_;
-  std::deque<Parcel> parcels_;
+  std::deque<ParcelPlace> parcels_;
   std::deque<Bundle> bundles_;
 };
 

@@ -4,7 +4,9 @@
 #include <map>
 #include <unordered_map>
 
+#include "base/error.h"
 #include "base/json.h"
+#include "base/json_members.h"
 #include "live/delivery_boxes.h"
 
 namespace reloom {
@@ -64,19 +66,20 @@ Shares::Shares(std::span<const ServedTensor> tensors, std::span<const std::strin
     if (texts.empty()) held[tensor].add(Box::whole(tensors[tensor].shape), 0);
   }
   for (size_t share = 0; share < texts.size(); ++share) {
-    const Json entries = in_context("a worker's share", [&] { return parse_json(texts[share]); });
-    if (!entries.is_object()) fail("a worker's share must be a JSON object");
-    for (const auto& entry : entries.items()) {
-      const auto found = numbers.find(entry.key());
-      if (found == numbers.end()) fail("a worker holds {}, which is not served", entry.key());
+    const auto take = [&](const std::string& name, const Json& entry) {
+      const auto found = numbers.find(name);
+      if (found == numbers.end()) fail("it holds {}, which is not served", name);
       const size_t tensor = found->second;
-      in_context("a worker's share of " + entry.key(), [&] {
-        dtypes_[share][tensor] = dtype_in(entry.value());
-        for (const Json& box : list_of(find_value(entry.value(), "boxes"), "'boxes'")) {
+      in_context(name, [&] {
+        dtypes_[share][tensor] = dtype_in(entry);
+        for (const Json& box : list_of(find_value(entry, "boxes"), "'boxes'")) {
           held[tensor].add(box_in(box, tensors[tensor].shape), share);
         }
       });
-    }
+    };
+    in_context("a worker's share", [&] {
+      if (!for_each_json_member(texts[share], take)) fail("it must be a JSON object");
+    });
   }
 
   std::map<std::vector<size_t>, size_t> audience_numbers;
