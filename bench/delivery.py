@@ -47,19 +47,45 @@ def megatron(model: _core.Model, config: Config) -> Placed:
     return shards, list(holders.values())
 
 
+def held_tensors(config: Config) -> list[tuple[str, str, list[int]]]:
+    """As transformers holds them, with each layer's experts in two tensors."""
+    hidden, head, experts = config["hidden_size"], config["head_dim"], config["num_experts"]
+    q, kv = (head * config[f"num_{kind}_heads"] for kind in ("attention", "key_value"))
+    width, table = config["moe_intermediate_size"], [config["vocab_size"], hidden]
+    layer = {
+        "input_layernorm.weight": [hidden],
+        "self_attn.q_proj.weight": [q, hidden],
+        "self_attn.k_proj.weight": [kv, hidden],
+        "self_attn.v_proj.weight": [kv, hidden],
+        "self_attn.o_proj.weight": [hidden, q],
+        "self_attn.q_norm.weight": [head],
+        "self_attn.k_norm.weight": [head],
+        "post_attention_layernorm.weight": [hidden],
+        "mlp.gate.weight": [experts, hidden],
+        "mlp.experts.gate_up_proj": [experts, 2 * width, hidden],
+        "mlp.experts.down_proj": [experts, hidden, width],
+    }
+    shapes = {"model.embed_tokens.weight": table, "lm_head.weight": table}
+    shapes["model.norm.weight"] = [hidden]
+    for number in range(config["num_hidden_layers"]):
+        shapes |= {f"model.layers.{number}.{name}": shape for name, shape in layer.items()}
+    return [(name, "bf16", shape) for name, shape in shapes.items()]
+
+
+def runs_of(shape: tuple[int, ...], rank: int) -> list[list[tuple[int, int]]]:
+    step = -(-shape[0] // RANKS)
+    rows = min(step, shape[0] - rank * step)
+    return [[(rank * step, rows)] if rows > 0 else [], *([(0, size)] for size in shape[1:])]
+
+
 def fsdp(model: _core.Model, config: Config) -> Placed:
     """Each of transformers' tensors is cut along its first axis, over all the ranks."""
-    whole, _ = megatron(model, config)
-    labelled = [(str(number), shard) for number, shard in enumerate(whole)]
-    tensors = _core.Exchange(model, labelled, Form("transformers").target(), 1).tensors()
+    tensors = held_tensors(config)
+    shapes = {tuple(shape) for _, _, shape in tensors}
     shards = []
     for rank in range(RANKS):
-        parts = []
-        for name, dtype, shape in tensors:
-            step = -(-shape[0] // RANKS)
-            rows = min(step, shape[0] - rank * step)
-            runs = [[(rank * step, rows)] if rows > 0 else [], *([(0, n)] for n in shape[1:])]
-            parts.append((name, dtype, shape, runs))
+        runs = {shape: runs_of(shape, rank) for shape in shapes}
+        parts = [(name, dtype, shape, runs[tuple(shape)]) for name, dtype, shape in tensors]
         shards.append(model.module_shard(parts, True))
     return shards, [[rank] for rank in range(RANKS)]
 
