@@ -73,7 +73,6 @@ class DeliveryPlan {
   [[nodiscard]] Parcel parcel(size_t number) const;
   [[nodiscard]] const std::deque<Bundle>& bundles() const { return bundles_; }
   [[nodiscard]] int rank_count() const { return holders_.rank_count(); }
-  [[nodiscard]] size_t worker_count() const { return workers_.size(); }
 
   // The workers that get a bundle, in ascending order. Each relays it to the next, so none sends
   // more than it receives.
