@@ -178,6 +178,17 @@ def test_a_fault_in_a_later_load_names_its_tensor():
     assert wrong(holding, tensors) == {"k"}
 
 
+def test_padding_must_be_cleared_to_the_last_bit():
+    def signing(engine, name, tensor):
+        second_rank(engine, name, tensor)
+        engine["table"][3, 0] = -0.0
+
+    engine, holding, tensors = sharded()
+    engine.load = signing
+    send(holding, tensors)
+    assert wrong(holding, tensors) == {"table"}
+
+
 def test_what_is_repacked_is_unknown_until_a_reload_ends():
     engine, tensors = Engine(HELD, second_rank, packed=["experts"]), weights(**SERVED)
     engine.load_weights(tensors.items())

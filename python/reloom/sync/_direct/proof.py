@@ -142,7 +142,8 @@ class Proof:
     def _digest(self, name: str, values: torch.Tensor) -> _Found:
         values = self._shaped(name, values)
         zeros = (window.view(values).float() for window in self._zeros[name])
-        return self._digesters[name](values), not any(each.any() for each in zeros)
+        cleared = not any(each.any() or each.signbit().any() for each in zeros)
+        return self._digesters[name](values), cleared
 
     def _shaped(self, name: str, values: torch.Tensor) -> torch.Tensor:
         if tuple(values.shape) != (shape := self._placement.trace.shapes[name]):
