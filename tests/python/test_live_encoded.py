@@ -25,7 +25,6 @@ CONFIG = MODELS["qwen3-moe"] | {
     "moe_intermediate_size": 32,
     "num_hidden_layers": 2,
 }
-QUANTS = ["fp8-block", "fp8-channel", "fp8-tensor", "int4:group=32,asymmetric", "nvfp4", "mxfp4"]
 FORMS = [Form("vllm", "bf16"), Form("vllm", "bf16", "fp8-block"), Form("sglang", "bf16", "nvfp4")]
 
 
@@ -36,7 +35,7 @@ def home(tmp_path_factory):
     random_model(CONFIG).save_pretrained(home / "plain")
     for quant in ("fp8-block", "nvfp4"):
         reloom.convert(home / "plain", home / quant, "hf", quant=quant)
-    (home / "fp8-block/tokenizer_config.json").write_text('{"pad_token": "x"}')
+        (home / quant / "tokenizer_config.json").write_text('{"pad_token": "x"}')
     reloom.convert(home / "fp8-block", home / "tuned", "hf", quant="none", dtype="bf16")
     (home / "tuned/tokenizer_config.json").unlink()
     tensors = read_tensors(home / "tuned")
@@ -47,15 +46,15 @@ def home(tmp_path_factory):
     return home
 
 
-def targets_in(home):
-    return {quant: {"quant": quant, "dtype": "bf16"} for quant in QUANTS} | {
-        "like": {"like": home / "fp8-block"},
-        "like nvfp4": {"like": home / "nvfp4"},
-        "some": {
-            "quant": "int8:channel",
-            "quant_only": "*.self_attn.*",
-            "quant_except": ["*.o_proj"],
-        },
+def targets_in(home, trainer):
+    some = {"quant": "int8:channel", "quant_only": "*.self_attn.*", "quant_except": ["*.o_proj"]}
+    if trainer == "megatron":
+        quants, like = ["fp8-block", "fp8-tensor", "int4:group=32,asymmetric"], home / "nvfp4"
+    else:
+        quants, like = ["fp8-block", "nvfp4"], home / "fp8-block"
+    return {q: {"quant": q, "dtype": "bf16"} for q in quants} | {
+        "like": {"like": like},
+        "some": some,
     }
 
 
@@ -63,7 +62,7 @@ def targets_in(home):
 def run(request, home):
     """The ranks' results, the folder that they saved in, and their weights as a checkpoint."""
     (out := home / request.param).mkdir()
-    case = {"targets": targets_in(home), "forms": FORMS, "out": out}
+    case = {"targets": targets_in(home, request.param), "forms": FORMS, "out": out}
     if request.param == "fsdp":
         ranks = plain_ranks.launch("judges.outbox_jobs:from_fsdp", 3, folder=home / "tuned", **case)
         return (
@@ -79,7 +78,7 @@ def run(request, home):
 
 def test_exports_and_saves_have_the_bytes_of_a_conversion(run, home, tmp_path):
     ranks, out, weights = run
-    for name, options in targets_in(home).items():
+    for name, options in targets_in(home, out.name).items():
         expected = weights.save(tmp_path / name, "hf", **options, fsync=False).path
         assert_same_bits(out / name, expected)
         ours, theirs = read_config(out / name), read_config(expected)

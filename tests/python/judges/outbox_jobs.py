@@ -19,7 +19,7 @@ from reloom._form import Form
 from reloom.distributed import LiveModel
 from reloom.distributed._outbox import Outbox
 
-BUCKET = 30_000
+BUCKET = 80_000
 
 
 def shares_of(tensors):
