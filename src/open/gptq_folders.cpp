@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/json.h"
+#include "checkpoint/folder.h"
 #include "codecs/registry.h"
 #include "models/carried.h"
 #include "models/tensor_names.h"
