@@ -380,6 +380,9 @@ class Offer:
     def from_disk(self) -> bool: ...
 
     @property
+    def has_experts(self) -> bool: ...
+
+    @property
     def has_interleaved_experts(self) -> bool: ...
 
     @property

@@ -103,6 +103,7 @@ void bind_offer(nb::module_& module) {
           "weights"_a, "folder"_a)
       .def_prop_ro("quantization", &Offer::quantization)
       .def_prop_ro("from_disk", &Offer::from_disk)
+      .def_prop_ro("has_experts", &Offer::has_experts)
       .def_prop_ro("has_interleaved_experts", &Offer::has_interleaved_experts)
       .def_prop_ro("breaks_vllm_reload", &Offer::breaks_vllm_reload)
       .def("joined_tensors", &Offer::joined_tensors)

@@ -33,8 +33,10 @@ struct Prescription {
 
   std::string obstacle{};  // If it cannot, and only `--like` does.
   std::string scheme{};
-  // For a linear module, given all the names that it goes by.
-  std::function<bool(std::span<const std::string>)> quantizes{};
+  // For a linear module, given all the names that it goes by, and those of modules around it that
+  // settings can only name for the sake of what is inside.
+  std::function<bool(std::span<const std::string> names, std::span<const std::string> around)>
+      quantizes{};
   // Otherwise loaders leave heads and routers alone, whatever the settings say.
   bool lists_all = false;
 };

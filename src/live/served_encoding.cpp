@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <set>
 #include <string_view>
 #include <utility>
 
@@ -59,6 +60,29 @@ std::vector<std::string> spellings_of(const Model& model, const StoredTensor& te
     if (own.ends_with(ending)) names.push_back(fmt::format("{}.{}", parent_of(own), fused));
   }
   return names;
+}
+
+using Modules = std::set<std::string, std::less<>>;
+
+// Those with a plain matrix of their own, as a layer has its stream mixer. A config lists them for
+// that matrix, and not for the projections further in.
+Modules holders_in(const Model& model, const Layout& layout) {
+  Modules holders;
+  for (const StoredTensor& tensor : layout) {
+    const size_t first = tensor.pieces.front().parameter;
+    if (first != Piece::kPadding && model[first].is_matrix() && !model[first].is_projection()) {
+      holders.emplace(parent_of(tensor.name));
+    }
+  }
+  return holders;
+}
+
+std::vector<std::string> modules_around(std::string_view inner, const Modules& holders) {
+  std::vector<std::string> around;
+  for (auto module = parent_of(inner); !module.empty(); module = parent_of(module)) {
+    if (!holders.contains(module)) around.emplace_back(module);
+  }
+  return around;
 }
 
 std::string_view label_of(const CodecPtr& codec) {
@@ -119,12 +143,16 @@ void ServedEncoding::follow(const Json& config) {
   }
   const CodecPtr beside = dialect_of(*codec_).beside_experts(codec_);
   std::map<std::string, bool, std::less<>> quantized;  // By module.
-  for (const StoredTensor& tensor :
-       hf_layout(model, {.experts = ExpertForm::kApart, .mtp = false})) {
+  const Layout layout = hf_layout(model, {.experts = ExpertForm::kApart, .mtp = false});
+  const Modules holders = holders_in(model, layout);
+  for (const StoredTensor& tensor : layout) {
     const size_t first = tensor.pieces.front().parameter;
     if (first == Piece::kPadding || !model[first].is_matrix() || !model[first].is_text()) continue;
     const auto [entry, is_new] = quantized.emplace(module_of(tensor.name), false);
-    if (is_new) entry->second = prescription.quantizes(spellings_of(model, tensor));
+    if (is_new) {
+      entry->second = prescription.quantizes(spellings_of(model, tensor),
+                                             modules_around(entry->first, holders));
+    }
     if (!model[first].is_projection()) {
       const bool is_linear = model[first].use == Use::kRouter || is_head_name(tensor.name);
       if (entry->second && is_linear && prescription.lists_all) {

@@ -160,6 +160,10 @@ void Offer::choose_target(const ServedEncoding& served, const Server& server) {
 
 bool Offer::packs_experts() const { return codec_ && codec_->needs_rows; }
 
+bool Offer::has_experts() const {
+  return std::ranges::any_of(model_->parameters(), &Parameter::is_expert_matrix);
+}
+
 bool Offer::has_interleaved_experts() const {
   const ExpertRows* rows = model_->family(kSyncing).find(ExpertForm::kSaved);
   return rows != nullptr && std::ranges::any_of(rows->places, &Place::alternating);

@@ -38,6 +38,7 @@ class Offer {
   [[nodiscard]] const std::string& quant() const { return quant_; }
   [[nodiscard]] const std::vector<std::string>& quant_except() const { return quant_except_; }
   [[nodiscard]] bool from_disk() const { return from_disk_; }
+  [[nodiscard]] bool has_experts() const;
   // Whether one tensor holds all of a layer's experts, with gate and up in turns.
   [[nodiscard]] bool has_interleaved_experts() const;
   [[nodiscard]] bool breaks_vllm_reload() const;

@@ -100,6 +100,7 @@ def test_modules_that_the_config_leaves_out_stay_plain(
         (["model.layers.0.self_attn.qkv_proj"], ["q_proj", "k_proj", "v_proj"]),
         (["language_model.model.layers.0.self_attn.o_proj"], ["o_proj"]),
         (["model.layers.*.mlp.experts", "mlp.gate"], ["experts"]),
+        (["model.layers.0.self_attn"], ["q_proj", "k_proj", "v_proj", "o_proj"]),
         (["mtp.layers.0.self_attn.o_proj", "model.layers.00", "proj"], []),
     ],
 )

@@ -10,6 +10,7 @@ import torch
 import reloom
 import reloom.sync
 from judges import families, family_models
+from judges.engine_stand_in import summary
 from judges.tensors import read_config
 from reloom._core import Offer
 from reloom._form import Form
@@ -148,3 +149,33 @@ def test_a_compressors_matrices_share_a_request(build):
         for name, tensor in bucket.items():
             assert torch.equal(tensor, tensors[name])
             assert name.replace(".wgate.", ".wkv.").replace(".wq_a.", ".wkv.") in bucket
+
+
+@pytest.mark.parametrize(
+    ("name", "quant"),
+    [
+        # Its config lists each layer, for the stream mixers.
+        ("deepseek-v4", "fp8-block:block=16x16,deepseek-v4"),
+        ("kimi-k2.5", "int8:channel"),
+        ("mixtral", "fp8-channel:modelopt"),
+    ],
+)
+def test_a_config_alone_tells_what_is_quantized(build, tmp_path, name, quant):
+    weights = reloom.open(build(name).folder)
+    served = weights.save(tmp_path / "served", "hf", dtype="bf16", quant=quant).path
+    offer = Offer.of_weights(weights._core).to(json.dumps(read_config(served)))
+    form = Form("vllm", "bf16", offer.quant, tuple(offer.quant_except))
+    buckets = Checkpoint(weights).checked_buckets(form, 1 << 20, ["bf16"])
+    sent = [summary(tensor) for bucket in buckets for _, tensor in bucket]
+    assert sent == [summary(tensor) for _, tensor in reloom.open(served).tensors("vllm")]
+
+
+def test_rates_of_decay_are_not_rounded_for_a_bf16_engine(build, tmp_path):
+    wide = Checkpoint(
+        reloom.open(
+            reloom.convert(build("qwen3-next").folder, tmp_path / "wide", "hf", dtype="f32").path
+        )
+    )
+    [bucket] = wide.checked_buckets(Form("vllm", "mixed-bf16", "none"), 1 << 30, ["bf16"])
+    kept = {name.split(".")[-1] for name, tensor in bucket if tensor.dtype == torch.float32}
+    assert kept == {"A_log", "dt_bias"}

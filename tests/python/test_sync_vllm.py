@@ -119,6 +119,8 @@ def test_releases_that_keep_no_version(start_engine, qwen, release, route):
         (None, "update", {"model_config": {"model": "org/name"}}, "serves="),
         (None, "update_from_disk", ON_CPU, "without packing"),
         (None, "update_from_disk", ON_CPU | EXTENDED | DIRECT, "layerwise"),
+        (None, "update", {"lora_config": {"max_loras": 1}}, "--enable-lora"),
+        (None, "update", EXTENDED | {"release": 28, "weight_transfer_config": None}, "nccl"),
         (None, "update", {"dev_mode": False}, "VLLM_SERVER_DEV_MODE=1"),
         (None, "update", {"release": 17}, "no /start_weight_update"),
         (None, "update", {"weight_transfer_config": None}, "--weight-transfer-config"),

@@ -41,5 +41,5 @@ class CheckReport:
 
     @property
     def verified(self) -> bool:
-        """Whether digests show that it holds every tensor that it uses. Or else it is only close."""
+        """Whether digests show that it holds every tensor that it uses."""
         return bool(self.proved) and self.proved.keys() <= {"held", "repacked", "unused"}

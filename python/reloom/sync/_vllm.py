@@ -79,6 +79,8 @@ class VLLM(Engine):
         if launch["device_config"].get("device") == "cpu":
             _require_repacking(launch)
         offer.require_vllm_settings()
+        if offer.has_experts and launch.get("lora_config"):
+            _require_experts_under_lora(launch)
         if offer.breaks_vllm_reload:
             _require_whole_reload(launch)
         if offer.from_disk:
@@ -275,6 +277,14 @@ def _require_whole_reload(launch: Config) -> None:
         f"its norms. Launch vLLM 0.29 or later with --worker-extension-cls {_EXTENSION}, or 0.34 "
         "or later with VLLM_RELOAD_MODE=direct"
     )
+
+
+def _require_experts_under_lora(launch: Config) -> None:
+    if not _has_extension(launch) and launch["release"] < (0, 36):
+        raise Error(
+            "with --enable-lora, it would keep its old experts and report success; launch vLLM "
+            f"0.36 or later, or add --worker-extension-cls {_EXTENSION}"
+        )
 
 
 def _require_repacking(launch: Config) -> None:

@@ -238,7 +238,7 @@ class CompressedTensors final : public Dialect {
     if (!scheme) return {.obstacle = "--quant does not write its form of integers"};
     ModuleNames ignored;
     ignored.add(find_value(settings, "ignore"));
-    const auto quantizes = [targets, ignored](std::span<const std::string> spellings) {
+    const auto quantizes = [targets, ignored](auto spellings, auto /*around*/) {
       const auto is_target = [&](const std::string& module) {
         return targets.weights_of(module).has_value();
       };

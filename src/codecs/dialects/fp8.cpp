@@ -51,7 +51,9 @@ class Fp8Dialect final : public Dialect {
     const Block block = fp8_form(*codec)->block;
     return {.scheme = fmt::format("fp8-block:block={}x{}{}", block.rows, block.columns,
                                   fp8_settings::has_power_of_two_scales(settings) ? ",pow2" : ""),
-            .quantizes = [plain](auto spellings) { return !plain.cover(spellings); }};
+            .quantizes = [plain](auto names, auto around) {
+              return !plain.end(names) && !plain.end(around);
+            }};
   }
 
   [[nodiscard]] bool is_calibration(std::string_view tensor) const override {

@@ -222,7 +222,9 @@ class ModelOptDialect final : public Dialect {
     ModuleNames excluded;
     excluded.add(find_value(details, "exclude_modules"));
     return {.scheme = fmt::format("{}:{}", algorithm->storing.codec, kDialect),
-            .quantizes = [excluded](auto spellings) { return !excluded.cover(spellings); },
+            .quantizes = [excluded](
+                             auto names,
+                             auto around) { return !excluded.end(names) && !excluded.end(around); },
             .lists_all = true};
   }
 

@@ -34,7 +34,7 @@ void ModuleNames::add(const Json* list) {
       expressions_.push_back(
           python_expression(text.substr(kExpressionMark.size()), Matched::kStart));
     } else if (text.find('*') != std::string::npos) {
-      wildcards_.push_back(fmt::format("*.{}.*", without_root(text)));
+      wildcards_.push_back(fmt::format("*.{}", without_root(text)));
     } else {
       plain_.emplace(without_root(text));
     }
@@ -48,14 +48,11 @@ bool ModuleNames::name(std::span<const std::string> spellings) const {
   });
 }
 
-bool ModuleNames::cover(std::span<const std::string> spellings) const {
+bool ModuleNames::end(std::span<const std::string> spellings) const {
   for (const std::string& module : spellings) {
-    const std::string dotted = fmt::format(".{}.", module);
-    for (size_t begin = 0; begin + 1 < dotted.size(); begin = dotted.find('.', begin + 1)) {
-      for (size_t end = dotted.find('.', begin + 1); end != std::string::npos;
-           end = dotted.find('.', end + 1)) {
-        if (plain_.contains(dotted.substr(begin + 1, end - begin - 1))) return true;
-      }
+    const std::string dotted = "." + module;
+    for (size_t dot = 0; dot != std::string::npos; dot = dotted.find('.', dot + 1)) {
+      if (plain_.contains(dotted.substr(dot + 1))) return true;
     }
     const auto matches = [&](const std::string& pattern) {
       return fnmatch(pattern.c_str(), dotted.c_str(), 0) == 0;

@@ -19,8 +19,8 @@ class ModuleNames {
 
   // Whether an entry is the module's whole name, or is a "re:" expression that matches it.
   [[nodiscard]] bool name(std::span<const std::string> spellings) const;
-  // Whether an entry, in which "*" stands for any text, is some run of the name's parts.
-  [[nodiscard]] bool cover(std::span<const std::string> spellings) const;
+  // Whether an entry, in which "*" stands for any text, is the name's last parts.
+  [[nodiscard]] bool end(std::span<const std::string> spellings) const;
 
  private:
   std::set<std::string, std::less<>> plain_;

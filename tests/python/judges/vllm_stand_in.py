@@ -51,7 +51,7 @@ class VLLMStandIn(StandIn):
             "weight_transfer_config": {"backend": "nccl"},
         }
         for section, values in changes.items():
-            self.launch[section] = values and self.launch[section] | values
+            self.launch[section] = values and self.launch.get(section, {}) | values
         self.communicators, self.in_session, self.extended = [], False, False
         self.left_over = False
         self.routes = {
