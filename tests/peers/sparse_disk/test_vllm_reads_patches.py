@@ -97,11 +97,16 @@ def test_a_worker_follows_a_trainers_saves(name, tmp_path):
     assert_same_bits(restarted.held(), worker.held())
 
 
-def test_an_fp8_worker_follows_bf16_training(run, tmp_path):
-    served = releases.quantized(releases.sampled(run, tmp_path), tmp_path / "served", "fp8-block")
+def test_an_fp8_worker_follows_bf16_training(tmp_path):
+    hf_models.random_model(releases.QWEN).save_pretrained(tmp_path / "plain")
+    served = releases.quantized(tmp_path / "plain", tmp_path / "served", "fp8-block")
     trained = stepped(releases.decoded(served, tmp_path / "start"), tmp_path / "trained", 1)
     reloom.diff(served, trained, patch_file(tmp_path, 1), form="sparse_disk")
     reloom.convert(trained, tmp_path / "expected", "hf", like=served)
     worker = Worker(served, tmp_path)
+    earlier = worker.held()
     worker.update(1)
+    name = "model.layers.1.self_attn.qkv_proj.weight"
+    assert earlier[name].dtype == torch.float8_e4m3fn
+    assert not torch.equal(earlier[name].float(), worker.held()[name].float())
     assert_same_bits(worker.held(), Worker(tmp_path / "expected", tmp_path).held())
