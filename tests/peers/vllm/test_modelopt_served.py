@@ -19,7 +19,7 @@ def test_loads_a_fine_tune_like_a_calibrated_nvfp4_release(tmp_path):
     folders.edit_tensors(release, dict.fromkeys(cache))
     trained = save(tmp_path / "trained", seed=1)
     out = reloom.convert(trained, tmp_path / "out", "hf", like=release).path
-    assert_serves(out, 16, IN_TORCH)
+    assert_serves(out, 16, IN_TORCH, serves=out)
 
 
 @pytest.mark.parametrize("quant", ["nvfp4", "mxfp8", "fp8-block"])

@@ -27,7 +27,7 @@ def quantize(home, name, quant, **options):
     ).path
 
 
-def assert_serves(out, activation_bits, environment=None):
+def assert_serves(out, activation_bits, environment=None, **client_options):
     """The decoded weights, and not those with scales that are off by a factor of two."""
     home = out.parent
     decoded = reloom.convert(out, home / "right", "hf", quant="none", dtype="f32").path
@@ -36,7 +36,9 @@ def assert_serves(out, activation_bits, environment=None):
     right, wrong = (hf_models.reference_of(home / name) for name in ("right", "wrong"))
     options = {"input_ids": right.input_ids, "tolerance": TOLERANCES[activation_bits]}
     with vllm_server.serve(out, home, ["--dtype=bfloat16"], environment) as server:
-        client = reloom.sync.VLLM(server.url, api_key=vllm_server.API_KEY, timeout=120)
+        client = reloom.sync.VLLM(
+            server.url, api_key=vllm_server.API_KEY, timeout=120, **client_options
+        )
         print(client.check(right.logits, **options))
         with pytest.raises(reloom.Error, match="does not hold these weights") as caught:
             client.check(wrong.logits, **options)
