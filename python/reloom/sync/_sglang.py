@@ -14,6 +14,7 @@ from reloom._error import Error
 from reloom.sync._broadcasting import Transport
 from reloom.sync._calls import start
 from reloom.sync._engine import Engine
+from reloom.sync._fleet import log
 from reloom.sync._group import GlooGroup, TorchGroup
 from reloom.sync._http import Server
 from reloom.sync._nccl import TorchNcclGroup, match_cumem
@@ -27,6 +28,7 @@ _TRIAL_TENSOR = "model.layers.0.self_attn.rotary_emb.inv_freq"
 _TARGET = "target"
 # Where there is no draft model, this selects nothing to unpack or load.
 _NO_MODEL = "draft"
+_PLUGIN = "reloom"
 _FOR_USERS = ("/model_info", "/server_info", "/get_model_info", "/get_server_info", "/generate")
 
 
@@ -38,7 +40,7 @@ class SGLang(Engine):
     """
 
     _layout = "sglang"
-    _direct_needs = "Reloom's loader"
+    _direct_needs = "Reloom installed beside SGLang 1.0, and a launch that its plug-in supports"
 
     def __init__(
         self,
@@ -54,6 +56,9 @@ class SGLang(Engine):
         if backend not in (None, "nccl", "gloo"):
             raise Error(f"unknown backend {backend!r}; choose nccl or gloo")
         self._backend = backend
+        self._obstacles: dict[Server, str | None] = {}
+        # Whether the plug-in can hold back all of its new requests.
+        self._has_gate: dict[Server, bool] = {}
 
     def _describe(self, server: Server) -> Served:
         model, launch = _info(server, "model_info"), _info(server, "server_info")
@@ -65,7 +70,8 @@ class SGLang(Engine):
         return Served(
             # Where the two differ, this one gave the config.
             model_path=launch.get("model_path") or model.get("model_path"),
-            workers=launch["tp_size"],
+            workers=launch["tp_size"] * _replicas(launch),
+            direct=self._look_for_plugin(server, launch),
             overrides=json.loads(launch.get("json_model_override_args") or "{}"),
             model_type=model.get("model_type"),
             quantization=None if quantization == "unquant" else quantization,
@@ -73,6 +79,17 @@ class SGLang(Engine):
             joins_while_serving=not launch.get("enable_dp_attention_local_control_broadcast"),
             details=launch | {"has_sessions": _has_sessions(server)},
         )
+
+    def _look_for_plugin(self, server: Server, launch: dict[str, Any]) -> bool:
+        """Whether it can take the direct route."""
+        state = (launch.get("internal_states") or [{}])[0]
+        plugin = state.get(_PLUGIN) if launch.get("frontend") == "python" else None
+        obstacle = _obstacle(launch, plugin) if plugin else None
+        if obstacle and obstacle != self._obstacles.get(server) and self._route is None:
+            log.warning("%s cannot take the direct route, because of %s", server.url, obstacle)
+        self._obstacles[server] = obstacle
+        self._has_gate[server] = bool(plugin) and launch.get("tokenizer_worker_num", 1) == 1
+        return bool(plugin) and not obstacle
 
     def _refuse_known_faults(self, served: Served, offer: Offer, direct: bool) -> None:
         launch = served.details
@@ -98,11 +115,10 @@ class SGLang(Engine):
                 "this SGLang repacks experts for flashinfer_trtllm, and cannot undo that; upgrade, "
                 "or launch it with --moe-runner-backend triton"
             )
-        if offer.from_disk:
+        if offer.from_disk or direct:
             return
         # A worker's rank in the group is the offset plus its TP rank, so these would collide.
-        replicas = 1 if launch.get("enable_dp_attention") else launch.get("dp_size", 1)
-        for name, size in (("dp_size", replicas), ("pp_size", launch.get("pp_size", 1))):
+        for name, size in (("dp_size", _replicas(launch)), ("pp_size", launch.get("pp_size", 1))):
             if size > 1:
                 raise Error(
                     f"with {name} {size}, SGLang cannot join an update group; use "
@@ -118,13 +134,15 @@ class SGLang(Engine):
         return paused, _info(server, "model_info").get("weight_version")
 
     def _let_finish(self, server: Server) -> None:
+        if self._has_gate[server]:
+            return _ask_plugin(server, {"finish": True})
         # With no session open this is refused, but only once it has the lock that running requests
         # hold, and for which new ones then wait.
         if server.request("POST", "/end_weight_update", {}, patient=True).status == 404:
             raise Error("this SGLang cannot wait for its requests; upgrade it, or abort rollouts")
 
     def _call_workers(self, server: Server, request: str) -> None:
-        raise Error(f"the direct route needs {self._direct_needs}")
+        _ask_plugin(server, {"request": request})
 
     def _pause(self, server: Server, keep: bool) -> None:
         server.post("/pause_generation", {"mode": "retract" if keep else "abort"})
@@ -217,6 +235,9 @@ class SGLang(Engine):
         if _has_sessions(server):
             server.post("/end_weight_update")
 
+    def _clear(self, server: Server) -> None:
+        _end_stale_session(server)
+
     def _load(self, server: Server, folder: str) -> None:
         _end_stale_session(server)
         # Otherwise it uses the launch's format, which may be "dummy".
@@ -247,6 +268,27 @@ def _info(server: Server, name: str) -> dict[str, Any]:
     if not isinstance(info, dict):
         raise Error(f"{path} did not give a JSON object; is this an SGLang server?")
     return info
+
+
+def _replicas(launch: dict[str, Any]) -> int:
+    return 1 if launch.get("enable_dp_attention") else launch.get("dp_size", 1)
+
+
+def _obstacle(launch: dict[str, Any], plugin: dict[str, Any]) -> str | None:
+    """What keeps a server that has the plug-in from the direct route."""
+    if launch.get("pp_size", 1) > 1:
+        return "--pp-size: its stages take a request one after another"
+    if launch.get("enable_dp_attention_local_control_broadcast"):
+        return "local control broadcast: its workers take a request at different steps"
+    if launch.get("enable_eplb") or launch.get("elastic_ep_backend"):
+        return "EPLB or elastic EP, which move experts between workers"
+    if plugin.get("changes_shapes"):
+        return "its MoE kernels, which keep weights in other shapes than its loader's"
+    return None
+
+
+def _ask_plugin(server: Server, payload: dict[str, Any]) -> None:
+    server.post("/plugin_weight_update", {"handler": _PLUGIN, "payload": payload}, patient=True)
 
 
 def _scoring(sequences: list[list[int]], new_tokens: int) -> dict[str, Any]:

@@ -1,3 +1,6 @@
+import contextlib
+import functools
+
 import pytest
 import sglang_server
 from sglang_probes import Running, raw_checksums
@@ -10,8 +13,8 @@ SETTINGS = {"head_dim": 32, "num_hidden_layers": 2}
 LAUNCHES = {
     "gpt-oss-square": ("float32", 2),
     "gpt-oss": ("bfloat16", 1),
-    "qwen3-moe-square": ("float32", 2),
-    "qwen3-moe": ("bfloat16", 1),
+    "qwen3-moe-square": ("bfloat16", 2),
+    "qwen3-moe": ("float32", 1),
 }
 # On the mean error of log-probabilities.
 TOLERANCES = {"float32": 1e-5, "bfloat16": 0.05}
@@ -19,18 +22,31 @@ TOLERANCES = {"float32": 1e-5, "bfloat16": 0.05}
 
 @pytest.fixture(scope="session")
 def launcher():
-    launcher = sglang_server.Launcher()
-    yield launcher
-    launcher.close()
+    with contextlib.closing(sglang_server.Launcher()) as launcher:
+        yield launcher
 
 
-@pytest.fixture(scope="session", params=LAUNCHES)
-def running(request, launcher, tmp_path_factory):
-    name, (dtype, tp) = request.param, LAUNCHES[request.param]
-    root = tmp_path_factory.mktemp(name)
-    references = [hf_models.make_reference(root / str(n), name, n, **SETTINGS) for n in range(3)]
-    flags = [f"--dtype={dtype}", f"--tp-size={tp}"]
-    served = folders.copy(references[0].folder, root / "served")
-    edit_config(served, dtype=dtype)  # GPT-OSS builds some layers in it, whatever the flag says.
-    with launcher.serve(served, root, flags, with_reloom=False) as server:
-        yield Running(name, server, TOLERANCES[dtype], references, raw_checksums(server))
+@pytest.fixture(scope="session")
+def shared_server(launcher, tmp_path_factory):
+    """Starts each once, however pytest orders the tests."""
+
+    @functools.cache
+    def start(name, route):
+        (dtype, tp), root = LAUNCHES[name], tmp_path_factory.mktemp(name)
+        references = [
+            hf_models.make_reference(root / str(n), name, n, **SETTINGS) for n in range(3)
+        ]
+        served = folders.copy(references[0].folder, root / "served")
+        edit_config(served, dtype=dtype)  # GPT-OSS builds some layers in it, whatever the flag.
+        flags = [f"--dtype={dtype}", f"--tp-size={tp}"]
+        serving = launcher.serve(served, root / "server", flags, with_reloom=route == "direct")
+        server = servers.enter_context(serving)
+        return Running(name, server, TOLERANCES[dtype], references, raw_checksums(server), route)
+
+    with contextlib.ExitStack() as servers:
+        yield start
+
+
+@pytest.fixture(params=[f"{name}/{route}" for name in LAUNCHES for route in ("stock", "direct")])
+def running(request, shared_server):
+    return shared_server(*request.param.split("/"))

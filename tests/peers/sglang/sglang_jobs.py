@@ -3,6 +3,7 @@
 import judges.megatron_cpu  # isort: skip  # noqa: F401
 
 import torch
+from sglang_probes import nudged, raw_checksums
 
 from judges import megatron_model, megatron_weights
 from judges.megatron_ranks import Spec
@@ -19,7 +20,24 @@ def follow(parallel, running, order):
     with running.client(bucket_size="16KiB") as client:
         for step, index in enumerate(order):
             megatron_weights.fill(chunks, read_tensors(running.references[index].folder), config)
-            client.update(model, step)
+            assert client.update(model, step).route == running.route
             if torch.distributed.get_rank() == 0:
                 running.assert_holds(index, step)
             torch.distributed.barrier()
+
+
+def train(parallel, running, steps):
+    """Moves 1% of the values by one step of bf16 each time, and at last moves them all back."""
+    reference = running.references[0]
+    config, first = read_config(reference.folder), read_tensors(reference.folder)
+    chunks = megatron_model.build(Spec(config, vocab_multiple=128), parallel)
+    model, tensors, reports = LiveModel(chunks, config), first, []
+    with running.client(bucket_size="16KiB") as client:
+        for step in range(steps + 1):
+            megatron_weights.fill(chunks, first if step == steps else tensors, config)
+            reports.append(client.update(model, step))
+            if torch.distributed.get_rank() == 0:
+                assert (raw_checksums(running.server) == running.fresh) == (step in (0, steps))
+            torch.distributed.barrier()
+            tensors = nudged(tensors, seed=step)
+    return reports

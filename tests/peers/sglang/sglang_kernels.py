@@ -4,6 +4,7 @@ import importlib.abc
 import importlib.machinery
 import sys
 import types
+from unittest import mock
 
 import torch
 
@@ -55,6 +56,43 @@ def _with_sinks(forward, module):
     return attend
 
 
+def _decoded(codes, scales, block=128):
+    scales = scales.repeat_interleave(block, -1).repeat_interleave(block, -2)
+    return codes.float() * scales[..., : codes.shape[-2], : codes.shape[-1]]
+
+
+def _multiply_fp8_in_torch():
+    """Weights stay as they were loaded, as on Hopper. Activations are not quantized."""
+    from sglang.srt.layers.moe.fused_moe_native import moe_forward_native
+    from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
+    from sglang.srt.layers.quantization import fp8
+
+    def linear(self, layer, x, bias=None):
+        weight = _decoded(layer.weight, layer.weight_scale_inv)
+        return torch.nn.functional.linear(x, weight.to(x.dtype), bias)
+
+    def experts(self, layer, dispatch_output):
+        x, routing = dispatch_output.hidden_states, dispatch_output.topk_output
+        plain = types.SimpleNamespace(
+            num_experts=layer.num_experts,
+            w13_weight=_decoded(layer.w13_weight, layer.w13_weight_scale_inv).to(x.dtype),
+            w2_weight=_decoded(layer.w2_weight, layer.w2_weight_scale_inv).to(x.dtype),
+        )
+        found = moe_forward_native(plain, x, routing, self.moe_runner_config)
+        return StandardCombineInput(hidden_states=found)
+
+    fp8._is_cpu = False
+    fp8.Fp8LinearMethod.apply, fp8.Fp8MoEMethod.apply = linear, experts
+
+
+def _allow_interleaving():
+    """SGLANG_OPT_FUSE_SWIGLU_INTERLEAVED repacks experts, for a kernel that cannot run here."""
+    from sglang.srt.layers.quantization import unquant
+
+    method, name = unquant.UnquantizedFusedMoEMethod, "_maybe_interleave_w13_for_fused_swiglu"
+    setattr(method, name, mock.patch.object(unquant, "_is_cuda", True)(getattr(method, name)))
+
+
 def supply():
     sys.meta_path.insert(0, _KernelFinder())
     from sglang.srt.layers.attention import attention_registry, torch_native_backend
@@ -64,3 +102,5 @@ def supply():
         setattr(backend, name, _with_sinks(getattr(backend, name), torch_native_backend))
     # GPT-OSS is refused with any backend that is known to lack sinks.
     attention_registry.ATTENTION_BACKENDS["triton"] = backend
+    _multiply_fp8_in_torch()
+    _allow_interleaving()

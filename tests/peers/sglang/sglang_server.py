@@ -25,10 +25,12 @@ from reloom import Error
 from reloom.sync._http import Server
 
 API_KEY, ADMIN_KEY = "not-a-secret", "nor-is-this"
+KEYS = {"api_key": API_KEY, "admin_api_key": ADMIN_KEY}
+_FOR_USERS = ["/generate", "/model_info", "/server_info", "/v1/loads"]
 _START_S = 600
 _PROJECT = Path(__file__).parents[3] / "pyproject.toml"
 _PLUGINS = "sglang.srt.plugins"
-_MODELS = {"gpt_oss", "qwen3_moe"}
+_MODELS = {"glm4_moe", "gpt_oss", "llama", "mixtral", "qwen3", "qwen3_moe"}
 _FLAGS = [
     "--host=127.0.0.1",
     "--device=cpu",
@@ -65,8 +67,9 @@ def _install_reloom(folder):
     (info / "entry_points.txt").write_text("\n".join(lines))
 
 
-def _run(arguments, scratch):
+def _run(arguments, scratch, environment):
     os.setsid()
+    os.environ.update(environment)
     os.chdir(scratch)
     sys.path.insert(0, scratch)
     with open("sglang.log", "w") as log:
@@ -113,19 +116,21 @@ class Launcher:
         self._parent.communicate()
 
     @contextlib.contextmanager
-    def serve(self, model, scratch, flags, with_reloom):
+    def serve(self, model, scratch, flags, with_reloom=True, **environment):
         """Gives a client for raw requests. The server's log is scratch/sglang.log."""
+        scratch.mkdir()
         if with_reloom:
             _install_reloom(scratch)
         with socket.create_server(("127.0.0.1", 0)) as spare:
             port = spare.getsockname()[1]
         arguments = [f"--model-path={model}", f"--port={port}", *_FLAGS, *flags]
-        print(json.dumps([arguments, str(scratch)]), file=self._parent.stdin, flush=True)
+        request = json.dumps([arguments, str(scratch), environment])
+        print(request, file=self._parent.stdin, flush=True)
         # Its parent never waits for it, so its number stays its own even if it has died.
         process = psutil.Process(int(self._parent.stdout.readline()))
         try:
             server = Server(f"http://127.0.0.1:{port}", API_KEY, timeout=120)
-            server.use_admin_key(ADMIN_KEY, except_for=["/generate", "/model_info", "/server_info"])
+            server.use_admin_key(ADMIN_KEY, except_for=_FOR_USERS)
             deadline = time.monotonic() + _START_S
             while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
                 with contextlib.suppress(Error):

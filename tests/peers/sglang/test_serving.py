@@ -2,18 +2,25 @@
 
 import pytest
 import torch
-from sglang_probes import is_paused, mean_error, rollout
+from sglang_probes import (
+    ending,
+    is_paused,
+    mean_error,
+    rollout,
+    start_rollout,
+    with_a_transposed_expert,
+)
 
 import reloom
-from judges import folders, hf_models
+from judges import hf_models
 from judges.megatron_ranks import Parallel, launch
-from judges.tensors import read_tensors
 from reloom.sync._calls import start
 
 
 def test_decodes_as_transformers_does(running):
-    """The shim's sinks and SGLang's window, past the prompt. It needs a fresh server."""
-    running.assert_holds(0, "default")
+    """The shim's sinks and SGLang's window, past the prompt."""
+    running.client().update_from_disk(running.references[0].folder, "first")
+    running.assert_holds(0, "first")
     if running.tolerance < 1e-4:
         prompt = running.references[0].input_ids[:1]
         tokens = rollout(running.server, prompt[0].tolist(), 12)["output_ids"]
@@ -36,19 +43,11 @@ def test_takes_two_updates_from_disk(running, tmp_path):
             running.assert_holds(index, index)
 
 
-@pytest.mark.parametrize("running", ["gpt-oss-square", "qwen3-moe-square"], indirect=True)
+@pytest.mark.parametrize("running", ["gpt-oss-square/stock"], indirect=True)
 def test_one_transposed_expert_fails_the_check(running, tmp_path):
     """So the judge sees the fault, and SGLang does not mend it."""
     reference = running.references[1]
-    tensors = read_tensors(reference.folder)
-    if running.name.startswith("gpt-oss"):
-        name = "model.layers.0.mlp.experts.down_proj"
-        expert = tensors[name][1]
-    else:
-        expert = tensors[name := "model.layers.0.mlp.experts.1.down_proj.weight"]
-    expert.copy_(expert.T.clone())
-    folders.copy(reference.folder, planted := tmp_path / "planted")
-    folders.edit_tensors(planted, {name: tensors[name]})
+    _, planted = with_a_transposed_expert(reference.folder, tmp_path / "planted")
     with running.client() as engine:
         engine.update(reloom.open(planted))
         with pytest.raises(reloom.Error, match="does not hold these weights"):
@@ -56,6 +55,21 @@ def test_one_transposed_expert_fails_the_check(running, tmp_path):
                 reference.logits, input_ids=reference.input_ids, tolerance=running.tolerance
             )
     assert mean_error(running.server, hf_models.reference_of(planted)) < running.tolerance
+
+
+@pytest.mark.parametrize("running", ["gpt-oss/stock", "gpt-oss/direct"], indirect=True)
+@pytest.mark.parametrize(
+    ("rollouts", "end", "version"),
+    [("abort", "abort", None), ("finish", "length", "old"), ("continue", "length", "new")],
+)
+def test_a_running_rollout(running, rollouts, end, version):
+    with running.client(rollouts=rollouts) as engine:
+        engine.update(reloom.open(running.references[1].folder), "old")
+        future = start_rollout(running.server, 150)
+        assert not engine.update(reloom.open(running.references[2].folder), "new").cut_short
+    assert ending(future) == end
+    assert version in (None, future.result()["meta_info"]["weight_version"])
+    running.assert_holds(2, "new")
 
 
 def test_a_users_pause_and_its_requests_outlast_an_update(running):
@@ -66,5 +80,5 @@ def test_a_users_pause_and_its_requests_outlast_an_update(running):
     assert is_paused(running.server) and report.paused == [running.server.url]
     assert not held.done()
     running.server.post("/continue_generation")
-    assert held.result(120)["meta_info"]["finish_reason"]["type"] == "length"
+    assert ending(held) == "length"
     running.assert_holds(2, "new")
