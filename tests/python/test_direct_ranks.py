@@ -1,6 +1,7 @@
 """The direct route from several ranks, and what kills do to it."""
 
 import json
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -79,6 +80,21 @@ def test_all_ranks_send_their_part_and_end_alike(model):
     assert "worker 1 of engine1: ZeroDivisionError" in failure
     # One rank without its snapshot is enough.
     assert healed == forgotten == whole
+
+
+def prepare_on_two_hosts(rank, config):
+    socket.gethostname = lambda: f"host{rank // 2}"
+    state = plain_ranks.random_state(config, PARALLEL, rank, RANKS)
+    outbox = Outbox(LiveModel(state, config, parallel=PARALLEL), Form("vllm"))
+    with pytest.raises(reloom.Error) as caught:
+        Direct(timeout=300).prepare(outbox, [StandInEngine("engine", Shape()).peer], "127.0.0.1")
+    return str(caught.value)
+
+
+def test_ranks_on_other_hosts_are_not_told_to_dial_their_own(model):
+    job = f"{__name__}:prepare_on_two_hosts"
+    [error] = set(plain_ranks.launch(job, RANKS, config=read_config(model)))
+    assert "could not reach the workers at 127.0.0.1; set master_address" in error
 
 
 @pytest.mark.parametrize(("kills", "timeout"), [(4, 20), *slow((200, 5))])

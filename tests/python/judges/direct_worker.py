@@ -70,7 +70,7 @@ class StandInWorker:
 
     def __init__(self, engine, rank, dtype=None):
         self.engine, self.rank, self._dtype = engine, rank, dtype
-        self.values, self.before_load = {}, None
+        self.values, self.before_load, self.beside_gaps = {}, None, ()
         self.traces = self.reloads = 0
         self.handle = Worker(rank, self._hold).handle
 

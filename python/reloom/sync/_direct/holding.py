@@ -2,7 +2,7 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 import torch
 
@@ -24,6 +24,7 @@ class TracedHolding:
             trace = tracing.trace(headers, parameters, host.load_weights)
         self._host, self._placement = host, Placement(host, headers, trace)
         self.parts = self._placement.parts
+        self.beside_gaps: Container[int] = self._placement.beside_gaps()
         self._proof = Proof(host, self._placement)
         self._kept: dict[int, torch.Tensor] = {}
         self._unread: dict[str, tuple[torch.Tensor, set[int]]] = {}

@@ -1,5 +1,6 @@
 """From a loader's trace to what a worker holds of each served tensor."""
 
+import math
 import re
 from collections.abc import Sequence
 
@@ -28,6 +29,14 @@ class Placement:
         self.in_parameter: dict[str, list[Place]] = {name: [] for name in trace.writers}
         for place in (place for places in self.places for place in places):
             self.in_parameter[place.parameter].append(place)
+
+    def beside_gaps(self) -> set[int]:
+        """A gap is padding, or else the place of a tensor that the loader drops."""
+        room = {name: math.prod(self.trace.shapes[name]) for name in self.in_parameter}
+        filled = [(place.parameter, place.target) for place in self.trace.places]
+        for name, window in [*filled, *self.trace.zeros]:
+            room[name] -= math.prod(window.sizes)
+        return {p.tensor for name in room if room[name] > 0 for p in self.in_parameter[name]}
 
     def _part(self, tensor: int) -> Part:
         (_, dtype, shape), places = self.headers[tensor], self.places[tensor]

@@ -1,6 +1,6 @@
 """What the direct route needs of an engine's worker."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -38,6 +38,8 @@ class Holding(Protocol):
 
     parts: Sequence[Part]
     """One for each served tensor."""
+    beside_gaps: Container[int]
+    """The tensors that go into a parameter which the loader fills only in part."""
 
     def digests(self) -> Sequence[int | None]:
         """For each served tensor, the digest of its part as the engine holds it now, or 0 for no

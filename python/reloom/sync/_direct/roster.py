@@ -1,11 +1,13 @@
 """Who the workers are and what each holds, as every rank knows it."""
 
 import base64
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from reloom._error import Error
+from reloom.distributed._round import SharedError
 from reloom.sync._direct import shares
 from reloom.sync._direct.hub import Hub, Peer, worker_name
 from reloom.sync._direct.links import Address, Message
@@ -65,6 +67,9 @@ class Roster:
         self.members = [Member(url, rank, keys.index(key)) for url, rank, key in described]
         self.urls = list(dict.fromkeys(member.url for member in self.members))
         self.plan = outbox.plan([s.text for s in self.shares], [m.share for m in self.members])
+        engines = {frozenset(m.share for m in self.members if m.url == u): u for u in self.urls}
+        for classes, url in engines.items():
+            self._require_taken(url, [self.shares[each] for each in classes])
 
     def call(self, meeting: Meeting, request: Message) -> Hub:
         """On rank 0. A worker that holds something else by now refuses."""
@@ -95,8 +100,8 @@ class Roster:
         return faults
 
     def grades(self, urls: Sequence[str], found: Sequence[bytes] = ()) -> dict[str, int]:
-        """How many served tensors have each grade as their weakest. The unused have values that
-        no worker takes. `found` has each worker's fingerprint, with what it does not know."""
+        """How many served tensors have each grade as their weakest. No worker takes the unused.
+        `found` has each worker's fingerprint, with what it does not know."""
         weakest: dict[int, int] = {}
         for share in {member.share for member in self.members if member.url in urls}:
             for tensor, grade in self.shares[share].grades.items():
@@ -105,10 +110,21 @@ class Roster:
             if member.url in urls:
                 unknown = shares.unknown_in(fingerprint, self.headers)
                 weakest |= dict.fromkeys(unknown, shares.GRADES.index("unknown"))
-        for tensor in self.plan.unheld():
-            weakest.pop(tensor, None)
         counts = Counter(shares.GRADES[grade] for grade in weakest.values())
         return dict(counts + Counter(unused=len(self.headers) - len(weakest)))
+
+    def _require_taken(self, url: str, own: Sequence[shares.Share]) -> None:
+        """What an engine drops is in no digest, so its old values would pass the proof."""
+        taken = set().union(*(share.grades for share in own))
+        if halved := taken.intersection(self.plan.unheld()):
+            name = self.headers[min(halved)].name
+            raise SharedError(f"{url}: its workers together take only a part of {name}")
+        dropped = {_kin(h.name): h.name for n, h in enumerate(self.headers) if n not in taken}
+        for tensor in sorted(set().union(*(s.beside_gaps for s in own))) if dropped else ():
+            if name := dropped.get(_kin(neighbour := self.headers[tensor].name)):
+                raise SharedError(
+                    f"{url}: its loader drops {name}, and leaves a gap beside {neighbour}"
+                )
 
     def _ask(
         self, meeting: Meeting, known: list[str]
@@ -126,3 +142,8 @@ class Roster:
             if all(key == nothing for url, _, key in described if url == peer.url):
                 raise Error(f"{peer.url}: its loader takes none of the model's tensors")
         return described, {reply["share"]: data for reply, data in replies}
+
+
+def _kin(name: str) -> str:
+    """The same for tensors that engines fuse: a block's projections, or a layer's experts."""
+    return re.sub(r"(?:(?<=experts)\.\d+)?\.[^.]+(\.[^.]+)$", r"\1", name)

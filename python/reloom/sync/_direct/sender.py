@@ -1,6 +1,8 @@
 """The direct route's end in a trainer's rank."""
 
+import ipaddress
 import secrets
+import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -51,7 +53,7 @@ class _Sent(NamedTuple):
 
 
 class Direct:
-    """One on every rank. Each method but `close` is a collective."""
+    """One on every rank. Each method but `forget` and `close` is a collective."""
 
     def __init__(self, *, timeout: float, deltas: bool = True) -> None:
         self._timeout, self._deltas = timeout, deltas
@@ -64,9 +66,14 @@ class Direct:
         """Asks the workers what they hold, and plans. It changes no weight, and no worker waits for
         another. Only rank 0's `peers`, `address` and `port` count."""
         with meet(outbox, self._timeout) as meeting:
-            self._roster = Roster(
-                meeting, outbox, peers, (address or "localhost", port), self._roster
-            )
+            address = address or "localhost"
+            hosts = meeting.round.gather(socket.gethostname(), dst=0)
+            if len(set(hosts)) > 1 and _is_loopback(address):
+                raise SharedError(
+                    f"ranks on other hosts could not reach the workers at {address}; set "
+                    "master_address to an address of rank 0 that they all share"
+                )
+            self._roster = Roster(meeting, outbox, peers, (address, port), self._roster)
 
     def deliver(self, outbox: "Outbox") -> Delivered:
         """After `prepare`, to paused engines. Returns only if every worker has proved its share."""
@@ -103,14 +110,24 @@ class Direct:
                 grades = {url: roster.grades([url], found) for url in roster.urls}
             return dict(meeting.share(grades))
 
+    def forget(self) -> None:
+        """Frees the snapshot, so the next update is whole. One rank is enough for that."""
+        self._sent = None
+
     def close(self) -> None:
-        """Frees the snapshot, so the next update is whole."""
         self._roster = self._sent = None
 
     def _prepared(self) -> Roster:
         if self._roster is None:
             raise Error("the workers have not been asked what they hold")
         return self._roster
+
+
+def _is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return address == "localhost"
 
 
 class _Sums:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from reloom import _core
-from reloom.sync._direct.protocols import Header, Part
+from reloom.sync._direct.protocols import Header, Holding
 
 GRADES = ("held", "repacked", "arrived", "unknown")
 """From the strongest proof to the weakest."""
@@ -36,7 +36,7 @@ def headers_of(tensors: Sequence[Sequence[Any]]) -> list[Header]:
     ]
 
 
-def packed_share(headers: Sequence[Header], parts: Sequence[Part]) -> bytes:
+def packed_share(headers: Sequence[Header], holding: Holding) -> bytes:
     """As the planner takes it."""
     return packed(
         {
@@ -45,7 +45,8 @@ def packed_share(headers: Sequence[Header], parts: Sequence[Part]) -> bytes:
                 "boxes": part.boxes,
                 "grade": part.grade,
             }
-            for header, part in zip(headers, parts, strict=True)
+            | ({"beside_gap": True} if n in holding.beside_gaps else {})
+            for n, (header, part) in enumerate(zip(headers, holding.parts, strict=True))
             if part.boxes
         }
     )
@@ -59,6 +60,7 @@ class Share:
         parts = json.loads(self.text)
         held = [(n, h.dtype, parts[h.name]) for n, h in enumerate(headers) if h.name in parts]
         self.grades: dict[int, str] = {tensor: part["grade"] for tensor, _, part in held}
+        self.beside_gaps = {tensor for tensor, _, part in held if "beside_gap" in part}
         self.rounded = {
             tensor
             for tensor, served, part in held

@@ -134,7 +134,7 @@ class _Visit:
 class _Held:
     def __init__(self, headers_key: str, headers: Sequence[Header], holding: Holding) -> None:
         self._headers, self._holding = headers, holding
-        self.share = shares.packed_share(headers, holding.parts)
+        self.share = shares.packed_share(headers, holding)
         self.keys = headers_key, shares.key_of(self.share)
 
     def fingerprint(self) -> bytes:
