@@ -114,3 +114,17 @@ def sync_directly(parallel, steps, engine, options):
         error = _error_of(lambda: client.check(model))
         client.update(model, 3)
     return reports, error
+
+
+def check_after_folders(parallel, folder, engine, name):
+    """An update fails on every rank, and the first alone heals it. Each returns both checks."""
+    model, first = LiveModel(*_trainer(parallel, folder)), torch.distributed.get_rank() == 0
+    with VLLM(engine.url) as client:
+        if first:
+            engine.post("/_skip", name=name)
+        assert _error_of(lambda: client.update(model))
+        refusal = _error_of(lambda: client.check(model))
+        if first:
+            engine.post("/_skip", name=None)
+            client.update_from_disk(folder)
+        return refusal, *client.check(model)

@@ -10,6 +10,7 @@ from judges.megatron_ranks import Parallel, launch
 from judges.tensors import read_tensors
 from judges.vllm_stand_in import KIND, WITH_WORKERS
 from reloom.sync import VLLM
+from reloom.sync._direct import hub
 from test_sync_vllm import gloo_for_nccl  # noqa: F401
 
 EXPERT = "model.layers.1.mlp.experts.2.down_proj.weight"
@@ -98,12 +99,50 @@ def test_a_flipped_bit_is_named_and_healed_in_a_users_pause(start_engine, qwen, 
     assert (sound.status, faulty.status) == (("running", "2"), ("paused", "2"))
 
 
+def test_a_folder_is_proved_as_it_is_and_is_no_drift(start_engine, qwen):
+    engine = start_engine(qwen[0], WITH_WORKERS)
+    with VLLM(engine.url, dtype="bf16") as client:
+        assert client.update_from_disk(qwen[1]).proved.keys() == {"held"}
+    with VLLM(engine.url) as client:
+        client.update(reloom.open(qwen[2]))
+        client.update_from_disk(qwen[1])
+        report = client.update(reloom.open(qwen[2]))
+    assert report.drifted == [] and engine.holds(qwen[2])
+
+
+def test_digests_do_not_excuse_a_quantized_engine_that_answers_wrongly(
+    start_engine, qwen, tmp_path, monkeypatch
+):
+    fp8 = {"quant": "fp8-block:block=16x16", "dtype": "f32"}
+    release = reloom.convert(qwen[0], tmp_path / "release", "hf", **fp8).path
+    engine = start_engine(qwen[0], WITH_WORKERS, model_config={"model": str(release)})
+    engine.post("/_record")
+    with VLLM(engine.url) as client:
+        assert client.check(reloom.open(release))[0].verified
+        monkeypatch.setattr(client, "_log_probs", lambda _, ids: [[0.0] * 63 for _ in ids])
+        with pytest.raises(reloom.Error, match="The tolerance is 1 on average"):
+            client.check(reloom.open(release))
+
+
+def test_ranks_agree_after_one_of_them_has_sent_a_folder(start_engine, qwen):
+    case = {"folder": qwen[1], "engine": start_engine(qwen[0], WITH_WORKERS), "name": EXPERT}
+    [(ours, theirs)] = launch("sync_jobs:check_after_folders", [case], Parallel(tp=2))
+    refusal, report = ours
+    assert ours == theirs and "the last update failed" in refusal and report.verified
+
+
 def test_workers_that_do_not_answer_are_never_paused(start_engine, qwen):
     engine = start_engine(qwen[0], WITH_WORKERS, workers=1)
     engine.fail("/collective_rpc", "reject")
     with pytest.raises(reloom.Error, match=r"nothing was sent.*told to fail.*route='stock'"):
         VLLM(engine.url).update(reloom.open(qwen[1]))
     assert "/pause" not in engine.calls
+
+
+def test_a_worker_of_another_release_says_so(start_engine, qwen, monkeypatch):
+    monkeypatch.setattr(hub, "PROTOCOL", 0)
+    with pytest.raises(reloom.Error, match=r"nothing was sent.*install the same Reloom"):
+        VLLM(start_engine(qwen[0], WITH_WORKERS).url).update(reloom.open(qwen[1]))
 
 
 def test_every_rank_gets_the_same_reports(start_engine, qwen, tmp_path):

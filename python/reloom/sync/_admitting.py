@@ -107,11 +107,9 @@ class Admitting(Fleet, ABC):
                     "for each"
                 )
         sent_in = {_served.dtype_to_send(one, self._configs(one)[0]) for one in served}
-        dtype = self._dtype or (sent_in.pop() if len(sent_in) == 1 else "f32")
-        if self._dtype is None:
-            dtype = f"mixed-{dtype}"
+        own = f"mixed-{sent_in.pop() if len(sent_in) == 1 else 'f32'}"
         # A folder is loaded as it is.
-        quant = "keep" if offer.from_disk else first.quant
+        dtype, quant = (own, "keep") if offer.from_disk else (self._dtype or own, first.quant)
         held_in = self._dtypes(served)
         return served, Terms(direct, held_in, dtype, quant, first.quant_except)
 

@@ -12,6 +12,8 @@ from reloom.sync._served import Config
 
 TOLERANCE = 0.1
 FP32_TOLERANCE = 0.01
+# Once digests agree, only an encoding's own error is left, or a fault of the loader or the kernels.
+QUANTIZED_TOLERANCE = 1.0
 _SEQUENCES = 4
 _TOKENS_PAST_WINDOW = 64
 _LONGEST_WINDOW = 4096

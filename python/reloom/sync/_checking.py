@@ -1,6 +1,5 @@
 """Whether engines hold some weights: by digests where they can be had, and by their answers."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -57,13 +56,11 @@ class Checking(Proving, Pausing, ABC):
         average: also a tensor of logits [B, T, V] or of the log-probabilities of each next token
         [B, T - 1], or a function from the ids to such a tensor.
         """
-        if self._left_paused:
-            raise Error("the last update failed and left the engines paused; send it again first")
         if is_source(reference) and not isinstance(reference, Weights):
             if input_ids is not None or tolerance is not None:
                 raise Error("a LiveModel is compared by digests, with no input_ids or tolerance")
             return self._check_live(source_of(reference))
-        self._each("checking", self._require_serving)
+        self._require_all_serving()
         served = self._each("asking the engine", self._describe)
         ids = self._ids(input_ids)
         proved, why = self._try_digests(reference, served)
@@ -81,11 +78,17 @@ class Checking(Proving, Pausing, ABC):
             wide = exact and self._dtype in (None, "f32") and self._dtypes(served) == ["f32"]
             tolerance = _check.FP32_TOLERANCE if wide else _check.TOLERANCE
             if quantized and all(report.verified for report in reports):
-                tolerance = math.inf  # What is left is the encoding's own error.
+                tolerance = _check.QUANTIZED_TOLERANCE
         _check.require_close(reports, tolerance)
         if not proved:
             self._look_for_staleness(_Earlier(self._updates, ids, expected, exact, answers), why)
         return reports
+
+    def _require_all_serving(self) -> None:
+        """On the rank that talks to the engines: no other knows of an update from disk."""
+        if self._left_paused:
+            raise Error("the last update failed and left the engines paused; send it again first")
+        self._each("checking", self._require_serving)
 
     def _ids(self, given: Any) -> torch.Tensor:
         config = self._config()
@@ -99,7 +102,7 @@ class Checking(Proving, Pausing, ABC):
         with model.together():
             terms = None
             if model.sends:
-                self._each("checking", self._require_serving)
+                self._require_all_serving()
                 served, terms = self._admit(model.offer(), to_update=False)
                 if not terms.direct:
                     raise Error(

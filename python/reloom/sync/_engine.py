@@ -74,6 +74,7 @@ class Engine(Checking, Broadcasting, ABC):
                 self._meet_workers(model, outbox, served)
         # Engines will name this folder as their model, perhaps after it has been deleted.
         self._read_config(str(folder))
+        self._direct.forget()
         with self._paused_on_failure(model.sends, self._disband):
             late = self._stop(model.pulse)
             self._each("loading", lambda server: self._load(server, str(folder)))
@@ -143,6 +144,7 @@ class Engine(Checking, Broadcasting, ABC):
                     if all(one.joins_while_serving for one in served):
                         self._connect(served, model.pulse)
                 paused = model.share(self._paused_by_user())
+        self._direct.forget()
         late, size = [], 0
         with self._paused_on_failure(model.sends, self._disband):
             with model.together():

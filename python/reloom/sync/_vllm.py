@@ -125,7 +125,10 @@ class VLLM(Engine):
 
     def _call_workers(self, server: Server, request: str) -> None:
         body = {"method": "reloom_direct", "kwargs": {"request": request}}
-        server.post("/collective_rpc", body, patient=True)
+        results = server.post("/collective_rpc", body, patient=True)["results"]
+        # A worker that has not reached rank 0 has no other way to say why.
+        if failures := [each for each in map(str, results) if each.startswith("worker ")]:
+            raise Error(server.quote(failures[0]))
 
     def _carries(self, served: Served, dtype: str) -> bool:
         return dtype == "float8_e4m3fn" or not dtype.startswith(("float8", "float4"))
