@@ -139,6 +139,14 @@ def test_workers_that_do_not_answer_are_never_paused(start_engine, qwen):
     assert "/pause" not in engine.calls
 
 
+def test_workers_that_stall_are_named(start_engine, qwen, monkeypatch):
+    monkeypatch.setattr(hub, "TICKS", 0.8)  # Rank 0 looks a little after the timeout.
+    engine = start_engine(qwen[0], WITH_WORKERS, workers=1)
+    engine.fail("/collective_rpc", "stall")
+    with pytest.raises(reloom.Error, match=f"3 s while rank 0 waited for worker 0 of {engine.url}"):
+        VLLM(engine.url, timeout=3).update(reloom.open(qwen[1]))
+
+
 def test_a_worker_of_another_release_says_so(start_engine, qwen, monkeypatch):
     monkeypatch.setattr(hub, "PROTOCOL", 0)
     with pytest.raises(reloom.Error, match=r"nothing was sent.*install the same Reloom"):

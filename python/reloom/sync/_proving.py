@@ -32,7 +32,8 @@ class Proving(Admitting, ABC):
         """A collective, which checks every value."""
         with model.together():
             form = self._form(terms)
-            outbox = Outbox(model.source, form, self._bucket_size, terms.held_in, self._timeout)
+            # The route's own watchdog must come first, since it knows whom it waits for.
+            outbox = Outbox(model.source, form, self._bucket_size, terms.held_in, 2 * self._timeout)
         outbox.check()
         return outbox
 
