@@ -107,7 +107,6 @@ void bind_offer(nb::module_& module) {
       .def_prop_ro("has_interleaved_experts", &Offer::has_interleaved_experts)
       .def_prop_ro("breaks_vllm_reload", &Offer::breaks_vllm_reload)
       .def("joined_tensors", &Offer::joined_tensors)
-      .def("unbounded_tensors", &Offer::unbounded_tensors)
       .def_prop_ro("packs_experts", &Offer::packs_experts)
       .def_prop_ro("quant", &Offer::quant)
       .def_prop_ro("quant_except", &Offer::quant_except)

@@ -183,15 +183,6 @@ std::vector<std::vector<std::string>> Offer::joined_tensors() const {
   return groups;
 }
 
-std::vector<std::string> Offer::unbounded_tensors() const {
-  std::vector<std::string> names;
-  for (const StoredTensor& tensor : served_layout(*model_)) {
-    const size_t first = tensor.pieces.front().parameter;
-    if (first != Piece::kPadding && (*model_)[first].unbounded) names.push_back(tensor.name);
-  }
-  return names;
-}
-
 void Offer::require_model(Json config, const std::string& model_type) const {
   const Family& ours = model_->family(kSyncing);
   if (has_score_head(model_->settings())) {

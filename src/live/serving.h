@@ -44,8 +44,6 @@ class Offer {
   [[nodiscard]] bool breaks_vllm_reload() const;
   // The groups of tensors that SGLang joins within one request, and drops or rejects apart.
   [[nodiscard]] std::vector<std::vector<std::string>> joined_tensors() const;
-  // Those that may hold infinities.
-  [[nodiscard]] std::vector<std::string> unbounded_tensors() const;
 
   // Refuses settings that vLLM's model has built in.
   void require_vllm_settings() const;

@@ -67,7 +67,6 @@ class LiveOrigin:
     def __init__(self, resident: Resident, prepared: Prepared, form: Form) -> None:
         self._resident = resident
         self._call = describe(form)
-        self.rank, self.ranks = resident.team.rank, resident.team.size
         self.prepared = prepared
         self._checked = b""
 
@@ -96,8 +95,6 @@ class LiveOrigin:
 
 
 class StoredOrigin:
-    rank, ranks = 0, 1
-
     def __init__(self, weights: Weights, form: Form, timeout: float) -> None:
         self._weights = weights
         self._layout = form.layout

@@ -33,8 +33,6 @@ class Outbox:
             if isinstance(source, Weights)
             else LiveOrigin(source._resident, source._plans.prepared(form), form)
         )
-        self.rank, self.ranks = self._origin.rank, self._origin.ranks
-        self.delivery = self._origin.prepared.delivery
         self.tensors = self._origin.prepared.tensors
         """The name, dtype and shape of each served tensor."""
         self._bucket_size = _options.size(bucket_size)
