@@ -35,6 +35,9 @@ class Proof:
             for name, places in placement.in_parameter.items()
         }
         self._tensors = [tensor for tensor, _ in numbers]
+        # An engine that counts elements may take a layer for complete before the last write to
+        # one of these, so they are sealed when the reload ends.
+        self._overwritten = {name for name, places in placement.in_parameter.items() if not places}
         self._prefixes = {module: name for name, module in host.model.named_modules()}
         covered = {*filter(self._is_covered, placement.readings), *placement.aliases}
         self._seals = Seals(host, covered, placement.readings)
@@ -109,7 +112,7 @@ class Proof:
                 self._copies.pop(name, None)
                 self._copies[name] = tensor.data.to("cpu", copy=True).as_subclass(torch.Tensor)
         yield
-        self._seals.seal_module(prefix, module)
+        self._seals.seal_module(prefix, module, but=self._overwritten)
 
     def close(self) -> None:
         self._seals.close()

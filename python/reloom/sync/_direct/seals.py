@@ -38,7 +38,7 @@ class Seals:
             for name, tensor in _tensors(prefix, vars(module))
         }
 
-    def seal_module(self, prefix: str, module: torch.nn.Module) -> None:
+    def seal_module(self, prefix: str, module: torch.nn.Module, but: Collection[str] = ()) -> None:
         for name, tensor in _tensors(prefix, vars(module)):
             before = self._attributes.get(name)
             if before is None or before() is not tensor:
@@ -46,7 +46,8 @@ class Seals:
         parameters = dict(_tensors(prefix, module._parameters))
         others = _tensors(prefix, vars(module) | module._buffers)
         for name, tensor in (parameters | {n: t for n, t in others if n in self._others}).items():
-            if name not in self._seals and name not in self._covered and not tensor.is_meta:
+            skipped = name in self._seals or name in self._covered or name in but
+            if not skipped and not tensor.is_meta:
                 self._seals[name] = seal(tensor.detach())
 
     def close(self) -> None:
