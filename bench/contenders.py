@@ -10,7 +10,7 @@ from pathlib import Path
 
 from compressor import PRESETS
 from inputs import Inputs
-from measure import Contender
+from measure import Argument, Contender
 from rows import SYNC_MBITS
 
 
@@ -94,6 +94,11 @@ def of_encoding(name: str) -> dict[str, Callable[[Inputs], Contender]]:
 def verify(inputs: Inputs, first: Path, second: Path, status: int = 0) -> Contender:
     command = [inputs.reloom, "verify", str(first), str(second)]
     return Contender(command, warm=first, also_warm=second, status=status)
+
+
+def diff(inputs: Inputs, old: Path) -> Contender:
+    command: list[Argument] = [inputs.reloom, "diff", old, inputs.qwen_stepped]
+    return Contender([*command, inputs.output / "patch"], warm=old, also_warm=inputs.qwen_stepped)
 
 
 def diagnose(inputs: Inputs, experts: int) -> Contender:
@@ -221,6 +226,13 @@ CONTENDERS: dict[str, Callable[[Inputs], Contender]] = {
     "read-bf16": lambda i: read(i.bf16, i.megatron),
     "verify-changed": lambda i: verify(i, i.reseeded, i.megatron, status=1),
     "read-changed": lambda i: read(i.reseeded, i.megatron),
+    "diff": lambda i: diff(i, i.qwen),
+    "read-stepped": lambda i: read(i.qwen, i.qwen_stepped),
+    "diff-cold": lambda i: dataclasses.replace(diff(i, i.qwen), cold=True),
+    "read-stepped-cold": lambda i: dataclasses.replace(read(i.qwen, i.qwen_stepped), cold=True),
+    "diff-megatron": lambda i: diff(i, i.qwen_megatron),
+    "read-stepped-megatron": lambda i: read(i.qwen_megatron, i.qwen_stepped),
+    "qwen-patched": lambda i: convert(i, i.qwen, "hf", "--patch", str(i.qwen_patch)),
     "diagnose": lambda i: diagnose(i, 128),
     "diagnose-tripled": lambda i: diagnose(i, 384),
     "forward": lambda i: forward(i, "reloom"),

@@ -204,6 +204,17 @@ class Inputs:
     def synced(self) -> Path:
         return self._sample("synced", SYNCED)
 
+    @functools.cached_property
+    def qwen_stepped(self) -> Path:
+        folder, script = self.home / "qwen-stepped", Path(__file__).with_name("step.py")
+        run_once(Contender([sys.executable, script, self.qwen, folder]))
+        return folder
+
+    @functools.cached_property
+    def qwen_patch(self) -> Path:
+        self._make("diff", self.qwen, self.qwen_stepped, self.home / "qwen.patch")
+        return self.home / "qwen.patch"
+
     def qwen_in(self, encoding: str) -> Path:
         folder = self.home / f"qwen-{encoding}"
         if not folder.exists():

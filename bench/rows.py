@@ -221,6 +221,25 @@ ROWS = {
         "verify-changed",
         "read-changed",
     ),
+    "diff": at_most(
+        1.5,
+        f"`diff` of Qwen3-MoE with 0.2% of its values moved, {_READING}",
+        "diff",
+        "read-stepped",
+    ),
+    "diff-cold": at_most(
+        1.5,
+        "That `diff` from the disk, against reading both from it",
+        "diff-cold",
+        "read-stepped-cold",
+    ),
+    "diff-megatron": at_most(
+        1.5, f"That `diff` from Megatron, {_READING}", "diff-megatron", "read-stepped-megatron"
+    ),
+    "diff-rss": within_memory(256, "Peak RSS of `diff`", ["diff", "diff-megatron"]),
+    "patched": at_most(
+        None, "Qwen3-MoE, HF to HF with that patch, against without", "qwen-patched", "qwen-hf"
+    ),
     "carried": at_most(
         1.1, "Qwen3-MoE's tensors carried, HF to HF, against its family", "carried-hf", "qwen-hf"
     ),

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import reloom
-from judges import family_models, folders, quantizers
+from judges import family_models, folders, patches, quantizers
 from judges.families.latent import CASES
 from judges.family_models import load, write_folder
 from judges.tensors import assert_same_bits, read_config, read_tensors
@@ -115,6 +115,16 @@ def test_it_comes_back_from_megatron_byte_for_byte(release, tmp_path):
     out = converted(run, tmp_path / "plain", config=release)
     assert_same_bits(out, trained)
     assert not {"expert_dtype", "quantization_config"} & read_config(out).keys()
+
+
+def test_a_patch_keeps_its_codes_or_decodes_them(release, tmp_path):
+    wide = converted(release, tmp_path / "bf16", dtype="bf16")
+    later = patches.trained(wide, tmp_path / "later", 0.5)
+    for number, new in enumerate([later, converted(later, tmp_path / "coded", like=release)]):
+        patch = reloom.diff(release, new, tmp_path / f"{number}.patch").path
+        out = converted(release, tmp_path / str(number), patch=patch)
+        assert_same_bits(out, new)
+        assert read_config(out).get("expert_dtype") == read_config(new).get("expert_dtype")
 
 
 def test_a_restored_prediction_layer_has_its_settings(release, tmp_path):

@@ -13,6 +13,7 @@ import reloom
 from judges import families, family_models
 from judges.family_models import is_mtp, load, logits_of
 from judges.faults import Stored, fine_tuned
+from judges.patches import trained
 from judges.tensors import assert_same_bits, read_config, read_tensors
 from reloom import _core
 
@@ -112,6 +113,16 @@ class TestCase:
         }
         reloom.repair(folder, tmp_path / "out", built.folder, fsync=False)
         assert_same_bits(tmp_path / "out", folder)
+
+    def test_a_patch_crosses_layouts(self, built, tmp_path):
+        old = converted(built.folder, tmp_path / "old", "hf", dtype="bf16")
+        new = trained(old, tmp_path / "new", 0.05)
+        layout = "automodel" if built.case.megatron_refusal else "megatron"
+        saves = [converted(each, tmp_path / f"{each.name}-save", layout) for each in (old, new)]
+        for number, (pair, base) in enumerate([((old, new), saves[0]), (saves, old)]):
+            patch = reloom.diff(*pair, tmp_path / f"{number}.patch", fsync=False).path
+            out = converted(base, tmp_path / f"{number}-out", "hf", patch=patch, dtype="bf16")
+            assert_same_bits(out, new)
 
     def test_it_can_still_be_carried(self, built, tmp_path):
         assert reloom.open(built.folder, carry=True).describe()["carried"]

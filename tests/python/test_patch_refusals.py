@@ -103,6 +103,9 @@ def test_what_no_patch_holds_is_refused(run, steps, encoded, tmp_path):
         return folder
 
     old, embedding = steps / "v0", read_tensors(steps / "v1")[EMBEDDING]
+    partly = reloom.convert(
+        old, tmp_path / "partly", "hf", quant="int8", quant_except="*.q_proj"
+    ).path
     for first, second, options, naming in (
         (old, edited("eps", rms_norm_eps=0.5), [], ["rms_norm_eps", "weights alone"]),
         (old, edited("more", {"x": torch.ones(2)}), ["--carry"], ["has x, which", "lacks"]),
@@ -112,6 +115,7 @@ def test_what_no_patch_holds_is_refused(run, steps, encoded, tmp_path):
         (old, edited("unknown", model_type="unknown"), [], ["--carry"]),
         (old, encoded("fp8-block"), [], ["as bf16", "fp8-block", "--like"]),
         (encoded("fp8-channel"), encoded("fp8-block"), [], ["fp8-channel", "fp8-block"]),
+        (encoded("int8"), partly, [], ["as int8", "as bf16", "cannot change"]),
         (old, steps / "v1", ["--form", "other"], ["not a supported form"]),
         (old, steps / "v1", ["--like", old], ["sparse_disk"]),
     ):

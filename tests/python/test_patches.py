@@ -127,6 +127,17 @@ def test_codes_and_scales_are_patched(original, encoded, encoding, tmp_path):
             assert_same_bits(out, new)
 
 
+def test_a_patched_model_is_written_like_its_release(original, encoded, tmp_path):
+    new = trained(original, tmp_path / "new", 0.3)
+    release = encoded("fp8-block")
+    expected = converted(new, tmp_path / "expected", like=release)
+    for number, (old, later) in enumerate([(original, new), (release, new), (release, expected)]):
+        patch = diff(old, later, tmp_path / f"{number}.patch")
+        assert_same_bits(
+            converted(old, tmp_path / str(number), patch=patch, like=release), expected
+        )
+
+
 def test_calibrated_scales_are_patched(encoded, tmp_path):
     old = folders.copy(encoded("nvfp4:modelopt"), tmp_path / "old")
     scales = [name for name in read_tensors(old) if name.endswith("weight_scale_2")]
@@ -253,6 +264,16 @@ def test_pages_are_read_in_any_order_and_arrangement(large, tmp_path):
         out = converted(source, tmp_path / "out", patch=patch, max_memory=memory, overwrite=True)
         assert_same_bits(out, new)
     assert reloom.open(saved, patch=patch).fingerprint() == reloom.open(new).fingerprint()
+
+
+@pytest.mark.parametrize("quant", ["mxfp4", "fp8-block"])
+def test_cells_span_pages_and_ragged_blocks(large, quant, tmp_path):
+    options = {"quant": quant, "carry": quant != "mxfp4"}
+    if options["carry"]:
+        options["quant_only"] = "*.self_attn.*"
+    old, new = (converted(each, tmp_path / each.name, **options) for each in large[:2])
+    patch = diff(old, new, tmp_path / "patch")
+    assert_same_bits(converted(old, tmp_path / "out", patch=patch, max_memory="1MB"), new)
 
 
 def test_the_file_is_as_documented(large):

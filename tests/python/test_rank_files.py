@@ -208,6 +208,8 @@ def test_a_lora_run_is_merged(settings, tmp_path):
     expected = model.merge_and_unload().state_dict()
     del expected["lm_head.weight"]
     torch.testing.assert_close(read_tensors(converted(save, tmp_path)), dict(expected))
+    back = reloom.diff(save, base, tmp_path / "back.patch", fsync=False).path
+    assert_same_bits(dict(reloom.open(save, patch=back).tensors()), base)
     reloom.convert(save, tmp_path / "adapter", "peft", config=base)
     assert reloom.verify(save, tmp_path / "adapter", config=base)
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter").merge_and_unload()

@@ -62,6 +62,12 @@ def test_one_bad_value_anywhere_is_refused(start_engine, generations, name, tmp_
     assert engine.holds(first)
 
 
+def test_a_patched_checkpoint_is_sent(start_engine, qwen, tmp_path):
+    engine, patch = start_engine(qwen[0]), reloom.diff(qwen[0], qwen[1], tmp_path / "patch").path
+    SGLang(engine.url).update(reloom.open(qwen[0], patch=patch), "patched")
+    assert engine.holds(qwen[1])
+
+
 def test_nan_is_found_in_every_kind_of_source(start_engine, qwen, tmp_path):
     engine, model = start_engine(qwen[0]), load_model(qwen[1])
     bad = planted(qwen[1], tmp_path / "bad", NORM, math.nan)

@@ -114,6 +114,16 @@ def test_with_no_cluster_it_starts_one(home, tmp_path, monkeypatch):
     assert_right(home, tmp_path)
 
 
+def test_workers_apply_patches(home, cluster, tmp_path, monkeypatch):
+    ray.init(address=cluster[0].address)
+    monkeypatch.chdir(home)
+    sample = ["sample", "other", "--model", "config.json", "--layers", "2", "--seed", "1"]
+    subprocess.run([sys.executable, "-m", "reloom", *sample], check=True)
+    reloom.diff("other", "source", "patch")
+    reloom.ray.convert("other", tmp_path / "out", patch="patch", **OPTIONS)
+    assert_right(home, tmp_path)
+
+
 def test_errors_are_reloom_errors(home, cluster, tmp_path):
     ray.init(address=cluster[0].address)
     with pytest.raises(reloom.Error, match="already exists"):
