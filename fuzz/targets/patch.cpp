@@ -14,7 +14,7 @@ namespace reloom::fuzz {
 namespace {
 
 constexpr size_t kHeaderSize = 60;
-constexpr size_t kEntrySize = 24;
+constexpr size_t kEntrySize = 32;
 
 std::vector<Checkpoint> open_bases() {
   const char* folder = std::getenv("RELOOM_PATCH_BASES");  // NOLINT(concurrency-mt-unsafe)
@@ -40,8 +40,8 @@ void seal(std::string& file) {
       static_cast<size_t>(checked_mul(Catalog::parse(catalog).first_pages().back(), kEntrySize));
   for (size_t at = table; at < table + table_size; at += kEntrySize) {
     const std::string_view entry = part(at, kEntrySize);
-    put(at + 20,
-        crc32_of(part(little_endian(entry.substr(8, 8)), little_endian(entry.substr(16, 4)))));
+    put(at + 28,
+        crc32_of(part(little_endian(entry.substr(16, 8)), little_endian(entry.substr(24, 4)))));
   }
   put(16, std::uint64_t{file.size()});
   put(48, crc32_of(catalog));

@@ -8,14 +8,14 @@
 #include "codecs/deltas.h"
 #include "containers/bytes.h"
 #include "kernels/deltas.h"
-#include "kernels/reductions.h"
+#include "patches/digests.h"
 
 namespace reloom {
 namespace {
 
 constexpr std::string_view kMagic = "\x89RLPATCH";
 constexpr int64_t kHeaderSize = 60;
-constexpr int64_t kEntrySize = 24;
+constexpr int64_t kEntrySize = 32;
 constexpr int64_t kLargestCatalog = 256 * kMiB;
 constexpr int64_t kTellingPages = 8;
 
@@ -29,8 +29,8 @@ bool begins_as_patch(const Blob& blob) {
 
 PageEntry take_entry(ByteReader& reader) {
   PageEntry entry;
-  entry.before = static_cast<std::uint32_t>(reader.number(4));
-  entry.after = static_cast<std::uint32_t>(reader.number(4));
+  entry.before = reader.number(8);
+  entry.after = reader.number(8);
   entry.offset = static_cast<int64_t>(reader.number(8));
   entry.size = static_cast<int64_t>(reader.number(4));
   entry.crc = static_cast<std::uint32_t>(reader.number(4));
@@ -46,10 +46,6 @@ int64_t count_differences(std::span<const std::byte> before, std::span<const std
                               static_cast<size_t>(width), offsets.data());
   }
   return static_cast<int64_t>(count);
-}
-
-std::uint64_t hash_page(std::uint64_t index, std::uint32_t crc) {
-  return hash_values({reinterpret_cast<const std::byte*>(&crc), 1, DType::kU32}, {{index, 0}})[0];
 }
 
 }  // namespace
@@ -142,13 +138,13 @@ void PageChanges::add(std::span<const std::byte> before, std::span<const std::by
   const std::span<std::byte> room(scratch.reserve(std::ssize(after)), after.size());
   const std::optional<FoundDelta> delta = find_delta(before, after, width, room);
   const int64_t count = delta ? delta->changed : count_differences(before, after, width);
-  PageEntry entry{.before = crc32(before), .offset = std::ssize(bytes)};
-  entry.after = count == 0 ? entry.before : crc32(after);
+  PageEntry entry{.before = digest_page(before), .offset = std::ssize(bytes)};
+  entry.after = count == 0 ? entry.before : digest_page(after);
   if (count != 0) {
     const std::span<const std::byte> stored =
         delta ? room.first(static_cast<size_t>(delta->size)) : after;
     entry.size = std::ssize(stored);
-    entry.crc = delta ? crc32(stored) : entry.after;
+    entry.crc = crc32(stored);
     bytes.append(reinterpret_cast<const char*>(stored.data()), stored.size());
   }
   entries.push_back(entry);
@@ -172,13 +168,13 @@ void PatchWriter::add(const PageChanges& changes) {
                         static_cast<std::uint64_t>(next_page_ - first_pages_[changes.series]);
   std::string table;
   for (const PageEntry& entry : changes.entries) {
-    append_little_endian(table, entry.before, 4);
-    append_little_endian(table, entry.after, 4);
+    append_little_endian(table, entry.before, 8);
+    append_little_endian(table, entry.after, 8);
     append_little_endian(table, header_.size + entry.offset, 8);
     append_little_endian(table, entry.size, 4);
     append_little_endian(table, entry.crc, 4);
-    header_.before += hash_page(index, entry.before);
-    header_.after += hash_page(index++, entry.after);
+    header_.before += hash_at(index, entry.before);
+    header_.after += hash_at(index++, entry.after);
   }
   write(entry_offset(header_, next_page_), table);
   write(header_.size, changes.bytes);

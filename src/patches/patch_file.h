@@ -28,9 +28,9 @@ struct PatchHeader {
 };
 
 struct PageEntry {
-  // The CRCs of the page.
-  std::uint32_t before = 0;
-  std::uint32_t after = 0;
+  // The digests of the page.
+  std::uint64_t before = 0;
+  std::uint64_t after = 0;
   // Of its changes: none, a delta, or the whole page if the size is that.
   int64_t offset = 0;
   int64_t size = 0;

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <utility>
 
-#include "base/crc32.h"
+#include "patches/digests.h"
 
 namespace reloom {
 namespace {
@@ -120,28 +120,28 @@ void PatchedPages::compute(size_t series, Range bytes, std::byte* to) {
     const int64_t number = first_pages_[series] + at / own.page;
     const std::span page(to + (at - bytes.begin),
                          static_cast<size_t>(own.page_range(at / own.page).size));
-    std::uint32_t crc = crc32(page);
+    std::uint64_t digest = digest_page(page);
     bool changed = false;
     for (const PatchFile& patch : patches_) {
       const PageEntry entry = patch.entry(number);
-      if (entry.before != crc) {
-        if (&patch == &patches_.front()) fail_wrong_base(own, number, crc);
+      if (entry.before != digest) {
+        if (&patch == &patches_.front()) fail_wrong_base(own, number, digest);
         patch.fail_damaged("its table contradicts its fingerprints");
       }
       patch.apply(entry, own.width, page);
       changed |= entry.size != 0;
-      if (entry.size != 0) crc = entry.after;
+      if (entry.size != 0) digest = entry.after;
     }
-    if (changed && crc32(page) != crc) {
+    if (changed && digest_page(page) != digest) {
       patches_.back().fail_damaged(fmt::format("{} does not come out as it should", own.name));
     }
   }
 }
 
-void PatchedPages::fail_wrong_base(const Series& series, int64_t page, std::uint32_t crc) const {
+void PatchedPages::fail_wrong_base(const Series& series, int64_t page, std::uint64_t digest) const {
   std::string cause = "It is another model or is damaged, or an earlier patch is missing";
   for (const PatchFile& patch : patches_) {
-    if (const PageEntry entry = patch.entry(page); entry.size != 0 && entry.after == crc) {
+    if (const PageEntry entry = patch.entry(page); entry.size != 0 && entry.after == digest) {
       cause = fmt::format("It has the changes of {} already", patch.name());
     }
   }

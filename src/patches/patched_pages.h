@@ -13,7 +13,7 @@
 namespace reloom {
 
 // A checkpoint's series after some patches, computed as they are read. No byte is given out before
-// its page has had the first patch's CRC before, and the last one's after. Any thread may read.
+// its page has had the first patch's digest before, and the last one's after. Any thread may read.
 class PatchedPages {
  public:
   // All the patches have this catalog. Throws unless they follow one another, and suit the base as
@@ -39,7 +39,7 @@ class PatchedPages {
   void probe();
   std::shared_ptr<std::byte> cached(size_t series, Range bytes);
   void compute(size_t series, Range bytes, std::byte* to);
-  [[noreturn]] void fail_wrong_base(const Series& series, int64_t page, std::uint32_t crc) const;
+  [[noreturn]] void fail_wrong_base(const Series& series, int64_t page, std::uint64_t digest) const;
 
   SeriesSource base_;
   Catalog catalog_;

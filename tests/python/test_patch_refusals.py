@@ -104,7 +104,7 @@ def test_what_no_patch_holds_is_refused(run, steps, encoded, tmp_path):
 
     old, embedding = steps / "v0", read_tensors(steps / "v1")[EMBEDDING]
     partly = reloom.convert(
-        old, tmp_path / "partly", "hf", quant="int8", quant_except="*.q_proj"
+        old, tmp_path / "partly", "hf", quant="int8", quant_except="*.o_proj"
     ).path
     for first, second, options, naming in (
         (old, edited("eps", rms_norm_eps=0.5), [], ["rms_norm_eps", "weights alone"]),

@@ -5,7 +5,6 @@ import random
 import re
 import shutil
 import tarfile
-import zlib
 
 import numpy as np
 import pytest
@@ -13,12 +12,12 @@ import torch
 
 import reloom
 import reloom.torch
-from judges import encodings, file_faults, folders, lora, patches
+from judges import encodings, file_faults, folders, lora, patches, quantizers
 from judges.encodings import encode, encoded, original  # noqa: F401
 from judges.hf_models import load_model
 from judges.mtp_models import make_mtp_reference, without_mtp, write_folder
 from judges.patches import trained
-from judges.tensors import assert_same_bits, read_config, read_tensors
+from judges.tensors import assert_same_bits, edit_config, read_config, read_tensors
 from reloom.distributed import LiveModel
 from test_fingerprint import hashes_of_bits
 
@@ -136,6 +135,33 @@ def test_a_patched_model_is_written_like_its_release(original, encoded, tmp_path
         assert_same_bits(
             converted(old, tmp_path / str(number), patch=patch, like=release), expected
         )
+
+
+@pytest.mark.parametrize("rows", [128, 256])
+def test_fused_codes_are_patched(original, rows, tmp_path):
+    """In blocks of 256 rows, gate and up share their scales, and cannot be parted."""
+
+    def fused(source, folder):
+        load_model(source).save_pretrained(folder, save_original_format=False)
+        tensors = read_tensors(folder)
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            pairs = [quantizers.encode_fp8(matrix, (rows, 128)) for matrix in tensors[name]]
+            tensors[name], tensors[f"{name}_scale_inv"] = map(torch.stack, zip(*pairs, strict=True))
+        folders.write_shards(folder, tensors)
+        settings = {"quant_method": "fp8", "weight_block_size": [rows, 128]}
+        edit_config(folder, quantization_config=settings)
+        return folder
+
+    old = fused(original, tmp_path / "old")
+    new = fused(trained(original, tmp_path / "later", 0.5), tmp_path / "new")
+    patch, expected = diff(old, new, tmp_path / "patch"), converted(new, tmp_path / "expected")
+    assert_same_bits(patched(old, patch), expected)
+    apart = converted(old, tmp_path / "apart")
+    if rows == 128:
+        assert_same_bits(patched(apart, patch), expected)
+    else:
+        with pytest.raises(reloom.Error, match="only where both hold them alike"):
+            patched(apart, patch)
 
 
 def test_calibrated_scales_are_patched(encoded, tmp_path):
@@ -270,10 +296,17 @@ def test_pages_are_read_in_any_order_and_arrangement(large, tmp_path):
 def test_cells_span_pages_and_ragged_blocks(large, quant, tmp_path):
     options = {"quant": quant, "carry": quant != "mxfp4"}
     if options["carry"]:
-        options["quant_only"] = "*.self_attn.*"
+        options["quant_only"] = "*.self_attn.*_proj"
     old, new = (converted(each, tmp_path / each.name, **options) for each in large[:2])
     patch = diff(old, new, tmp_path / "patch")
     assert_same_bits(converted(old, tmp_path / "out", patch=patch, max_memory="1MB"), new)
+
+
+def page_digest(page):
+    keys = hashes_of_bits(np.arange(1024, dtype=np.uint64), np.uint64(0)).astype(np.uint32)
+    words = np.frombuffer(page + bytes(-len(page) % 4096), np.uint32).reshape(-1, 1024) + keys
+    sums = (words[:, ::2].astype(np.uint64) * words[:, 1::2]).sum(axis=1)
+    return int(hashes_of_bits(np.arange(len(sums), dtype=np.uint64), sums).sum())
 
 
 def test_the_file_is_as_documented(large):
@@ -287,8 +320,8 @@ def test_the_file_is_as_documented(large):
     for side, (folder, fingerprint) in enumerate(((old, before), (new, after))):
         held = read_tensors(folder)["model.embed_tokens.weight"].view(torch.uint8).numpy().tobytes()
         page = embedding["page"]
-        crcs = [zlib.crc32(held[at : at + page]) for at in range(0, len(held), page)]
-        assert [entry[side] for entry in embedding["entries"]] == crcs
+        digests = [page_digest(held[at : at + page]) for at in range(0, len(held), page)]
+        assert [entry[side] for entry in embedding["entries"]] == digests
         pages = [
             ((each["key"] << 32) + number, entry[side])
             for each in series

@@ -10,7 +10,7 @@ from judges.tensors import read_tensors
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 HEADER = struct.Struct("<8sIIQQQQIII")
-ENTRY = struct.Struct("<IIQII")
+ENTRY = struct.Struct("<QQQII")
 
 
 def stepped(tensor, share, generator):
