@@ -363,6 +363,7 @@ def test_models_in_memory_take_it_and_give_it(original, tmp_path):
     expected = load_model(new).state_dict()
     model = reloom.torch.load(original, patch=patch, dtype="f32")
     assert_same_bits(model.state_dict(), expected)
+    assert not model.name_or_path
     model = load_model(original)
     LiveModel(model).load(original, patch=[patch])
     assert_same_bits(model.state_dict(), expected)

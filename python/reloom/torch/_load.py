@@ -106,7 +106,10 @@ def _load_carried(
 
 def _add_origin(model: Any, weights: Weights) -> None:
     model._reloom_weights = _Shared(weights)
-    model.name_or_path = model.config.name_or_path = weights.describe()["path"]
+    facts = weights.describe()
+    # PEFT records this as an adapter's base, which an unpatched folder is not.
+    path = "" if "patches" in facts["details"] else facts["path"]
+    model.name_or_path = model.config.name_or_path = path
     if text := _core.companions(weights._core).get("generation_config.json"):
         model.generation_config = transformers_5().GenerationConfig.from_dict(json.loads(text))
 
