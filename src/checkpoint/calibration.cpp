@@ -100,6 +100,7 @@ std::shared_ptr<const Source> calibration_source(const Checkpoint& checkpoint) {
 }
 
 Container kept_calibration(const Checkpoint& checkpoint, const Layout& layout) {
+  if (checkpoint.calibration.empty()) return {};
   // A merged or a mended source has names of its own.
   const auto opened = checkpoint.unmerged ? checkpoint.unmerged : checkpoint.stamped.lock();
   const ModuleNames modules = name_modules(opened ? *opened : *checkpoint.source, layout);
