@@ -308,6 +308,12 @@ def test_a_loader_that_transposes_one_expert_is_refused():
         hold(Engine({"experts": (3, 4, 4)}, load), tensors)
 
 
+def test_a_loader_that_transposes_every_square_projection_is_refused():
+    engine = Engine({"w": (4, 4)}, lambda engine, _, tensor: engine["w"].copy_(tensor.t()))
+    with pytest.raises(reloom.Error, match="transposed, which is wrong for its kernels"):
+        hold(engine, weights(**{"attention.o_proj.weight": (4, 4)}))
+
+
 def test_a_parameter_that_nothing_fills_is_refused_unless_it_is_tied():
     engine = Engine({"table": (4,), "head": (4,)}, lambda e, name, t: e[name].copy_(t))
     with pytest.raises(reloom.Error, match=r"reaches the engine's head\.weight"):

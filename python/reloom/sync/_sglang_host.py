@@ -11,8 +11,6 @@ from reloom._error import Error
 from reloom.sync._direct.host import Host, Reading, Watch
 from reloom.sync._direct.tracing import Tensors
 
-_UPRIGHT = re.compile(r"\.((q|k|v|o|gate|up|down)_proj|w[123])\.weight$")
-_GPT_OSS_EXPERTS = re.compile(r"\.experts\.(gate_up|down)_proj$")
 # Latent attention's, which are cut from kv_b_proj.
 _DERIVED = ("w_kc", "w_vc", "w_scale", "w_scale_k", "w_scale_v")
 _PLAIN_METHODS = re.compile(r"Unquantized\w+|Fp8(Linear|MoE)Method")
@@ -23,7 +21,7 @@ class SGLangHost(Host):
     """`runner` is a ModelRunner. `alive` tells the scheduler's watchdog that work goes on."""
 
     def __init__(self, runner: Any, alive: Callable[[], None]) -> None:
-        super().__init__(runner.model)
+        super().__init__(runner.model, runner.model_config.hf_config.model_type)
         self._runner, self._updater, self._alive = runner, runner.weight_updater, alive
         self._watch: Watch | None = None
 
@@ -45,12 +43,6 @@ class SGLangHost(Host):
 
     def reading(self, name: str) -> Reading | None:
         return None if self._may_repack(name.rpartition(".")[0]) else super().reading(name)
-
-    def transposes(self, name: str) -> bool | None:
-        is_gpt_oss = self._runner.model_config.hf_config.model_type == "gpt_oss"
-        if is_gpt_oss and _GPT_OSS_EXPERTS.search(name):
-            return True
-        return False if _UPRIGHT.search(name) else None
 
     def derived(self) -> list[str]:
         names = (f"{name}.{key}" for name, _ in self.model.named_modules() for key in _DERIVED)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,13 +16,11 @@ from reloom.sync._direct.tracing import Tensors
 
 # Later releases choose between the layerwise reload and one in place.
 _HAS_MODES = hasattr(reload, "start_reload")
-_UPRIGHT = re.compile(r"\.((q|k|v|o|gate|up|down)_proj|w[123])\.weight$")
-_GPT_OSS_EXPERTS = re.compile(r"\.experts\.(gate_up|down)_proj$")
 
 
 class VLLMHost(Host):
     def __init__(self, worker: Any) -> None:
-        super().__init__(worker.model_runner.get_model())
+        super().__init__(worker.model_runner.get_model(), worker.model_config.hf_config.model_type)
         self._worker = worker
         self._unwatch = contextlib.ExitStack()
         self._heads = _vllm_readings.heads_of(self.model)
@@ -55,12 +52,6 @@ class VLLMHost(Host):
 
     def reading(self, name: str) -> Reading | None:
         return _vllm_readings.reading(self, name, self._heads, self._worker.device.type == "cpu")
-
-    def transposes(self, name: str) -> bool | None:
-        family = self._worker.model_config.hf_config.model_type
-        if family == "gpt_oss" and _GPT_OSS_EXPERTS.search(name):
-            return True
-        return False if _UPRIGHT.search(name) else None
 
     def begin_reload(self, watch: Watch) -> None:
         self.abandon_reload()

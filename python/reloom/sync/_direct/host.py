@@ -19,6 +19,8 @@ _OPTIONAL = re.compile(
     r"visual|vision|audio|projector|"
     r"(\b([qkv]|prob)_|input_|input_global_)(scale|zero_point)$|g_idx|weight_shape$"
 )
+_UPRIGHT = re.compile(r"\.((q|k|v|o|gate|up|down)_proj|w[123])\.weight$")
+_GPT_OSS_EXPERTS = re.compile(r"\.experts\.(gate_up|down)_proj$")
 
 
 class Reading(NamedTuple):
@@ -33,8 +35,8 @@ class Reading(NamedTuple):
 class Host:
     """As it is, for a loader that fills parameters in place, where kernels read them."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        self.model = model
+    def __init__(self, model: torch.nn.Module, model_type: str = "") -> None:
+        self.model, self._model_type = model, model_type
 
     def load_weights(self, tensors: Tensors) -> None:
         """The engine's own loader."""
@@ -58,7 +60,9 @@ class Host:
 
     def transposes(self, name: str) -> bool | None:
         """Whether the loader must swap a served tensor's last two axes, if that is known."""
-        return None
+        if self._model_type == "gpt_oss" and _GPT_OSS_EXPERTS.search(name):
+            return True
+        return False if _UPRIGHT.search(name) else None
 
     def may_stay(self, name: str) -> bool:
         """Whether an update need not reach the parameter."""
