@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal
 from reloom._core import Offer
 from reloom._error import Error
 from reloom._form import Form
-from reloom._weights import Weights
+from reloom._weights import Weights, core_of
 from reloom.sync import _served
 from reloom.sync._fleet import Fleet
 from reloom.sync._http import Server
@@ -84,7 +84,7 @@ class Admitting(Fleet, ABC):
             known = release is not None or offer.from_disk or folder in self._sound_folders
             launched = None if known else self._launched_on(folder)
             made = offer.to(
-                config, model_type, method, self._quant or "", release, launched and launched._core
+                config, model_type, method, self._quant or "", release, core_of(launched)
             )
             if launched and made.quant != "keep":
                 self._sound_folders.add(folder)

@@ -13,7 +13,7 @@ from reloom.sync._direct.host import Host, Watch
 from reloom.sync._direct.partial import assembled
 from reloom.sync._direct.placement import Placement, elements_of
 from reloom.sync._direct.proof import Proof
-from reloom.sync._direct.protocols import Header
+from reloom.sync._direct.protocols import Header, Part
 
 
 class TracedHolding:
@@ -23,7 +23,7 @@ class TracedHolding:
         with tracing.attributes_restored(host.model), host.traceable() as parameters:
             trace = tracing.trace(headers, parameters, host.load_weights)
         self._host, self._placement = host, Placement(host, headers, trace)
-        self.parts = self._placement.parts
+        self.parts: Sequence[Part] = self._placement.parts
         self.beside_gaps: Container[int] = self._placement.beside_gaps()
         self._proof = Proof(host, self._placement)
         self._kept: dict[int, torch.Tensor] = {}

@@ -52,9 +52,7 @@ class Roster:
         # A failure may have left some ranks with a later roster than others.
         everywhere = set.intersection(*map(set, meeting.round.gather(list(known))))
 
-        described, sent = [], {}
-        if meeting.leads:
-            described, sent = self._ask(meeting, sorted(everywhere))
+        described, sent = self._ask(meeting, sorted(everywhere)) if meeting.leads else ([], {})
         described = meeting.share(described)
         keys = sorted({key for _, _, key in described})
         for key in keys:
@@ -121,9 +119,9 @@ class Roster:
             raise SharedError(f"{url}: its workers together take only a part of {name}")
         dropped = {_kin(h.name): h.name for n, h in enumerate(self.headers) if n not in taken}
         for tensor in sorted(set().union(*(s.beside_gaps for s in own))) if dropped else ():
-            if name := dropped.get(_kin(neighbour := self.headers[tensor].name)):
+            if lost := dropped.get(_kin(neighbour := self.headers[tensor].name)):
                 raise SharedError(
-                    f"{url}: its loader drops {name}, and leaves a gap beside {neighbour}"
+                    f"{url}: its loader drops {lost}, and leaves a gap beside {neighbour}"
                 )
 
     def _ask(

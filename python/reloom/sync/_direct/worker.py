@@ -5,6 +5,7 @@ import json
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -174,7 +175,8 @@ class _Held:
         ]
         assembly = _core.Assembly(boxes, changes)
         while not assembly.complete:
-            assembly.take(inlets.take(step))
+            bundle: Any = inlets.take(step)  # Any buffer will do, though the stub names an array.
+            assembly.take(bundle)
             visit.advance()
         if values:
             self._holding.load(values)
