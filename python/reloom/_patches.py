@@ -6,7 +6,7 @@ from pathlib import Path
 from reloom import _core, _options
 from reloom._options import Patches, Size, Source, StrPath
 from reloom._verify import open_side
-from reloom._weights import Weights, core_of, folder_of
+from reloom._weights import Weights, folder_of
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,8 @@ def diff(
     served = folder_of(like)
     before = open_side(old, config, prefer, carry, patch, tolerant=False, like=served)
     after = open_side(new, config, prefer, carry, tolerant=False, like=served)
-    report = _core.diff(
-        before, after, dst, form, core_of(like), dry_run, overwrite, fsync, resources
-    )
+    release = None if like is None else open_side(like, None, None, carry, tolerant=False)
+    report = _core.diff(before, after, dst, form, release, dry_run, overwrite, fsync, resources)
     return PatchReport(
         report.path,
         report.bytes,

@@ -30,8 +30,8 @@ int run_diff(const DiffRequest& request, Common common) {
   DiffOptions options = request.options;
   options.fsync = !request.no_fsync;
   if (!request.like.empty()) {
-    options.like =
-        std::make_shared<Weights>(Weights::open(request.like, {.download = common.open.download}));
+    options.like = std::make_shared<Weights>(Weights::open(
+        request.like, {.download = common.open.download, .carry = common.open.carry}));
   }
   PatchReport report;
   const auto start = std::chrono::steady_clock::now();

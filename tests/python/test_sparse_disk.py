@@ -125,6 +125,23 @@ def test_packed_experts_follow_too(tmp_path):
     assert_same_bits(tensors, expected)
 
 
+def test_what_training_only_rounded_stays_as_it_is_served(steps, tmp_path):
+    fine = read_tensors(steps[0])[Q].float() * (1 + 2**-12)
+    served = releases.changed(steps[0], tmp_path / "served", {Q: fine})
+    assert diff(served, steps[0], patch_file(tmp_path, 1)).changed == 0
+
+
+def test_carrying_applies_to_the_served_checkpoint_too(run, steps, tmp_path):
+    start, first, second = steps
+    options = ["--form", "sparse_disk", "--like", start, "--carry", "--no-fsync"]
+    run("diff", start, first, patch_file(tmp_path, 1), *options)
+    diff(first, second, patch_file(tmp_path, 2), like=start, carry=True)
+    tensors = read_tensors(start)
+    for version in (1, 2):
+        apply(patch_file(tmp_path, version), tensors)
+    assert_same_bits(tensors, second)
+
+
 def test_threads_and_memory_change_no_byte(steps, tmp_path):
     new = stepped(steps[0], tmp_path / "new", 1, share=1)
     report = diff(steps[0], new, tmp_path / "a", threads=1, max_memory="1MB")
