@@ -5,12 +5,14 @@
 #include <algorithm>
 #include <deque>
 #include <optional>
+#include <utility>
 
 #include "base/text.h"
 #include "checkpoint/custom_code.h"
 #include "checkpoint/file_kinds.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/hub.h"
+#include "containers/patch_mark.h"
 #include "containers/safetensors.h"
 
 namespace reloom {
@@ -221,7 +223,9 @@ std::string_view add_file(const fs::path& folder, const std::string& name, bool 
   if (!vital && (!is_file(path) || ::access(path.c_str(), R_OK) != 0 || is_lfs_pointer(path))) {
     return kUnreadable;
   }
-  files[name] = open_blob(path);
+  BlobPtr blob = open_blob(path);
+  if (!vital && begins_as_patch(*blob)) return kOtherWeights;
+  files[name] = std::move(blob);
   return "";
 }
 

@@ -7,13 +7,13 @@
 
 #include "codecs/deltas.h"
 #include "containers/bytes.h"
+#include "containers/patch_mark.h"
 #include "kernels/deltas.h"
 #include "patches/digests.h"
 
 namespace reloom {
 namespace {
 
-constexpr std::string_view kMagic = "\x89RLPATCH";
 constexpr int64_t kHeaderSize = 60;
 constexpr int64_t kEntrySize = 32;
 constexpr int64_t kLargestCatalog = 256 * kMiB;
@@ -21,10 +21,6 @@ constexpr int64_t kTellingPages = 8;
 
 int64_t entry_offset(const PatchHeader& header, int64_t page) {
   return checked_add(kHeaderSize + header.catalog_size, checked_mul(page, kEntrySize));
-}
-
-bool begins_as_patch(const Blob& blob) {
-  return blob.read_string(0, std::min(blob.size(), std::ssize(kMagic))) == kMagic;
 }
 
 PageEntry take_entry(ByteReader& reader) {
@@ -65,7 +61,7 @@ PatchFile::PatchFile(BlobPtr blob, Catalog& catalog) : blob_(std::move(blob)) {
 void PatchFile::read_header() {
   if (!begins_as_patch(*blob_)) fail("{} is no patch in Reloom's own form", name());
   const std::string bytes = blob_->read_string(0, kHeaderSize);
-  ByteReader reader(std::string_view{bytes}.substr(kMagic.size()), name());
+  ByteReader reader(std::string_view{bytes}.substr(kPatchMagic.size()), name());
   if (const std::uint64_t version = reader.number(4); version != kPatchVersion) {
     fail("{} is a patch of version {}, and this Reloom reads version {}; upgrade it", name(),
          version, kPatchVersion);
@@ -185,7 +181,7 @@ void PatchWriter::add(const PageChanges& changes) {
 }
 
 PatchHeader PatchWriter::finish() {
-  std::string bytes(kMagic);
+  std::string bytes(kPatchMagic);
   append_little_endian(bytes, kPatchVersion, 4);
   append_little_endian(bytes, header_.catalog_size, 4);
   append_little_endian(bytes, header_.size, 8);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/json.h"
+#include "checkpoint/file_kinds.h"
 #include "layouts/mtp.h"
 #include "models/carried.h"
 #include "patches/patched_source.h"
@@ -42,6 +43,9 @@ void apply_chain(Catalog catalog, std::vector<PatchFile> patches, Checkpoint& ch
                                             model->parameters());
     }
     checkpoint.details.erase("calibration");
+    // A carried model takes these along, and engines would believe them.
+    std::erase_if(checkpoint.companions,
+                  [](const auto& file) { return describes_encoding(file.first); });
   }
   if (model->layers(Tower::kMtp) == 0 &&
       std::ranges::any_of(pages->catalog().series, &Series::mtp)) {

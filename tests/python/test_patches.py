@@ -208,6 +208,28 @@ def test_the_result_has_the_newer_dtype(original, encoded, first, second, carry,
     assert reloom.verify(old, new, patch=report.path, carry=carry)
 
 
+def test_a_decoded_model_loses_the_files_about_its_encoding(original, encoded, tmp_path):
+    old = encoded("nvfp4:modelopt")
+    assert (old / "hf_quant_config.json").exists()
+    patch = diff(old, original, tmp_path / "patch", carry=True)
+    out = converted(old, tmp_path / "out", patch=patch, carry=True)
+    assert folders.snapshot(out) == folders.snapshot(
+        converted(original, tmp_path / "plain", carry=True)
+    )
+
+
+def test_a_patch_in_the_models_folder_does_not_travel(original, tmp_path):
+    new = trained(original, tmp_path / "new")
+    patch = diff(original, new, new / "step")
+    (new / "code.patch").write_text("diff --git")
+    (new / "empty").touch()
+    [note] = reloom.diff(original, new, patch, overwrite=True, fsync=False).notes
+    assert note.endswith(": code.patch, empty")
+    report = reloom.convert(new, tmp_path / "out", "hf", fsync=False)
+    assert {"step", "code.patch", "empty"} - set(folders.snapshot(report.path)) == {"step"}
+    assert any("step in" in note and "other weights" in note for note in report.notes)
+
+
 def test_a_chain_may_change_dtypes_and_takes_an_adapter(original, tmp_path):
     versions = [original, trained(original, tmp_path / "1"), trained(original, tmp_path / "2", 1)]
     versions += [trained(converted(versions[2], tmp_path / "wide", dtype="f32"), tmp_path / "3")]
@@ -221,6 +243,10 @@ def test_a_chain_may_change_dtypes_and_takes_an_adapter(original, tmp_path):
         patched(original, chain, lora=tmp_path / "lora"),
         patched(versions[3], None, lora=tmp_path / "lora"),
     )
+    merged = reloom.open(original, lora=tmp_path / "lora")
+    result = patched(original, diff(original, merged, tmp_path / "merged.patch"))
+    exact = {name: t for name, t in merged.tensors(dtype="f32") if "q_proj" in name}
+    assert_same_bits(result, read_tensors(original) | exact)
 
 
 @pytest.mark.parametrize("seed", range(6))
