@@ -74,6 +74,11 @@ class Coded {
       const Grid grid = codec_->grid(plane, {kMatrix.rows, kMatrix.columns}, dtype);
       std::vector<std::byte>& cells = planes_.emplace_back(grid.rows * grid.line_bytes());
       whole_.planes[plane] = {cells.data(), grid.line_bytes(), dtype, grid.block.rows};
+      if (!codec_->plane_name(plane, "matrix.weight").ends_with("g_idx")) continue;
+      for (int64_t column = 0; column < kMatrix.columns; ++column) {
+        const auto group = static_cast<std::int32_t>(column / kGroup);
+        std::memcpy(&cells.at(column * sizeof group), &group, sizeof group);
+      }
     }
   }
 
@@ -105,6 +110,7 @@ class Coded {
 
  private:
   static constexpr int64_t kBand = 16;
+  static constexpr int64_t kGroup = 128;  // GPTQ's usual.
 
   CodecPtr codec_;
   std::vector<std::vector<std::byte>> planes_;
