@@ -24,7 +24,7 @@ void sort_distinct(std::vector<int>& ranks) {
 // With the places between its values, so that gate and up in turns have the same bounds.
 Box bounds_of(const Piece& piece) {
   Box box{piece.origin, piece.origin};
-  for (size_t axis = 0; axis < box.shape.size(); ++axis) box.shape[axis] = 1;
+  std::fill_n(&box.shape[0], box.shape.size(), 1);
   for (const Axis axis : kAxes) {
     const auto [along, step] = piece.along[axis];
     if (along == Along::kNowhere) continue;
@@ -38,7 +38,7 @@ Box bounds_of(const Piece& piece) {
 // The least that a plot can be along each axis.
 Dims grain_of(const OutputTensor& first) {
   Dims grain = first.stored->shape;
-  for (size_t axis = 0; axis < grain.size(); ++axis) grain[axis] = 1;
+  std::fill_n(&grain[0], grain.size(), 1);
   if (first.encodes) {
     grain[grain.size() - 2] = first.stored->codec->block().rows;
     grain.back() = first.stored->codec->block().columns;

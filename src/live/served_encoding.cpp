@@ -86,7 +86,8 @@ std::vector<std::string> modules_around(std::string_view inner, const Modules& h
 }
 
 std::string_view label_of(const CodecPtr& codec) {
-  return codec ? std::string_view(codec->name) : "not quantized";
+  if (!codec) return "not quantized";
+  return codec->name;
 }
 
 }  // namespace

@@ -228,12 +228,13 @@ std::vector<OutputTensor> loose_tensors(const Container& container) {
     Piece padding{.region = {}, .origin = {0}, .along = {}};
     padding.region[kRow].size = volume(tensor.shape);
     padding.along[kRow].axis = 0;
-    const auto loose = std::make_shared<LooseTensor>(
-        LooseTensor{{.name = name,
-                     .shape = {volume(tensor.shape)},
-                     .pieces = {padding},
-                     .declared = tensor.shape},
-                    in_context("tensor " + name, [&] { return bare_bytes(entry.second); })});
+    // Not among the initializers: g++ 12 destroys the earlier ones twice if a later one throws.
+    auto bytes = in_context("tensor " + name, [&] { return bare_bytes(entry.second); });
+    const auto loose = std::make_shared<LooseTensor>(LooseTensor{{.name = name,
+                                                                  .shape = {volume(tensor.shape)},
+                                                                  .pieces = {padding},
+                                                                  .declared = tensor.shape},
+                                                                 std::move(bytes)});
     tensors.push_back({.stored = &loose->stored, .dtype = tensor.dtype, .loose = loose});
   }
   return tensors;

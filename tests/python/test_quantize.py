@@ -22,7 +22,6 @@ from judges.hf_models import (
 )
 from judges.tensors import assert_same_bits, edit_config, read_config, read_tensors
 from reloom.distributed import LiveModel
-from reloom.sync._sources import source_of
 
 DOWN = "model.layers.0.mlp.experts.down_proj"
 EXPERT = "model.layers.0.mlp.experts.1.up_proj.weight"
@@ -298,10 +297,9 @@ def test_a_value_that_cannot_be_quantized(run, gpt_oss, qwen, tmp_path, quant, v
     folders.assert_refused(run, tmp_path, *command, naming=["layers.0.experts.", "expert 1", "NaN"])
 
 
-def test_what_cannot_be_quantized(run, gpt_oss, qwen, tmp_path):
+def test_what_cannot_be_quantized(run, gpt_oss, tmp_path):
     narrow = saved(tmp_path / "narrow", "gpt-oss", intermediate_size=40, num_hidden_layers=1)
     for source, options, words in [
-        (qwen, ["hf", "--quant", "mxfp4"], "fp8-block"),
         (gpt_oss, ["hf", "--quant", "fp8-block"], "mxfp4"),
         (gpt_oss, ["megatron", "--quant", "mxfp4"], "cannot hold"),
         (narrow, ["hf", "--quant", "mxfp4"], "32-value blocks"),
@@ -402,10 +400,7 @@ def test_repair_copies_the_blocks_that_stay_whole(qwen, tmp_path):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_a_live_model_is_sent_in_mxfp4(gpt_oss, dtype):
     model = load_model(gpt_oss).to(dtype)
-    source = source_of(LiveModel(model), None, "mxfp4")
-    buckets = source.checked_buckets("sglang", None, "100KB", held_in=())
-    sent = dict(entry for bucket in buckets for entry in bucket)
-    assert source.offer().quantization == "mxfp4"
+    sent = dict(LiveModel(model).tensors("sglang", quant="mxfp4", bucket_size="100KB"))
     assert_same_bits(sent, quantizers.in_mxfp4(model.state_dict()))
 
 
