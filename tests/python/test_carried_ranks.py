@@ -174,7 +174,7 @@ def test_names_are_measured_by_the_bases(run, refuses, home, saved, out):
 
 def test_a_familys_save_in_a_quantization_that_cannot_be_decoded(run, fixtures, saved, out):
     base = fixtures / "hf/automodel-qwen3-moe/hf"
-    config = read_config(base) | {"quantization_config": {"quant_method": "awq"}}
+    config = read_config(base) | {"quantization_config": {"quant_method": "awq", "version": "gemv"}}
     tensors = read_tensors(base)
     assert "carried" not in run("inspect", saved(tensors, **config)).stdout
     tensors["model.layers.0.self_attn.q_proj.qweight"] = torch.arange(12, dtype=torch.int32)

@@ -192,7 +192,8 @@ def test_lost_training_and_nan_do_not_pass(fixtures, tmp_path):
     folder = fixtures / "hf/gpt-oss-mxfp4-square"
     model = reloom.torch.load(folder, dtype="f32", experts="decoded")
     live = LiveModel(model)
-    model.model.layers[0].mlp.experts.down_proj.data *= 1 - torch.rand(8, 64, 64) / 50
+    noise = torch.rand(8, 64, 64, generator=torch.Generator().manual_seed(0)) - 0.5
+    model.model.layers[0].mlp.experts.down_proj.data *= 1 + noise / 50
     report = live.verify(folder, scratch=tmp_path)
     assert not report and named(report) == {("layers.0.experts.down", "quantized")}
     model.model.norm.weight.data[0] = torch.nan

@@ -232,7 +232,8 @@ def quantized_v4(build, edited):
 
 
 def quantized_kimi(build, edited):
-    text = read_config(build("kimi-k2.5").folder)["text_config"] | {"quantization_config": INT4}
+    rotated = INT4 | {"transform_config": {"config_groups": {"R1": {"type": "hadamard"}}}}
+    text = read_config(build("kimi-k2.5").folder)["text_config"] | {"quantization_config": rotated}
     packed = "language_model.model.layers.1.mlp.experts.0.up_proj.weight_packed"
     return edited("kimi-k2.5", {packed: torch.ones(12, 6, dtype=torch.int32)}, text_config=text)
 
@@ -240,11 +241,11 @@ def quantized_kimi(build, edited):
 @pytest.mark.parametrize(
     ("name", "quantized"), [("deepseek-v4", quantized_v4), ("kimi-k2.5", quantized_kimi)]
 )
-def test_a_quantized_release_is_carried_and_still_describes_a_run(
+def test_a_quantized_release_is_copied_and_still_describes_a_run(
     build, edited, tmp_path, name, quantized
 ):
     source, release = build(name).folder, quantized(build, edited)
-    assert reloom.open(release).describe()["carried"]
+    assert ("carried" in reloom.open(release).describe()) == (name == "kimi-k2.5")
     assert_same_bits(converted(release, tmp_path / "copy"), release)
 
     root = converted(source, tmp_path / "run", "megatron-bridge")

@@ -12,7 +12,7 @@ from gpu.engines import COMMUNICATORS
 from gpu.live_model_jobs import sharded
 from judges.vllm_stand_in import Rendezvous
 from reloom.distributed import LiveModel
-from reloom.sync import _sources, _vllm_group
+from reloom.sync import _vllm_group
 
 _OPTIONS = {"bucket_size": "64KiB", "timeout": 40}
 
@@ -44,19 +44,16 @@ def _update(rank, device, client, engine, model, folder):
     return seen
 
 
-def _encode(device):
-    values = torch.randn(2, 64, 96, generator=torch.Generator().manual_seed(0)).bfloat16()
-    name = "model.layers.0.mlp.experts.down_proj"
-    planes = [(f"{name}_blocks", [2, 96, 2, 16]), (f"{name}_scales", [2, 96, 2])]
-    found = dict(_sources._in_mxfp4(name, values.to(device), planes))
-    places = {tensor.device.type for tensor in found.values()}
-    return places, found, dict(_sources._in_mxfp4(name, values, planes))
+def _encode(model):
+    found = dict(LiveModel(model).tensors("sglang", quant="mxfp4"))
+    return {tensor.device.type for tensor in found.values()}, found
 
 
 @torch.no_grad()
 def run(rank, device, engines, checkpoint, live):
     _stand_in_for_vllm(device)
-    model, seen = sharded(live, device), {"mxfp4": _encode(device)}
+    model = sharded(live, device)
+    seen = {"mxfp4": _encode(model)}
     for name, engine in engines.items():
         with getattr(reloom.sync, name)(engine.url, **_OPTIONS) as client:
             seen[name] = _update(rank, device, client, engine, model, checkpoint)

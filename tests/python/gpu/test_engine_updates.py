@@ -2,6 +2,7 @@
 
 import pytest
 
+import reloom
 from gpu import engines
 from judges.engine_launcher import same_as_fresh_load
 from judges.gpu_ranks import launch
@@ -33,7 +34,8 @@ def test_checking_against_logits_on_the_device(sender, engine):
     assert sender[engine]["check"].mean_abs < 1e-3
 
 
-def test_experts_are_encoded_as_on_the_cpu(sender, device):
-    places, found, expected = sender["mxfp4"]
+def test_experts_are_encoded_as_on_the_cpu(sender, folders, device):
+    places, found = sender["mxfp4"]
+    expected = dict(reloom.open(folders["live"]).tensors("sglang", quant="mxfp4"))
     assert places == {device}
     assert_same_bits(found, expected)
