@@ -36,6 +36,6 @@ def test_checking_against_logits_on_the_device(sender, engine):
 
 def test_experts_are_encoded_as_on_the_cpu(sender, folders, device):
     places, found = sender["mxfp4"]
-    expected = dict(reloom.open(folders["live"]).tensors("sglang", quant="mxfp4"))
+    expected = dict(reloom.open(folders["live"]).tensors("sglang", dtype="f32", quant="mxfp4"))
     assert places == {device}
     assert_same_bits(found, expected)
