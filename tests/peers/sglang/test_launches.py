@@ -42,9 +42,20 @@ def assert_comes_back(servers, first, other, near):
     ],
 )
 def test_each_worker_takes_its_share(launcher, tmp_path, name, flags):
-    models = make(tmp_path, name)
+    models = make(tmp_path, name, **({"head_dim": 8} if name == "mixtral" else {}))
     with launcher.serve(models[0], tmp_path / "server", flags.split()) as server:
         assert list(assert_comes_back([server], *models).proved) == ["held"]
+
+
+def test_a_loader_that_drops_rows_is_refused(launcher, tmp_path):
+    """SGLang's Mixtral ignores head_dim."""
+    first, other, _ = make(tmp_path, "mixtral", head_dim=12)
+    with (
+        launcher.serve(first, tmp_path / "server", ["--tp-size=2"]) as server,
+        client_of(server) as engines,
+        pytest.raises(reloom.Error, match=r"nothing was sent.*only a part of .*q_proj"),
+    ):
+        engines.update(reloom.open(other))
 
 
 def test_engines_of_two_sizes(launcher, tmp_path):
