@@ -47,7 +47,7 @@ class Planes : public testing::Test {
 
   [[nodiscard]] Source source() const {
     const auto declared = declared_codecs(parse_json(R"({"quantization_config":
-        {"quant_method": "gptq", "format": "gptq_v2", "bits": 4, "group_size": 32}})"));
+        {"quant_method": "gptq", "format": "gptq_v2", "bits": 4, "group_size": 32, "sym": false}})"));
     const CodecPtr codec = find_codec(declared, container_, "m.weight");
     const auto model = carried_model({{"model_type", "any"}},
                                      {{"m.weight", values_shape(*codec, container_, "m.weight")}});
