@@ -378,7 +378,7 @@ TEST_F(Codecs, AReleasesCellsAreKeptInAnyFormAndAnyTasks) {
       EXPECT_EQ(up.survival.update, 0);
       const bool grows = factor > 1 && codec->peak_of != Codec::Peak::kNone;
       EXPECT_EQ(gate.rescaled, grows ? 3 : 0);
-      EXPECT_EQ(up.rescaled, grows && form > Form::kStacked ? 3 : 0);
+      EXPECT_EQ(up.rescaled, 0);  // A matrix that holds both counts once, under its first.
       EXPECT_LT(gate.kept, gate.blocks);
 
       const StoredTensor gates =
